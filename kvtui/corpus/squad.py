@@ -1,0 +1,116 @@
+"""SQuAD's development set, and any file in its format."""
+
+import http.client
+import json
+import os
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from kvtui.corpus.files import decode_text, read_text
+from kvtui.corpus.text import Corpus, Document, Question
+from kvtui.errors import KvtuiError
+from kvtui.units import printable
+
+URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v1.1.json"
+FILE = "squad-dev-v1.1.json"
+TIMEOUT_S = 30.0
+
+
+class _Answer(Struct):
+    text: str
+
+
+class _Asked(Struct):
+    question: str
+    answers: list[_Answer] = []
+    is_impossible: bool = False
+
+
+class _Paragraph(Struct):
+    context: str
+    qas: list[_Asked]
+
+
+class _Article(Struct):
+    paragraphs: list[_Paragraph]
+    title: str | None = None
+
+
+class _Squad(Struct):
+    data: list[_Article]
+
+
+def load_squad(downloads: Path) -> Corpus:
+    path = downloads / FILE
+    corpus = parse_squad(read_text(path), "squad") if os.path.lexists(path) else _download(path)
+    if corpus is None:
+        raise KvtuiError(f"{path} is damaged: it is not SQuAD-format JSON. Delete it to download it again.")
+    return corpus
+
+
+def may_be_squad(start: str) -> bool:
+    """From a file's first block, so that other JSON is never parsed whole."""
+    return start.lstrip().startswith("{") and all(f'"{key}"' in start for key in ("data", "paragraphs", "qas"))
+
+
+def parse_squad(text: str, name: str) -> Corpus | None:
+    """One document for each article and one line for each paragraph. None for any other text."""
+    try:
+        articles = msgspec.convert(json.loads(text), _Squad).data
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    documents: dict[str, Document] = {}
+    questions = []
+    for number, article in enumerate(articles, 1):
+        title = _one_line(article.title or "") or f"article {number}"
+        while title in documents:  # questions find their document by name
+            title += f" ({number})"
+        documents[title] = _document(title, "".join(f"{_one_line(p.context)}\n" for p in article.paragraphs))
+        for line, paragraph in enumerate(article.paragraphs, 1):
+            for asked in paragraph.qas:
+                answers = tuple(dict.fromkeys(_one_line(answer.text) for answer in asked.answers))
+                if answers and not asked.is_impossible:
+                    questions.append(Question(_one_line(asked.question), answers, title, line, "squad"))
+    return Corpus(name, list(documents.values()), questions) if documents else None
+
+
+def _document(title: str, text: str) -> Document:
+    return Document(title, len(text.encode()), lambda: text)
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def _download(path: Path) -> Corpus:
+    way_out = f"Check the network, or fetch it elsewhere and save it as {path}."
+    try:
+        with urllib.request.urlopen(URL, timeout=TIMEOUT_S) as response:
+            data = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", error)
+        raise KvtuiError(f"Could not download SQuAD from {URL}: {cause}. {way_out}") from error
+    corpus = parse_squad(decode_text(data) or "", "squad")
+    if corpus is None:  # a network's sign-in page, for one
+        raise KvtuiError(f"{URL} answered with something other than SQuAD. {way_out}")
+    _save(path, data)
+    return corpus
+
+
+def _save(path: Path, data: bytes) -> None:
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    except OSError as error:
+        raise KvtuiError(
+            f"Could not save SQuAD as {path}: {error.strerror or error}. Choose another folder with --cache-dir."
+        ) from error
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()

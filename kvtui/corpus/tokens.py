@@ -1,0 +1,100 @@
+"""A corpus as tokens, each of which maps back to its file and line."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtui.corpus.pieces import pieces
+from kvtui.corpus.text import Corpus, Document, Question
+from kvtui.messages import FileSpan
+from kvtui.units import format_bytes
+
+Encode = Callable[[str], tuple[list[int], list[tuple[int, int]]]]  # ids, and each one's span of characters
+
+
+@dataclass(frozen=True)
+class TokenisedText:
+    ids: NDArray[np.int32]  # [tokens]
+    lines: NDArray[np.int32]  # [tokens]; from 1 in each document, and 0 in a heading that kvtui added
+    files: list[FileSpan]
+    left_out: str  # what the budget cut, as a sentence; empty when everything fits
+    questions: list[Question]  # those that the kept text answers
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The tokens of one heading, or of one piece of a document."""
+
+    document: int
+    ids: NDArray[np.int32]
+    lines: NDArray[np.int32]
+    starts: NDArray[np.int64]  # [tokens]; where each begins in `text`
+    text: str = ""  # empty for a heading
+    bytes_before: int = 0  # in its document
+
+
+def tokenise(corpus: Corpus, encode: Encode, budget: int) -> TokenisedText:
+    """The first `budget` tokens. Reading stops there."""
+    ids, lines = [], []
+    starts: dict[int, int] = {}  # document -> its first token
+    count, left_out, questions = 0, "", corpus.questions
+    for run in _runs(corpus, encode):
+        kept = min(len(run.ids), budget - count)
+        if kept:
+            starts.setdefault(run.document, count)
+        ids.append(run.ids[:kept])
+        lines.append(run.lines[:kept])
+        count += kept
+        if kept < len(run.ids):
+            line = max(1, int(run.lines[kept]))
+            left_out = _describe_cut(corpus, run, kept, line, budget)
+            questions = _questions_before(corpus, run.document, line)
+            break
+    if not ids:
+        raise corpus.no_text(corpus.name)
+    files = [FileSpan(corpus.documents[index].name, start) for index, start in starts.items()]
+    return TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions))
+
+
+def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
+    gap = ""
+    for index, document in enumerate(corpus.documents):
+        for number, run in enumerate(_document_runs(index, document, encode)):
+            # Only now is it known that the document holds text.
+            if number == 0 and len(corpus.documents) > 1:
+                ids = np.array(encode(f"{gap}=== {document.name} ===\n")[0], np.int32)
+                yield _Run(index, ids, np.zeros_like(ids), np.zeros(len(ids), np.int64))
+            yield run
+            gap = "\n" if run.text.endswith("\n") else "\n\n"
+
+
+def _document_runs(index: int, document: Document, encode: Encode) -> Iterator[_Run]:
+    line, bytes_before = 1, 0
+    for text in pieces(document.blocks()):
+        ids, offsets = encode(text)
+        starts = np.array([start for start, _ in offsets], np.int64)
+        line_ends = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
+        lines = (line + np.searchsorted(line_ends, starts)).astype(np.int32)
+        if ids:
+            yield _Run(index, np.array(ids, np.int32), lines, starts, text, bytes_before)
+        line += len(line_ends)
+        bytes_before += len(text.encode())
+
+
+def _describe_cut(corpus: Corpus, run: _Run, kept: int, line: int, budget: int) -> str:
+    document, *later = corpus.documents[run.document :]
+    read = run.bytes_before + len(run.text[: run.starts[kept]].encode())
+    size = max(1, document.size - read) + sum(other.size for other in later)
+    others = f" and {len(later):,} more file{'s' * (len(later) > 1)}" if later else ""
+    return (
+        f"Stopped at {document.name}:{line} after {budget:,} token{'s' * (budget != 1)}, "
+        f"leaving out the rest of that file{others} (about {format_bytes(size)})."
+    )
+
+
+def _questions_before(corpus: Corpus, document: int, line: int) -> list[Question]:
+    whole = {earlier.name for earlier in corpus.documents[:document]}
+    cut = corpus.documents[document].name
+    return [q for q in corpus.questions if q.document in whole or (q.document == cut and q.line < line)]
