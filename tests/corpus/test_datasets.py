@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvtui.corpus.datasets import load_corpus
+from kvtui.errors import KvtuiError
+
+
+def load(dataset):
+    return load_corpus(dataset, 100, len, Path("downloads"))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cause"),
+    [
+        ("missing", "no file or folder missing"),
+        ("https://example.org/a.git", "no file or folder"),
+        ("~nobody-at-all/x", "no file or folder"),
+        ("", "No text was named"),
+        ("blank", "It is empty"),
+        ("hollow", "It is empty"),
+        ("images", "a.png: binary"),
+        ("images/a.png", "is binary"),
+        ("pipe", "pipe, socket or device"),
+        ("loop", "Cannot read loop"),
+    ],
+)
+def test_a_bad_dataset_is_refused_with_its_cause(here, dataset, cause):
+    (here / "blank").write_text(" \n")
+    (here / "hollow").mkdir()
+    (here / "images").mkdir()
+    (here / "images/a.png").write_bytes(b"\x89PNG\0")
+    (here / "loop").symlink_to("loop")
+    os.mkfifo(here / "pipe")
+    with pytest.raises(KvtuiError, match=cause):
+        load(dataset)
+
+
+@pytest.mark.parametrize(
+    ("name", "safe"),
+    [
+        ("My notes: v2?.txt", "My-notes-v2-.txt"),
+        ("हिन्दी 笔记", "हिन्दी-笔记"),
+        ("...", "text"),
+        ("語" * 80, "語" * 21),
+        ("nul.txt", "_nul.txt"),
+        (os.fsdecode(b"caf\xe9"), "caf"),
+    ],
+)
+def test_the_name_is_safe_for_a_folder(here, name, safe):
+    (here / name).write_text("text")
+    assert load(name).name == safe
+
+
+def test_dot_and_tilde_take_the_name_of_their_folder(here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here))
+    (here / "a.txt").write_text("text")
+    assert load(".").name == load("~").name == here.name
+
+
+def test_importing_loads_no_model_library():
+    code = "import sys, kvtui.corpus.datasets, kvtui.corpus.tokens\n"
+    code += "assert not {'torch', 'transformers'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
