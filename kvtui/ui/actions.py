@@ -1,0 +1,79 @@
+"""Every action once: the keys, slash commands, palette and help are all made from this table."""
+
+import re
+from typing import NamedTuple
+
+from kvtui.errors import UsageError
+
+
+class Action(NamedTuple):
+    name: str  # the slash command
+    title: str
+    help: str
+    key: str = ""
+    argument: str = ""
+
+    @property
+    def usage(self) -> str:
+        return f"/{self.name} {self.argument}".rstrip()
+
+
+ACTIONS = {
+    action.name: action
+    for action in (
+        Action("help", "Help", "List the keys and commands", "f1"),
+        Action("next", "Retriever", "Go to the next retriever, also in mid-answer", "ctrl+r"),
+        Action("view", "View", "Go to the next view", "ctrl+t"),
+        Action("prefill", "Prefill", "Choose a model and a text to read", "ctrl+o"),
+        Action("tailm", "tailM", "Build or inspect the tail correction", "f4"),
+        Action("compare", "Compare", "Score the last answer against full", "f8"),
+        Action("new", "New", "Start a new conversation", "ctrl+n"),
+        Action("settings", "Settings", "Change retrieval and sampling", "f2"),
+        Action("stop", "Stop", "Stop the answer or job; close a screen", "escape"),
+        Action("live", "Live rendering", "Render while generating, or at the end"),
+        Action("thinking", "Thinking", "Turn reasoning on or off"),
+        Action("tailm-check", "tailM check", "Report attention error after each answer"),
+        Action("n", "Keys kept", "Keep N keys per query head", argument="N"),
+        Action("system", "System prompt", "Prefill again with this system prompt", argument="TEXT"),
+        Action("quit", "Quit", "Leave kvtui", "ctrl+q"),
+    )
+}
+
+
+class Invocation(NamedTuple):
+    """An action's name, or `retriever` with a spec as its argument."""
+
+    name: str
+    argument: str = ""
+
+
+def key_label(key: str) -> str:
+    return "Esc" if key == "escape" else key.title()
+
+
+def parse(text: str) -> Invocation | str:
+    """What was typed: a slash command, or the prompt to send."""
+    text = text.strip()
+    if not text.startswith("/"):
+        return text
+    if text.startswith("//"):
+        return text[1:]
+    word, *rest = text.split(maxsplit=1)
+    name, argument = word[1:].lower(), "".join(rest)
+    if name in ACTIONS:
+        if argument and not ACTIONS[name].argument:
+            raise UsageError(f"/{name} takes nothing after it. To send this as a prompt, begin it with //.")
+        return Invocation(name, argument)
+    if not argument and re.fullmatch(r"[a-z]\w*(\+\w+)*", name):
+        return Invocation("retriever", name)
+    raise UsageError(f"There is no command {word[:40]}. F1 lists them. To send this as a prompt, begin it with //.")
+
+
+def completions(typed: str, retrievers: dict[str, str]) -> list[tuple[str, str]]:
+    """Usage and help of each command that begins as typed, an exact match first."""
+    if not re.fullmatch(r"/[\w+-]*", typed):
+        return []
+    typed = typed.lower()
+    known = [(action.usage, action.help) for action in ACTIONS.values()]
+    known += [(f"/{spec}", summary) for spec, summary in retrievers.items()]
+    return sorted((pair for pair in known if pair[0].startswith(typed)), key=lambda pair: pair[0].split()[0] != typed)

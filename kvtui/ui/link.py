@@ -1,0 +1,152 @@
+"""The screens' end of the line to the engine: what was sent, what is known, and who listens."""
+
+from typing import Any, NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from kvtui.messages import (
+    Ask,
+    Command,
+    Configure,
+    Done,
+    EngineLink,
+    Event,
+    Listener,
+    Machine,
+    Open,
+    Progress,
+    Ready,
+    Settings,
+    Status,
+    Watch,
+)
+
+
+class Follower(Protocol):
+    """A widget that is told of every event while it is mounted."""
+
+    @property
+    def is_attached(self) -> bool: ...
+
+    def hear(self, event: Event) -> None: ...
+
+
+class Sender(Protocol):
+    """A screen that deals with the outcome of its own commands."""
+
+    @property
+    def is_attached(self) -> bool: ...
+
+    def finished(self, done: Done) -> None: ...
+
+
+class Sent(NamedTuple):
+    command: Command
+    sender: Sender | None
+
+
+class Link:
+    """Lives on the UI thread."""
+
+    def __init__(self, engine: EngineLink, settings: Settings) -> None:
+        self.engine = engine
+        self.launched_with = settings
+        self.settings = settings
+        self.machine: Machine | None = None
+        self.ready: Ready | None = None
+        self.status: Status | None = None
+        self.progress: Progress | None = None
+        self.refused_n: int | None = None  # the tailM screen offers to build for it
+        self.live = True
+        self.pending: list[Sent] = []
+        self.fallback: Sender | None = None  # takes the outcomes that no open screen waits for
+        self._followers: list[Follower] = []
+        self._started = False
+
+    def start(self, listener: Listener) -> None:
+        self._started = True
+        self.engine.start(listener)
+        for sent in list(self.pending):
+            self.engine.send(sent.command)
+
+    def follow(self, follower: Follower) -> None:
+        self._followers.append(follower)
+
+    def send(self, command: Command, sender: Sender | None = None) -> None:
+        self.pending.append(Sent(command, sender))
+        if self._started:
+            self.engine.send(command)
+
+    def stop(self) -> None:
+        if self._started:
+            self.engine.stop()
+        else:
+            for job in self.jobs:
+                self.receive(Done(job, "stopped"))
+
+    def configure(self, sender: Sender | None = None, **changes: Any) -> None:
+        """Raises `UsageError` for a value out of range."""
+        command = Configure(replace(self.wanted, **changes))
+        if self.status or self.opening:
+            self.send(command, sender)
+        else:
+            # With no cache there is nothing to configure yet: the next `Open` carries the change.
+            self.settings = command.settings
+            self.pending.append(Sent(command, sender))
+            self.receive(Done(command))
+
+    @property
+    def wanted(self) -> Settings:
+        """The settings once everything sent has run, so that two quick changes add up."""
+        changes = [sent.command for sent in self.pending if isinstance(sent.command, Configure | Open)]
+        return changes[-1].settings if changes else self.settings
+
+    @property
+    def jobs(self) -> list[Command]:
+        """The commands that take their turn and can be stopped. The first is running."""
+        return [sent.command for sent in self.pending if not isinstance(sent.command, Configure | Watch)]
+
+    @property
+    def answering(self) -> bool:
+        return any(isinstance(job, Ask) for job in self.jobs)
+
+    @property
+    def opening(self) -> bool:
+        return any(isinstance(job, Open) for job in self.jobs)
+
+    def is_running(self, command: Command | None) -> bool:
+        return any(job is command for job in self.jobs[:1])
+
+    def receive(self, event: Event) -> None:
+        sender = None
+        match event:
+            case Machine():
+                self.machine, self.progress = event, None
+            case Ready():
+                self.ready = event
+            case Status():
+                self.status, self.settings = event, event.settings
+            case Progress():
+                self.progress = event
+            case Done():
+                event, sender = self._settle(event)
+        self._followers = [follower for follower in self._followers if follower.is_attached]
+        for follower in self._followers:
+            follower.hear(event)
+        if sender and isinstance(event, Done):
+            sender.finished(event)
+
+    def _settle(self, done: Done) -> tuple[Done, Sender | None]:
+        sent = next((sent for sent in self.pending if sent.command == done.command), None)
+        if sent is None:
+            return done, self.fallback
+        self.pending.remove(sent)
+        if isinstance(done.command, Configure):
+            n = done.command.settings.n_retrieved
+            self.refused_n = n if done.outcome == "failed" and n != self.settings.n_retrieved else None
+        elif not isinstance(done.command, Watch):
+            self.progress = None
+        # The very object that was sent, so that a screen can tell its command from an equal, earlier one.
+        return replace(done, command=sent.command), (
+            sent.sender if sent.sender and sent.sender.is_attached else self.fallback
+        )

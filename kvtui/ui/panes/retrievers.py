@@ -1,0 +1,56 @@
+"""The retrievers: which runs, which could, and why the others cannot."""
+
+from textual.content import Content
+from textual.message import Message
+from textual.widgets import OptionList
+
+from kvtui.messages import Event, RetrieverChoice, Status
+from kvtui.ui.link import Link
+from kvtui.ui.phrases import MUTED, lines, one_line
+
+
+class RetrieverPane(OptionList):
+    BORDER_TITLE = "Retriever"
+
+    class Chosen(Message):
+        def __init__(self, choice: RetrieverChoice) -> None:
+            super().__init__()
+            self.choice = choice
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(classes="pane")
+        self.link = link
+        self.choices: list[RetrieverChoice] = []
+
+    def on_mount(self) -> None:
+        self.link.follow(self)
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Status):
+            running = event.settings.retriever
+            listed = any(choice.spec == running for choice in event.choices)
+            self.choices = event.choices if listed else [*event.choices, RetrieverChoice(running, "")]
+            self.list_choices()
+            self.highlighted = [choice.spec for choice in self.choices].index(running)
+
+    def on_resize(self) -> None:
+        self.list_choices()
+
+    def list_choices(self) -> None:
+        highlighted = self.highlighted
+        self.set_options(self.describe(choice) for choice in self.choices)
+        self.highlighted = highlighted
+
+    def describe(self, choice: RetrieverChoice) -> Content:
+        spec = one_line(choice.spec)
+        if choice.spec == self.link.settings.retriever:
+            name = Content.styled(f"● {spec}", "bold $text-accent")
+        else:
+            name = Content.styled(f"○ {spec}", MUTED if choice.obstacle else "")
+        note = Content(one_line(choice.obstacle or choice.summary)).wrap(max(self.size.width - 3, 8))
+        style = "$text-warning" if choice.obstacle else MUTED
+        return lines(name, *(Content.styled(f"  {row.plain}", style) for row in note if row.plain))
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        event.stop()
+        self.post_message(self.Chosen(self.choices[event.option_index]))

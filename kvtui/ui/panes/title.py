@@ -1,0 +1,53 @@
+"""The top line: what is open, and how it runs."""
+
+from pathlib import PurePath
+
+from textual.content import Content
+from textual.widget import Widget
+
+from kvtui.messages import Answered, AnswerStarted, Done, Event, Ready, Status, Tokens
+from kvtui.ui.link import Link
+from kvtui.ui.phrases import MUTED, counted, one_line, speed
+
+
+def short(name: str) -> str:
+    return one_line(PurePath(name).name or name)
+
+
+class TitleLine(Widget):
+    def __init__(self, link: Link) -> None:
+        super().__init__(classes="title")
+        self.link = link
+        self.tokens_per_s: float | None = None
+
+    def on_mount(self) -> None:
+        self.link.follow(self)
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Ready() | AnswerStarted():
+                self.tokens_per_s = None
+            case Tokens() if self.link.live:
+                self.tokens_per_s = event.tokens_per_s
+            case Answered():
+                self.tokens_per_s = event.tokens_per_s
+            case Status() | Done():
+                pass
+            case _:
+                return
+        self.refresh()
+
+    def render(self) -> Content:
+        ready, settings = self.link.ready, self.link.settings
+        what = short((ready or settings).model) + " · " + short((ready or settings).dataset)
+        size = f" · {counted(ready.context_tokens, 'token')}" if ready else ""
+        left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
+        right = Content.assemble(
+            (f"  {one_line(settings.retriever)}", "bold"),
+            (f" n={settings.n_retrieved} · ", MUTED),
+            speed(self.tokens_per_s),
+        )
+        room = max(self.size.width - right.cell_length, 6)
+        if left.cell_length > room:
+            left = left[: len(left) - len(size)] + (f" · {ready.context_tokens:,}" if ready else "")
+        return left.truncate(room, ellipsis=True, pad=True) + right

@@ -1,0 +1,72 @@
+"""Figures and foreign text as the screens show them."""
+
+import re
+import time
+
+from textual.app import App
+from textual.content import Content
+
+from kvtui.messages import Progress, Usage
+from kvtui.units import NOT_MEASURED, format_bytes, format_duration, printable
+
+MUTED = "$foreground 60%"  # inside `Content`, $text-muted comes out at full strength
+
+
+def plain(text: str, style: str = "") -> Content:
+    """Text from a user, a file or a model: never markup, never a terminal's control codes."""
+    return Content.styled(printable(text), style) if style else Content(printable(text))
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"\s", " ", printable(text))
+
+
+def keep_end(text: str, width: int) -> str:
+    """The end of a path says more than its beginning."""
+    return text if len(text) <= width else "…" + text[len(text) - max(width - 1, 0) :]
+
+
+def lines(*rows: Content) -> Content:
+    return Content("\n").join(rows)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    if share is None or share != share:
+        return NOT_MEASURED
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return f"{share:.{0 if share >= 0.0995 or share == 0 else 1 if share >= 0.001 else 2}%}"
+
+
+def speed(tokens_per_s: float | None) -> str:
+    return f"{NOT_MEASURED if tokens_per_s is None else format(tokens_per_s, '.1f')} tok/s"
+
+
+def bar(share: float, width: int, style: str = "$primary") -> Content:
+    """Anything above nothing fills a cell. The two glyphs differ, so that it reads without colour."""
+    filled = min(width, max(round(share * width), share > 0))
+    return Content.assemble(("━" * filled, style), ("─" * (width - filled), "$foreground 25%"))
+
+
+def usage_bar(usage: Usage, width: int) -> Content:
+    share = usage.used / max(usage.available, 1)
+    return bar(share, width, "$error" if share > 1 else "$warning" if share > 0.85 else "$primary")
+
+
+def progress_figures(progress: Progress) -> str:
+    """`1,024 of 8,192 tokens · 40 s left`"""
+    show = format_bytes if progress.unit == "bytes" else "{:,}".format
+    amount = show(progress.done) + (f" of {show(progress.total)}" if progress.total else "")
+    unit = "" if progress.unit == "bytes" else f" {progress.unit}".rstrip()
+    parts = [amount + unit] if progress.done or progress.total else []
+    if progress.eta_s is not None:
+        parts.append(f"{format_duration(progress.eta_s)} left")
+    return " · ".join(parts)
+
+
+def spinner(app: App) -> str:
+    return "●" if app.animation_level == "none" else "◐◓◑◒"[int(time.monotonic() * 4) % 4]

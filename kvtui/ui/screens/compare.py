@@ -1,0 +1,106 @@
+"""The last answer scored against `full`."""
+
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.widgets import Button, Static
+
+from kvtui.messages import Compare, Compared, CompareIsSlow, Event
+from kvtui.ui.colours import LEVELS, Ramp, level, ramp_for
+from kvtui.ui.link import Link
+from kvtui.ui.phrases import MUTED, counted, lines, one_line, plain
+from kvtui.ui.screens.job import JobScreen
+from kvtui.units import format_duration
+
+FLOOR = 0.001  # nats; the scale ends at 1
+WORST = 3
+
+
+def tint(ramp: Ramp, index: int) -> str:
+    if index == 0:
+        return ""
+    if not ramp.coloured:
+        return ("underline", "bold underline", "bold reverse")[(index - 1) * 3 // (LEVELS - 1)]
+    return f"{ramp.ink(index).hex} on {ramp.colours[index].hex}"
+
+
+def nats(value: float) -> str:
+    return f"{max(value, 0):.{5 if value < FLOOR else 4}f}"
+
+
+def figures(compared: Compared) -> Content:
+    pairs = [
+        ("KL mean", nats(compared.mean)),
+        ("p99", nats(compared.p99)),
+        ("max", nats(compared.max)),
+        ("same top token", f"{compared.same_top:.1%}"),
+    ]
+    ranked = sorted(zip(compared.kl, compared.pieces, strict=False), reverse=True)[:WORST]
+    worst = " · ".join(f"{piece!r} {nats(kl)}" for kl, piece in ranked if kl >= FLOOR)
+    return lines(
+        Content("    ").join(Content.assemble((f"{name} ", MUTED), (value, "bold")) for name, value in pairs),
+        Content.styled("furthest ", MUTED) + plain(worst) if worst else plain(f"No token is above {FLOOR}.", MUTED),
+    )
+
+
+class CompareScreen(JobScreen):
+    AUTO_FOCUS = ""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.question = Static(id="slow-text")
+        self.figures = Static(id="figures", classes="pane")
+        self.tinted, self.exact, self.legend = Static(id="tinted"), Static(id="exact"), Static(id="legend")
+
+    def compose(self) -> ComposeResult:
+        yield self.heading("Compare", "How far the last answer is from full attention")
+        with Vertical(classes="page"):
+            yield self.progress_panel()
+            yield self.outcome
+            with VerticalGroup(self.question, id="slow", classes="pane"), HorizontalGroup(classes="buttons"):
+                yield Button("Compare", id="confirm", variant="primary", compact=True)
+                yield Button("Close", compact=True, action="screen.back")
+            with Vertical(id="scores"):
+                yield self.figures
+                with Horizontal():
+                    yield VerticalScroll(self.tinted, id="ours", classes="pane")
+                    yield VerticalScroll(self.exact, id="theirs", classes="pane")
+                yield self.legend
+        yield self.key_bar(("Tab", "Other answer", "app.focus_next"))
+
+    def on_mount(self) -> None:
+        self.begin(Compare(), "Scoring against full", ["score"])
+
+    def hear(self, event: Event) -> None:
+        super().hear(event)
+        if not self.link.is_running(self.job):
+            return
+        if isinstance(event, CompareIsSlow):
+            wait = format_duration(event.seconds)
+            self.question.update(Content(f"Running full attention over this context will take about {wait}. Go on?"))
+            self.add_class("-slow")
+            self.query_one("#confirm").focus()
+        elif isinstance(event, Compared):
+            self.show(event)
+
+    @on(Button.Pressed, "#confirm")
+    def confirm(self) -> None:
+        self.remove_class("-slow")
+        self.begin(Compare(confirmed=True), "Scoring against full", ["score"])
+
+    def show(self, compared: Compared) -> None:
+        ramp = ramp_for(self.app)
+        retrievers = one_line(" → ".join(compared.retrievers))
+        self.figures.border_title = Content(f"{retrievers} against full, over {counted(len(compared.kl), 'token')}")
+        self.figures.update(figures(compared))
+        pieces = zip(compared.pieces, compared.kl, strict=False)
+        self.tinted.update(Content("").join(plain(piece, tint(ramp, level(kl, FLOOR))) for piece, kl in pieces))
+        self.exact.update(plain(compared.full_answer))
+        scale = [(f" {kl:g} ", tint(ramp, level(kl, FLOOR))) for kl in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)]
+        self.legend.update(Content.assemble(("KL per token, in nats  ", MUTED), "less ", *scale))
+        same = "".join(compared.pieces).strip() == compared.full_answer.strip()
+        self.query_one("#ours").border_title = Content(retrievers)
+        self.query_one("#theirs").border_title = "full: the same answer" if same else "full's own answer"
+        self.add_class("-scored")
+        self.query_one("#ours").focus()

@@ -1,0 +1,44 @@
+"""A box over the screen that Esc closes, and the simplest one: a question."""
+
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup, VerticalGroup
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Button, Static
+
+from kvtui.ui.phrases import one_line, plain
+
+Result = TypeVar("Result")
+
+
+class Dialog(ModalScreen[Result | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "close")]
+
+    def action_close(self) -> None:
+        if self.app.screen is self:
+            self.dismiss(None)
+
+
+class Offer(Dialog[bool]):
+    """Says what stands in the way and, with `accept`, offers to remove it."""
+
+    AUTO_FOCUS = "Button"
+
+    def __init__(self, subject: str, text: str, accept: str = "") -> None:
+        super().__init__()
+        self.subject, self.text, self.accept = subject, text, accept
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as box:
+            box.border_title = Content(one_line(self.subject))
+            yield Static(plain(self.text))
+            with HorizontalGroup(classes="buttons"):
+                if self.accept:
+                    yield Button(self.accept, variant="primary", compact=True)
+                yield Button("Close", compact=True, action="screen.close")
+
+    def on_button_pressed(self) -> None:
+        self.dismiss(True)

@@ -1,0 +1,196 @@
+"""Choose a model and a text, see what it will cost, and prefill."""
+
+from msgspec.structs import replace
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.timer import Timer
+from textual.widgets import Button, Checkbox, Input, Static, TextArea
+
+from kvtui.errors import UsageError
+from kvtui.messages import BUILT_IN_DATASETS, Done, Estimate, Estimated, Event, Machine, Open, Settings, Stage
+from kvtui.ui.link import Link
+from kvtui.ui.phrases import MUTED, one_line, plain
+from kvtui.ui.screens.job import JobScreen
+from kvtui.ui.specs import TAIL, with_tail, without_tail
+from kvtui.ui.widgets.estimate import describe
+from kvtui.ui.widgets.fields import Editor, Field, Tick, labelled
+from kvtui.ui.widgets.picker import Picker
+from kvtui.units import parse_tokens
+
+DEBOUNCE_S = 0.4
+TAIL_STAGES: tuple[Stage, ...] = ("record", "fit", "gate", "write")
+
+
+class PrefillScreen(JobScreen):
+    AUTO_FOCUS = "#start"
+
+    def __init__(self, link: Link, settings: Settings, error: str = "") -> None:
+        super().__init__(link)
+        self.given, self.error = settings, error
+        self.model = Picker("Model", Field(settings.model, id="model", placeholder="A hub name or a folder"))
+        self.dataset = Picker("Text", Field(settings.dataset, id="dataset", placeholder="A file or a folder"))
+        self.context = Field(settings.context, id="context", placeholder="default")
+        self.system = Editor(settings.system, id="system", placeholder="the model's own")
+        # Without its files the engine falls back to the bare retriever, which is no wish to do without them.
+        launched = link.launched_with.retriever
+        wanted = TAIL in settings.retriever or (TAIL in launched and settings.retriever == without_tail(launched))
+        self.tail = Tick("Build it too, to stay closer to full attention", wanted, id="tail")
+        self.start = Button("Start", id="start", variant="primary", compact=True)
+        self.estimate = Static(id="estimate")
+        self.asked: Settings | None = None  # what the estimate on screen, or on its way, is for
+        self.timer: Timer | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self.heading("Prefill", "Read a text once, then ask about it as often as you like")
+        with Vertical(classes="page"):
+            yield Horizontal(self.model, self.dataset, id="pickers", classes="form")
+            with VerticalGroup(classes="pane form") as options:
+                options.border_title = "Options"
+                yield labelled("Context", self.context, hint="tokens at most: 8192, 128k, 1m")
+                yield labelled("System prompt", self.system)
+                yield labelled("tailM", self.tail)
+            with VerticalScroll(self.estimate, id="cost", classes="pane") as cost:
+                cost.border_title = "Estimate"
+            yield self.progress_panel()
+            yield self.outcome
+            close = Button("Close", compact=True, action="screen.back")
+            yield HorizontalGroup(self.start, close, classes="buttons form")
+        yield self.key_bar(("Enter", "Start or choose", ""), ("Tab", "Next field", "app.focus_next"))
+
+    def on_mount(self) -> None:
+        built_in = [(name, Content(name), note) for name, note in BUILT_IN_DATASETS.items()]
+        self.dataset.offer([(None, Content("Browse…"), "A file or a folder of your own"), *built_in])
+        self.list_models()
+        self.tell(self.error, "error")
+        self.request_estimate()
+
+    def list_models(self) -> None:
+        machine = self.link.machine
+        if machine is None:
+            self.model.offer([(self.given.model, Content(one_line(self.given.model)), "Looking at this machine…")])
+            return
+        self.query_one("#cost").border_subtitle = Content(one_line(machine.description))
+        self.model.offer(
+            [
+                (
+                    model.name,
+                    Content.styled(one_line(model.name), "" if model.fits else MUTED)
+                    + Content.styled(" ★" * model.recommended, "$text-success"),
+                    ("recommended · " if model.recommended else "" if model.fits else "too large · ") + model.note,
+                )
+                for model in machine.models
+            ]
+        )
+
+    def chosen(self) -> Settings:
+        if not self.model.field.entered:
+            raise UsageError("No model is chosen. Pick one, or type a hub name or a folder.")
+        if not self.dataset.field.entered:
+            raise UsageError("No text is chosen. Pick one, or type the path of a file or a folder.")
+        return replace(
+            self.given,
+            model=self.model.field.entered,
+            dataset=self.dataset.field.entered,
+            context=parse_tokens(self.context.entered) if self.context.entered else None,
+            system=self.system.entered or (None if self.given.system else self.given.system),
+            retriever=(with_tail if self.tail.value else without_tail)(self.given.retriever),
+        )
+
+    @on(Input.Changed)
+    @on(TextArea.Changed)
+    @on(Checkbox.Changed)
+    def edited(self) -> None:
+        try:
+            if self.job or self.chosen() == self.asked:
+                return
+        except UsageError:
+            pass  # said once the typing pauses
+        self.asked = None
+        self.tell("")
+        self.estimate.update(Content.styled("Estimating…", MUTED))
+        if self.timer:
+            self.timer.stop()
+        self.timer = self.set_timer(DEBOUNCE_S, self.request_estimate)
+
+    def request_estimate(self) -> None:
+        if self.job:
+            return
+        try:
+            self.asked = self.chosen()
+        except UsageError as error:
+            self.estimate.update(plain(f"✗ {error}", "$text-error"))
+            return
+        self.drop_estimates()
+        self.estimate.update(Content.styled("Estimating… Enter starts without waiting for it.", MUTED))
+        self.link.send(Estimate(self.asked), self)
+
+    def drop_estimates(self) -> None:
+        """Half a path can name a huge folder, which should not hold up what comes next."""
+        if self.link.jobs and all(isinstance(job, Estimate) for job in self.link.jobs):
+            self.link.stop()
+
+    def on_unmount(self) -> None:
+        self.drop_estimates()
+
+    def hear(self, event: Event) -> None:
+        super().hear(event)
+        if isinstance(event, Machine):
+            self.list_models()
+        elif isinstance(event, Estimated) and event.settings == self.asked:
+            self.estimate.update(describe(event))
+            self.add_class("-estimated")
+            self.start.label = "Open" if event.saved_tokens >= event.context_tokens else "Start"
+
+    def finished(self, done: Done) -> None:
+        if isinstance(done.command, Estimate) and done.command.settings == self.asked and done.outcome == "failed":
+            self.remove_class("-estimated")
+            self.estimate.update(plain(f"✗ {done.error}", "$text-error"))
+            if done.error in str(self.outcome.content):
+                self.tell("")  # once is enough
+        super().finished(done)
+
+    @on(Input.Submitted)
+    @on(Editor.Submitted)
+    def confirmed(self) -> None:
+        self.start.focus()
+
+    def on_picker_picked(self, event: Picker.Picked) -> None:
+        from kvtui.ui.screens.browse import BrowseScreen
+
+        if event.value is None:
+            self.app.push_screen(BrowseScreen(self.dataset.field.entered), self.browsed)
+        else:
+            self.start.focus()
+
+    def browsed(self, path: str | None) -> None:
+        if path:
+            self.dataset.field.fill(path)
+            self.start.focus()
+
+    @on(Button.Pressed, "#start")
+    def prefill(self) -> None:
+        if self.job:
+            return
+        try:
+            settings = self.chosen()
+        except UsageError as error:
+            self.tell(str(error), "error")
+            return
+        if settings != self.asked or any(isinstance(job, Estimate) for job in self.link.jobs):
+            self.remove_class("-estimated")
+        if self.link.jobs:
+            self.link.stop()
+        tail = TAIL_STAGES if TAIL in settings.retriever else ()
+        plan: list[Stage] = ["read", "download", "load", "prefill", "sketch", *tail, "open"]
+        self.begin(Open(settings, build=True), f"{settings.model} · {settings.dataset}", plan)
+
+    def ended(self, done: Done) -> None:
+        if done.outcome == "ok":
+            self.leave()
+            return
+        if done.outcome == "stopped" and self.stages.current and self.stages.current.stage in TAIL_STAGES:
+            self.tell("Stopped. The prefill is saved: untick tailM and start again to chat without it.", "warning")
+        self.start.focus()
+        self.request_estimate()  # some of it may be saved by now

@@ -1,0 +1,141 @@
+"""Build tailM, gate it, and see what it gains."""
+
+from statistics import fmean
+
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.widgets import Button, Input, Static
+
+from kvtui.errors import UsageError
+from kvtui.messages import BuildTail, Configure, Done, Event, Stage, Status, TailBuilt, TailMap
+from kvtui.ui.link import Link
+from kvtui.ui.phrases import MUTED, counted, lines, one_line, percent, plain
+from kvtui.ui.screens.job import JobScreen
+from kvtui.ui.specs import without_tail
+from kvtui.ui.widgets.fields import Field, labelled
+from kvtui.ui.widgets.tail_grid import TailGrid
+from kvtui.units import format_duration
+
+PLANS: dict[str, list[Stage]] = {
+    "both": ["record", "fit", "gate", "write"],
+    "gate": ["record", "gate", "write"],
+    "fit": ["fit", "write"],
+}
+
+
+def summary(tail: TailMap) -> Content:
+    if not (tail.gated and tail.error_before and tail.error_after):
+        return Content.styled("! Not validated: these files are refused until they are gated.", "$text-warning")
+    shares = [share for layer in tail.strength for share in layer]
+    before, after = (
+        fmean(error for layer in grid for error in layer) for grid in (tail.error_before, tail.error_after)
+    )
+    return Content.assemble(
+        (f"{sum(share > 0 for share in shares)} of {len(shares)} heads on", "bold"),
+        f" · mean error {percent(before)} → ",
+        (percent(after), "bold $text-success" if after < before else "bold"),
+        (f" · {counted(tail.gate_tokens, 'gate token')} · {format_duration(tail.seconds)}", MUTED),
+    )
+
+
+class TailScreen(JobScreen):
+    AUTO_FOCUS = "#both"
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        # A refusal of another n sends the user here to build for it.
+        self.n = Field(link.refused_n or link.settings.n_retrieved, id="n")
+        self.questions = Field("", id="questions", placeholder="built-in, or a file with one a line")
+        self.builds = Static(classes="hint")
+        self.summary = Static(id="summary")
+        self.grid = TailGrid()
+        self.result = VerticalScroll(self.summary, self.grid, id="result", classes="pane form")
+        self.mode = "both"
+
+    def compose(self) -> ComposeResult:
+        yield self.heading("tailM", "Estimate the attention that top-n drops, and add it back")
+        with Vertical(classes="page"):
+            with VerticalGroup(classes="pane form") as build:
+                build.border_title = "Build"
+                yield labelled("Keys kept (n)", self.n, self.builds)
+                yield labelled("Gate questions", self.questions, Button("Browse", id="browse", compact=True))
+                with HorizontalGroup(classes="buttons"):
+                    yield Button("Fit and gate", id="both", variant="primary", compact=True)
+                    yield Button("Gate again", id="gate", compact=True, tooltip="Gate the files without refitting")
+                    yield Button("Build without gating", id="fit", compact=True)
+            yield self.progress_panel()
+            yield self.outcome
+            yield self.result
+        yield self.key_bar(("Enter", "Run", ""), ("Tab", "Next field", "app.focus_next"))
+
+    def on_mount(self) -> None:
+        if self.link.status:
+            self.hear(self.link.status)
+
+    def hear(self, event: Event) -> None:
+        super().hear(event)
+        if isinstance(event, Status):
+            built = ", ".join(map(str, sorted(event.tail_builds)))
+            self.builds.update(Content(f"built for n = {built}" if built else "no builds yet"))
+            self.show(event.tail, event.settings.n_retrieved)
+            self.on_input_changed()
+        elif isinstance(event, TailBuilt):
+            self.show(event.tail, event.tail.n_retrieved)
+
+    def show(self, tail: TailMap | None, n: int) -> None:
+        self.result.border_title = f"n = {n}"
+        self.summary.display = tail is not None
+        if tail:
+            self.summary.update(lines(summary(tail), plain(one_line(tail.folder), MUTED)))
+        self.grid.show(tail, self.link.ready.layers if self.link.ready else [])
+
+    def on_input_changed(self) -> None:
+        builds = self.link.status.tail_builds if self.link.status else []
+        self.query_one("#gate").disabled = self.n.entered not in map(str, builds)
+
+    @on(Input.Submitted)
+    def confirmed(self) -> None:
+        self.query_one("#both").focus()
+
+    @on(Button.Pressed, "#browse")
+    def browse(self) -> None:
+        from kvtui.ui.screens.browse import BrowseScreen
+
+        self.app.push_screen(BrowseScreen(self.questions.entered), self.browsed)
+
+    def browsed(self, path: str | None) -> None:
+        if path:
+            self.questions.fill(path)
+
+    @on(Button.Pressed, "#both, #gate, #fit")
+    def pressed(self, event: Button.Pressed) -> None:
+        self.mode = event.button.id or "both"
+        settings = self.link.wanted
+        try:
+            n = self.n.whole_number("n")
+            if n == settings.n_retrieved:
+                self.build()
+            else:
+                # The engine builds for the n that runs, and refuses a tail that is not built for it yet.
+                self.link.configure(self, n_retrieved=n, retriever=without_tail(settings.retriever))
+        except UsageError as error:
+            self.tell(str(error), "error")
+
+    def build(self) -> None:
+        if not self.job:
+            gate = self.mode != "fit"
+            job = BuildTail(self.mode != "gate", gate, (self.questions.entered or None) if gate else None)
+            self.begin(job, f"Building for n = {self.link.wanted.n_retrieved}", PLANS[self.mode])
+
+    def finished(self, done: Done) -> None:
+        if not isinstance(done.command, Configure):
+            super().finished(done)
+        elif done.outcome == "ok":
+            self.build()
+        else:
+            self.tell(done.error, "error")
+
+    def ended(self, done: Done) -> None:
+        (self.result if done.outcome == "ok" else self.query_one("#both")).focus()

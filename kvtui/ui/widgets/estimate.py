@@ -1,0 +1,37 @@
+"""What a prefill will cost."""
+
+from textual.content import Content
+
+from kvtui.messages import Estimated, Usage
+from kvtui.ui.phrases import MUTED, counted, lines, plain, usage_bar
+from kvtui.units import format_bytes, format_duration
+
+COLUMN = 36
+
+
+def describe(estimate: Estimated) -> Content:
+    """Warnings come first: on a small terminal the end may need scrolling to."""
+    whole = estimate.saved_tokens >= estimate.context_tokens
+    size = Content.styled(counted(estimate.context_tokens, "token"), "bold")
+    size += f" from {counted(estimate.files, 'file')}" if estimate.files else ""
+    if estimate.saved_tokens:
+        size += Content.styled(f" · {'all' if whole else f'{estimate.saved_tokens:,}'} already prefilled", "$success")
+    places = [place("device", estimate.device), place("RAM", estimate.ram), place("disk", estimate.disk)]
+    costs = [
+        ("download", format_bytes(estimate.download_bytes) if estimate.download_bytes else "nothing"),
+        ("prefill", "done" if whole else f"about {format_duration(estimate.prefill_s)}"),
+        ("builds", f"about {format_duration(estimate.build_s)}" if estimate.build_s else "nothing"),
+    ]
+    table = [
+        Content.assemble(left, " " * max(2, COLUMN + 4 - left.cell_length), (f"{name:<9}", MUTED), cost)
+        for left, (name, cost) in zip(places, costs, strict=True)
+    ]
+    warnings = [plain(f"! {text}", "$text-warning") for text in (*estimate.warnings, estimate.left_out) if text]
+    return lines(*warnings, size, *table)
+
+
+def place(name: str, usage: Usage | None) -> Content:
+    label = Content.styled(f"{name:<7}", MUTED)
+    if usage is None:
+        return label + Content.styled("none: runs on the CPU", MUTED)
+    return label + usage_bar(usage, 10) + f" {format_bytes(usage.used)} of {format_bytes(usage.available)}"
