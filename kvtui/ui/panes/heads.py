@@ -101,6 +101,8 @@ class HeadsPane(Picture, can_focus=True):
     def draw(self, ramp: Ramp, width: int, height: int) -> list[Line]:
         picks, ready, room = self.picks, self.link.ready, height - 2
         self.columns = []
+        if self.streaming and not self.link.live:
+            return remark("Drawn when the answer ends. /live draws as it goes.", width, height)
         if picks is None or ready is None or not picks.watched:
             unwatched = picks is not None and picks.steps > 0
             hint = "Ask a question, and each head lights up by its attention on the text."

@@ -15,6 +15,7 @@ class SourcesPane(Widget):
         super().__init__(classes="pane")
         self.link = link
         self.sources: list[Source] = []
+        self.latest: list[Source] = []  # runs ahead of `sources` while live rendering is off
         self.answered = False
 
     def on_mount(self) -> None:
@@ -23,15 +24,16 @@ class SourcesPane(Widget):
     def hear(self, event: Event) -> None:
         match event:
             case Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
-                self.sources, self.answered = [], False
+                self.latest, self.answered = [], False
             case Tokens():
-                self.sources = event.sources or self.sources
+                self.latest = event.sources or self.latest
                 if not self.link.live:
                     return
             case Answered():
                 self.answered = True
             case _:
                 return
+        self.sources = self.latest
         self.refresh()
 
     def render(self) -> Content:

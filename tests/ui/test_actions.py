@@ -1,0 +1,119 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvtui import messages as m
+from kvtui.errors import UsageError
+from kvtui.ui.actions import ACTIONS, Invocation, key_label, parse
+from tests.ui.fake_engine import FakeEngine, drive, screen_text, send, until
+
+
+def test_the_window_needs_no_heavy_import():
+    code = "import sys, kvtui.ui.app; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("What is 1/2?", "What is 1/2?"),
+        ("//usr/bin holds what?", "/usr/bin holds what?"),
+        ("/TopK+tailm", Invocation("retriever", "topk+tailm")),
+        ("/system Be brief.\nAlways.", Invocation("system", "Be brief.\nAlways.")),
+    ],
+)
+def test_what_is_typed_is_a_prompt_or_a_command(typed, meant):
+    assert parse(typed) == meant
+
+
+@pytest.mark.parametrize("typed", ["/usr/bin holds what?", "/new ideas please", "/what is this", "/"])
+def test_a_prompt_mistaken_for_a_command_is_told_the_way_out(typed):
+    with pytest.raises(UsageError, match="begin it with //"):
+        parse(typed)
+
+
+def test_every_action_runs_and_is_in_the_help_the_palette_and_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/keys.md").read_text()
+
+    @drive(FakeEngine())
+    async def _(app, pilot):
+        palette = [command.title for command in app.get_system_commands(app.screen)]
+        await pilot.press("f1")
+        for action in ACTIONS.values():
+            assert hasattr(app, f"do_{action.name.replace('-', '_')}")
+            assert action.title in palette
+            for text in (screen_text(app), manual):
+                assert action.usage in text
+                assert key_label(action.key) in text
+
+
+def test_the_palette_runs_an_action():
+    engine = FakeEngine()
+
+    @drive(engine)
+    async def _(app, pilot):
+        await pilot.press("ctrl+p", *"think")
+        await until(pilot, lambda: "Turn reasoning" in screen_text(app) and "Score the" not in screen_text(app))
+        await pilot.press("enter")
+        await until(pilot, lambda: engine.settings.thinking)
+
+
+def test_slash_commands_complete_and_configure():
+    engine = FakeEngine()
+
+    @drive(engine)
+    async def _(app, pilot):
+        await pilot.press("/", "t", "o")
+        await until(pilot, "/topk+tailm")
+        await pilot.press("down", "tab", "enter")
+        await send(pilot, "/n 64")
+        await send(pilot, "/tailm-check")
+        await until(pilot, "topk n=64")
+        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, tailm_check=True)
+        for typed, error in (("/hnsw", "no retriever hnsw"), ("/n 0", "n is 0"), ("/n many", "not a number")):
+            await send(pilot, typed)
+            await until(pilot, error)
+
+
+def test_ctrl_r_skips_what_cannot_run_and_quick_presses_add_up():
+    engine = FakeEngine(hold=(m.Ask, m.Configure), tails=())
+
+    @drive(engine)
+    async def _(app, pilot):
+        await send(pilot, "Code?")
+        await pilot.press("ctrl+r", "ctrl+r", "ctrl+r")
+        assert [sent.settings.retriever for sent in engine.commands(m.Configure)] == ["topk", "full", "native"]
+        assert engine.stops == 0
+
+
+def test_enter_on_a_retriever_that_cannot_run_offers_the_fix():
+    @drive(FakeEngine(tails=()))
+    async def _(app, pilot):
+        assert "not built" in screen_text(app)
+        app.query_one("RetrieverPane").focus()
+        await pilot.press("up", "enter")
+        await until(pilot, "Press F4 to build it.")
+        await pilot.press("enter")
+        await until(pilot, "Fit and gate")
+
+
+def test_esc_closes_every_screen():
+    @drive(FakeEngine())
+    async def _(app, pilot):
+        for key in ("f1", "f2", "f4", "f8", "ctrl+o", "ctrl+p"):
+            await pilot.press(key)
+            assert app.screen is not app.main
+            await pilot.press("escape")
+            await until(pilot, lambda: app.screen is app.main)
+
+
+@pytest.mark.parametrize("key", ["f2", "f8"])
+def test_ctrl_q_quits_from_a_dialog_and_from_a_job(key):
+    engine = FakeEngine(hold=(m.Compare,))
+
+    @drive(engine)
+    async def _(app, pilot):
+        await pilot.press(key, "ctrl+q")
+        assert (app.return_code, engine.stops) == (0, 1)

@@ -1,0 +1,95 @@
+from msgspec.structs import replace
+
+from kvtui import messages as m
+from tests.ui.fake_engine import MACHINE, SMALL, FakeEngine, drive, screen_text, until
+
+
+def test_one_enter_leads_from_a_first_run_to_a_chat():
+    engine = FakeEngine(hold=(m.Machine, m.Estimate, m.Open))
+
+    @drive(engine, SMALL, wait_for="Estimating", first_run=True)
+    async def _(app, pilot):
+        await pilot.press("enter", "enter")
+        await until(pilot, "Loading torch")
+        assert engine.held == [m.Open(m.Settings(), build=True)]
+        engine.emit(MACHINE, m.Progress("download", "Weights", 200_000_000, 700_000_000, "bytes", 75))
+        await until(pilot, "200 MB of 700 MB · 1 min 15 s left")
+        await pilot.press("f4", "f1")  # neither may get in the way
+        engine.release()
+        await pilot.press("escape")
+        await until(pilot, "Try asking")
+        assert "numba kernel" in screen_text(app)
+        assert app.focused is app.main.prompt
+
+
+def test_esc_cancels_a_prefill_and_keeps_the_form():
+    engine = FakeEngine(hold=(m.Open,))
+
+    @drive(engine, SMALL, wait_for="705 MB", first_run=True, dataset="notes")
+    async def _(app, pilot):
+        await pilot.press("enter")
+        engine.emit(m.Progress("gate", "Gating", 1, 8, "questions"))
+        await until(pilot, "1 of 8 questions")
+        await pilot.press("escape")
+        await until(pilot, "untick tailM")
+        await pilot.click("#tail")
+        await pilot.click("#start")
+        await until(pilot, lambda: engine.held == [m.Open(m.Settings(dataset="notes", retriever="native"), True)])
+
+
+def test_only_the_estimate_for_what_is_on_screen_is_shown():
+    engine = FakeEngine(hold=(m.Estimate,))
+
+    @drive(engine, wait_for="Estimating", first_run=True)
+    async def _(app, pilot):
+        app.screen.context.fill("4k")
+        await until(pilot, lambda: engine.held == [m.Estimate(m.Settings(context=4096))])
+        fresh = replace(engine.estimate(m.Settings(context=4096)), left_out="3 files were left out.")
+        engine.emit(fresh, engine.estimate(m.Settings()))
+        await until(pilot, "4,096 tokens")
+        assert "! 3 files were left out." in screen_text(app)
+        app.screen.context.fill("lots")
+        await until(pilot, "'lots' is not a number of tokens")
+        await pilot.press("enter")
+        assert not engine.commands(m.Open)
+
+
+def test_a_missing_cache_opens_the_form_filled_in():
+    engine = FakeEngine(prefilled=False)
+
+    @drive(engine, wait_for="2,048 tokens", dataset="notes", context=2048, system="Be\nbrief", n_retrieved=64)
+    async def _(app, pilot):
+        await pilot.press("enter")
+        await until(pilot, "Try asking")
+        assert engine.commands(m.Open) == [m.Open(app.link.launched_with, build) for build in (False, True)]
+
+
+def test_a_failed_open_shows_its_error_on_the_form():
+    @drive(FakeEngine(fail={m.Open: "There is no file notes."}), SMALL, wait_for="✗ There is no file notes.")
+    async def _(app, pilot):
+        assert "Start" in screen_text(app).splitlines()[-2]
+        await pilot.press("escape")
+        await until(pilot, "No text is open")
+
+
+def test_a_model_and_a_file_are_picked_from_lists(tmp_path, monkeypatch):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "[b]day\x1b[2J.txt").write_text("text")
+    monkeypatch.chdir(tmp_path)
+    engine = FakeEngine()
+
+    @drive(engine, wait_for="recommended", first_run=True)
+    async def _(app, pilot):
+        app.screen.model.field.focus()
+        await pilot.press("down", "down", "enter")
+        app.screen.dataset.field.focus()
+        await pilot.press("down", "up", "enter")
+        await until(pilot, "▸ logs")
+        await pilot.press("down", "right")
+        await until(pilot, "[b]day[2J.txt")
+        await pilot.press("down", "enter")
+        assert "\x1b" not in screen_text(app)
+        await pilot.press("enter")
+        await until(pilot, "Try asking")
+        assert engine.settings.model == MACHINE.models[1].name
+        assert engine.settings.dataset == str(tmp_path / "logs" / "[b]day\x1b[2J.txt")

@@ -1,0 +1,95 @@
+"""The tailM, compare and settings screens."""
+
+from kvtui import messages as m
+from tests.ui.fake_engine import SMALL, FakeEngine, drive, screen_text, send, until
+
+
+def test_a_tail_is_built_without_gating_and_then_gated():
+    engine = FakeEngine(hold=(m.BuildTail,), tails=())
+
+    @drive(engine, SMALL)
+    async def _(app, pilot):
+        await pilot.press("f4")
+        await until(pilot, "Nothing is built")
+        assert app.screen.query_one("#gate").disabled
+        await pilot.click("#fit")
+        await until(pilot, lambda: engine.held)
+        engine.emit(m.Progress("fit", "Fitting", 7, 28, "layers", 12))
+        await until(pilot, "7 of 28 layers · 12 s left")
+        engine.release()
+        await until(pilot, "Not validated")
+        app.screen.questions.fill("mine.txt")
+        await pilot.click("#gate")
+        await until(pilot, lambda: engine.held)
+        engine.release()
+        await until(pilot, "109 of 112 heads on")
+        assert engine.commands(m.BuildTail) == [m.BuildTail(gate=False), m.BuildTail(False, True, "mine.txt")]
+
+
+def test_f4_builds_for_the_n_that_was_just_refused():
+    @drive(FakeEngine())
+    async def _(app, pilot):
+        await send(pilot, "/n 64")
+        await until(pilot, "Press F4")
+        await pilot.press("f4", "enter")
+        await until(pilot, "built for n = 64, 128")
+
+
+def test_a_slow_comparison_asks_first():
+    engine = FakeEngine(tokens=2**20)
+
+    @drive(engine)
+    async def _(app, pilot):
+        await pilot.press("f8")
+        await until(pilot, "about 1 min 35 s")
+        assert engine.commands(m.Compare) == [m.Compare()]
+        await pilot.press("enter")
+        await until(pilot, "KL mean 0.0440    p99 0.3700    max 0.4000    same top token 90.0%")
+        assert "It is 7391." in screen_text(app)
+        tinted = app.screen.tinted.content
+        assert [tinted.plain[span.start : span.end] for span in tinted.spans] == [" code", " 7", "3", "9"]
+
+
+def test_settings_stay_open_until_the_engine_accepts_them():
+    engine = FakeEngine()
+
+    @drive(engine, SMALL)
+    async def _(app, pilot):
+        await pilot.press("f2")
+        for field, value, error in (("top-p", "most", "Give a number"), ("top-p", "2", "at most 1")):
+            app.screen.field(field).fill(value)
+            await pilot.press("enter")
+            await until(pilot, error)
+        app.screen.field("top-p").fill("0.9")
+        app.screen.field("n").fill("64")
+        await pilot.press("enter")
+        await until(pilot, "not built for n=64")
+        app.screen.field("retriever").fill("topk")
+        await pilot.press("enter")
+        await until(pilot, lambda: app.screen is app.main)
+        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, top_p=0.9)
+
+
+def test_a_new_system_prompt_leads_to_the_prefill_screen():
+    engine = FakeEngine()
+
+    @drive(engine)
+    async def _(app, pilot):
+        await send(pilot, "/system")
+        await until(pilot, "Settings")
+        await pilot.press("H", "i", "enter")
+        await until(pilot, "Estimate")
+        await pilot.press("enter")
+        await until(pilot, lambda: engine.settings.system == "Hi" and app.screen is app.main)
+        assert not engine.commands(m.Configure)
+
+
+def test_the_other_screens_survive_a_tiny_terminal():
+    @drive(FakeEngine(layers=64))
+    async def _(app, pilot):
+        await pilot.resize_terminal(24, 12)
+        for key in ("f4", "f8", "ctrl+o", "f2", "f1"):
+            await pilot.press(key)
+        await pilot.resize_terminal(2, 2)
+        await pilot.resize_terminal(*SMALL)
+        await until(pilot, "Keys and commands")
