@@ -48,7 +48,7 @@ class KvtuiApp(App[None]):
         self.first_run = first_run
 
     def get_default_screen(self) -> Screen:
-        self.main = MainScreen(self.link)
+        self.main = MainScreen(self.link, covered=self.first_run)
         return self.main
 
     def on_mount(self) -> None:
@@ -59,7 +59,11 @@ class KvtuiApp(App[None]):
 
     def on_ready(self) -> None:
         # Importing torch holds the GIL for seconds, so the engine starts once there is something to look at.
-        self.screen.call_after_refresh(self.link.start, self.listen)
+        self.call_after_refresh(self.start_engine)
+
+    async def start_engine(self) -> None:
+        await self.main.furnish()
+        self.link.start(self.listen)
 
     def listen(self, event: Event) -> None:
         self.post_message(Heard(event))

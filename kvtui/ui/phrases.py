@@ -69,4 +69,4 @@ def progress_figures(progress: Progress) -> str:
 
 
 def spinner(app: App) -> str:
-    return "●" if app.animation_level == "none" else "◐◓◑◒"[int(time.monotonic() * 4) % 4]
+    return "●" if app.animation_level == "none" else "◐◓◑◒"[int(time.monotonic() * 2.5) % 4]

@@ -6,27 +6,30 @@ from textual.widget import Widget
 from kvtui.messages import AnswerStarted, Ask, Done, Estimate, Event, Open, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, bar, counted, one_line, progress_figures, spinner
+from kvtui.ui.widgets.pace import Pace
 
 
 class Activity(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.link = link
+        self.pace = Pace(self, self.refresh)
         self.tokens = 0
         self.stopping = False
 
     def on_mount(self) -> None:
         self.link.follow(self)
-        self.set_interval(0.25, self.tick)
+        self.set_interval(0.4, self.tick)
 
     def tick(self) -> None:
-        if self.link.jobs:
+        if self.link.jobs and not self.tokens:
             self.refresh()
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Tokens):
             self.tokens += len(event.steps)
-            return  # the next tick shows it
+            self.pace.request()
+            return
         if isinstance(event, AnswerStarted) or not self.link.answering:
             self.tokens = 0
         if isinstance(event, Done) and not self.link.jobs:

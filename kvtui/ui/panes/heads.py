@@ -9,11 +9,12 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from kvtui.messages import Answered, AnswerStarted, Done, Event, NewConversation, Ready, Tokens
+from kvtui.messages import Answered, AnswerStarted, Ask, Done, Event, NewConversation, Ready, Tokens
 from kvtui.ui.colours import EMPTY, MARKED, Ramp, level
 from kvtui.ui.link import Link
 from kvtui.ui.panes.trace import TracePane
 from kvtui.ui.phrases import percent
+from kvtui.ui.widgets.pace import Pace
 from kvtui.ui.widgets.picture import DIM, Line, Picture, axis, bin_starts, remark
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class HeadsPane(Picture, can_focus=True):
         self.link, self.trace = link, trace
         self.picks: AnswerPicks | None = None
         self.pinned: tuple[int, int] | None = None
+        self.pace = Pace(self, self.update)
         self.streaming = False
         self.after_answer: Summary = "mean"
         # As last drawn: the first layer of each column, the first head of each row, and rows per line.
@@ -68,9 +70,10 @@ class HeadsPane(Picture, can_focus=True):
                 self.streaming = True
             case Tokens() if self.picks:
                 self.picks.add(event.steps)
-                if not self.link.live:
-                    return
-            case Answered() | Done() if self.streaming and (isinstance(event, Answered) or not self.link.answering):
+                if self.link.live:
+                    self.pace.request()
+                return
+            case Answered() | Done(command=Ask()) if self.streaming:
                 self.streaming = False
             case _:
                 return

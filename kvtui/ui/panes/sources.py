@@ -6,6 +6,7 @@ from textual.widget import Widget
 from kvtui.messages import Answered, AnswerStarted, Done, Event, NewConversation, Ready, Source, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, keep_end, lines, one_line, percent
+from kvtui.ui.widgets.pace import Pace
 
 
 class SourcesPane(Widget):
@@ -15,8 +16,9 @@ class SourcesPane(Widget):
         super().__init__(classes="pane")
         self.link = link
         self.sources: list[Source] = []
-        self.latest: list[Source] = []  # runs ahead of `sources` while live rendering is off
+        self.latest: list[Source] = []  # runs ahead of what is drawn
         self.answered = False
+        self.pace = Pace(self, self.update)
 
     def on_mount(self) -> None:
         self.link.follow(self)
@@ -27,12 +29,16 @@ class SourcesPane(Widget):
                 self.latest, self.answered = [], False
             case Tokens():
                 self.latest = event.sources or self.latest
-                if not self.link.live:
-                    return
+                if self.link.live and self.latest != self.sources:
+                    self.pace.request()
+                return
             case Answered():
                 self.answered = True
             case _:
                 return
+        self.update()
+
+    def update(self) -> None:
         self.sources = self.latest
         self.refresh()
 

@@ -8,6 +8,7 @@ from textual.widget import Widget
 from kvtui.messages import Answered, AnswerStarted, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, counted, one_line, speed
+from kvtui.ui.widgets.pace import Pace
 
 
 def short(name: str) -> str:
@@ -18,6 +19,7 @@ class TitleLine(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="title")
         self.link = link
+        self.pace = Pace(self, self.refresh)
         self.tokens_per_s: float | None = None
 
     def on_mount(self) -> None:
@@ -29,6 +31,8 @@ class TitleLine(Widget):
                 self.tokens_per_s = None
             case Tokens() if self.link.live:
                 self.tokens_per_s = event.tokens_per_s
+                self.pace.request()
+                return
             case Answered():
                 self.tokens_per_s = event.tokens_per_s
             case Status() | Done():

@@ -18,7 +18,6 @@ from kvtui.ui.widgets.stages import Stages
 
 class JobScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "back")]
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]  # noqa: RUF012
 
     def __init__(self, link: Link) -> None:
         super().__init__()
@@ -29,6 +28,10 @@ class JobScreen(Screen[None]):
         self.stages = Stages()
         self.outcome = Static(id="outcome")
         self.outcome.display = False
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        self.set_class(self.app.size.height >= 32, "-tall")
 
     def heading(self, name: str, purpose: str) -> Static:
         title = Content.assemble(("kvtui  ", "bold $text-accent"), (name, "bold"), (f"  {purpose}", MUTED))

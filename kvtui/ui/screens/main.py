@@ -51,9 +51,10 @@ class MainScreen(Screen[None]):
             super().__init__()
             self.settings, self.error = settings, error
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, covered: bool) -> None:
         super().__init__()
         self.link = link
+        self.postponed = covered  # the screen on top is painted sooner without these panes
         self.conversation = ConversationPane(link)
         self.activity = Activity(link)
         self.prompt = Prompt(link, Hints())
@@ -64,6 +65,9 @@ class MainScreen(Screen[None]):
         self.watching = False
 
     def compose(self) -> ComposeResult:
+        self.on_resize()  # a class set later would style every pane twice
+        if self.postponed:
+            return
         trace = TracePane(self.link)
         yield TitleLine(self.link)
         yield self.tabs
@@ -76,7 +80,12 @@ class MainScreen(Screen[None]):
 
     def on_mount(self) -> None:
         self.link.fallback = self
-        self.on_resize()
+
+    async def furnish(self) -> None:
+        if self.postponed:
+            self.postponed = False
+            await self.recompose()
+            self.set_focus(self.prompt)
 
     def on_resize(self) -> None:
         width, height = self.app.size
@@ -91,10 +100,10 @@ class MainScreen(Screen[None]):
     def action_show(self, view: str) -> None:
         self.view = view
         tabbed = self.views == TABS
-        self.remove_class(*(f"-{name}" for name in (*TABS, *WIDE_VIEWS)))
-        self.add_class(f"-{view}").set_class(tabbed, "-tabs")
+        self.set_classes([f"-{view}", "-tabs" if tabbed else "-columns"])
         self.tabs.update(Content("").join(self.tab(name) for name in TABS))
-        self.prompt.focus()
+        if self.prompt.is_mounted:
+            self.prompt.focus()
         # With tabs the heads are one key away, and should have the last answer to show when it is pressed.
         if (watching := tabbed or view != "chat") != self.watching:
             self.watching = watching
@@ -184,7 +193,8 @@ class MainScreen(Screen[None]):
 
     def on_screen_resume(self) -> None:
         self.show_switches()
-        if self.nothing_open and not self.conversation.entries and self.app.screen is self:
+        idle = self.nothing_open and self.app.screen is self
+        if idle and self.conversation.is_mounted and not self.conversation.entries:
             self.conversation.note(NOTHING_OPEN)
 
     def finished(self, done: Done) -> None:

@@ -60,5 +60,8 @@ class Picture(Widget):
             self._drawn_for = (width, height)
             style = self.rich_style
             rows = self.draw(ramp_for(self.app), width, height)[:height]
-            self._strips = [Strip(row).adjust_cell_length(width).apply_style(style) for row in rows]
+            self._strips = [
+                Strip(Segment.adjust_line_length(list(Segment.apply_style(row, style)), width, style), width)
+                for row in rows
+            ]
         return self._strips[y] if y < len(self._strips) else Strip.blank(width, self.rich_style)

@@ -7,6 +7,7 @@ from textual.widget import Widget
 
 from kvtui.messages import Progress, Stage
 from kvtui.ui.phrases import MUTED, bar, lines, one_line, percent, progress_figures, spinner
+from kvtui.ui.widgets.pace import Pace
 
 TITLES: dict[Stage, str] = {
     "start": "Start the engine",
@@ -27,12 +28,13 @@ TITLES: dict[Stage, str] = {
 class Stages(Widget):
     def __init__(self) -> None:
         super().__init__(classes="pane")
+        self.pace = Pace(self, self.refresh)
         self.plan: list[Stage] = []
         self.seen: list[Stage] = []
         self.current: Progress | None = None
 
     def on_mount(self) -> None:
-        self.auto_refresh = 0.25
+        self.auto_refresh = 0.4
 
     def begin(self, title: str, plan: Sequence[Stage]) -> None:
         self.border_title = Content(one_line(title))
@@ -44,7 +46,10 @@ class Stages(Widget):
         self.current = progress
         if progress.stage not in self.seen:
             self.seen.append(progress.stage)
-        self.refresh(layout=moved_on)
+        if moved_on:
+            self.refresh(layout=True)
+        else:
+            self.pace.request()
 
     def render(self) -> Content:
         current = self.current

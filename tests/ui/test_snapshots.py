@@ -1,0 +1,59 @@
+"""After a deliberate change: pytest tests/ui/test_snapshots.py --snapshot-update"""
+
+import pytest
+
+from kvtui import messages as m
+from tests.ui.fake_engine import SMALL, WIDE, FakeEngine, make_app, until
+
+# The keys that lead from an answered question to each screen, and a text that shows it is complete.
+SCREENS = {
+    "main": ([], "first token"),
+    "heads": (["ctrl+t"], "Layer 14"),
+    "prefill": (["ctrl+o"], "705 MB"),
+    "tailm": (["f4"], "Corrected heads"),
+    "compare": (["f8"], "KL mean"),
+    "settings": (["f2"], "Top-p"),
+    "help": (["f1"], "/quit"),
+}
+SIZES = pytest.mark.parametrize("size", [WIDE, SMALL], ids=["120x40", "80x24"])
+
+
+@pytest.fixture(autouse=True)
+def in_colour(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+
+
+async def hold_still(pilot):
+    for entry in pilot.app.screen.query("Input, TextArea"):
+        entry.cursor_blink = False
+    await pilot.pause()
+
+
+@SIZES
+@pytest.mark.parametrize("screen", SCREENS)
+def test_screen_looks_as_approved(snap_compare, screen, size):
+    keys, text = SCREENS[screen]
+
+    async def reach(pilot):
+        await until(pilot, "Try asking")
+        await pilot.press("down", "enter")
+        await until(pilot, "first token")
+        await pilot.press(*keys)
+        await until(pilot, text)
+        await hold_still(pilot)
+
+    assert snap_compare(make_app(FakeEngine()), terminal_size=size, run_before=reach)
+
+
+@SIZES
+def test_progress_looks_as_approved(snap_compare, size):
+    engine = FakeEngine(hold=(m.Open,))
+
+    async def reach(pilot):
+        await until(pilot, "705 MB")
+        await pilot.press("enter")
+        await until(pilot, "Waiting")
+        engine.emit(m.Progress("read", "niah"), m.Progress("prefill", "niah", 2048, 8192, "tokens", 55))
+        await until(pilot, "55 s left")
+
+    assert snap_compare(make_app(engine, first_run=True), terminal_size=size, run_before=reach)
