@@ -13,7 +13,7 @@ def with_tail(spec: str) -> str:
     """The default stands in for a retriever that does not select, as that has no tail to correct."""
     if TAIL in spec:
         return spec
-    return Settings().retriever if spec in ("full", "window") else spec + TAIL
+    return Settings().retriever if spec.split("+")[0] in ("full", "stream", "window") else spec + TAIL
 
 
 def next_that_runs(spec: str, choices: list[RetrieverChoice]) -> str:
