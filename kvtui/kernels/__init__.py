@@ -1,0 +1,51 @@
+"""Attention kernels. `cpu` and `cuda` offer the same functions; `reference` says what they compute."""
+
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from kvtui.kernels.partial import Partial
+    from kvtui.kernels.reference import Tail
+    from kvtui.kernels.sketch import Sketch
+
+
+class Kernels(Protocol):
+    """Queries are [heads, queries, dim]; keys and values are contiguous [kv_heads, keys, dim]."""
+
+    SEARCH: str
+    TOP_N: str
+
+    def dense_name(self, dtype: "torch.dtype") -> str: ...
+
+    def attend(
+        self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: "int | Tensor | None" = None
+    ) -> "Partial":
+        """Exact attention over the first `length` keys. A tensor's value is read when the kernel runs."""
+
+    def attend_causal(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float) -> "Partial":
+        """A chunk of tokens attending to itself."""
+
+    def top_n(self, query: "Tensor", keys: "Tensor", values: "Tensor", n: int, scale: float) -> "Partial": ...
+
+    def prepare(self, sketch: "Sketch") -> Any:
+        """The sketch in the layout that `search` reads."""
+
+    def search(
+        self, query: "Tensor", sketch: Any, keys: "Tensor", values: "Tensor", n: int, scale: float, tail: "Tail | None"
+    ) -> "Partial":
+        """Scan the sketch, re-rank exactly, keep n. Keys and values are in RAM, pinned for CUDA."""
+
+    def add_tail(self, kept: "Partial", query: "Tensor", tail: "Tail", scale: float) -> "Partial": ...
+
+
+def kernels_for(device: "torch.device") -> Kernels:
+    # Imported here so that a CPU never needs Triton, and CUDA never waits for numba.
+    if device.type == "cuda":
+        from kvtui.kernels import cuda
+
+        return cast(Kernels, cuda)
+    from kvtui.kernels import cpu
+
+    return cast(Kernels, cpu)

@@ -1,0 +1,243 @@
+"""Vectors of eight floats for numba, as portable LLVM IR: its own vectoriser cannot widen 16-bit floats.
+
+Offsets count elements of a C-contiguous array. numba's disk cache notices a change only in a kernel's own file, so
+delete this folder's `__pycache__` after editing this one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+kernel = njit(cache=True, nogil=True, error_model="numpy")
+threaded_kernel = njit(cache=True, nogil=True, error_model="numpy", parallel=True)
+inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+
+_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_FLOATS, _INTS, _SHORTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
+
+
+class Vector(types.Type):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, _FLOATS if vector.name == "floats" else _SHORTS)
+
+
+floats, shorts = Vector("floats"), Vector("shorts")
+
+
+def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make a numba intrinsic of `emit(context, builder, argument types, *arguments)`."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typed(*given: Any) -> Any:
+            return result(*given), lambda context, builder, _, args: emit(context, builder, given, *args)
+
+        typers = [  # numba reads the arity from the signature
+            lambda _: typed(),
+            lambda _, a: typed(a),
+            lambda _, a, b: typed(a, b),
+            lambda _, a, b, c: typed(a, b, c),
+            lambda _, a, b, c, d: typed(a, b, c, d),
+        ]
+        return intrinsic(typers[emit.__code__.co_argcount - 3])
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, element: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), element.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
+    return _shuffle(builder, single, single, [0] * LANES)
+
+
+def _fma(builder: Any, *operands: Any) -> Any:
+    return _call(builder, "llvm.fmuladd.v8f32", _FLOATS, *operands)
+
+
+@_instruction(floats)
+def splat(context: Any, builder: Any, given: Any, value: Any) -> Any:
+    return _broadcast(builder, context.cast(builder, value, given[0], types.float32))
+
+
+def _load(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    """numpy has no bfloat16 and numba no float16: int16 stands for the first, and uint16 for the second."""
+    element = {types.float32: _F32, types.int16: _I16, types.uint16: ir.HalfType()}[array_type.dtype]
+    raw = builder.load(_address(context, builder, array_type, array, offset, ir.VectorType(element, LANES)), align=1)
+    if array_type.dtype == types.int16:
+        return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS([16] * LANES)), _FLOATS)
+    return raw if array_type.dtype == types.float32 else builder.fpext(raw, _FLOATS)
+
+
+@_instruction(floats)
+def load(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
+    return _load(context, builder, given[0], array, offset)
+
+
+@_instruction(floats)
+def load_row(context: Any, builder: Any, given: Any, rows: Any, start: Any, column: Any, dim: Any) -> Any:
+    """Eight columns of the row at offset `start`, which may be packed as `kernels.packing` describes."""
+    if given[0].dtype.bitwidth > 8:
+        return _load(context, builder, given[0], rows, builder.add(start, column))
+
+    def read(offset: Any, element: Any) -> Any:
+        return builder.load(_address(context, builder, given[0], rows, builder.add(start, offset), element), align=1)
+
+    one = column.type(1)
+    if given[0].dtype == types.int8:
+        levels, code_bytes = builder.sext(read(column, ir.VectorType(ir.IntType(8), LANES)), _INTS), dim
+    else:
+        nibbles = builder.lshr(_broadcast(builder, read(builder.lshr(column, one), _I32)), _INTS(list(range(0, 32, 4))))
+        levels = builder.sub(builder.and_(nibbles, _INTS([15] * LANES)), _INTS([8] * LANES))
+        code_bytes = builder.lshr(dim, one)
+    step = read(builder.add(code_bytes, builder.shl(builder.lshr(column, column.type(5)), one)), ir.HalfType())
+    return builder.fmul(builder.sitofp(levels, _FLOATS), _broadcast(builder, builder.fpext(step, _F32)))
+
+
+@_instruction(types.none)
+def store(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
+    builder.store(vector, _address(context, builder, given[0], array, offset, _FLOATS), align=1)
+    return context.get_dummy_value()
+
+
+@_instruction(types.int64)
+def per_line(context: Any, builder: Any, given: Any, array: Any) -> Any:
+    """Elements in a cache line, as a constant."""
+    return ir.IntType(64)(512 // given[0].dtype.bitwidth)
+
+
+@_instruction(types.none)
+def prefetch(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
+    address = _address(context, builder, given[0], array, offset, ir.IntType(8))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+    return context.get_dummy_value()
+
+
+@_instruction(floats)
+def fma(context: Any, builder: Any, given: Any, a: Any, b: Any, c: Any) -> Any:
+    return _fma(builder, a, b, c)
+
+
+@_instruction(floats)
+def maximum(context: Any, builder: Any, given: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_instruction(types.float32)
+def total(context: Any, builder: Any, given: Any, vector: Any) -> Any:
+    for distance in (4, 2, 1):
+        vector = builder.fadd(vector, _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)]))
+    return builder.extract_element(vector, _I32(0))
+
+
+@_instruction(floats)
+def totals(context: Any, builder: Any, given: Any, eight_vectors: Any) -> Any:
+    """Lane i holds the sum of vector i."""
+    vectors = cgutils.unpack_tuple(builder, eight_vectors)
+    neighbours = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
+    for halves in (neighbours, neighbours, ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.fadd(*(_shuffle(builder, a, b, lanes) for lanes in halves)) for a, b in pairs]
+    return vectors[0]
+
+
+@_instruction(floats)
+def swap_halves(context: Any, builder: Any, given: Any, vector: Any) -> Any:
+    return _shuffle(builder, vector, vector, [lane ^ 4 for lane in range(LANES)])
+
+
+@_instruction(floats)
+def exp(context: Any, builder: Any, given: Any, x: Any) -> Any:
+    """For x <= 0, to 2e-7: a power of two times a Taylor series. Below -87 it gives 0."""
+
+    def constant(value: float) -> Any:
+        return _FLOATS([value] * LANES)
+
+    power = _call(builder, "llvm.rint.v8f32", _FLOATS, builder.fmul(x, constant(1.4426950408889634)))
+    rest = _fma(builder, power, constant(2.12194440e-4), _fma(builder, power, constant(-0.693359375), x))
+    series = constant(1 / 720)
+    for factorial in (120, 24, 6, 2, 1, 1):
+        series = _fma(builder, series, rest, constant(1 / factorial))
+    exponent = builder.shl(builder.add(builder.fptosi(power, _INTS), _INTS([127] * LANES)), _INTS([23] * LANES))
+    result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
+    return builder.select(builder.fcmp_ordered("<", x, constant(-87.0)), constant(0.0), result)
+
+
+@_instruction(types.int64)
+def at_least(context: Any, builder: Any, given: Any, vector: Any, bound: Any) -> Any:
+    """Bit i says whether lane i reaches the bound."""
+    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", vector, bound), ir.IntType(LANES)), ir.IntType(64))
+
+
+@_instruction(types.int64)
+def count_bits(context: Any, builder: Any, given: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
+@_instruction(shorts)
+def no_shorts(context: Any, builder: Any, given: Any) -> Any:
+    return _SHORTS([0] * 2 * LANES)
+
+
+@_instruction(shorts)
+def add_nibble_products(context: Any, builder: Any, given: Any, sums: Any, codes: Any, offset: Any, levels: Any) -> Any:
+    """For sixteen keys side by side, add four dimensions' products to `sums`.
+
+    Each key has two bytes at `offset`. `levels` is two int32, for the low and the high nibbles: two int8, twice.
+    """
+    words = builder.load(_address(context, builder, given[1], codes, offset, _SHORTS), align=1)
+
+    def constant(value: int) -> Any:
+        return _SHORTS([value] * 2 * LANES)
+
+    for shift, pair in zip((0, 4), cgutils.unpack_tuple(builder, levels), strict=True):
+        nibbles = builder.and_(builder.lshr(words, constant(shift)), constant(0x0F0F))
+        pairs = builder.bitcast(_broadcast(builder, pair), _SHORTS)
+        if "+avx2" in context.codegen().magic_tuple()[2]:
+            as_bytes = (builder.bitcast(operand, ir.VectorType(ir.IntType(8), 32)) for operand in (nibbles, pairs))
+            products = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *as_bytes)
+        else:
+            eight = constant(8)
+            even = builder.mul(builder.and_(nibbles, constant(15)), builder.ashr(builder.shl(pairs, eight), eight))
+            products = builder.add(even, builder.mul(builder.lshr(nibbles, eight), builder.ashr(pairs, eight)))
+        sums = builder.add(sums, products)
+    return sums
+
+
+@_instruction(types.UniTuple(floats, 2))
+def widen(context: Any, builder: Any, given: Any, sums: Any) -> Any:
+    halves = [_shuffle(builder, sums, sums, range(start, start + LANES)) for start in (0, LANES)]
+    return cgutils.pack_array(builder, [builder.sitofp(half, _FLOATS) for half in halves])
+
+
+def _define_operator(function: Any, opcode: str) -> None:
+    instruction = _instruction(floats)(lambda context, builder, given, a, b: getattr(builder, opcode)(a, b))
+    overload(function)(lambda a, b: (lambda a, b: instruction(a, b)) if a == b == floats else None)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")

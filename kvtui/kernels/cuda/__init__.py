@@ -1,0 +1,74 @@
+"""The kernels for CUDA. None waits for the host, so each can be captured in a graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvtui.kernels import reference
+from kvtui.kernels.cuda import dense, flash
+from kvtui.kernels.cuda.search import SCAN_ROWS, attend_picks, scan, score_rows
+from kvtui.kernels.cuda.tail import add_tail
+from kvtui.kernels.packing import bits_of
+from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial
+from kvtui.kernels.reference import Tail
+from kvtui.kernels.sketch import Sketch, candidate_count
+
+SEARCH = "Triton 4-bit scan"
+TOP_N = "torch.topk + Triton"
+_SCORES_AT_ONCE = 2**26
+
+
+def dense_name(dtype: torch.dtype) -> str:
+    return flash.library(dtype).name
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor | None = None) -> Partial:
+    length = keys.shape[1] if length is None else length
+    if isinstance(length, int) and length == 0:
+        return empty_partial(query)
+    if isinstance(length, Tensor) or bits_of(keys):
+        return dense.attend(query, keys, values, scale, length)
+    rows = by_group(query, len(keys)).to(keys.dtype)
+    out, lse = flash.library(keys.dtype).attend(
+        rows[None], keys[None, :, :length], values[None, :, :length], False, scale
+    )
+    return Partial(out.float().reshape(query.shape), lse.reshape(query.shape[:2]))
+
+
+def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
+    keys, values = (rows.repeat_interleave(len(query) // len(rows), dim=0)[None] for rows in (keys, values))
+    out, lse = flash.library(keys.dtype).attend(query[None].to(keys.dtype), keys, values, True, scale)
+    return Partial(out[0].float(), lse[0])
+
+
+def _best_positions(query: Tensor, keys: Tensor, count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
+    """A few queries at a time, because one query's scores at a million keys take 64 MB."""
+    at_once = max(1, SCAN_ROWS * len(keys) // len(query), _SCORES_AT_ONCE // (len(query) * keys.shape[1]))
+    found = [score(chunk).topk(count, sorted=False).indices for chunk in query.split(at_once, dim=1)]
+    return found[0] if len(found) == 1 else torch.cat(found, dim=1)
+
+
+def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> Partial:
+    def exact(chunk: Tensor) -> Tensor:
+        if keys.dtype == torch.float32:
+            return reference.scores(chunk, keys, scale)
+        rows = by_group(chunk, len(keys)).to(keys.dtype)
+        return torch.bmm(rows, keys.mT, out_dtype=torch.float32).view(*chunk.shape[:2], -1)
+
+    positions = _best_positions(query, keys, min(n, keys.shape[1]), exact)
+    return attend_picks(query, Picks(positions, score_rows(query, keys, positions, scale)), values)
+
+
+def prepare(sketch: Sketch) -> Sketch:
+    return Sketch(*(part.contiguous() for part in sketch))
+
+
+def search(
+    query: Tensor, sketch: Sketch, keys: Tensor, values: Tensor, n: int, scale: float, tail: Tail | None
+) -> Partial:
+    length = keys.shape[1]
+    candidates = _best_positions(query, keys, candidate_count(n, length), lambda chunk: scan(chunk, sketch))
+    scores, best = score_rows(query, keys, candidates, scale).topk(min(n, length), sorted=False)
+    kept = attend_picks(query, Picks(candidates.gather(-1, best), scores), values)
+    return kept if tail is None else add_tail(kept, query, tail, scale)

@@ -1,0 +1,73 @@
+"""How much memory a device has, and pinned RAM that CUDA kernels can read in place."""
+
+import contextlib
+import gc
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from kvtui.errors import KvtuiError
+from kvtui.units import format_bytes
+
+_REGISTER_PORTABLE_AND_MAPPED = 3
+
+
+class CannotPin(KvtuiError):
+    pass
+
+
+def _unpin(address: int, pages: mmap.mmap) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Registered at its exact size: `pin_memory=True` rounds up to a power of two, and never gives memory back."""
+    count = max(1, math.prod(size) * dtype.itemsize)
+    pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE) if os.name == "posix" else mmap.mmap(-1, count)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(pages, np.uint8)
+    torch.from_numpy(array).zero_()  # faults the pages in on all cores; the driver would use one
+    runtime = torch.cuda.cudart()
+    status = runtime.cudaHostRegister(array.ctypes.data, count, _REGISTER_PORTABLE_AND_MAPPED)
+    if status != runtime.cudaError.success:
+        with contextlib.suppress(RuntimeError):  # the next launch would report this error as its own
+            torch.zeros(1, device="cuda").add_(1)
+        raise CannotPin(f"{format_bytes(count)} of RAM could not be pinned ({runtime.cudaGetErrorString(status)}).")
+    # Tensors keep `array` alive, and the finaliser keeps the pages mapped until they are unregistered.
+    weakref.finalize(array, _unpin, array.ctypes.data, pages).atexit = False
+    return torch.from_numpy(array)[: math.prod(size) * dtype.itemsize].view(dtype).view(*size)
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().total
+    allowed = torch.cuda.get_per_process_memory_fraction(device)
+    return int(torch.cuda.get_device_properties(device).total_memory * allowed)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What tensors could still take."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    room = min(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device), total_bytes(device))
+    return room - torch.cuda.memory_allocated(device)
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What K and V may take: free memory, less room for activations and, on a CPU, for other programs."""
+    free = free_bytes(device)
+    return free - min(free // 2, 2 * 2**30)
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,80 @@
+"""The 4-bit key sketch: keys centred, stretched towards where queries look, rotated and rounded."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FIRST_KEYS = 4  # the attention sink
+LAST_KEYS = 64
+CANDIDATES_PER_PICK = 2
+CODE_CENTRE = 7.5
+QUERY_LEVELS = 63  # 32 products of a code and a query level still fit an int16
+_STEP = 0.335  # of the rms: the best uniform 16-level quantiser of a Gaussian
+
+
+class Sketch(NamedTuple):
+    """One layer. Byte j of a key holds its dimension j in the low nibble, and j + width / 2 in the high one."""
+
+    codes: Tensor  # [kv_heads, keys, width / 2] uint8
+    scales: Tensor  # [kv_heads, keys] float32
+    query_map: Tensor  # [kv_heads, dim, width] float32
+
+
+def sketch_width(dim: int) -> int:
+    """A power of two, and wide enough for an int8 matrix product over half of it."""
+    return max(64, 1 << (dim - 1).bit_length())
+
+
+def mean_row(blocks: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Blocks of [kv_heads, rows, dim] -> float32 [kv_heads, 1, dim]."""
+    sums, counts = zip(
+        *((rows.to(device).sum(1, True, dtype=torch.float32), rows.shape[1]) for rows in blocks), strict=True
+    )
+    return torch.stack(sums).sum(0) / sum(counts)
+
+
+def rotation(dim: int, width: int) -> Tensor:
+    """float64 [dim, width] with orthonormal rows, random but always the same."""
+    noise = torch.randn(width, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(noise).Q.T
+
+
+def key_and_query_maps(queries: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Two maps [kv_heads, dim, width] that keep every q.k, from calibration queries [kv_heads, samples, dim]."""
+    moment = (queries.float().mT @ queries.float()).double().cpu() / queries.shape[1]
+    ridge = 0.02 * moment.diagonal(dim1=1, dim2=2).mean(-1, keepdim=True) + 1e-12
+    variances, axes = torch.linalg.eigh(moment)
+    stretch = (variances.clamp(min=0) + ridge).sqrt()[:, None]  # [kv_heads, 1, dim]
+    turn = axes.mT @ rotation(queries.shape[-1], width)
+    return ((axes * stretch) @ turn).float().to(queries.device), ((axes / stretch) @ turn).float().to(queries.device)
+
+
+def build_sketch(blocks: Callable[[], Iterable[Tensor]], queries: Tensor) -> Sketch:
+    """From blocks of keys [kv_heads, keys, dim] anywhere, and queries on the device that computes."""
+    device = queries.device
+    mean = mean_row(blocks(), device)
+    key_map, query_map = key_and_query_maps(queries, sketch_width(queries.shape[-1]))
+    codes, scales = zip(*(_encode((keys.to(device).float() - mean) @ key_map) for keys in blocks()), strict=True)
+    return Sketch(torch.cat(codes, 1), torch.cat(scales, 1), query_map)
+
+
+def _encode(mapped: Tensor) -> tuple[Tensor, Tensor]:
+    energy = mapped.square().sum(-1)
+    step = (_STEP * (energy / mapped.shape[-1]).sqrt()).clamp(min=1e-20)
+    levels = (mapped / step[..., None]).floor_().clamp_(-8, 7).add_(8)
+    scales = energy / ((levels - CODE_CENTRE) * mapped).sum(-1).clamp(min=1e-20)
+    low, high = levels.to(torch.uint8).chunk(2, dim=-1)
+    return low | (high << 4), scales
+
+
+def query_levels(rows: Tensor, query_map: Tensor) -> Tensor:
+    """[kv_heads, rows, dim] -> int8 [kv_heads, rows, width]. A row's scale is dropped: it changes no ranking."""
+    mapped = rows.float() @ query_map
+    return (mapped * (QUERY_LEVELS / mapped.abs().amax(-1, keepdim=True).clamp(min=1e-20))).round().to(torch.int8)
+
+
+def candidate_count(n: int, keys: int) -> int:
+    """How many keys get an exact score: the scan's best, and both ends of the context."""
+    return min(keys, CANDIDATES_PER_PICK * n + FIRST_KEYS + LAST_KEYS)
