@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from kvtui.errors import UsageError
 
@@ -21,6 +22,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     system: str | None = None
     device: str | None = None
     dtype: str | None = None
+    weights: str | None = None
     cache_dir: str = "cache"
     synthetic: bool = False
     # These can change between two tokens, by `Configure`.
@@ -33,6 +35,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     thinking: bool = False
     tailm_dir: str | None = None
     tailm_check: bool = False
+    kv_stream: bool = True
+    arena: int | None = None  # bytes; None is fitted to free memory
+    resident_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.n_retrieved <= MAX_RETRIEVED:
@@ -45,6 +50,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise UsageError(f"top-p is {self.top_p}. Give a share above 0 and at most 1.")
         if self.seed is not None and self.seed < 0:
             raise UsageError(f"The seed is {self.seed}. Give 0 or more.")
+        if self.resident_tokens is not None and self.resident_tokens < 0:
+            raise UsageError(f"The number of resident tokens is {self.resident_tokens}. Give 0 or more.")
 
 
 class Command(Struct, frozen=True, tag=True):
@@ -121,7 +128,9 @@ class Notice(Event, frozen=True):
     warning: bool = False
 
 
-Stage = Literal["start", "read", "download", "load", "prefill", "sketch", "open", "record", "fit", "gate", "write", "score"]
+Stage = Literal[
+    "start", "read", "download", "load", "prefill", "sketch", "open", "record", "fit", "gate", "write", "score"
+]
 
 
 class Progress(Event, frozen=True):
@@ -216,6 +225,36 @@ class TailMap(Struct, frozen=True):
     seconds: float
 
 
+class Paging(Struct, frozen=True):
+    """How `stream` has split the context. Every layer is split alike; bytes are for all layers."""
+
+    arena_bytes: int
+    resident_bytes: int
+    ring_bytes: int
+    live_bytes: int
+    resident_tokens: int  # the context's first ones
+    streamed_tokens: int
+    page_tokens: int
+    slots: int
+    source: str  # where streamed pages come from: "pinned RAM" or "mapped file"
+
+
+class Traffic(Struct, frozen=True):
+    """Counted in the copy path."""
+
+    streamed_bytes: int = 0
+    copy_s: float = 0.0  # the time for which copies ran
+    stall_s: float = 0.0  # the time for which attention waited for them
+    passes: int = 0  # over the whole context: one for each token, or chunk of a prompt
+
+    def since(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
+    @staticmethod
+    def total(parts: "list[Traffic]") -> "Traffic | None":
+        return Traffic(*map(sum, zip(*map(astuple, parts), strict=True))) if parts else None
+
+
 class Status(Event, frozen=True):
     """What is really running. Sent after every change."""
 
@@ -228,6 +267,7 @@ class Status(Event, frozen=True):
     disk: Usage
     tail: TailMap | None  # the build for the current n
     tail_builds: list[int]  # every n that has one
+    paging: Paging | None = None  # set while `stream` runs, also when it serves a `full` that does not fit
 
 
 class Source(Struct, frozen=True):
@@ -261,6 +301,7 @@ class Tokens(Event, frozen=True):
     steps: list[Step]
     tokens_per_s: float | None
     sources: list[Source]  # the lines that this answer has attended to most so far
+    traffic: Traffic | None = None  # of this answer so far, while `stream` runs
 
 
 class Answered(Event, frozen=True):
@@ -272,6 +313,7 @@ class Answered(Event, frozen=True):
     tokens_per_s: float | None
     read_share: float  # of the context's keys, per head and step
     finish: Literal["end", "length", "window", "stopped"]
+    streamed_bytes: int = 0
 
 
 class TailBuilt(Event, frozen=True):

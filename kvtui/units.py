@@ -16,6 +16,14 @@ def parse_tokens(text: str) -> int:
     return int(count)
 
 
+def parse_bytes(text: str) -> int:
+    """`512MiB`, `8G` or `1.5GB`. A bare letter is binary, as for a card's memory; `MB` and `GB` are decimal."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(ib|i|b)?|b)?", text.strip().lower())
+    if match is None:
+        raise UsageError(f"{text!r} is not a size. Write it like 512MiB or 8G.")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
+
+
 def format_bytes(count: float | None) -> str:
     if count is None:
         return NOT_MEASURED

@@ -1,0 +1,86 @@
+"""The context under +q8, +q4 and +q8q4: its middle centred, rotated and quantised, and its two ends exact."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.kernels.packing import BLOCK, PACKED_TYPES, pack, packed_width
+from kvtui.kernels.partial import Partial, Picks, by_group
+from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, key_and_query_maps, mean_row, rotation
+from kvtui.retrieval.registry import PACKINGS
+from kvtui.retrieval.tiers import CPU, Allocate, Tiers, concatenate, require_room
+from kvtui.retrieval.window import end_positions, rows_at
+from kvtui.store.context import Rows
+from kvtui.store.scratch import mapped_empty
+
+
+class PackedLayer(NamedTuple):
+    middle: Rows  # packed, in RAM or a mapped file; its row 0 is position FIRST_KEYS
+    ends: Rows  # exact, on the device
+    key_mean: Tensor  # [kv_heads, 1, dim]
+    key_map: Tensor  # [kv_heads, dim, dim]
+    query_map: Tensor
+    value_mean: Tensor
+    value_map: Tensor  # [dim, dim], a rotation
+
+    def map_query(self, query: Tensor) -> Tensor:
+        return (by_group(query, len(self.query_map)).float() @ self.query_map).view(query.shape)
+
+    def restore(self, found: Partial, query: Tensor, scale: float) -> Partial:
+        """A partial over the packed rows -> the same partial in the model's coordinates and positions."""
+        kv_heads = len(self.key_mean)
+        shift = (by_group(query, kv_heads).float() * self.key_mean).sum(-1).view(found.lse.shape) * scale
+        out = (by_group(found.out, kv_heads) @ self.value_map.T + self.value_mean).view(query.shape)
+        picks = found.picks and Picks(found.picks.positions + FIRST_KEYS, found.picks.scores + shift[..., None])
+        return Partial(out, found.lse + shift, picks)
+
+
+def middle_length(length: int) -> int:
+    return max(0, length - FIRST_KEYS - LAST_KEYS)
+
+
+def _middle_spans(tiers: Tiers, layer: int) -> Iterator[Rows]:
+    start, stop = 0, tiers.context.length - LAST_KEYS
+    for span in tiers.context.spans(layer):
+        yield span.between(max(0, FIRST_KEYS - start), max(0, stop - start)).to(tiers.device)
+        start += span.tokens
+
+
+def _pack_layer(tiers: Tiers, bits: tuple[int, int], allocate: Allocate, layer: int) -> PackedLayer:
+    context, shape, device = tiers.context, tiers.shape, tiers.device
+    key_mean = mean_row((span.keys for span in context.spans(layer)), device)
+    value_mean = mean_row((span.values for span in context.spans(layer)), device)
+    key_map, query_map = key_and_query_maps(tiers.calibration(layer), shape.dim)
+    # Scaled so that mapped queries and keys are as large as the model's own, and fit float16 alike.
+    balance = (query_map.square().mean((1, 2), True) / key_map.square().mean((1, 2), True)) ** 0.25
+    key_map, query_map = key_map * balance, query_map / balance
+    value_map = rotation(shape.dim, shape.dim).to(device, torch.float32)
+    sizes = ((shape.kv_heads, middle_length(context.length), packed_width(shape.dim, each)) for each in bits)
+    middle = Rows(*(allocate(size, PACKED_TYPES[each]) for size, each in zip(sizes, bits, strict=True)))
+    packed = (
+        Rows(pack((span.keys - key_mean) @ key_map, bits[0]), pack((span.values - value_mean) @ value_map, bits[1]))
+        for span in _middle_spans(tiers, layer)
+        if span.tokens
+    )
+    ends = rows_at(tiers, layer, end_positions(context.length, FIRST_KEYS, LAST_KEYS))
+    return PackedLayer(concatenate(packed, middle), ends, key_mean, key_map, query_map, value_mean, value_map)
+
+
+def packed_layers(tiers: Tiers, packing: str, job: Job, in_file: bool = False) -> list[PackedLayer]:
+    shape, bits = tiers.shape, PACKINGS[packing]
+    if shape.dim % BLOCK:
+        raise KvtuiError(f"+{packing} needs heads of a multiple of {BLOCK}, and these have {shape.dim}. Leave it out.")
+    size = (
+        len(tiers.layers) * shape.kv_heads * tiers.context.length * sum(packed_width(shape.dim, each) for each in bits)
+    )
+    allocate: Allocate = (
+        functools.partial(mapped_empty, folder=tiers.context.folder) if in_file else tiers.allocate_in_ram
+    )
+    check = functools.partial(require_room, f"The +{packing} cache", 0 if in_file else size, CPU, "Lower --context.")
+    build = functools.partial(_pack_layer, tiers, bits, allocate)
+    return tiers.shared(f"{packing} {in_file}", job, f"Quantising the cache to {packing}", build, check)

@@ -1,0 +1,54 @@
+"""The retrievers by name, and the specs that name them. No torch, so that a wrong spec is refused at once."""
+
+import difflib
+from typing import NamedTuple
+
+from kvtui.errors import UsageError
+
+PACKINGS = {"q8": (8, 8), "q4": (4, 4), "q8q4": (8, 4)}  # bits of keys and of values
+TAIL = "tailm"
+
+
+class Entry(NamedTuple):
+    factory: str  # "module:callable", taking `Supplies`
+    summary: str
+    modifiers: tuple[str, ...] = ()
+    exact: bool = False  # attends to every key, so n means nothing
+
+
+RETRIEVERS = {
+    "native": Entry("kvtui.retrieval.native:Native", "4-bit scan, then exact re-ranking", (*PACKINGS, TAIL)),
+    "topk": Entry("kvtui.retrieval.topk:TopK", "exact top n of all scores", (TAIL,)),
+    "full": Entry("kvtui.retrieval.full:Full", "exact attention, the reference", exact=True),
+    "stream": Entry("kvtui.retrieval.stream:Stream", "every key, paged through an arena", (*PACKINGS,), exact=True),
+    "window": Entry("kvtui.retrieval.window:Window", "first and last keys only"),
+}
+
+
+class Spec(NamedTuple):
+    name: str
+    packing: str | None = None
+    tail: bool = False
+
+    def __str__(self) -> str:
+        return "+".join(part for part in (self.name, self.packing, TAIL if self.tail else None) if part)
+
+    @property
+    def entry(self) -> Entry:
+        return RETRIEVERS[self.name]
+
+
+def parse_spec(text: str) -> Spec:
+    name, *modifiers = (part.strip() for part in text.lower().split("+"))
+    if name not in RETRIEVERS:
+        guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, RETRIEVERS, 1))
+        raise UsageError(f"There is no retriever {name!r}.{guess} The retrievers are {', '.join(RETRIEVERS)}.")
+    allowed = RETRIEVERS[name].modifiers
+    for modifier in modifiers:
+        if modifier not in allowed:
+            takes = ", ".join(f"+{each}" for each in allowed) or "no modifier"
+            raise UsageError(f"{name} does not take +{modifier}. It takes {takes}.")
+    packings = sorted({modifier for modifier in modifiers if modifier in PACKINGS})
+    if len(packings) > 1:
+        raise UsageError(f"{text} names two formats. Keep one; +q8q4 is 8-bit keys with 4-bit values.")
+    return Spec(name, packings[0] if packings else None, TAIL in modifiers)

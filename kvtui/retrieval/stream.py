@@ -1,0 +1,95 @@
+"""Every key at every step, in no more device memory than the arena."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kvtui.kernels import memory
+from kvtui.kernels.partial import Partial, merge
+from kvtui.messages import Paging, Traffic
+from kvtui.retrieval.arena import Split, split_arena
+from kvtui.retrieval.contract import Facts, Supplies
+from kvtui.retrieval.packed import PackedLayer, packed_layers
+from kvtui.retrieval.pager import Pager
+from kvtui.retrieval.tiers import DoesNotFit, Tiers
+from kvtui.store.context import Rows
+
+PAGEABLE_COST = "Pages will cross the bus several times more slowly, without overlapping compute or a CUDA graph."
+
+
+class Stream:
+    def __init__(self, supplies: Supplies) -> None:
+        self._tiers = tiers = supplies.tiers
+        self._packed: list[PackedLayer] | None = None
+        self._limit, self._live_tokens = supplies.resident_tokens, -1
+        self._source = "pinned RAM" if tiers.device.type == "cuda" else "mapped file"
+        try:
+            spans = self._read_source(tiers, supplies, in_file=tiers.device.type == "cpu")
+        except (memory.CannotPin, DoesNotFit) as error:
+            supplies.job.notice(f"{error} Streaming from the mapped file instead. {PAGEABLE_COST}", warning=True)
+            self._source, spans = "mapped file", self._read_source(tiers, supplies, in_file=True)
+        length = sum(span[0].tokens for span in spans)
+        self.pager = Pager(spans, length, tiers.shape.scale, tiers.device)
+        self._row_bytes = sum(len(rows) * rows.shape[2] * rows.element_size() for rows in spans[0][0])
+        self._ends_bytes = sum(layer.ends.nbytes for layer in self._packed or ())
+        self._ram_bytes = sum(rows.nbytes for rows in spans[0]) if self._source == "pinned RAM" else 0
+        spare = memory.spare_bytes(tiers.device)
+        self._arena = supplies.arena if supplies.arena is not None else spare
+        split = self._split_for(supplies.live_tokens)
+        if (needed := (split.resident * len(tiers.layers) + split.slots * split.page) * self._row_bytes) > spare:
+            raise DoesNotFit("This arena", needed, tiers.device, "Lower --arena, or leave it out to have it fitted.")
+        supplies.job.progress("open", "Filling the arena")
+        self.make_room(supplies.live_tokens)
+
+    def _read_source(self, tiers: Tiers, supplies: Supplies, in_file: bool) -> list[list[Rows]]:
+        if supplies.spec.packing:
+            self._packed = packed_layers(tiers, supplies.spec.packing, supplies.job, in_file)
+            return [[layer.middle for layer in self._packed]]
+        if not in_file:
+            return [tiers.in_ram(supplies.job)]
+        spans = ((span.to(torch.device("cpu")) for span in tiers.context.spans(layer)) for layer in tiers.layers)
+        return [list(span) for span in zip(*spans, strict=True)]
+
+    def _split_for(self, live_tokens: int) -> Split:
+        tiers = self._tiers
+        reserved = live_tokens * tiers.token_bytes + self._ends_bytes
+        split = functools.partial(split_arena, self._arena, reserved, self.pager.length, len(tiers.layers))
+        return split(self._row_bytes, tiers.device, self._limit)
+
+    def make_room(self, live_tokens: int) -> None:
+        """Move the split so that this many live tokens fit the arena too."""
+        if live_tokens == self._live_tokens:
+            return
+        split = self._split_for(live_tokens)
+        if split != self.pager.split or self._live_tokens < 0:
+            self._live_tokens = -1  # until the new split stands
+            self.pager.arrange(split)
+        self._live_tokens = live_tokens
+
+    @property
+    def facts(self) -> Facts:
+        tiers, pager = self._tiers, self.pager
+        unpacking = "Triton" if tiers.device.type == "cuda" else "numba"
+        kernel = f"{unpacking} on packed rows" if self._packed else tiers.kernels.dense_name(tiers.context.dtype)
+        held = pager.resident_bytes + pager.ring_bytes + self._ends_bytes
+        return Facts(f"{kernel}, paged", tiers.context.length, held, self._ram_bytes, self._source == "pinned RAM")
+
+    @property
+    def paging(self) -> Paging:
+        pager, split = self.pager, self.pager.split
+        streamed = pager.length - split.resident
+        sizes = pager.resident_bytes + self._ends_bytes, pager.ring_bytes, self._live_tokens * self._tiers.token_bytes
+        return Paging(
+            self._arena, *sizes, self._tiers.context.length - streamed, streamed, split.page, split.slots, self._source
+        )
+
+    def traffic(self) -> Traffic:
+        return self.pager.lane.traffic()
+
+    def attend(self, layer: int, query: Tensor) -> Partial:
+        if not self._packed:
+            return self.pager.attend(layer, query)
+        packed, scale = self._packed[layer], self._tiers.shape.scale
+        middle = packed.restore(self.pager.attend(layer, packed.map_query(query)), query, scale)
+        return merge(middle, self._tiers.kernels.attend(query, *packed.ends, scale))

@@ -1,0 +1,132 @@
+"""The context's copies on the device and in RAM. Retrievers share them, and each goes with its last user."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.kernels import kernels_for, memory
+from kvtui.kernels.partial import Partial, by_group, merge
+from kvtui.kernels.sketch import Sketch, build_sketch
+from kvtui.store.context import Context, Rows
+from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned
+from kvtui.store.tensors import map_tensors, read_header, save_tensors
+from kvtui.units import format_bytes
+
+CPU = torch.device("cpu")
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+
+
+class DoesNotFit(KvtuiError):
+    def __init__(self, what: str, needed: int, device: torch.device, way_out: str) -> None:
+        place = "RAM" if device.type == "cpu" else "device memory"
+        spare = memory.spare_bytes(device)
+        sizes = f"{format_bytes(needed)} of {place} ({needed:,} bytes), and {format_bytes(spare)} is free ({spare:,})"
+        self.shortfall = f"{what} needs {sizes}."
+        super().__init__(f"{self.shortfall} {way_out}")
+
+
+def require_room(what: str, needed: int, device: torch.device, way_out: str) -> None:
+    if needed > memory.spare_bytes(device):
+        raise DoesNotFit(what, needed, device, way_out)
+
+
+class PerLayer(list[Any]):
+    """A list that can be referred to weakly."""
+
+
+class _SketchHeader(Versioned, frozen=True):
+    fingerprint: str
+    layer: int
+
+
+def concatenate(spans: Iterable[Rows], into: Rows) -> Rows:
+    start = 0
+    for span in spans:
+        for head in range(len(span.keys)):  # contiguous copies need no staging between devices
+            for target, source in zip(into.between(start, start + span.tokens), span, strict=True):
+                target[head].copy_(source[head])
+        start += span.tokens
+    return into
+
+
+class Tiers:
+    def __init__(self, context: Context, device: torch.device) -> None:
+        self.context, self.device, self.shape = context, device, context.shape
+        self.kernels = kernels_for(device)
+        self.layers = range(len(context.shape.layers))
+        self.token_bytes = 2 * len(self.layers) * self.shape.kv_heads * self.shape.dim * context.dtype.itemsize
+        self.nbytes = self.token_bytes * context.length
+        self._shared: weakref.WeakValueDictionary[str, PerLayer] = weakref.WeakValueDictionary()
+
+    def shared(
+        self, name: str, job: Job, label: str, build: Callable[[int], Any], check: Callable[[], None]
+    ) -> PerLayer:
+        """What `build` gives for each layer, unless some retriever still holds it under this name."""
+        layers = self._shared.get(name)
+        if layers is None:
+            check()
+            layers = PerLayer()
+            for layer in self.layers:
+                job.progress(
+                    "sketch" if name.startswith("sketch") else "open", label, layer, len(self.layers), "layers"
+                )
+                layers.append(build(layer))
+            self._shared[name] = layers
+        return layers
+
+    @property
+    def fits_on_device(self) -> bool:
+        return "device" in self._shared or self.nbytes <= memory.spare_bytes(self.device)
+
+    def allocate_on_device(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
+
+    def allocate_in_ram(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return memory.pinned_empty(size, dtype) if self.device.type == "cuda" else torch.empty(size, dtype=dtype)
+
+    def _read(self, allocate: Allocate, layer: int) -> Rows:
+        size = (2, self.shape.kv_heads, self.context.length, self.shape.dim)
+        return concatenate(self.context.spans(layer), Rows(*allocate(size, self.context.dtype)))
+
+    def on_device(self, job: Job) -> list[Rows]:
+        way_out = "Use `stream`, or allow --kv-stream, which pages it through an arena."
+        check = functools.partial(require_room, "The whole cache", self.nbytes, self.device, way_out)
+        return self.shared(
+            "device", job, "Reading the cache", functools.partial(self._read, self.allocate_on_device), check
+        )
+
+    def in_ram(self, job: Job) -> list[Rows]:
+        if self.device.type == "cpu":
+            return self.on_device(job)
+        check = functools.partial(require_room, "The whole cache", self.nbytes, CPU, "Add +q8, which halves it.")
+        return self.shared("ram", job, "Pinning the cache", functools.partial(self._read, self.allocate_in_ram), check)
+
+    def calibration(self, layer: int) -> Tensor:
+        """[kv_heads, samples, dim] on the device."""
+        return by_group(self.context.queries(layer).to(self.device), self.shape.kv_heads)
+
+    def sketch(self, layer: int) -> Sketch:
+        """Read from the cache's folder, or built and saved there."""
+        context, number = self.context, self.shape.layers[layer]
+        path = context.folder / "sketch" / f"layer{number:02d}.safetensors"
+        header = _SketchHeader(FORMAT_VERSION, context.fingerprint, number)
+        if context.saved and path.exists():
+            found = read_header(path, _SketchHeader)
+            if (found.fingerprint, found.layer) != (header.fingerprint, header.layer):
+                raise Damaged(path, "it belongs to another cache or layer")
+            return Sketch(**{name: part.to(self.device) for name, part in map_tensors(path).items()})
+        sketch = build_sketch(lambda: (span.keys for span in context.spans(layer)), self.calibration(layer))
+        if context.saved:
+            save_tensors(path, sketch._asdict(), header)
+        return sketch
+
+    def exact(self, layer: int, query: Tensor) -> Partial:
+        """Attention over the whole context with one span on the device at a time: for many queries at once."""
+        spans = (span.to(self.device) for span in self.context.spans(layer))
+        return functools.reduce(merge, (self.kernels.attend(query, *span, self.shape.scale) for span in spans))

@@ -1,0 +1,65 @@
+"""A context of random keys and values, for timing lengths that nobody wants to prefill."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvtui.store.context import Rows
+from kvtui.store.manifest import Shape
+from kvtui.store.scratch import mapped_empty
+
+_SPAN_VALUES = 2**24
+_SAMPLES = 512
+
+
+class SyntheticContext:
+    """CUDA draws each span again from its seed. A CPU draws them once, into a file, as a saved cache would be."""
+
+    saved = False
+    fingerprint = "synthetic"
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        length: int,
+        device: torch.device,
+        folder: Path,
+        state: dict[str, Tensor],
+    ) -> None:
+        self.shape, self.dtype, self.length, self.folder = shape, dtype, length, folder
+        self._device, self._state = device, state
+        self._span = _SPAN_VALUES // (shape.kv_heads * shape.dim) if device.type == "cuda" else 4096
+        self._drawn: dict[int, list[Rows]] = {}
+
+    def _draw(self, out: Tensor, seed: int) -> Tensor:
+        return out.normal_(generator=torch.Generator(out.device).manual_seed(seed))
+
+    def _generate(self, layer: int) -> Iterator[Rows]:
+        starts = range(0, self.length, self._span)
+        row = self.shape.kv_heads * self.shape.dim
+        file = mapped_empty([2 * row * self.length], self.dtype, self.folder) if self._device.type == "cpu" else None
+        for index, start in enumerate(starts):
+            count = 2 * row * min(self._span, self.length - start)
+            if file is None:
+                flat = torch.empty(count, dtype=self.dtype, device=self._device)
+            else:
+                flat = file[2 * row * start :][:count]
+            yield Rows(
+                *self._draw(flat, 1 + layer * len(starts) + index).view(2, self.shape.kv_heads, -1, self.shape.dim)
+            )
+
+    def spans(self, layer: int) -> Iterator[Rows]:
+        if self._device.type == "cuda":
+            return self._generate(layer)
+        if layer not in self._drawn:
+            self._drawn[layer] = list(self._generate(layer))
+        return iter(self._drawn[layer])
+
+    def queries(self, layer: int) -> Tensor:
+        return self._draw(torch.empty(self.shape.heads, _SAMPLES, self.shape.dim, dtype=self.dtype), 2**31 + layer)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._state
