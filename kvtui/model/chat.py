@@ -1,0 +1,99 @@
+"""The chat template, cut into the pieces that go around the context and between turns.
+
+The context opens the first user message, and the first question ends it. Only the template's own text is read for
+special tokens: whatever comes from a user or a file stays text.
+"""
+
+import datetime
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+from tokenizers.decoders import DecodeStream
+
+from kvtui.errors import KvtuiError
+
+_SYSTEM, _FIRST, _ANSWER, _NEXT = (f"\ue000{name}\ue000" for name in ("system", "first", "answer", "next"))
+_AFTER_CONTEXT = "\n\n"
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ {'user': 'User: ', 'assistant': 'Assistant: '}.get(message.role, '') }}{{ message.content }}\n\n{% endfor %}"
+    "Assistant:"
+)
+# Llama 3 writes today's date before the context, which would make every cache stale at midnight.
+_FIXED_DATE = datetime.date(2025, 1, 1)
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
+        self._tokenizer = tokenizer
+        self.has_template = bool(tokenizer.chat_template)
+        self.end_tokens = end_tokens | {tokenizer.eos_token_id} - {None}
+        closing = self._markup(self._between_turns(False))[:1]
+        self.end_tokens |= {token for token in closing if token in tokenizer.added_tokens_decoder}
+        self.can_think = self._render([_FIRST], thinking=True) != self._render([_FIRST], thinking=False)
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        found = self._tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
+        )
+        return found["input_ids"], found["offset_mapping"]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True))
+
+    def piecewise_decoder(self) -> Callable[[int], str]:
+        """Gives each token's text in turn; one that ends inside a character gives it with the next."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer.backend_tokenizer, token) or ""
+
+    def opening(self, system: str | None, thinking: bool = False) -> list[int]:
+        """What stands before the context."""
+        before = self._render([_FIRST], thinking, with_system=bool(system)).split(_FIRST)[0]
+        if not system:
+            return self._markup(before)
+        if before.count(_SYSTEM) != 1:
+            raise KvtuiError("This model's chat template has no place for a system prompt. Leave --system out.")
+        head, rest = before.split(_SYSTEM)
+        return self._markup(head) + self.encode(system)[0] + self._markup(rest)
+
+    def turn(self, prompt: str, first: bool, thinking: bool) -> list[int]:
+        """From the end of the context, or of the last answer, to where the next answer starts."""
+        if first:
+            return self.encode(_AFTER_CONTEXT + prompt)[0] + self._markup(self._after_prompt(thinking))
+        lead = self._markup(self._between_turns(thinking))
+        return lead + self.encode(prompt)[0] + self._markup(self._after_prompt(thinking))
+
+    def opens_reasoning(self, thinking: bool) -> bool:
+        return bool(re.search(r"<think>\s*$", self._after_prompt(thinking)))
+
+    def _after_prompt(self, thinking: bool) -> str:
+        return self._render([_FIRST], thinking).split(_FIRST)[-1]
+
+    def _between_turns(self, thinking: bool) -> str:
+        return self._render([_FIRST, _ANSWER, _NEXT], thinking).split(_ANSWER)[-1].split(_NEXT)[0]
+
+    def _markup(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
+
+    def _render(self, turns: list[str], thinking: bool, with_system: bool = False) -> str:
+        messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [{"role": "system", "content": _SYSTEM}] * with_system + messages,
+                chat_template=None if self.has_template else _PLAIN_TEMPLATE,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+                thinking=thinking,
+                strftime_now=_FIXED_DATE.strftime,
+            )
+        except jinja2.TemplateError as error:
+            way_out = "Leave --system out." if with_system else "Choose another model."
+            raise KvtuiError(f"The model's chat template refused the conversation: {error}. {way_out}") from error
+        if any(text.count(turn) != 1 for turn in turns):
+            raise KvtuiError(
+                "The model's chat template drops or repeats messages, so no context fits in it. Choose another."
+            )
+        return text

@@ -1,0 +1,154 @@
+"""One token in, the next one out. On CUDA the whole step, retrieval and sampling included, is one graph."""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtui.job import Job
+from kvtui.kernels import memory
+from kvtui.kernels.partial import Partial
+from kvtui.model.live import LiveTokens, capacity_for
+from kvtui.model.sampling import Sampling, sample
+from kvtui.model.watching import Watcher
+from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.stream import Stream
+
+PROMPT_CHUNK = 64
+_STREAMED_PROMPT_CHUNK = 512  # each chunk sends the whole context over the bus
+
+
+class Sampled(NamedTuple):
+    token: int
+    watched: list[np.ndarray]  # as `Watcher.summary`; empty unless someone watches
+
+
+class Mode(NamedTuple):
+    sampling: Sampling = Sampling()
+    watching: bool = False
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    mode: Mode
+    layout: int
+    results: list[Tensor]  # pinned; the graph's last nodes copy into them
+
+
+def stoppable(retriever: Retriever, job: Job) -> Callable[[int, Tensor], Partial]:
+    def attend(layer: int, query: Tensor) -> Partial:
+        job.check()
+        return retriever.attend(layer, query)
+
+    return attend
+
+
+class Decoder:
+    def __init__(self, live: LiveTokens, text_start: int) -> None:
+        self.live, self._text_start, self._device = live, text_start, live.model.device
+        self._token = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._uniform = torch.zeros(1, dtype=torch.float64, device=self._device)
+        self._graphs: weakref.WeakKeyDictionary[Retriever, _Graph] = weakref.WeakKeyDictionary()
+        self._waits_for_host = False
+
+    def captures(self, retriever: Retriever) -> bool:
+        return self._device.type == "cuda" and retriever.facts.capturable and not self._waits_for_host
+
+    def reserve(self, tokens: int, retriever: Retriever) -> None:
+        """Room for this many more live tokens. A stream gives way first, so that the arena is never exceeded."""
+        live = self.live
+        capacity = capacity_for(live.count + tokens, self._device)
+        if live.count:
+            capacity = max(capacity, live.capacity)
+        if capacity < live.capacity:
+            self._resize(capacity)
+        if isinstance(retriever, Stream):
+            retriever.make_room(capacity)
+        if capacity > live.capacity:
+            self._resize(capacity)
+
+    def _resize(self, capacity: int) -> None:
+        self._graphs.clear()
+        self.live.resize(capacity)
+
+    def feed(self, ids: list[int], retriever: Retriever, mode: Mode, uniform: float, job: Job) -> Sampled:
+        """A prompt, in chunks. If it is interrupted, the caller returns the live tokens to a mark."""
+        self.reserve(len(ids), retriever)
+        self._uniform.fill_(uniform)
+        size = _STREAMED_PROMPT_CHUNK if isinstance(retriever, Stream) else PROMPT_CHUNK
+        *earlier, last = torch.tensor(ids, device=self._device).split(size)
+        for chunk in earlier:
+            self.live.forward(chunk, stoppable(retriever, job))
+        return _to_host(self._run(last, stoppable(retriever, job), mode))
+
+    def step(self, token: int, retriever: Retriever, mode: Mode, uniform: float) -> Sampled:
+        self.prepare(retriever, mode)
+        self._token.fill_(token)
+        self._uniform.fill_(uniform)
+        if not self.captures(retriever):
+            return _to_host(self._run(self._token, retriever.attend, mode))
+        captured = self._graphs[retriever]
+        captured.graph.replay()
+        self.live.count += 1
+        torch.cuda.current_stream().synchronize()
+        return _to_host(captured.results)
+
+    def prepare(self, retriever: Retriever, mode: Mode) -> None:
+        """Make the next step ready to run, capturing it if need be."""
+        self.reserve(1, retriever)
+        if self.captures(retriever) and not self._is_current(retriever, mode):
+            self._graphs.pop(retriever, None)
+            self._capture(retriever, mode)
+
+    def _is_current(self, retriever: Retriever, mode: Mode) -> bool:
+        captured = self._graphs.get(retriever)
+        return captured is not None and (captured.mode, captured.layout) == (mode, _layout(retriever))
+
+    def _run(self, ids: Tensor, context: Callable[[int, Tensor], Partial], mode: Mode) -> list[Tensor]:
+        watcher = Watcher(self._text_start) if mode.watching else None
+        logits = self.live.forward(ids, context, watcher)
+        return [sample(logits[-1], mode.sampling, self._uniform), *(watcher.summary() if watcher else ())]
+
+    def _capture(self, retriever: Retriever, mode: Mode) -> None:
+        mark = self.live.mark()
+        try:
+            like = self._run(self._token, retriever.attend, mode)  # compiles the kernels
+            self.live.return_to(mark)
+            self._waits_for_host = self._synchronises(retriever, mode)
+            self.live.return_to(mark)
+            if self._waits_for_host:
+                return
+            results = [memory.pinned_empty(each.shape, each.dtype) for each in like]
+            memory.release(self._device)  # unpinning by the garbage collector would spoil a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                for result, value in zip(results, self._run(self._token, retriever.attend, mode), strict=True):
+                    result.copy_(value, non_blocking=True)
+            self._graphs[retriever] = _Graph(graph, mode, _layout(retriever), results)
+        finally:
+            self.live.return_to(mark)
+
+    def _synchronises(self, retriever: Retriever, mode: Mode) -> bool:
+        """Some mixtures of experts route on the host. A failed capture cannot be undone, so ask first."""
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._run(self._token, retriever.attend, mode)
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return False
+
+
+def _layout(retriever: Retriever) -> int:
+    """Changes whenever the addresses that a graph holds do."""
+    return retriever.pager.arrangements if isinstance(retriever, Stream) else 0
+
+
+def _to_host(results: list[Tensor]) -> Sampled:
+    return Sampled(int(results[0]), [each.cpu().numpy().copy() for each in results[1:]])

@@ -1,0 +1,142 @@
+"""A model's files: in a folder, in the hub's local cache, or downloaded into it."""
+
+import hashlib
+import json
+import threading
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from tqdm import tqdm
+
+from kvtui.errors import KvtuiError
+from kvtui.job import FRAME_S, Job
+
+_DESCRIPTION = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHTS = ["model*.safetensors"]
+_NO_SUBFOLDERS = ["*/*"]
+
+
+def _explain(name: str, error: BaseException) -> KvtuiError:
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    for cause in causes:
+        if isinstance(cause, GatedRepoError):
+            return KvtuiError(f"{name} is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`.")
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return KvtuiError(
+                f"{name} is neither a folder nor a model on the hub. Check the spelling (owner/name); "
+                "for a private model, run `hf auth login`."
+            )
+        if isinstance(cause, HfHubHTTPError):
+            status = cause.response.status_code
+            return KvtuiError(
+                f"The hub refused {name} (HTTP {status}). Check the name and your access, or give a folder."
+            )
+    return KvtuiError(
+        f"{name} could not be downloaded: {causes[-1]}. Check the network and the disk, or give a folder."
+    )
+
+
+def _silent_bar(on_bytes: Any = None) -> Any:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self.counts_bytes, self.seen = options.get("unit") == "B", options.get("initial", 0)
+            options.pop("name", None)
+            super().__init__(*args, **{**options, "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            self.seen += n or 0
+            if on_bytes and self.counts_bytes:
+                on_bytes(self.seen)
+
+    Bar.set_lock(threading.RLock())  # tqdm's default lock starts a process, which fails under a full-screen app
+    return Bar
+
+
+def _snapshot(name: str, patterns: list[str], on_bytes: Any = None, **options: Any) -> Any:
+    bar = _silent_bar(on_bytes)
+    return snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NO_SUBFOLDERS, tqdm_class=bar, **options)
+
+
+def _download(name: str, patterns: list[str], job: Job, label: str, total: int | None = None, **options: Any) -> Path:
+    """On a thread of its own, so that a stop is answered even while the network hangs."""
+    received = [0]
+    outcome: Future[str] = Future()
+
+    def on_bytes(count: int) -> None:
+        received[0] = max(received[0], int(count))
+        job.check()
+
+    def run() -> None:
+        try:
+            outcome.set_result(_snapshot(name, patterns, on_bytes, **options))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="kvtui-download", daemon=True).start()
+    while not wait([outcome], FRAME_S).done:
+        job.progress(
+            "download" if total else "read", label, min(received[0], total or 0), total, "bytes" if total else ""
+        )
+    job.check()
+    if error := outcome.exception():
+        raise _explain(name, error) from error
+    return Path(outcome.result())
+
+
+def is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def describe_files(name: str, job: Job) -> Path:
+    """The folder with the model's configuration and tokenizer. What is on disk is used without asking the hub."""
+    if is_folder(name):
+        return Path(name).expanduser().resolve()
+    try:
+        folder = Path(_snapshot(name, _DESCRIPTION, local_files_only=True))
+        if (folder / "config.json").exists() and (folder / "tokenizer.json").exists():
+            return folder
+    except (OSError, HFValidationError):
+        pass
+    return _download(name, _DESCRIPTION, job, "Looking the model up")
+
+
+def has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return all((folder / name).exists() for name in names)
+
+
+def revision(name: str, folder: Path) -> str:
+    """The hub's commit, or for a folder a hash of its configuration and of its weights' sizes and times."""
+    if not is_folder(name):
+        return folder.name
+    stamps = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))
+    ]
+    return hashlib.sha256((folder / "config.json").read_bytes() + repr(stamps).encode()).hexdigest()[:40]
+
+
+def missing_bytes(name: str, folder: Path) -> int:
+    if has_weights(folder):
+        return 0
+    files = []
+    if not is_folder(name):
+        try:
+            files = _snapshot(name, _WEIGHTS, revision=folder.name, dry_run=True)
+        except Exception as error:
+            raise _explain(name, error) from error
+    if not files:
+        raise KvtuiError(
+            f"{name} has no complete model.safetensors weights, the only kind kvtui loads. Choose another."
+        )
+    return sum(file.file_size for file in files if file.will_download)
+
+
+def fetch_weights(name: str, folder: Path, job: Job) -> None:
+    if total := missing_bytes(name, folder):
+        _download(name, _WEIGHTS, job, "Downloading the model", total, revision=folder.name)

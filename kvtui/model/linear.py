@@ -1,0 +1,109 @@
+"""Stand-ins for `nn.Linear` that keep its weights in fewer bits than the activations."""
+
+import torch
+from torch import Tensor, nn
+
+from kvtui.errors import KvtuiError
+
+_GROUP = 64
+_MANY_TOKENS = 16
+_ROWS_AT_ONCE = 8192
+
+
+class _Linear(nn.Module):
+    bias: Tensor | None
+
+    def __init__(self, bias: Tensor | None) -> None:
+        super().__init__()
+        self.register_buffer("bias", bias)
+
+    def product(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = self._buffers["bias"]  # attribute access on a module is slow enough to show in a step
+        return self.product(x) if bias is None else self.product(x) + bias
+
+
+class HalfLinear(_Linear):
+    """For a CPU, where 16-bit weights halve a step's time but 16-bit arithmetic is slow and coarse."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        from kvtui.kernels import cpu
+
+        super().__init__(bias)
+        self.weight = weight.detach().contiguous()
+        self._array, self._apply_linear = cpu.as_array(self.weight), cpu.apply_linear
+
+    def product(self, x: Tensor) -> Tensor:
+        return self._apply_linear(x, self.weight, self._array)
+
+
+class Int8Linear(_Linear):
+    """One scale for each output row, through torch's packed kernel."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(bias)
+        self._compute = torch.bfloat16 if weight.is_cpu else weight.dtype  # the CPU kernel is slow in float32
+        self.scales = (weight.abs().amax(1).float().clamp(min=1e-12) / 127).to(self._compute)
+        blocks = zip(weight.split(_ROWS_AT_ONCE), self.scales.split(_ROWS_AT_ONCE), strict=True)
+        self.weight = torch.cat(
+            [
+                (rows.float() / scales[:, None]).nan_to_num_(0.0).round_().clamp_(-127, 127).to(torch.int8)
+                for rows, scales in blocks
+            ]
+        )
+
+    def product(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) >= _MANY_TOKENS:  # the packed kernel reads the weights again for every few tokens
+            blocks = zip(self.weight.split(_ROWS_AT_ONCE), self.scales.split(_ROWS_AT_ONCE), strict=True)
+            return torch.cat([x @ (codes.to(x.dtype) * scales[:, None].to(x.dtype)).T for codes, scales in blocks], -1)
+        out = torch._weight_int8pack_mm(rows.to(self._compute).contiguous(), self.weight, self.scales)
+        return out.to(x.dtype).view(*x.shape[:-1], -1)
+
+
+class Int4Linear(_Linear):
+    """A scale and a midpoint for each group of 64 columns, through torch's packed kernels."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(bias)
+        codes, groups = zip(*map(self._quantise, weight.split(_ROWS_AT_ONCE)), strict=True)
+        self.groups = torch.cat(groups).transpose(0, 1).contiguous()  # [columns / 64, rows, 2]
+        levels = torch.cat(codes)
+        if weight.is_cpu:
+            self.weight = torch._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
+            self._multiply = torch._weight_int4pack_mm_for_cpu
+        else:
+            self.weight = torch._convert_weight_to_int4pack(levels[:, ::2] << 4 | levels[:, 1::2], 8)
+            self._multiply = torch._weight_int4pack_mm
+
+    @staticmethod
+    def _quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The kernels compute (level - 8) * scale + midpoint, in bfloat16."""
+        groups = rows.float().unflatten(1, (-1, _GROUP))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        scale = ((high - low).clamp(min=1e-12) / 15).bfloat16()
+        midpoint = (low + 8 * scale.float()).bfloat16()
+        levels = ((groups - midpoint) / scale).add_(8).round_().clamp_(0, 15).to(torch.uint8)
+        return levels.flatten(1), torch.cat([scale, midpoint], dim=-1)
+
+    def product(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).bfloat16().contiguous()
+        return self._multiply(rows, self.weight, _GROUP, self.groups).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+def narrow_linear(
+    linear: nn.Linear, device: torch.device, activations: torch.dtype, weights: str | None
+) -> nn.Module | None:
+    """The stand-in for this layer on the device, or None where it stays as it is."""
+    rows, columns = linear.weight.shape
+    bias = None if linear.bias is None else linear.bias.detach().to(device, activations)
+    if weights == "int4" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        raise KvtuiError("torch's int4 kernel needs an Ampere card or a newer one. Use --weights int8.")
+    # Gates of a few rows are not worth their error, and the packed kernels need whole tiles.
+    if weights and rows % 64 == 0 and columns % 128 == 0:
+        return {"int8": Int8Linear, "int4": Int4Linear}[weights](linear.weight.detach().to(device), bias)
+    if linear.weight.dtype != activations and rows % 2 == 0 and columns % 32 == 0:
+        return HalfLinear(linear.weight, bias)
+    return None

@@ -1,0 +1,52 @@
+"""Stock transformers generating from a kvtui context: the peer that `bench` times."""
+
+import time
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from kvtui.job import Job
+from kvtui.model.card import SLIDING, ModelCard
+from kvtui.model.hook import RecurrentStates, run_model
+from kvtui.model.weights import load_weights
+from kvtui.store.context import Context
+
+
+class StockModel:
+    def __init__(self, card: ModelCard, context: Context, device: torch.device, dtype: torch.dtype, job: Job) -> None:
+        self._card, self._context, self._device, self._dtype = card, context, device, dtype
+        self._module = load_weights(card, device, dtype, job, stock=True)
+
+    def _cache(self) -> Any:
+        """transformers' own cache, holding the context as if the model had just read it."""
+        context, device = self._context, self._device
+        state = context.state()
+        recurrent = RecurrentStates(self._card.layer_kinds)
+        recurrent.restore(state, context.length, device, self._dtype)
+        cache = DynamicCache(config=self._module.config)
+        for number, kind in enumerate(self._card.layer_kinds):
+            if number in context.shape.layers:
+                spans = zip(*context.spans(context.shape.layers.index(number)), strict=True)
+                cache.update(*(torch.cat(rows, dim=1)[None].to(device, self._dtype) for rows in spans), number)
+            elif kind == SLIDING:
+                ring = state[f"window.{number}"]
+                slots = torch.arange(max(0, context.length - ring.shape[2]), context.length) % ring.shape[2]
+                cache.update(*ring[:, None, :, slots].to(device, self._dtype), number)
+                cache.layers[number].cumulative_length = context.length
+            else:
+                cache.layers[number] = recurrent.cache.layers[number]
+        return cache
+
+    def generate(self, prompt: list[int], count: int, job: Job) -> tuple[list[int], list[float]]:
+        """Greedy tokens, and the seconds after the prompt was given at which each came."""
+        cache, ids, position = self._cache(), torch.tensor(prompt, device=self._device), self._context.length
+        tokens, times, started = [], [], time.perf_counter()
+        for _ in range(count):
+            job.progress("score", "Timing transformers", len(tokens), count, "tokens")
+            positions = torch.arange(position, position + len(ids), device=self._device)
+            position += len(ids)
+            ids = run_model(self._module, ids, positions, cache).argmax(-1)
+            tokens.append(int(ids))
+            times.append(time.perf_counter() - started)
+        return tokens, times

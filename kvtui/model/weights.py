@@ -1,0 +1,89 @@
+"""Loading a model onto its device one module at a time, so that a quantised one never stands there whole."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.model import hub
+from kvtui.model.card import ModelCard
+from kvtui.model.hook import ATTENTION
+from kvtui.model.linear import narrow_linear
+
+_BITS = {"int8": 8.0, "int4": 4.5}
+
+
+def weight_bytes(card: ModelCard, dtype: torch.dtype, weights: str | None) -> int:
+    total, embeddings = card.parameters
+    if not weights:
+        return total * dtype.itemsize
+    linear = total if card.text_config.tie_word_embeddings else total - embeddings
+    return embeddings * dtype.itemsize + int(linear * _BITS[weights] / 8)
+
+
+def load_weights(
+    card: ModelCard,
+    device: torch.device,
+    dtype: torch.dtype,
+    job: Job,
+    weights: str | None = None,
+    yarn_factor: float | None = None,
+    stock: bool = False,
+) -> Any:
+    """With `stock`, transformers' own attention and linear layers: the peer that benchmarks compare with."""
+    options = {"dtype": dtype, "attn_implementation": "sdpa" if stock else ATTENTION}
+    config = card.config_for(yarn_factor)
+    if card.folder is None:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, **options)
+    else:
+        hub.fetch_weights(card.name, card.folder, job)
+        job.progress("load", "Loading the model")
+        model = _read(card, config, options)
+    activations = torch.float32 if device.type == "cpu" and not stock else dtype
+    modules = list(model.named_modules())
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        while modules:  # popped, so that a replaced module's weights are freed at once
+            name, module = modules.pop(0)
+            job.progress("load", "Loading the model")
+            if card.folder is None:
+                model._init_weights(module.to_empty(device=device, recurse=False))
+            narrow = narrow_linear(module, device, activations, weights) if type(module) is nn.Linear else None
+            if narrow is None:
+                _move(module, device, activations)
+            else:
+                model.set_submodule(name, narrow)
+    return model.eval().requires_grad_(False)
+
+
+def _read(card: ModelCard, config: Any, options: dict[str, Any]) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            card.folder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception as error:
+        raise KvtuiError(f"The weights in {card.folder} could not be read: {error}. Download them again.") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise KvtuiError(f"{card.name} lacks {len(missing)} of its weights, such as {missing[0]}. Download it again.")
+    return model
+
+
+def _move(module: nn.Module, device: torch.device, activations: torch.dtype) -> None:
+    """Its own tensors, not its children's. Buffers keep their type: RoPE's frequencies must stay float32."""
+    widen = activations == torch.float32
+    if isinstance(module, nn.Embedding) and widen:  # the table is large, and often the output layer too
+        module.register_forward_hook(lambda _module, _ids, rows: rows.float())
+        widen = False
+    for weight in module.parameters(recurse=False):
+        weight.data = weight.data.to(device, activations if widen else weight.dtype)
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(device))
