@@ -1,0 +1,117 @@
+"""`kvtui bench`: the product's own engine, sampling and events included, and stock transformers beside it."""
+
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+from msgspec import Struct
+
+from kvtui.engine.machine import describe
+from kvtui.engine.plan import Plan
+from kvtui.engine.reports import kernel_name
+from kvtui.engine.session import Session
+from kvtui.engine.shelf import running_name
+from kvtui.job import Job
+from kvtui.messages import Event, Paging, Settings, Traffic
+from kvtui.model.stock import StockModel
+from kvtui.retrieval.stream import Stream
+from kvtui.store.context import Context
+
+_QUESTION = "What is the text about?"
+_WARM_UP_TOKENS = 2
+
+
+class Timing(Struct, frozen=True):
+    retriever: str
+    context_tokens: int
+    tokens_per_s: float  # the median of `runs`
+    first_token_s: float
+    peak_device_bytes: int  # torch's peak reservation, weights included; 0 on a CPU
+    peak_ram_bytes: int
+    synthetic: bool
+    random_weights: bool
+    runs: list[float]
+    new_tokens: int
+    kernel: str
+    ran_as: str
+    model: str
+    device: str
+    hardware: str
+    dtype: str
+    weights: str | None
+    streamed_bytes: int = 0  # over all the timed runs
+    traffic: Traffic | None = None
+    paging: Paging | None = None
+
+
+class _Meter:
+    """Peaks of memory from its creation on. RAM is sampled at each event, mapped files included."""
+
+    def __init__(self, plan: Plan, job: Job) -> None:
+        self._plan, self._emit, self._process, self._peak_ram = plan, job.emit, psutil.Process(), 0
+        self.job = Job(self._sample)
+        if plan.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(plan.device)
+
+    def _sample(self, event: Event) -> None:
+        self._peak_ram = max(self._peak_ram, self._process.memory_info().rss)
+        self._emit(event)
+
+    def timing(self, name: str, settings: Settings, rates: list[float], first: list[float], **details: Any) -> Timing:
+        plan = self._plan
+        return Timing(
+            retriever=name,
+            context_tokens=plan.length,
+            tokens_per_s=median(rates),
+            first_token_s=median(first),
+            peak_device_bytes=torch.cuda.max_memory_reserved(plan.device) if plan.device.type == "cuda" else 0,
+            peak_ram_bytes=max(self._peak_ram, self._process.memory_info().rss),
+            synthetic=settings.synthetic,
+            random_weights=plan.card.folder is None,
+            runs=rates,
+            new_tokens=settings.max_new_tokens,
+            model=plan.card.name,
+            device=str(plan.device),
+            hardware=describe(plan.device),
+            dtype=plan.identity.dtype,
+            weights=None if name == "transformers" else plan.identity.weights,
+            **details,
+        )
+
+
+def time_retriever(session: Session, settings: Settings, repeats: int, job: Job) -> Timing:
+    """Alone in memory, so that the peaks are its own. They cover opening it and answering, not building tailM."""
+    cache = session.cache
+    session.build_missing(settings, job)
+    cache.shelf.clear(keep=settings)
+    meter = _Meter(cache.plan, job)
+    session.prepare(settings, meter.job)
+    retriever, answers = cache.shelf.get(settings, job), []
+    before = retriever.traffic() if isinstance(retriever, Stream) else None
+    for repeat in range(repeats):
+        job.progress("score", f"Timing {settings.retriever}", repeat, repeats, "runs")
+        session.conversation.reset()
+        answers.append(session.ask(_QUESTION, meter.job, to_the_limit=True))
+    details: dict[str, Any] = {}
+    if isinstance(retriever, Stream) and before:
+        traffic = retriever.traffic().since(before)
+        details = {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging}
+    rates, first = [each.tokens_per_s or 0.0 for each in answers], [each.first_token_s or 0.0 for each in answers]
+    kernel = kernel_name(retriever, session.conversation.decoder)
+    return meter.timing(
+        settings.retriever, settings, rates, first, kernel=kernel, ran_as=running_name(settings, retriever), **details
+    )
+
+
+def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:
+    """On the same context. Close the session first, so that its model does not count."""
+    meter = _Meter(plan, job)
+    model = StockModel(plan.card, context, plan.device, context.dtype, meter.job)
+    prompt = plan.card.chat.turn(_QUESTION, first=True, thinking=False)
+    model.generate(prompt[:2], _WARM_UP_TOKENS, meter.job)
+    runs = [model.generate(prompt, settings.max_new_tokens, meter.job)[1] for _ in range(repeats)]
+    rates = [(len(times) - 1) / (times[-1] - times[0]) for times in runs]
+    return meter.timing(
+        "transformers", settings, rates, [times[0] for times in runs], kernel="stock SDPA", ran_as="transformers"
+    )

@@ -1,0 +1,81 @@
+"""A headless run's side of the engine: progress and notices on stderr, results on stdout."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from rich.console import Console
+
+from kvtui.job import Job
+from kvtui.messages import Event, Listener, Notice, Progress, TailBuilt
+from kvtui.units import format_bytes, format_duration, printable
+
+if TYPE_CHECKING:
+    from kvtui.engine.session import Session
+
+_LOG_EVERY_S = 10.0
+
+
+def describe_progress(event: Progress) -> str:
+    if not event.total:
+        return event.label
+    amount = f"{event.done:,} of {event.total:,} {event.unit}"
+    if event.unit == "bytes":
+        amount = f"{format_bytes(event.done)} of {format_bytes(event.total)}"
+    return f"{event.label}: {amount}" + (f", {format_duration(event.eta_s)} left" if event.eta_s else "")
+
+
+class Reporter:
+    """On a terminal, progress is one line that is rewritten; in a log, a new line now and then."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._label, self._logged_at, self._line_open = "", 0.0, False
+
+    def clear(self) -> None:
+        if self._line_open:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._line_open = False
+
+    def say(self, text: str) -> None:
+        self.clear()
+        print(printable(text), file=sys.stderr, flush=True)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self.say(f"Warning: {event.text}" if event.warning else event.text)
+        elif isinstance(event, TailBuilt):
+            self.say(f"Built tailM for n={event.tail.n_retrieved} in {format_duration(event.tail.seconds)}.")
+        elif isinstance(event, Progress) and sys.stderr.isatty():
+            line = printable(describe_progress(event))[: self._console.width - 1]
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+            self._line_open = True
+        elif isinstance(event, Progress) and (
+            event.label != self._label or time.monotonic() > self._logged_at + _LOG_EVERY_S
+        ):
+            self._label, self._logged_at = event.label, time.monotonic()
+            self.say(describe_progress(event))
+
+
+@contextmanager
+def headless(reporter: Reporter, listener: Listener | None = None) -> Iterator[tuple["Session", Job]]:
+    """The same engine as the app's, on this thread, so that Ctrl+C interrupts it where it is."""
+    job = Job(listener or reporter)
+    job.progress("start", "Starting the engine")
+    try:
+        import torch
+
+        from kvtui.engine.session import Session
+
+        with torch.inference_mode():
+            yield Session(), job
+    finally:
+        reporter.clear()
+
+
+def print_json(result: Any) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")
+    sys.stdout.buffer.flush()

@@ -1,0 +1,66 @@
+"""`eval` and `bench`: build what the retrievers need, measure them, and print tables or JSON lines."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvtui.bench.timing import time_retriever, time_transformers
+from kvtui.cli import tables
+from kvtui.cli.console import Reporter, headless, print_json
+from kvtui.corpus.files import read_text
+from kvtui.engine import reports, tasks
+from kvtui.engine.evaluation import evaluate
+from kvtui.engine.questions import read_questions
+from kvtui.engine.session import Session
+from kvtui.job import Job
+from kvtui.messages import Settings
+
+
+def _load(session: Session, settings: Settings, job: Job) -> None:
+    session.load(settings, job)
+    for notice in reports.caveats(session.cache, settings):
+        job.emit(notice)
+
+
+def _print(results: Sequence[Any], as_json: bool, show: Callable[[Any], None]) -> None:
+    for result in results if as_json else ():
+        print_json(result)
+    if results and not as_json:
+        show(results)
+
+
+def run_eval(each: list[Settings], as_json: bool, tokens: int | None, prompts: str | None, text: str | None) -> None:
+    questions = None if prompts is None else read_questions(prompts)  # before a prefill that may take minutes
+    continuation = None if text is None else read_text(Path(text).expanduser())
+    with headless(Reporter()) as (session, job):
+        _load(session, each[0], job)
+        for settings in each:
+            session.build_missing(settings, job)
+        results = evaluate(session.cache, each, job, tokens, questions, continuation)
+    _print(results, as_json, tables.show_fidelity)
+
+
+def run_task(each: list[Settings], as_json: bool, task: str, limit: int | None) -> None:
+    with headless(Reporter()) as (session, job):
+        questions = tasks.task_questions(session.plan(each[0], job), task, limit)
+        _load(session, each[0], job)
+        results = []
+        for settings in each:
+            session.build_missing(settings, job)
+            results.append(tasks.run_task(session.cache, settings, task, questions, job))
+    _print(results, as_json, tables.show_needles if task == "needles" else tables.show_squad)
+
+
+def run_bench(base: Settings, each: list[Settings], with_transformers: bool, as_json: bool, repeats: int) -> None:
+    results = []
+    try:
+        with headless(Reporter()) as (session, job):
+            _load(session, base, job)
+            for settings in each:
+                results.append(time_retriever(session, settings, repeats, job))
+            if with_transformers:
+                plan, context = session.cache.plan, session.cache.context
+                session.close()
+                results.append(time_transformers(plan, context, base, repeats, job))
+    finally:  # what was measured stands, even if a later retriever does not fit
+        _print(results, as_json, tables.show_timings)

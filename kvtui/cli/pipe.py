@@ -1,0 +1,95 @@
+"""Questions on stdin, one conversation each; answers on stdout."""
+
+import codecs
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from kvtui.cli.console import Reporter, headless, print_json
+from kvtui.corpus.files import decode_text
+from kvtui.errors import KvtuiError
+from kvtui.messages import Answered, Event, Settings, Status, TailChecked, Tokens
+from kvtui.units import printable
+
+
+def _prompts() -> Iterator[str]:
+    """Line by line, so that a program can wait for each answer; UTF-16 has no byte that ends a line."""
+    for line in sys.stdin.buffer:
+        wide = line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line
+        text = decode_text(line + sys.stdin.buffer.read() if wide else line)
+        if text is None:
+            raise KvtuiError("The input is not text. Give one question on each line, as UTF-8 or UTF-16.")
+        yield from filter(None, map(str.strip, text.split("\n")))
+
+
+class _Printer:
+    def __init__(self, reporter: Reporter, as_json: bool) -> None:
+        self._reporter, self._as_json = reporter, as_json
+        self.details: dict[str, Any] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        self._begun = False
+        self.details.pop("attention_error", None)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Tokens) and not self._as_json:
+            self._reporter.clear()
+            text = printable("".join(step.text for step in event.steps))
+            text = text if self._begun else text.lstrip()
+            self._begun = self._begun or bool(text)
+            print(text, end="", flush=True)
+        elif isinstance(event, Answered) and not self._as_json:
+            print(flush=True)
+        elif isinstance(event, Status):
+            self.details |= {"kernel": event.kernel, "attention": event.attention}
+        elif isinstance(event, TailChecked):
+            self.details["attention_error"] = {"without_tail": event.without_tail, "with_tail": event.with_tail}
+            self._reporter.say(
+                f"Attention error: {event.without_tail:.2%} without tailM, {event.with_tail:.2%} with it."
+            )
+        else:
+            self._reporter(event)
+
+
+def run_pipe(settings: Settings, as_json: bool) -> None:
+    reporter = Reporter()
+    printer = _Printer(reporter, as_json)
+    with headless(reporter, printer) as (session, job):
+        session.open(settings, job, strict=True)
+        plan, failures = session.cache.plan, 0
+        reporter.say(
+            f"{plan.length:,} tokens of context, {session.prefilled:,} of them prefilled now, in {plan.folder}"
+        )
+        for prompt in _prompts():
+            session.conversation.reset()
+            printer.begin()
+            try:
+                answered = session.ask(prompt, job)
+            except KvtuiError as error:  # one prompt that is too long should not cost the others their answers
+                reporter.say(f"Not answered: {prompt[:40]}…: {error}")
+                failures += 1
+                continue
+            if as_json:
+                print_json(
+                    {
+                        "prompt": prompt,
+                        "answer": answered.answer.strip(),
+                        "retriever": session.settings.retriever,
+                        "ran_as": answered.retrievers[0],
+                        "context_tokens": plan.length,
+                        "prefilled_tokens": session.prefilled,
+                        "new_tokens": answered.new_tokens,
+                        "first_token_s": answered.first_token_s,
+                        "tokens_per_s": answered.tokens_per_s,
+                        "finish": answered.finish,
+                        "streamed_bytes": answered.streamed_bytes,
+                        "left_out": plan.text.left_out or None,
+                        "model": plan.card.name,
+                        "random_weights": plan.card.folder is None,
+                        "device": str(plan.device),
+                        **printer.details,
+                    }
+                )
+        if failures:
+            raise KvtuiError(f"{failures} of the prompts could not be answered; the reasons are above.")

@@ -1,0 +1,50 @@
+"""Starting the full-screen app, and leaving it at once whatever the engine is doing."""
+
+import os
+import sys
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from kvtui.cli.options import Options
+from kvtui.engine.worker import Engine
+from kvtui.messages import Done, Event, Listener, Settings
+from kvtui.store.manifest import last_used
+from kvtui.ui.app import KvtuiApp
+from kvtui.units import printable
+
+_GRACE_S = 0.5
+
+
+class _TracedEngine(Engine):
+    """Keeps the tracebacks of failures, for --debug to print once the screen is gone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tracebacks: list[str] = []
+
+    def start(self, listener: Listener) -> None:
+        def keep(event: Event) -> None:
+            if isinstance(event, Done) and event.traceback:
+                self.tracebacks.append(event.traceback)
+            listener(event)
+
+        super().start(keep)
+
+
+def run_app(settings: Settings, options: Options) -> None:
+    origin = last_used(Path(settings.cache_dir).expanduser())
+    if origin and not any(getattr(options, name) for name in origin.__struct_fields__):
+        settings = replace(settings, **asdict(origin))
+    engine = _TracedEngine()
+    app = KvtuiApp(engine, settings, first_run=origin is None)
+    try:
+        app.run()
+    finally:
+        engine.close(_GRACE_S)
+    if options.debug:
+        print(printable("\n".join(engine.tracebacks)), end="", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The thread may be deep in an import or a kernel, where an ordinary exit would hang or abort. Files are atomic.
+    os._exit(app.return_code or 0)

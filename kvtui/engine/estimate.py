@@ -1,0 +1,108 @@
+"""What a prefill will take in memory, disk and time, said before it starts."""
+
+import functools
+import math
+import shutil
+import time
+from pathlib import Path
+
+import torch
+
+from kvtui.engine.plan import Plan
+from kvtui.kernels import memory
+from kvtui.messages import Estimated, Settings, Usage
+from kvtui.model import hub
+from kvtui.model.prefill import CALIBRATION_POSITIONS, prefill_work
+from kvtui.model.weights import weight_bytes
+from kvtui.retrieval.native import sketch_bytes
+from kvtui.retrieval.registry import parse_spec
+from kvtui.retrieval.tiers import CPU
+from kvtui.store.context import resumable_segments
+from kvtui.store.manifest import SEGMENT_TOKENS, Shape
+from kvtui.units import format_bytes
+
+# The share of a bare matrix product's speed that a whole prefill reaches, as measured on two EPYC cores and an H100.
+_EFFICIENCY = {"cpu": 0.7, "cuda": 0.35}
+_GATE_TOKENS = 400
+_CPU_BYTES_PER_S = 10e9
+
+
+@functools.cache
+def operations_per_s(device: torch.device) -> float:
+    size, dtype = (4096, torch.float16) if device.type == "cuda" else (1024, torch.float32)
+    matrix, best = torch.randn(size, size, dtype=dtype, device=device), math.inf
+    for _ in range(4):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best * _EFFICIENCY[device.type]
+
+
+def disk_usage(folder: Path) -> tuple[int, int]:
+    """The total and free bytes of the disk that holds this folder, or will."""
+    total, _, free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    return total, free
+
+
+def saved_tokens(plan: Plan) -> int:
+    return min(plan.length, resumable_segments(plan.folder, plan.segments) * SEGMENT_TOKENS)
+
+
+def _shape(plan: Plan) -> Shape:
+    return Shape(plan.card.full_layers, *plan.card.heads, scale=1.0)
+
+
+def _head_bytes(plan: Plan) -> int:
+    """One head's vector at one token, over all layers."""
+    return len(plan.card.full_layers) * plan.card.heads[2] * int(getattr(torch, plan.identity.dtype).itemsize)
+
+
+def kv_bytes(plan: Plan) -> int:
+    return 2 * plan.card.heads[1] * _head_bytes(plan) * plan.length
+
+
+def disk_bytes(plan: Plan) -> int:
+    """Still to be written."""
+    queries = min(plan.length, CALIBRATION_POSITIONS) * plan.card.heads[0] * _head_bytes(plan)
+    whole = kv_bytes(plan) + queries + sketch_bytes(_shape(plan), plan.length)
+    return whole * (plan.length - saved_tokens(plan)) // plan.length
+
+
+def estimate(plan: Plan, settings: Settings) -> Estimated:
+    card, device, shape, spec = plan.card, plan.device, _shape(plan), parse_spec(settings.retriever)
+    weights = weight_bytes(card, getattr(torch, plan.identity.dtype), plan.identity.weights)
+    kv, sketch = kv_bytes(plan), sketch_bytes(shape, plan.length) if spec.name == "native" else 0
+    ram, disk = memory.total_bytes(CPU), Usage(disk_bytes(plan), disk_usage(plan.folder)[1])
+    if device.type == "cpu":
+        on_device, in_ram = None, Usage(weights + sketch + (0 if spec.name == "stream" else kv), ram)
+    else:
+        resident = spec.name in ("full", "topk")
+        on_device = Usage(weights + sketch + (kv if resident else 0), memory.total_bytes(device))
+        in_ram = Usage(0 if resident else kv, ram)
+    places = (("device memory", on_device), ("RAM", in_ram), ("disk", disk))
+    warnings = [
+        f"It needs {format_bytes(usage.used)} of {place}, and there is {format_bytes(usage.available)}. Lower the context."
+        for place, usage in places
+        if usage and usage.used > usage.available
+    ]
+    if plan.identity.yarn_factor:
+        warnings.append(yarn_notice(plan))
+    width, rate, saved = len(shape.layers) * shape.heads * shape.dim, operations_per_s(device), saved_tokens(plan)
+    sizes = card.parameters[0] - card.parameters[1], width
+    prefill_s = (prefill_work(plan.length, *sizes) - prefill_work(saved, *sizes)) / rate
+    build_s = 0.0
+    if spec.tail and not (plan.folder / "tailm").exists():
+        step_s = 0.02 if device.type == "cuda" else weights / _CPU_BYTES_PER_S
+        build_s = _GATE_TOKENS * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
+    download = hub.missing_bytes(card.name, card.folder) if card.folder else 0
+    return Estimated(
+        settings, plan.length, saved, len(plan.text.files), plan.text.left_out, download,
+        on_device, in_ram, disk, prefill_s, build_s, warnings,
+    )  # fmt: skip
+
+
+def yarn_notice(plan: Plan) -> str:
+    card, factor = plan.card, plan.identity.yarn_factor
+    return (
+        f"The text passes the model's native window of {card.native_window:,} tokens, so YaRN stretches it {factor:g}x."
+    )

@@ -1,0 +1,60 @@
+"""Built-in questions about any text. Gating and scoring draw on separate wordings and separate lines."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kvtui.corpus.files import read_text
+from kvtui.engine.sources import Lines
+from kvtui.errors import KvtuiError
+
+SUGGESTED = ["What is this text about?", "List its main parts in order.", "What does it say first, and what last?"]
+_QUOTED_WORDS = 7
+_TRIES = 50
+
+
+class QuestionSet(NamedTuple):
+    general: tuple[str, ...]
+    about_a_line: tuple[str, ...]
+    parity: int  # of the lines that it quotes
+
+
+SCORING = QuestionSet(
+    (
+        "Summarise the text above in a few sentences.",
+        "List the main topics that the text covers, in order.",
+        "Which names and numbers appear in the text, and what do they stand for?",
+    ),
+    ('Explain the passage that contains "{}".', 'What does the text say right after "{}"? Give the details.'),
+    0,
+)
+GATING = QuestionSet(
+    ("What are the most important points made above?", "Write three quiz questions about this document, with answers."),
+    ('Describe in your own words the part that mentions "{}".', 'Find "{}" above and quote what surrounds it.'),
+    1,
+)
+
+
+def built_in_questions(kind: QuestionSet, lines: Lines) -> Iterator[str]:
+    """Without end, and always the same for one text."""
+    draw = random.Random(kind.parity)
+    candidates = [line for line in range(kind.parity, len(lines.is_text), 2) if lines.is_text[line]]
+    for index in itertools.count():
+        if index % 3 == 0 and index // 3 < len(kind.general):
+            yield kind.general[index // 3]
+            continue
+        quotes = (
+            lines.excerpt(draw.choice(candidates)).split()[:_QUOTED_WORDS] for _ in range(_TRIES if candidates else 0)
+        )
+        words = next((quote for quote in quotes if len(quote) == _QUOTED_WORDS), None)
+        wording = kind.about_a_line[index % len(kind.about_a_line)]
+        yield wording.format(" ".join(words)) if words else f"{draw.choice(kind.general)} Begin with point {index}."
+
+
+def read_questions(path: str) -> list[str]:
+    questions = [line.strip() for line in read_text(Path(path).expanduser()).split("\n") if line.strip()]
+    if not questions:
+        raise KvtuiError(f"{path} holds no questions. Write one on each line.")
+    return questions

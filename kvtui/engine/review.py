@@ -1,0 +1,102 @@
+"""Looking back at the last answer: its KL from `full`, and its attention error with and without the tail."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvtui.engine.conversation import Conversation, LastAnswer, Run
+from kvtui.engine.estimate import operations_per_s
+from kvtui.engine.open_cache import OpenCache, read_through, teacher_force
+from kvtui.engine.shelf import with_retriever
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.measure.attention import QueryRecorder, errors_by_strength
+from kvtui.measure.divergence import Divergence
+from kvtui.messages import Compared, Settings, TailChecked
+from kvtui.model.decoder import Decoder, Mode
+from kvtui.model.live import Observer
+from kvtui.retrieval.registry import parse_spec
+
+SLOW_S = 10.0
+_BYTES_PER_S = {"cpu": 10e9, "cuda": 20e9}  # of memory on a CPU; of the bus, for a cache that a card may have to stream
+
+
+def _split(runs: list[Run], at: int) -> tuple[list[Run], list[Run]]:
+    before, after = [], []
+    for run in runs:
+        before.append(Run(run.settings, run.ids[: max(0, at)]))
+        after.append(Run(run.settings, run.ids[max(0, at) :]))
+        at -= len(run.ids)
+    return [run for run in before if run.ids], [run for run in after if run.ids]
+
+
+def _last(conversation: Conversation) -> LastAnswer:
+    if conversation.last is None:
+        raise KvtuiError("There is no answer to compare yet. Ask a question first.")
+    return conversation.last
+
+
+def _replay(
+    cache: OpenCache, decoder: Decoder, runs: list[Run], start: int, job: Job, observe: Observer | None = None
+) -> Iterator[Tensor]:
+    """The logits behind each token of the answer, one row at a time, each under the retriever that made it."""
+    history, answer = _split(runs, start)
+    for run in history:
+        read_through(decoder, cache.shelf.get(run.settings, job), run.ids, job)
+    for run in answer:
+        for logits in teacher_force(decoder, cache.shelf.get(run.settings, job), run.ids, job, observe):
+            yield from logits
+
+
+def compare_seconds(cache: OpenCache, conversation: Conversation) -> float:
+    """Two passes over the conversation in chunks, and one answer by `full` a token at a time."""
+    model, tiers, steps = cache.model, cache.tiers, len(_last(conversation).tokens)
+    parameters, width = model.card.parameters[0], len(tiers.layers) * tiers.shape.heads * tiers.shape.dim
+    passes = conversation.decoder.live.count * 4 * (parameters + 2 * width * cache.context.length)
+    chunked = passes / operations_per_s(model.device)
+    if model.device.type == "cpu":
+        return chunked + steps * (parameters * model.dtype.itemsize + tiers.nbytes) / _BYTES_PER_S["cpu"]
+    loads = 1 if tiers.fits_on_device else 1 + steps
+    return chunked + steps * 0.03 + loads * tiers.nbytes / _BYTES_PER_S["cuda"]
+
+
+def compare(cache: OpenCache, conversation: Conversation, settings: Settings, job: Job) -> Compared:
+    last, full_settings = _last(conversation), with_retriever(settings, "full")
+    job.progress("score", "Scoring the answer against full", 0, len(last.tokens), "tokens")
+    for run in conversation.runs:  # before `full`, which takes what memory is left
+        cache.shelf.get(run.settings, job)
+    ids = [token for run in conversation.runs for token in run.ids]
+    full, decoder = cache.shelf.get(full_settings, job), cache.new_decoder()
+    read_through(decoder, full, ids[: last.start], job)
+    asked, divergence = decoder.live.mark(), Divergence()
+    found = _replay(cache, cache.new_decoder(), conversation.runs, last.start, job)
+    for reference in teacher_force(decoder, full, ids[last.start :], job):
+        done = len(divergence.kl)
+        targets = torch.tensor(last.tokens[done : done + len(reference)], device=reference.device)
+        divergence.add(reference, torch.stack([next(found) for _ in reference]), targets)
+        job.progress("score", "Scoring the answer against full", len(divergence.kl), len(last.tokens), "tokens")
+    decoder.live.return_to(asked)
+    own, limit = (
+        ids[last.start : last.start + 1],
+        min(len(last.tokens) + 16, settings.max_new_tokens, cache.room(last.start + 1)),
+    )
+    while len(own) <= limit and not (len(own) > 1 and own[-1] in cache.chat.end_tokens):
+        job.progress("score", "Generating full's own answer", len(own) - 1, limit, "tokens")
+        own.append(decoder.step(own[-1], full, Mode(), 0.0).token)
+    summary, pieces = divergence.summary(), list(map(cache.chat.piecewise_decoder(), last.tokens))
+    figures = summary.kl["mean"], summary.kl["p99"], summary.kl["max"], summary.same_top
+    return Compared(last.retrievers, pieces, divergence.kl, *figures, cache.chat.decode(own[1:]))
+
+
+def check_tail(cache: OpenCache, conversation: Conversation, settings: Settings, job: Job) -> TailChecked:
+    last, tiers = _last(conversation), cache.tiers
+    recorder = QueryRecorder(len(tiers.layers))
+    for done, _ in enumerate(_replay(cache, cache.new_decoder(), conversation.runs, last.start, job, recorder)):
+        job.progress("score", "Checking tailM: replaying the answer", done, len(last.tokens), "tokens")
+    selector = cache.shelf.get(with_retriever(settings, parse_spec(settings.retriever)._replace(tail=False)), job)
+    errors = []
+    for layer, tail in enumerate(cache.shelf.tail_build(settings).gated_tails()):
+        job.progress("score", "Checking tailM against exact attention", layer, len(tiers.layers), "layers")
+        errors.append(errors_by_strength(tiers, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).mean((1, 2)))
+    return TailChecked(*torch.stack(errors).mean(0).tolist(), len(last.tokens))

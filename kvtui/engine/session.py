@@ -1,0 +1,207 @@
+"""The engine without its thread: it carries out one command at a time, and reports in events."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from kvtui.engine import reports, review
+from kvtui.engine.conversation import Conversation
+from kvtui.engine.estimate import estimate
+from kvtui.engine.open_cache import OpenCache
+from kvtui.engine.opening import open_context
+from kvtui.engine.plan import Plan, make_plan
+from kvtui.engine.shelf import with_retriever
+from kvtui.engine.tail_build import build_tail, describe_heads
+from kvtui.errors import Interrupted, KvtuiError
+from kvtui.job import Job
+from kvtui.kernels import memory
+from kvtui.messages import (
+    Answered,
+    Ask,
+    BuildTail,
+    Command,
+    Compare,
+    CompareIsSlow,
+    Configure,
+    Estimate,
+    NewConversation,
+    NotPrefilled,
+    Open,
+    Settings,
+    TailBuilt,
+    Watch,
+)
+from kvtui.model.card import ModelCard, read_card
+from kvtui.model.loaded import Model, load_model
+from kvtui.retrieval.registry import TAIL, parse_spec
+from kvtui.retrieval.tail_files import TailRefused
+from kvtui.store.context import is_whole
+
+_CHOOSE_THE_CACHE = ("model", "dataset", "context", "system", "device", "dtype", "weights", "cache_dir", "synthetic")
+
+
+class Session:
+    """Use it from one thread, inside `torch.inference_mode()`."""
+
+    def __init__(self, between_tokens: Callable[[], None] = lambda: None) -> None:
+        self.settings, self.watching, self.prefilled = Settings(), False, 0
+        self._between_tokens = between_tokens
+        self._card: tuple[str, ModelCard] | None = None
+        self._model: Model | None = None
+        self._open: tuple[OpenCache, Conversation] | None = None
+
+    @property
+    def cache(self) -> OpenCache:
+        return self._opened()[0]
+
+    @property
+    def conversation(self) -> Conversation:
+        return self._opened()[1]
+
+    def _opened(self) -> tuple[OpenCache, Conversation]:
+        if self._open is None:
+            raise KvtuiError("No text is open. Press Ctrl+O to prefill or open one.")
+        return self._open
+
+    def handle(self, command: Command, job: Job) -> None:
+        match command:
+            case Estimate(settings):
+                job.emit(estimate(self.plan(settings, job), settings))
+            case Open(settings, build):
+                self.open(settings, job, build)
+            case Configure(settings):
+                self.configure(settings, job)
+            case Watch(on):
+                self.watching = on
+            case Ask(prompt):
+                self.ask(prompt, job)
+            case NewConversation():
+                self.conversation.reset()
+            case BuildTail():
+                self._build_tail(command, job)
+            case Compare(confirmed):
+                if not confirmed and (seconds := review.compare_seconds(*self._opened())) > review.SLOW_S:
+                    job.emit(CompareIsSlow(seconds))
+                else:
+                    job.emit(review.compare(*self._opened(), self.settings, job))
+
+    def plan(self, settings: Settings, job: Job) -> Plan:
+        job.progress("read", "Reading the text")
+        if self._card is None or self._card[0] != settings.model:
+            self._card = settings.model, read_card(settings.model, job)
+        return make_plan(settings, self._card[1], job)
+
+    def load(self, settings: Settings, job: Job, build: bool = True) -> bool:
+        """Open the cache, but no retriever yet. False if it would have to be built, and may not be."""
+        plan = self.plan(settings, job)
+        if not (build or settings.synthetic or is_whole(plan.folder, plan.segments)):
+            return False
+        self._open = None
+        if self._model and (self._model.identity, self._model.device) != (plan.identity, plan.device):
+            self._model = None
+        memory.release(plan.device)
+        if plan.device.type == "cuda":
+            torch.cuda.set_device(plan.device)
+        self._model = self._model or load_model(plan.card, plan.identity, plan.device, job)
+        context, self.prefilled = open_context(plan, self._model, settings, job)
+        cache = OpenCache(plan, self._model, context)
+        self._open, self.settings = (cache, Conversation(cache)), settings
+        return True
+
+    def close(self) -> None:
+        device = self._model.device if self._model else torch.device("cpu")
+        self._open = self._model = None
+        memory.release(device)
+
+    def open(self, settings: Settings, job: Job, build: bool = True, strict: bool = False) -> None:
+        """Unless `strict`, a tailM that is refused is left out with a warning, so that the app can still be used."""
+        spec = parse_spec(settings.retriever)
+        settings = with_retriever(settings, spec)
+        if not self.load(settings, job, build):
+            job.emit(NotPrefilled(settings))
+            return
+        refusal = None
+        try:
+            try:
+                self.prepare(settings, job, build)
+            except TailRefused as error:
+                if strict:
+                    raise
+                refusal, settings = error, with_retriever(settings, spec._replace(tail=False))
+                self.prepare(settings, job)
+        except BaseException:
+            self._open = None
+            raise
+        job.emit(reports.ready(self.cache, self.prefilled))
+        self.announce(job)
+        if refusal:
+            job.notice(f"{refusal} Running {settings.retriever} without it.", warning=True)
+
+    def build_missing(self, settings: Settings, job: Job) -> None:
+        if not parse_spec(settings.retriever).tail:
+            return
+        try:
+            self.cache.shelf.require_tail(settings)
+        except TailRefused as error:
+            if not error.missing:
+                raise
+            # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
+            job.emit(TailBuilt(build_tail(self.cache, settings, BuildTail(gate=not settings.synthetic), job)))
+
+    def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
+        """Make these settings the current ones, once their retriever is ready to run."""
+        if build:
+            self.build_missing(settings, job)
+        self.conversation.warm_up(settings, self.watching, job)
+        self.settings = settings
+
+    def announce(self, job: Job, start_up: bool = True) -> None:
+        retriever = self.cache.shelf.get(self.settings, job)
+        job.emit(now := reports.status(self.cache, self.settings, retriever, self.conversation.decoder))
+        for notice in reports.start_up(self.cache, now, retriever) if start_up else ():
+            job.emit(notice)
+
+    def configure(self, wanted: Settings, job: Job) -> None:
+        cache, before = self.cache, self.settings
+        wanted = replace(wanted, **{name: getattr(before, name) for name in _CHOOSE_THE_CACHE})
+        spec, note = parse_spec(wanted.retriever), ""
+        if spec.tail and str(spec) == before.retriever:  # a new n must be possible before its tailM can be built
+            try:
+                cache.shelf.require_tail(wanted)
+            except TailRefused as error:
+                spec = spec._replace(tail=False)
+                note = f"{error} Running {spec} without it."
+        wanted = with_retriever(wanted, spec)
+        self.conversation.decoder.reserve(1, cache.shelf.get(wanted, job))
+        self.settings = wanted
+        self.announce(job, start_up=False)
+        if note:
+            job.notice(note, warning=True)
+        if wanted.thinking and not before.thinking and not cache.chat.can_think:
+            job.notice(reports.NO_THINKING, warning=True)
+
+    def ask(self, prompt: str, job: Job, to_the_limit: bool = False) -> Answered:
+        def current() -> tuple[Settings, bool]:
+            self._between_tokens()
+            return self.settings, self.watching
+
+        answered = self.conversation.ask(prompt, current, job, to_the_limit)
+        self.announce(job, start_up=False)
+        if answered.finish == "stopped":
+            raise Interrupted
+        if self.settings.tailm_check and parse_spec(self.settings.retriever).tail:
+            job.emit(review.check_tail(*self._opened(), self.settings, job))
+        elif self.settings.tailm_check:
+            job.notice(f"The tailM check needs a retriever with +tailm, and {self.settings.retriever} has none.")
+        return answered
+
+    def _build_tail(self, command: BuildTail, job: Job) -> None:
+        summary = build_tail(self.cache, self.settings, command, job)
+        job.emit(TailBuilt(summary))
+        spec = parse_spec(self.settings.retriever)
+        if TAIL in spec.entry.modifiers:
+            self.settings = with_retriever(self.settings, spec._replace(tail=summary.gated))
+        self.announce(job, start_up=False)
+        if summary.gated:
+            job.notice(describe_heads(summary, self.cache.model.shape.layers))

@@ -1,0 +1,143 @@
+"""The retrievers of one open cache: built on first use, and kept while memory allows, so that switching is instant."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.kernels import memory
+from kvtui.messages import RetrieverChoice, Settings, TailMap
+from kvtui.model.live import capacity_for
+from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
+from kvtui.retrieval.registry import RETRIEVERS, TAIL, Spec, parse_spec
+from kvtui.retrieval.stream import Stream
+from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
+from kvtui.retrieval.tiers import DoesNotFit, Tiers
+from kvtui.store.manifest import Identity
+
+
+class _Key(NamedTuple):
+    """A spec, and only those settings that it depends on."""
+
+    spec: Spec
+    n: int | None
+    tailm_dir: str | None
+    paging: tuple[bool, int | None, int | None] | None
+
+
+def _key(settings: Settings) -> _Key:
+    spec = parse_spec(settings.retriever)
+    paging = (settings.kv_stream, settings.arena, settings.resident_tokens) if spec.entry.exact else None
+    return _Key(
+        spec, None if spec.entry.exact else settings.n_retrieved, settings.tailm_dir if spec.tail else None, paging
+    )
+
+
+def with_retriever(settings: Settings, spec: Spec | str) -> Settings:
+    return replace(settings, retriever=str(spec))
+
+
+def running_name(settings: Settings, retriever: Retriever) -> str:
+    """What really runs: `stream` may be serving a `full` that does not fit."""
+    spec = parse_spec(settings.retriever)
+    return str(spec._replace(name="stream") if isinstance(retriever, Stream) else spec)
+
+
+class Shelf:
+    def __init__(self, tiers: Tiers, identity: Identity) -> None:
+        self.tiers, self._identity = tiers, identity
+        self._built: dict[_Key, Retriever] = {}
+        self._unsaved_tails: dict[int, TailBuild] = {}  # a synthetic cache has no folder
+
+    def get(self, settings: Settings, job: Job) -> Retriever:
+        key = _key(settings)
+        if key not in self._built:
+            if key.spec.tail:
+                self.require_tail(settings)
+            for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
+                del self._built[old]  # its arena would stand beside the new one
+            self._built[key] = self._build(key.spec, settings, job)
+        return self._built[key]
+
+    def clear(self, keep: Settings | None = None) -> None:
+        """Free every retriever but those that differ from `keep` only by the tail."""
+        kept = keep and parse_spec(keep.retriever)._replace(tail=False)
+        self._built = {key: each for key, each in self._built.items() if key.spec._replace(tail=False) == kept}
+        memory.release(self.tiers.device)
+
+    def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
+        tails = self.tail_build(settings).gated_tails() if spec.tail else None
+        sizes = settings.arena, settings.resident_tokens, capacity_for(1, self.tiers.device)
+        supplies = Supplies(spec, self.tiers, job, settings.n_retrieved, tails, *sizes)
+        if (
+            spec.name == "stream"
+            and settings.arena is None
+            and self.tiers.nbytes > memory.spare_bytes(self.tiers.device)
+        ):
+            self.clear()  # the default arena is whatever is free
+        try:
+            return build_retriever(supplies)
+        except DoesNotFit as error:
+            if self._built:
+                self.clear()
+                return self._build(spec, settings, job)
+            if spec.name != "full" or not settings.kv_stream:
+                raise
+            job.notice(f"{error.shortfall} `full` is served by `stream`, which is exact too.", warning=True)
+        return self._build(Spec("stream"), settings, job)
+
+    def tail_folder(self, settings: Settings) -> TailFolder:
+        context = self.tiers.context
+        path = Path(settings.tailm_dir).expanduser().resolve() if settings.tailm_dir else context.folder / TAIL
+        return TailFolder(path, context.fingerprint, self._identity.model, self._identity.revision)
+
+    def require_tail(self, settings: Settings) -> None:
+        if self.tiers.context.saved:
+            self.tail_folder(settings).require_gated(settings.n_retrieved)
+        elif settings.n_retrieved not in self._unsaved_tails:
+            raise TailRefused("not built", "tailM is not built for this synthetic cache.", missing=True)
+
+    def tail_build(self, settings: Settings) -> TailBuild:
+        n = settings.n_retrieved
+        return self._unsaved_tails.get(n) or self.tail_folder(settings).load(n, self.tiers.device)
+
+    def keep_tail(self, settings: Settings, build: TailBuild) -> None:
+        if self.tiers.context.saved:
+            self.tail_folder(settings).save(build)
+        else:
+            self._unsaved_tails[settings.n_retrieved] = build
+        self._built = {
+            key: each for key, each in self._built.items() if not key.spec.tail or key.n != settings.n_retrieved
+        }
+
+    def tail_summary(self, settings: Settings) -> TailMap | None:
+        if build := self._unsaved_tails.get(settings.n_retrieved):
+            return build.summary
+        try:
+            return self.tail_folder(settings).summary(settings.n_retrieved)
+        except KvtuiError:  # `choices` says why
+            return None
+
+    def choices(self, settings: Settings) -> list[RetrieverChoice]:
+        obstacle = remedy = ""
+        try:
+            self.require_tail(settings)
+        except KvtuiError as error:
+            obstacle, remedy = getattr(error, "obstacle", "damaged"), str(error)
+        specs = [
+            Spec(name, tail=tail)
+            for name, entry in RETRIEVERS.items()
+            for tail in ((True, False) if TAIL in entry.modifiers else (False,))
+        ]
+        if (current := parse_spec(settings.retriever)) not in specs:
+            specs.append(current)
+        return [
+            RetrieverChoice(
+                str(spec), f"{spec.entry.summary}; corrected for the rest", obstacle, remedy, bool(obstacle)
+            )
+            if spec.tail
+            else RetrieverChoice(str(spec), spec.entry.summary)
+            for spec in specs
+        ]

@@ -1,0 +1,110 @@
+"""The tailM job: fit each layer, record real answers, gate each head on them, and write the build."""
+
+import time
+from collections.abc import Iterable
+
+import torch
+from msgspec.structs import replace
+
+from kvtui.engine.open_cache import OpenCache, read_through
+from kvtui.engine.questions import GATING, built_in_questions, read_questions
+from kvtui.engine.shelf import with_retriever
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.kernels.reference import Tail
+from kvtui.measure.attention import QueryRecorder, errors_by_strength
+from kvtui.measure.gate import STRENGTHS, choose_strengths
+from kvtui.messages import BuildTail, Settings, TailMap
+from kvtui.retrieval.contract import Retriever, WithTail
+from kvtui.retrieval.registry import Spec, parse_spec
+from kvtui.retrieval.tail_files import TailBuild
+from kvtui.retrieval.tail_fit import fit_tail
+
+_GATE_TOKENS = 192
+_MAX_USER_GATE_TOKENS = 2048  # the queries of every layer are held at once
+_ANSWER_TOKENS = 32
+
+
+def selector_for(cache: OpenCache, settings: Settings, job: Job) -> Retriever:
+    """`native` without a tail. It is the quickest, and its picks are so near `topk`'s that one build serves both."""
+    spec = parse_spec(settings.retriever)
+    return cache.shelf.get(
+        with_retriever(settings, Spec("native", spec.packing if spec.name == "native" else None)), job
+    )
+
+
+def build_tail(cache: OpenCache, settings: Settings, command: BuildTail, job: Job) -> TailMap:
+    started, tiers, n = time.perf_counter(), cache.tiers, settings.n_retrieved
+    folder = cache.shelf.tail_folder(settings)
+    if not (command.fit or command.gate):
+        raise KvtuiError("There is nothing to do: choose to fit, to gate, or both.")
+    folder.require_ours()
+    questions = read_questions(command.questions_file) if command.questions_file and command.gate else None
+    fitted = [] if command.fit else folder.load(n, tiers.device).fitted
+    selector = selector_for(cache, settings, job)
+    for layer in tiers.layers if command.fit else ():
+        job.progress("fit", "Fitting tailM", layer, len(tiers.layers), "layers")
+        fitted.append(fit_tail(tiers, selector, layer))
+    everywhere = torch.ones(len(fitted), tiers.shape.kv_heads).tolist()
+    summary = TailMap(n, str(folder.path), False, everywhere, None, None, 0, 0.0)
+    if command.gate:
+        summary = _gate(cache, selector, fitted, questions, summary, job)
+    job.progress("write", "Writing tailM")
+    summary = replace(summary, seconds=time.perf_counter() - started)
+    cache.shelf.keep_tail(settings, TailBuild(fitted, summary))
+    return summary
+
+
+def record_answers(
+    cache: OpenCache, retriever: Retriever, questions: Iterable[str], wanted: int, job: Job
+) -> QueryRecorder:
+    """The queries of the questions and of their answers: retrieval serves both."""
+    recorder, decoder, count = QueryRecorder(len(cache.tiers.layers)), cache.new_decoder(), 0
+    for question in questions:
+        job.progress("record", "Recording answers for the gate", min(count, wanted), wanted, "tokens")
+        if count >= wanted:
+            break
+        prompt = cache.chat.turn(question, first=True, thinking=False)
+        answer = cache.greedy_answer(decoder, retriever, prompt, _ANSWER_TOKENS, job)
+        decoder.live.return_to(cache.beginning)
+        read_through(decoder, retriever, prompt + answer[:-1], job, recorder)
+        count += max(len(answer), _ANSWER_TOKENS // 2)  # so that a model of few words is not asked without end
+    return recorder
+
+
+def _gate(
+    cache: OpenCache, selector: Retriever, fitted: list[Tail], questions: list[str] | None, summary: TailMap, job: Job
+) -> TailMap:
+    tiers = cache.tiers
+    wanted = min(_MAX_USER_GATE_TOKENS, len(questions) * _ANSWER_TOKENS) if questions else _GATE_TOKENS
+    if questions and len(questions) * _ANSWER_TOKENS > wanted:
+        job.notice(f"Gating stops after {wanted:,} tokens of answers, so the file's last questions may go unasked.")
+    asked = questions or built_in_questions(GATING, cache.lines)
+    recorder = record_answers(cache, WithTail(selector, fitted, tiers), asked, wanted, job)
+    gates = []
+    for layer in tiers.layers:
+        job.progress("gate", "Gating each head", layer, len(tiers.layers), "layers")
+        errors = errors_by_strength(tiers, selector, fitted[layer], layer, recorder.layer(layer), STRENGTHS)
+        gates.append(choose_strengths(errors, tiers.shape.kv_heads))
+    strength, before, after = map(list, zip(*gates, strict=True))
+    return replace(
+        summary, gated=True, strength=strength, error_before=before, error_after=after, gate_tokens=errors.shape[-1]
+    )
+
+
+def describe_heads(summary: TailMap, layers: tuple[int, ...]) -> str:
+    heads = [
+        (number, head, strength)
+        for number, row in zip(layers, summary.strength, strict=True)
+        for head, strength in enumerate(row)
+    ]
+    off = [f"{number}.{head}" for number, head, strength in heads if not strength]
+    on = [f"{number}.{head}" for number, head, strength in heads if strength]
+    count = f"tailM corrects {len(on)} of {len(heads)} KV heads"
+    if not on or not off:
+        return f"{count}: {'all, in every full-attention layer' if on else 'nothing is dropped, or no head gained from it'}."
+    return (
+        f"{count}: all but (layer.head) {', '.join(off)}."
+        if len(off) <= len(on)
+        else f"{count} (layer.head): {', '.join(on)}."
+    )

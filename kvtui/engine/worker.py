@@ -1,0 +1,106 @@
+"""The engine's thread. It alone touches the model, and imports torch only once it has started."""
+
+import threading
+import traceback
+from collections import deque
+from typing import TYPE_CHECKING
+
+from kvtui.engine.failures import explain
+from kvtui.errors import Interrupted, UsageError
+from kvtui.job import Job
+from kvtui.messages import Command, Configure, Done, Listener, Open, Progress, Watch
+
+if TYPE_CHECKING:
+    from kvtui.engine.session import Session
+
+
+def _overtakes(command: Command) -> bool:
+    return isinstance(command, Configure | Watch)
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Command, threading.Event]] = deque()
+        self._changed = threading.Condition()
+        self._stop = threading.Event()  # shared by all commands sent since the last stop
+        self._closing = False
+        self._thread: threading.Thread | None = None
+        self._session: Session | None = None
+
+    def start(self, listener: Listener) -> None:
+        self._emit = listener
+        self._thread = threading.Thread(target=self._run, name="kvtui-engine", daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        with self._changed:
+            self._waiting.append((command, self._stop))
+            self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stop.set()
+            self._stop = threading.Event()
+
+    def close(self, timeout: float) -> bool:
+        """Stop everything, and say whether the thread ended in time."""
+        with self._changed:
+            self._closing = True
+            self._stop.set()
+            self._changed.notify()
+        if self._thread:
+            self._thread.join(timeout)
+        return not (self._thread and self._thread.is_alive())
+
+    def _run(self) -> None:
+        self._emit(Progress("start", "Starting the engine"))
+        try:
+            import torch
+
+            from kvtui.engine.machine import survey
+            from kvtui.engine.session import Session
+
+            self._session = Session(self._between_tokens)
+            self._emit(survey())
+        except Exception as error:  # a broken installation: say so to each command, rather than never answer
+            while item := self._next():
+                self._emit(_failure(item[0], error))
+            return
+        with torch.inference_mode():  # it holds for one thread only
+            while item := self._next():
+                self._carry_out(*item)
+
+    def _next(self) -> tuple[Command, threading.Event] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closing)
+            return None if self._closing else self._waiting.popleft()
+
+    def _between_tokens(self) -> None:
+        """Carry out the waiting changes of settings, up to an `Open`: those after it are for another cache."""
+        while self._waiting:
+            with self._changed:
+                item = next((item for item in self._waiting if _overtakes(item[0]) or isinstance(item[0], Open)), None)
+                if item is None or not _overtakes(item[0]):
+                    return
+                self._waiting.remove(item)
+            self._carry_out(*item)
+
+    def _carry_out(self, command: Command, stop: threading.Event) -> None:
+        assert self._session is not None
+        job = Job(self._emit, self._stop if _overtakes(command) else stop)
+        try:
+            if not _overtakes(command):
+                job.check()
+            self._session.handle(command, job)
+        except Interrupted:
+            self._emit(Done(command, "stopped"))
+        except Exception as error:
+            self._emit(_failure(command, error))
+        else:
+            self._emit(Done(command))
+
+
+def _failure(command: Command, error: Exception) -> Done:
+    return Done(
+        command, "failed", explain(error), isinstance(error, UsageError), "".join(traceback.format_exception(error))
+    )
