@@ -3,6 +3,7 @@
 The other screens are imported when first opened, so that the window appears sooner.
 """
 
+import gc
 from collections.abc import Iterable
 from functools import partial
 from typing import ClassVar
@@ -19,6 +20,7 @@ from kvtui.ui.actions import ACTIONS, key_label
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
+from kvtui.ui.sizes import parse_arena, parse_resident
 from kvtui.ui.specs import next_that_runs
 
 MAIN_SCREEN_ONLY = ("next", "view", "new", "stop")
@@ -51,6 +53,10 @@ class KvtuiApp(App[None]):
         self.main = MainScreen(self.link, covered=self.first_run)
         return self.main
 
+    def on_load(self) -> None:
+        if not self.is_headless:
+            gc.disable()  # nearly everything made before the first frame is there to stay
+
     def on_mount(self) -> None:
         if self.first_run:
             self.do_prefill()
@@ -63,6 +69,9 @@ class KvtuiApp(App[None]):
 
     async def start_engine(self) -> None:
         await self.main.furnish()
+        if not self.is_headless:
+            gc.freeze()  # nor need later collections, which hold the GIL, go through it
+            gc.enable()
         self.link.start(self.listen)
 
     def listen(self, event: Event) -> None:
@@ -163,6 +172,21 @@ class KvtuiApp(App[None]):
             self.link.configure(n_retrieved=int(number))
         else:
             raise UsageError(f"{number[:40]!r} is not a number of keys. Write it like /n 256.")
+
+    def do_kv_stream(self) -> None:
+        self.link.configure(kv_stream=not self.link.wanted.kv_stream)
+
+    def do_arena(self, size: str = "") -> None:
+        if size:
+            self.link.configure(arena=parse_arena(size))
+        else:
+            self.do_settings("#arena")
+
+    def do_resident(self, tokens: str = "") -> None:
+        if tokens:
+            self.link.configure(resident_tokens=parse_resident(tokens))
+        else:
+            self.do_settings("#resident")
 
     def do_retriever(self, spec: str) -> None:
         self.require_cache()

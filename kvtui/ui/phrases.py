@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 
 from textual.app import App
 from textual.content import Content
@@ -32,6 +33,25 @@ def lines(*rows: Content) -> Content:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def brief(position: int) -> str:
+    """In the units that a context's length is typed in, where k is 1,024."""
+    for unit, size in (("m", 2**20), ("k", 2**10)):
+        if position >= size:
+            return f"{position / size:.{1 if position < 10 * size else 0}f}".removesuffix(".0") + unit
+    return str(position)
+
+
+def flow(parts: Iterable[Content | str], width: int) -> list[Content]:
+    """Lines that break between the parts, and inside one only if it is too long by itself."""
+    rows: list[Content] = []
+    for part in (Content(part) if isinstance(part, str) else part for part in parts):
+        if rows and rows[-1].cell_length + 3 + part.cell_length <= width:
+            rows[-1] = Content.assemble(rows[-1], " · ", part)
+        else:
+            rows.append(part)
+    return [line for row in rows for line in ([row] if row.cell_length <= width else row.wrap(max(width, 1)))]
 
 
 def percent(share: float | None) -> str:

@@ -1,6 +1,6 @@
 """The little that the screens need to know of retriever specs."""
 
-from kvtui.messages import RetrieverChoice, Settings
+from kvtui.messages import RetrieverChoice, Settings, Status
 
 TAIL = "+tailm"
 
@@ -14,6 +14,10 @@ def with_tail(spec: str) -> str:
     if TAIL in spec:
         return spec
     return Settings().retriever if spec.split("+")[0] in ("full", "stream", "window") else spec + TAIL
+
+
+def stream_serves_full(status: Status | None) -> bool:
+    return status is not None and status.paging is not None and status.settings.retriever == "full"
 
 
 def next_that_runs(spec: str, choices: list[RetrieverChoice]) -> str:

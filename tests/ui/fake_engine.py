@@ -22,6 +22,8 @@ MACHINE = m.Machine(
 COMPARED = m.Compared(
     ["native+tailm"], PIECES, [0, 0.0002, 0, 0.002, 0, 0.4, 0.03, 0.008, 0, 0], 0.044, 0.37, 0.4, 0.9, "It is 7391."
 )
+PAGING = m.Paging(2**29, 470_000_000, 33_600_000, 29_400_000, 8192, 22_528, 1024, 4, "pinned RAM")
+TRAFFIC = m.Traffic(streamed_bytes=12_000_000_000, copy_s=0.5, stall_s=0.125, passes=10)
 
 
 def tail_map(n=128, gated=True, layers=28):
@@ -35,7 +37,10 @@ def tail_map(n=128, gated=True, layers=28):
 class FakeEngine:
     """Answers at once, apart from the kinds of command in `hold`, which the test plays out itself."""
 
-    def __init__(self, hold=(), fail=None, layers=28, heads=16, tokens=30_720, tails=(128,), prefilled=True):
+    def __init__(
+        self, hold=(), fail=None, layers=28, heads=16, tokens=30_720, tails=(128,), prefilled=True, paging=None
+    ):
+        self.paging = paging
         self.hold, self.fail = hold, fail or {}
         self.shape, self.tokens, self.prefilled = (layers, heads), tokens, prefilled
         self.needle_head, self.needle = (layers // 2, 3), tokens * 7 // 10
@@ -126,9 +131,14 @@ class FakeEngine:
             m.RetrieverChoice("topk+tailm", "Exact top n, with the tail corrected", *missing),
             m.RetrieverChoice("topk", "Exact top n"),
             m.RetrieverChoice("full", "Exact attention"),
+            m.RetrieverChoice("stream", "Every key, paged through an arena"),
+            m.RetrieverChoice("window", "First and last keys only"),
         ]
+        if "+q" in self.settings.retriever:
+            choices.append(m.RetrieverChoice(self.settings.retriever, "Every key, paged through an arena"))
         ram, disk = m.Usage(940_000_000, 4 * 10**9), m.Usage(1_100_000_000, 200 * 10**9)
-        return m.Status(self.settings, "numba, 8 threads", "SDPA", choices, None, ram, disk, tail, sorted(self.tails))
+        kernel = "Triton on packed rows, paged" if self.paging else "numba, 8 threads"
+        return m.Status(self.settings, kernel, "SDPA", choices, None, ram, disk, tail, sorted(self.tails), self.paging)
 
     def step(self, index, text):
         """Dull, repeatable attention everywhere, and one head that reads the needle."""
@@ -144,10 +154,13 @@ class FakeEngine:
 
     def stream(self, pieces):
         sources = [m.Source("notes.md", 212, 0.41, "The vault's code is 7391."), m.Source("notes.md", 1, 0.06, "# Log")]
-        return m.Tokens([self.step(index, text) for index, text in enumerate(pieces)], 21.4, sources)
+        return m.Tokens(
+            [self.step(index, text) for index, text in enumerate(pieces)], 21.4, sources, self.paging and TRAFFIC
+        )
 
     def answered(self, prompt, finish="end"):
-        return m.Answered(prompt, "".join(PIECES), [self.settings.retriever], len(PIECES), 0.31, 21.4, 0.004, finish)
+        figures = (len(PIECES), 0.31, 21.4, 0.004, finish, TRAFFIC.streamed_bytes if self.paging else 0)
+        return m.Answered(prompt, "".join(PIECES), [self.settings.retriever], *figures)
 
 
 def make_app(engine, first_run=False, **settings):

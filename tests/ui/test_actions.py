@@ -83,8 +83,9 @@ def test_ctrl_r_skips_what_cannot_run_and_quick_presses_add_up():
     @drive(engine)
     async def _(app, pilot):
         await send(pilot, "Code?")
-        await pilot.press("ctrl+r", "ctrl+r", "ctrl+r")
-        assert [sent.settings.retriever for sent in engine.commands(m.Configure)] == ["topk", "full", "native"]
+        await pilot.press(*["ctrl+r"] * 5)
+        asked = [sent.settings.retriever for sent in engine.commands(m.Configure)]
+        assert asked == ["topk", "full", "stream", "window", "native"]
         assert engine.stops == 0
 
 

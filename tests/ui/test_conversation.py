@@ -113,3 +113,15 @@ def test_up_and_down_walk_the_history_and_keep_the_draft():
             await pilot.press(key)
             seen.append(app.main.prompt.text)
         assert seen == ["x", "/full", "one", "one", "/full", "x"]
+
+
+def test_a_long_answer_stays_in_view_as_it_grows():
+    engine = FakeEngine(hold=(m.Ask,))
+
+    @drive(engine, SMALL)
+    async def _(app, pilot):
+        await send(pilot, "Code?")
+        engine.emit(m.AnswerStarted("Code?"))
+        for part in range(4):
+            engine.emit(engine.stream(["word " * 120, f"end{part} "]))
+            await until(pilot, f"end{part}")

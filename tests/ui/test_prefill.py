@@ -64,6 +64,18 @@ def test_a_missing_cache_opens_the_form_filled_in():
         assert engine.commands(m.Open) == [m.Open(app.link.launched_with, build) for build in (False, True)]
 
 
+def test_weights_are_chosen_by_key_or_click_and_estimated():
+    engine = FakeEngine()
+
+    @drive(engine, SMALL, wait_for="● int8", first_run=True, weights="int8")
+    async def _(app, pilot):
+        await pilot.click("#weights", offset=(3, 0))
+        await until(pilot, lambda: engine.commands(m.Estimate)[-1].settings.weights is None)
+        await pilot.press("right", "right", "enter", "enter")
+        await until(pilot, "Try asking")
+        assert engine.settings == m.Settings(weights="int4")
+
+
 def test_a_failed_open_shows_its_error_on_the_form():
     @drive(FakeEngine(fail={m.Open: "There is no file notes."}), SMALL, wait_for="✗ There is no file notes.")
     async def _(app, pilot):

@@ -3,7 +3,7 @@
 import pytest
 
 from kvtui import messages as m
-from tests.ui.fake_engine import SMALL, WIDE, FakeEngine, make_app, until
+from tests.ui.fake_engine import PAGING, SMALL, WIDE, FakeEngine, make_app, until
 
 # The keys that lead from an answered question to each screen, and a text that shows it is complete.
 SCREENS = {
@@ -43,6 +43,19 @@ def test_screen_looks_as_approved(snap_compare, screen, size):
         await hold_still(pilot)
 
     assert snap_compare(make_app(FakeEngine()), terminal_size=size, run_before=reach)
+
+
+@SIZES
+def test_streaming_looks_as_approved(snap_compare, size):
+    async def reach(pilot):
+        await until(pilot, "Try asking")
+        await pilot.press("down", "enter")
+        await until(pilot, "first token")
+        await pilot.press(*["ctrl+t"] * 2 * (size == SMALL))
+        await until(pilot, "GB/token")
+        await hold_still(pilot)
+
+    assert snap_compare(make_app(FakeEngine(paging=PAGING), retriever="full"), terminal_size=size, run_before=reach)
 
 
 @SIZES

@@ -1,12 +1,28 @@
 """Where the cache sits, and what reads it."""
 
+from collections.abc import Iterable
+
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.messages import Event, Status, Usage
+from kvtui.messages import (
+    Answered,
+    AnswerStarted,
+    Done,
+    Event,
+    NewConversation,
+    Paging,
+    Ready,
+    Status,
+    Tokens,
+    Traffic,
+    Usage,
+)
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, lines, one_line, usage_bar
-from kvtui.ui.specs import TAIL
+from kvtui.ui.panes.paging import figures, page_map
+from kvtui.ui.phrases import MUTED, flow, lines, one_line, usage_bar
+from kvtui.ui.specs import TAIL, stream_serves_full
+from kvtui.ui.widgets.pace import Pace
 from kvtui.units import NOT_MEASURED, format_bytes
 
 LABEL = 7
@@ -18,14 +34,42 @@ class CachePane(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="pane")
         self.link = link
+        self.pace = Pace(self, self.update)
+        self.traffic: Traffic | None = None
+        self.latest: Traffic | None = None  # runs ahead of what is drawn
+        self.measured_with: object = None
 
     def on_mount(self) -> None:
         self.link.follow(self)
 
     def hear(self, event: Event) -> None:
-        if isinstance(event, Status):
-            self.tooltip = Content(one_line(self.link.ready.folder)) if self.link.ready else None
-            self.refresh(layout=True)
+        match event:
+            case Status(settings=settings):
+                self.tooltip = Content(one_line(self.link.ready.folder)) if self.link.ready else None
+                self.border_subtitle = "stream serves full" if stream_serves_full(event) else ""
+                # Another arena's figures would pass for this one's.
+                setup = (settings.retriever, settings.arena, settings.resident_tokens)
+                if setup != self.measured_with:
+                    self.measured_with, self.latest = setup, None
+            case Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
+                self.latest = None
+            case Tokens(traffic=Traffic()):
+                self.latest = event.traffic
+                if self.link.live:
+                    self.pace.request()
+                return
+            case Answered():
+                pass
+            case _:
+                return
+        self.traffic = self.latest
+        self.refresh(layout=True)
+
+    def update(self) -> None:
+        self.traffic = self.latest
+        # Laying the screen out costs more than drawing the pane, and is needed only for another height.
+        fitted = bool(self.size) and self.styles.is_auto_height
+        self.refresh(layout=fitted and len(self.rows(self.size.width)) != self.size.height)
 
     def get_content_height(self, container: object, viewport: object, width: int) -> int:
         return len(self.rows(width))
@@ -41,11 +85,18 @@ class CachePane(Widget):
             place("device", status.device, width),
             place("RAM", status.ram, width),
             place("disk", status.disk, width),
+            *(self.paging_rows(status.paging, width) if status.paging else ()),
             *fact("tailM", tail_state(status), width),
             *fact("on", f"{ready.device}, {ready.dtype}", width),
             *fact("kernel", status.kernel, width),
             *fact("attn", status.attention, width),
         ]
+
+    def paging_rows(self, paging: Paging, width: int) -> list[Content]:
+        rows = labelled("pages", [page_map(paging, width - LABEL)], width)
+        for name, parts in figures(paging, self.traffic).items():
+            rows += labelled(name, parts, width) if name else flow(parts, width)
+        return rows
 
 
 def place(name: str, usage: Usage | None, width: int) -> Content:
@@ -57,7 +108,11 @@ def place(name: str, usage: Usage | None, width: int) -> Content:
 
 
 def fact(name: str, value: str, width: int) -> list[Content]:
-    wrapped = Content(one_line(value)).wrap(max(width - LABEL, 4))
+    return labelled(name, [one_line(value)], width)
+
+
+def labelled(name: str, parts: Iterable[Content | str], width: int) -> list[Content]:
+    wrapped = flow(parts, max(width - LABEL, 4))
     return [Content.styled(f"{'' if index else name:<{LABEL}}", MUTED) + row for index, row in enumerate(wrapped)]
 
 

@@ -3,7 +3,9 @@
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.content import Content
+from textual.geometry import Size
 from textual.message import Message
+from textual.reactive import Reactive
 from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
@@ -23,6 +25,7 @@ from kvtui.messages import (
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line, plain
 from kvtui.ui.widgets.answer import Answer
+from kvtui.ui.widgets.pace import TEXT_INTERVAL_S, Pace
 
 MAX_ENTRIES = 300  # every entry adds to the cost of a layout
 MAX_QUESTION = 2000
@@ -30,6 +33,7 @@ MAX_QUESTION = 2000
 
 class ConversationPane(VerticalScroll):
     BORDER_TITLE = "Conversation"
+    virtual_size = Reactive(Size(0, 0), repaint=False)  # as for an answer's blocks: one layout for a new line
 
     class Suggested(Message):
         def __init__(self, question: str) -> None:
@@ -39,6 +43,7 @@ class ConversationPane(VerticalScroll):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="pane")
         self.link = link
+        self.pace = Pace(self, self.draw_answer, TEXT_INTERVAL_S)
         self.suggestions = OptionList(id="suggestions")
         self.suggestions.border_title = "Try asking"
         self.suggestions.border_subtitle = "↓ and Enter, or click"
@@ -76,16 +81,20 @@ class ConversationPane(VerticalScroll):
             case Tokens() if self.answer:
                 self.answer.extend([step.text for step in event.steps])
                 if self.link.live:
-                    self.answer.draw()
+                    self.pace.request()
             case Answered() if self.answer:
                 self.answer.finish(event)
             case TailChecked() if self.answer:
                 self.answer.add_check(event)
             case Done(command=Ask()):
-                if self.answer and event.outcome == "failed":
+                if self.answer and event.outcome != "ok":
                     self.answer.draw()
                 self.answer = None
                 self.suggest()
+
+    def draw_answer(self) -> None:
+        if self.answer:
+            self.answer.draw()
 
     def watch_virtual_size(self) -> None:
         # Textual's anchor also pulls a short conversation down to the foot of the pane, so it waits for a long one.

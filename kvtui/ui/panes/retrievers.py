@@ -38,15 +38,28 @@ class RetrieverPane(OptionList):
 
     def list_choices(self) -> None:
         highlighted = self.highlighted
-        self.set_options(self.describe(choice) for choice in self.choices)
+        # Notes give way, the least needed first, so that every retriever stays in sight.
+        blocked = {choice.spec for choice in self.choices if choice.obstacle}
+        for noted in (
+            {choice.spec for choice in self.choices},
+            {*blocked, self.link.settings.retriever},
+            blocked,
+            set(),
+        ):
+            options = [self.describe(choice, choice.spec in noted) for choice in self.choices]
+            if sum(option.plain.count("\n") + 1 for option in options) <= self.size.height:
+                break
+        self.set_options(options)
         self.highlighted = highlighted
 
-    def describe(self, choice: RetrieverChoice) -> Content:
+    def describe(self, choice: RetrieverChoice, noted: bool) -> Content:
         spec = one_line(choice.spec)
         if choice.spec == self.link.settings.retriever:
             name = Content.styled(f"● {spec}", "bold $text-accent")
         else:
             name = Content.styled(f"○ {spec}", MUTED if choice.obstacle else "")
+        if not noted:
+            return name + Content.styled(" !" if choice.obstacle else "", "$text-warning")
         note = Content(one_line(choice.obstacle or choice.summary)).wrap(max(self.size.width - 3, 8))
         style = "$text-warning" if choice.obstacle else MUTED
         return lines(name, *(Content.styled(f"  {row.plain}", style) for row in note if row.plain))

@@ -8,6 +8,7 @@ from textual.widget import Widget
 from kvtui.messages import Answered, AnswerStarted, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, counted, one_line, speed
+from kvtui.ui.specs import stream_serves_full
 from kvtui.ui.widgets.pace import Pace
 
 
@@ -48,6 +49,7 @@ class TitleLine(Widget):
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
         right = Content.assemble(
             (f"  {one_line(settings.retriever)}", "bold"),
+            (" (served by stream)" * stream_serves_full(self.link.status), "$text-warning"),
             (f" n={settings.n_retrieved} · ", MUTED),
             speed(self.tokens_per_s),
         )

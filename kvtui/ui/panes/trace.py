@@ -9,21 +9,13 @@ from textual.content import Content
 
 from kvtui.ui.colours import EMPTY, Ramp, level
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import one_line
+from kvtui.ui.phrases import brief, one_line
 from kvtui.ui.widgets.picture import DIM, Line, Picture, axis, remark
 
 if TYPE_CHECKING:
     from kvtui.ui.picks import AnswerPicks
 
 FLOOR = 0.001
-
-
-def brief(position: int) -> str:
-    """In the units that a context's length is typed in, where k is 1,024."""
-    for unit, size in (("m", 2**20), ("k", 2**10)):
-        if position >= size:
-            return f"{position / size:.{1 if position < 10 * size else 0}f}".removesuffix(".0") + unit
-    return str(position)
 
 
 class TracePane(Picture):

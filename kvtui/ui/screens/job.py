@@ -6,17 +6,17 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup, VerticalGroup
 from textual.content import Content
-from textual.screen import Screen
 from textual.widgets import Button, Static
 
 from kvtui.messages import Command, Done, Event, Progress, Stage
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, plain
+from kvtui.ui.screens.styled_once import StyledOnce
 from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
 from kvtui.ui.widgets.stages import Stages
 
 
-class JobScreen(Screen[None]):
+class JobScreen(StyledOnce):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "back")]
 
     def __init__(self, link: Link) -> None:

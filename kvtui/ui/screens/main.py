@@ -8,7 +8,6 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.content import Content
 from textual.message import Message
-from textual.screen import Screen
 from textual.style import Style
 from textual.widgets import Static
 
@@ -25,6 +24,8 @@ from kvtui.ui.panes.sources import SourcesPane
 from kvtui.ui.panes.title import TitleLine
 from kvtui.ui.panes.trace import TracePane
 from kvtui.ui.phrases import MUTED
+from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.sizes import exact_size
 from kvtui.ui.widgets.key_bar import KeyBar, key_for
 from kvtui.ui.widgets.prompt import Hints, Prompt
 from kvtui.units import printable
@@ -34,7 +35,7 @@ TABS = ("chat", "heads", "cache")
 NOTHING_OPEN = "No text is open. Press Ctrl+O to choose one."
 
 
-class MainScreen(Screen[None]):
+class MainScreen(StyledOnce):
     AUTO_FOCUS = "#prompt"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("pageup", "page(-1)", priority=True),
@@ -187,6 +188,9 @@ class MainScreen(Screen[None]):
             "thinking": settings.thinking,
             "tailM check": settings.tailm_check,
             f"temperature {settings.temperature:g}": settings.temperature > 0,
+            "kv-stream off": not settings.kv_stream,
+            f"arena {exact_size(settings.arena)}": settings.arena is not None,
+            f"resident {settings.resident_tokens}": settings.resident_tokens is not None,
             "live off": not self.link.live,
         }
         self.prompt.border_subtitle = " · ".join(name for name, on in switches.items() if on)

@@ -14,12 +14,14 @@ from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, one_line, plain
 from kvtui.ui.screens.job import JobScreen
 from kvtui.ui.specs import TAIL, with_tail, without_tail
+from kvtui.ui.widgets.choice import Choice
 from kvtui.ui.widgets.estimate import describe
 from kvtui.ui.widgets.fields import Editor, Field, Tick, labelled
 from kvtui.ui.widgets.picker import Picker
 from kvtui.units import parse_tokens
 
 DEBOUNCE_S = 0.4
+WEIGHTS = {None: "as published", "int8": "int8", "int4": "int4"}
 TAIL_STAGES: tuple[Stage, ...] = ("record", "fit", "gate", "write")
 
 
@@ -31,6 +33,7 @@ class PrefillScreen(JobScreen):
         self.given, self.error = settings, error
         self.model = Picker("Model", Field(settings.model, id="model", placeholder="A hub name or a folder"))
         self.dataset = Picker("Text", Field(settings.dataset, id="dataset", placeholder="A file or a folder"))
+        self.weights = Choice(WEIGHTS, settings.weights, id="weights")
         self.context = Field(settings.context, id="context", placeholder="default")
         self.system = Editor(settings.system, id="system", placeholder="the model's own")
         # Without its files the engine falls back to the bare retriever, which is no wish to do without them.
@@ -48,6 +51,7 @@ class PrefillScreen(JobScreen):
             yield Horizontal(self.model, self.dataset, id="pickers", classes="form")
             with VerticalGroup(classes="pane form") as options:
                 options.border_title = "Options"
+                yield labelled("Weights", self.weights, hint="fewer bits, less memory")
                 yield labelled("Context", self.context, hint="tokens at most: 8192, 128k, 1m")
                 yield labelled("System prompt", self.system)
                 yield labelled("tailM", self.tail)
@@ -93,6 +97,7 @@ class PrefillScreen(JobScreen):
             self.given,
             model=self.model.field.entered,
             dataset=self.dataset.field.entered,
+            weights=self.weights.value,
             context=parse_tokens(self.context.entered) if self.context.entered else None,
             system=self.system.entered or (None if self.given.system else self.given.system),
             retriever=(with_tail if self.tail.value else without_tail)(self.given.retriever),
@@ -101,6 +106,7 @@ class PrefillScreen(JobScreen):
     @on(Input.Changed)
     @on(TextArea.Changed)
     @on(Checkbox.Changed)
+    @on(Choice.Changed)
     def edited(self) -> None:
         try:
             if self.job or self.chosen() == self.asked:
@@ -153,6 +159,7 @@ class PrefillScreen(JobScreen):
 
     @on(Input.Submitted)
     @on(Editor.Submitted)
+    @on(Choice.Submitted)
     def confirmed(self) -> None:
         self.start.focus()
 

@@ -15,6 +15,7 @@ from kvtui.messages import Done, Settings
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line, plain
 from kvtui.ui.screens.dialog import Dialog
+from kvtui.ui.sizes import exact_size, parse_arena, parse_resident
 from kvtui.ui.widgets.fields import Editor, Field, Tick, labelled
 
 
@@ -34,11 +35,16 @@ class SettingsScreen(Dialog[None]):
         retriever = Field(given.retriever, id="retriever")
         if self.link.status:
             retriever.suggester = SuggestFromList([one_line(choice.spec) for choice in self.link.status.choices])
+        arena = Field(exact_size(given.arena), id="arena", placeholder="fit free memory")
+        resident = Field(given.resident_tokens, id="resident", placeholder="all that fit")
         with VerticalGroup(classes="dialog") as box:
             box.border_title, box.border_subtitle = "Settings", "Enter saves · Esc closes"
             with VerticalScroll(can_focus=False):
-                yield labelled("Retriever", retriever, hint="such as topk+tailm or full")
+                yield labelled("Retriever", retriever, hint="add +q8, +q4, +q8q4 or +tailm")
                 yield labelled("Keys kept (n)", Field(given.n_retrieved, id="n"), hint="per query head")
+                yield labelled("KV streaming", Tick("Stream a full that does not fit", given.kv_stream, id="stream"))
+                yield labelled("Arena", arena, hint="for streamed KV: 512MiB, 8G")
+                yield labelled("Resident tokens", resident, hint="stream all past these: 0, 8k")
                 yield labelled("New tokens", Field(given.max_new_tokens, id="limit"), hint="at most, per answer")
                 yield labelled("Temperature", Field(given.temperature, id="temperature"), hint="0 is greedy")
                 yield labelled("Top-p", Field(given.top_p, id="top-p"), hint="1 keeps every token")
@@ -66,6 +72,9 @@ class SettingsScreen(Dialog[None]):
         return {
             "retriever": self.field("retriever").entered.lower(),
             "n_retrieved": self.field("n").whole_number("n"),
+            "kv_stream": self.ticked("stream"),
+            "arena": self.field("arena").parsed(parse_arena),
+            "resident_tokens": self.field("resident").parsed(parse_resident),
             "max_new_tokens": self.field("limit").whole_number("The limit on new tokens"),
             "temperature": self.field("temperature").number("The temperature"),
             "top_p": self.field("top-p").number("top-p"),

@@ -2,12 +2,14 @@
 
 from textual.containers import VerticalGroup
 from textual.content import Content
+from textual.geometry import Size
+from textual.reactive import Reactive
 from textual.widget import Widget
 from textual.widgets import Static
 
 from kvtui.messages import Answered, TailChecked
-from kvtui.ui.phrases import counted, lines, one_line, percent, plain, speed
-from kvtui.units import format_duration
+from kvtui.ui.phrases import counted, flow, lines, one_line, percent, plain, speed
+from kvtui.units import format_bytes, format_duration
 
 BLOCK_CHARACTERS = 1200
 ENDINGS = {
@@ -24,29 +26,29 @@ class Figures(Widget):
         super().__init__()
         self.parts = parts
 
-    def rows(self, width: int) -> list[Content]:
-        rows = self.parts[:1]
-        for part in self.parts[1:]:
-            longer = f"{rows[-1]} · {part}"
-            rows[-1:] = [longer] if len(longer) <= width else [rows[-1], part]
-        return [line for row in rows for line in Content(row).wrap(max(width, 1))]
-
     def get_content_height(self, container: object, viewport: object, width: int) -> int:
-        return len(self.rows(width))
+        return len(flow(self.parts, width))
 
     def render(self) -> Content:
-        return lines(*self.rows(self.size.width))
+        return lines(*flow(self.parts, self.size.width))
+
+
+class Block(Static):
+    # Textual answers a change of this, which a layout makes, with a second layout of the whole screen.
+    virtual_size = Reactive(Size(0, 0), repaint=False)
 
 
 class Answer(VerticalGroup):
     """Text goes into blocks, and only the last is wrapped again, so a frame costs the same however long it gets."""
+
+    virtual_size = Reactive(Size(0, 0), repaint=False)  # as for a block
 
     def __init__(self, thinking: bool) -> None:
         super().__init__()
         self.thinking = thinking
         self.tokens = 0
         self.text = ""  # of the open block, and what is not drawn yet
-        self.block: Static | None = None
+        self.block: Block | None = None
         self.fresh = True  # nothing is drawn yet of the reasoning, or of the reply after it
 
     def extend(self, pieces: list[str]) -> None:
@@ -77,7 +79,7 @@ class Answer(VerticalGroup):
             width, height = self.block.size
             self.block.update(content, layout=not width or content.get_height({}, width) != height)
         elif text:
-            self.block = Static(content, classes="reasoning" if self.thinking else "reply")
+            self.block = Block(content, classes="reasoning" if self.thinking else "reply")
             self.mount(self.block)
 
     def close_block(self, text: str) -> None:
@@ -96,6 +98,7 @@ class Answer(VerticalGroup):
             speed(answered.tokens_per_s),
             f"first token {format_duration(answered.first_token_s)}",
             f"read {percent(answered.read_share if answered.new_tokens else None)}",
+            f"streamed {format_bytes(answered.streamed_bytes)}" if answered.streamed_bytes > 0 else "",
         ]
         self.mount(Figures([part for part in parts if part]))
         if answered.finish in ENDINGS:

@@ -1,5 +1,7 @@
 """Text entry that never shows a control code, yet hands back an untouched value exactly as it came."""
 
+from collections.abc import Callable
+
 from textual import events
 from textual.containers import HorizontalGroup
 from textual.content import Content
@@ -38,6 +40,13 @@ class Field(Input):
         except ValueError:
             self.focus()
             raise UsageError(f"{name} is {self.entered!r}. Give a number.") from None
+
+    def parsed(self, parse: Callable[[str], int | None]) -> int | None:
+        try:
+            return parse(self.entered)
+        except UsageError:
+            self.focus()
+            raise
 
     def on_paste(self, event: events.Paste) -> None:
         event.text = one_line(event.text)

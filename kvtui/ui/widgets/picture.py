@@ -48,7 +48,10 @@ class Picture(Widget):
     def redraw(self) -> None:
         """Costs nothing while the picture is hidden."""
         self._drawn_for = None
-        self.refresh()
+        if self.size:
+            self.refresh(self.size.region)  # without the frame
+        else:
+            self.refresh()
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
