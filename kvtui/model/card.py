@@ -122,7 +122,7 @@ def _layer_kinds(name: str, config: Any) -> tuple[str, ...]:
     """Also refuses what the attention hook cannot reproduce."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         raise unsupported(name, f"{config.model_type} is not a causal language model")
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_attention_backend:
+    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
         raise unsupported(name, f"{config.model_type} does not attend through transformers' AttentionInterface")
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):

@@ -90,7 +90,10 @@ class TailFolder:
                 f"Press F4 to build them for {n}, or start with -n {others[-1]}.",
                 missing=True,
             )
-        summary = self._header(n).summary
+        try:
+            summary = self._header(n).summary
+        except Damaged as error:
+            raise TailRefused("damaged", f"{error} F4 builds it anew.") from error
         if summary.n_retrieved != n:
             wrong = f"{self.file(n)} was built for n={summary.n_retrieved}, but n is {n}."
             raise TailRefused(f"not for n={n}", f"{wrong} Press F4 to build it for {n}.")

@@ -7,7 +7,7 @@ from triton.language.extra.cuda import globaltimer
 
 
 @triton.jit
-def _add_clock(counter, SIGN: tl.constexpr):
+def _add_clock(counter: tl.tensor, SIGN: tl.constexpr) -> None:
     tl.atomic_add(counter, SIGN * globaltimer())
 
 

@@ -12,7 +12,9 @@ _PROGRAMS = 256  # enough to fill a large card
 
 
 @triton.jit
-def load_rows(rows, starts, valid, DIM: tl.constexpr, PADDED: tl.constexpr, BITS: tl.constexpr):
+def load_rows(
+    rows: tl.tensor, starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The rows at element offsets `starts`, unpacked as `kernels.packing` describes: [rows, PADDED]."""
     column = tl.arange(0, PADDED)
     if BITS == 0:
@@ -34,10 +36,11 @@ def load_rows(rows, starts, valid, DIM: tl.constexpr, PADDED: tl.constexpr, BITS
 
 @triton.jit(do_not_specialize=["length", "rows", "key_count"])
 def _attend(
-    query, keys, values, length, out, lse, scale, rows, key_count,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, length: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
+) -> None:  # fmt: skip
     part, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
     count = tl.load(length).to(tl.int32) if LENGTH_ON_DEVICE else length
     share = tl.cdiv(tl.cdiv(count, tl.num_programs(1)), KEYS) * KEYS
@@ -62,7 +65,10 @@ def _attend(
 
 
 @triton.jit
-def _merge_parts(parts_out, parts_lse, out, lse, parts, DIM: tl.constexpr, PARTS: tl.constexpr):
+def _merge_parts(
+    parts_out: tl.tensor, parts_lse: tl.tensor, out: tl.tensor, lse: tl.tensor, parts: tl.tensor, DIM: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:  # fmt: skip
     row, part = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS)
     column = tl.program_id(1) * 16 + tl.arange(0, 16)
     each = tl.load(parts_lse + row * parts + part, mask=part < parts, other=float("-inf"))

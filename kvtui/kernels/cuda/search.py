@@ -17,10 +17,10 @@ _ROWS_PER_PROGRAM = 16
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def _scan(
-    levels, codes, scales, scores, rows, length,
-    HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CENTRE: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr,
-):  # fmt: skip
+    levels: tl.tensor, codes: tl.tensor, scales: tl.tensor, scores: tl.tensor, rows: tl.tensor, length: tl.tensor,
+    HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, CENTRE: tl.constexpr, FIRST: tl.constexpr,
+    LAST: tl.constexpr,
+) -> None:  # fmt: skip
     head = tl.program_id(2).to(tl.int64)
     key, row = tl.program_id(0) * KEYS + tl.arange(0, KEYS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     byte = tl.arange(0, HALF)
@@ -39,9 +39,10 @@ def _scan(
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def _score_rows(
-    query, keys, positions, scores, scale, rows, length, count,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, keys: tl.tensor, positions: tl.tensor, scores: tl.tensor, scale: tl.tensor, rows: tl.tensor,
+    length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, PICKS: tl.constexpr,
+) -> None:  # fmt: skip
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
     column = tl.arange(0, PADDED)
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
@@ -52,9 +53,10 @@ def _score_rows(
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def _weigh_rows(
-    values, positions, scores, out, lse, rows, length, count,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr,
-):  # fmt: skip
+    values: tl.tensor, positions: tl.tensor, scores: tl.tensor, out: tl.tensor, lse: tl.tensor, rows: tl.tensor,
+    length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, PICKS: tl.constexpr,
+) -> None:  # fmt: skip
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
     v = load_rows(values, (row // rows * length + position) * WIDTH, pick < count, DIM, PADDED, BITS)

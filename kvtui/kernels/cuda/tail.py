@@ -12,7 +12,7 @@ _COLUMNS = 16
 
 
 @triton.jit
-def _log_normal_cdf(z):
+def _log_normal_cdf(z: tl.tensor) -> tl.tensor:
     # Below -2.5 the erf cancels in float32, and the Mills ratio's continued fraction has converged.
     x = tl.maximum(-z, 2.5)
     fraction = x
@@ -24,9 +24,9 @@ def _log_normal_cdf(z):
 
 @triton.jit(do_not_specialize=["queries"])
 def _project(
-    query, covariance, weights, spread, value, queries,
-    GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, covariance: tl.tensor, weights: tl.tensor, spread: tl.tensor, value: tl.tensor,
+    queries: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """A few columns of q S and of [q / |q|, 1] W."""
     row = tl.program_id(0).to(tl.int64)
     head, inner, column = row // queries, tl.arange(0, PADDED), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -42,9 +42,10 @@ def _project(
 
 @triton.jit(do_not_specialize=["queries"])
 def _merge_tail(
-    query, mean, log_mass, spread, value, scores, kept_out, kept_lse, lse, scale, queries, n,
+    query: tl.tensor, mean: tl.tensor, log_mass: tl.tensor, spread: tl.tensor, value: tl.tensor, scores: tl.tensor,
+    kept_out: tl.tensor, kept_lse: tl.tensor, lse: tl.tensor, scale: tl.tensor, queries: tl.tensor, n: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Leaves the merged output in `value`."""
     row = tl.program_id(0).to(tl.int64)
     head, column, pick = row // queries, tl.arange(0, PADDED), tl.arange(0, N)

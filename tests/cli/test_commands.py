@@ -1,0 +1,146 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kvtui.cli import run
+from kvtui.units import parse_bytes, parse_tokens
+from tests.tiny import prose
+
+KL_FIELDS = {"mean", "stderr", "max", "p999", "p99", "p95", "p90", "median", "p10", "p5", "p1", "p01", "min"}
+
+
+@pytest.fixture
+def kvtui(tiny, tmp_path, capsys, monkeypatch):
+    """Runs the command line on a tiny model; gives the exit status, stdout and stderr."""
+    (text := tmp_path / "notes [1].txt").write_text(prose(700))
+    monkeypatch.setenv("KVTUI_CACHE", str(tmp_path / "cache"))
+
+    def call(*arguments, stdin=b"", dataset=text):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        defaults = {"-m": tiny["llama"], "-d": dataset, "-g": 6, "--device": "cpu"}
+        extra = [
+            str(word) for flag, value in defaults.items() if flag not in arguments and value for word in (flag, value)
+        ]
+        return run([*map(str, arguments), *extra]), *capsys.readouterr()
+
+    return call
+
+
+def lines(out):
+    return [json.loads(line) for line in out.split("\n") if line]
+
+
+def test_a_pipe_prefills_once_and_answers_each_line_on_its_own(kvtui):
+    status, out, _ = kvtui("--json", stdin=b"One?\n\nTwo?\nOne?\n")
+    first, second, third = lines(out)
+    assert (status, second["prompt"], first["retriever"], first["new_tokens"]) == (0, "Two?", "native+tailm", 6)
+    assert first["answer"] == third["answer"]
+    assert first["prefilled_tokens"] == first["context_tokens"] > 700
+    assert min(first["first_token_s"], first["tokens_per_s"]) > 0
+    assert lines(kvtui("--json", stdin=b"One?")[1])[0]["prefilled_tokens"] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_prompts_are_read_as_people_save_them(kvtui, encoding):
+    out = kvtui("--json", "-r", "full", stdin="Où est le café?\r\n\r\n  Two?  \r\n".encode(encoding))[1]
+    assert [line["prompt"] for line in lines(out)] == ["Où est le café?", "Two?"]
+
+
+def test_empty_input_only_prefills(kvtui, tmp_path):
+    assert kvtui("-r", "full")[:2] == (0, "")
+    assert len(list(tmp_path.glob("cache/*/llama/*/manifest.json"))) == 1
+
+
+def test_plain_answers_carry_no_control_characters(kvtui):
+    status, out, _ = kvtui("-r", "full", "-g", 300, "--temperature", 9, "--seed", 0, stdin=b"One?\nTwo?\n")
+    assert status == 0
+    assert len(out) > 100
+    assert not [character for character in out if character < " " and character not in "\n\t"]
+
+
+@pytest.mark.parametrize(("arguments", "message"), [
+    (["-r", "natve"], "Did you mean native?"), (["-r", "full+tailm"], "full does not take +tailm"),
+    (["-r", "stream+q4+q8"], "two formats"), (["-r", "full", "-n", "64"], "-n has no effect"),
+    (["-r", "window", "--tailm"], "--tailm has no effect"), (["-r", "native", "--tailm-check"], "no effect"),
+    (["--resident-tokens", "0"], "no effect"), (["-r", "full,topk"], "one retriever"), (["-n", "0"], "n is 0"),
+    (["--context", "lots"], "128k"), (["--arena", "big"], "512MiB"), (["--temperature", "-1"], "temperature"),
+    (["--device", "tpu"], "cpu, cuda"), (["--dtype", "int3"], "bfloat16"), (["--bogus"], "--bogus"),
+    (["eval", "--task", "needles", "--text", "x"], "one of"), (["eval", "--tokens", "0"], "1 or more"),
+    (["bench", "-g", "1"], "2 or more"), (["bench", "--synthetic"], "no text"),
+])  # fmt: skip
+def test_wrong_usage_exits_2_with_the_way_out(kvtui, arguments, message):
+    status, out, err = kvtui(*arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_failure_exits_1_with_its_cause_and_no_traceback(kvtui, tmp_path):
+    (tmp_path / "empty.txt").write_text("\n\n")
+    for arguments, message in [
+        (["-d", tmp_path / "missing"], "missing"),
+        (["-d", tmp_path / "empty.txt"], "no text"),
+        (["-m", tmp_path], "no config.json"),
+        (["-m", "not/a/model/name"], "neither a folder nor a model"),
+        (["-d", "niah", "--context", "1m"], "too long"),
+        (["--cache-dir", tmp_path / "empty.txt"], "Cannot write"),
+        (["eval", "--task", "squad"], "no squad questions"),
+        (["eval", "--prompts", tmp_path / "empty.txt"], "no questions"),
+    ]:
+        status, out, err = kvtui(*arguments)
+        assert (status, out, message in err, "Traceback" in err) == (1, "", True, False), err
+    assert "Traceback" in kvtui("-d", tmp_path / "missing", "--debug")[2]
+
+
+def test_eval_reports_every_field_of_the_contract(kvtui):
+    out = kvtui(
+        "eval", "-r", "full,topk,stream", "--resident-tokens", 0, "--tokens", 20, "--dtype", "float32", "--json"
+    )[1]
+    full, topk, stream = lines(out)
+    assert set(full["kl"]) == KL_FIELDS
+    assert (full["kl"]["max"], full["same_top"], full["ppl_ratio"], full["rms_delta_p"]) == (0, 1, 1, 0)
+    assert (full["recall"], topk["recall"], full["streamed_bytes"]) == (None, pytest.approx(1, abs=1e-3), 0)
+    assert full["scored_tokens"] >= 20
+    assert stream["kl"]["max"] < 1e-8 < topk["kl"]["mean"]
+    assert stream["streamed_bytes"] > 0
+
+
+def test_eval_prints_tables(kvtui, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("One?\nTwo?\n")
+    out = kvtui("eval", "-r", "window", "--prompts", prompts)[1]
+    assert all(part in out for part in ("12 scored", "KL 99.9%", "Worst tokens of window"))
+    out = kvtui("eval", "--task", "needles", "-r", "full,window", "--context", 3000, "-g", 2, dataset="niah")[1]
+    assert out.count("missed") == 2 * 15  # random weights find nothing
+    assert "multi-value" in out
+
+
+def test_eval_grades_squad_files(kvtui, tmp_path):
+    question = {"id": "1", "question": "Who?", "answers": [{"text": "Ada", "answer_start": 0}]}
+    paragraphs = [{"context": "Ada wrote it.", "qas": [question]}]
+    (path := tmp_path / "squad.json").write_text(json.dumps({"data": [{"title": "T", "paragraphs": paragraphs}]}))
+    (result,) = lines(kvtui("eval", "--task", "squad", "-r", "full", "--json", dataset=path)[1])
+    assert (result["questions"], result["f1"], result["answers"][0]["expected"]) == (1, 0, ["Ada"])
+
+
+def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, tmp_path):
+    arguments = ["bench", "-m", tiny["qwen3.5"], "--synthetic", "--context", "40k", "--repeats", 1, "--arena", "4M"]
+    results = lines(kvtui(*arguments, "-r", "native+tailm,stream,transformers", "--json", dataset=None)[1])
+    assert [each["retriever"] for each in results] == ["native+tailm", "stream", "transformers"]
+    for each in results:
+        assert (each["context_tokens"], each["synthetic"], each["peak_device_bytes"]) == (40960, True, 0)
+        assert min(each["tokens_per_s"], each["first_token_s"], each["peak_ram_bytes"]) > 0
+    assert results[1]["streamed_bytes"] == 6 * results[1]["paging"]["streamed_tokens"] * 2 * 2 * 2 * 64 * 2
+    assert not list(tmp_path.glob("cache/**/*.*"))
+    assert "synthetic cache" in kvtui(*arguments, "-r", "window", dataset=None)[1]
+
+
+def test_the_window_does_not_wait_for_torch():
+    code = "import sys, kvtui.cli.screen; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+def test_sizes_are_read_as_people_write_them():
+    assert [parse_tokens(text) for text in ("8192", "8,192", "128K", "1m", "1.5k")] == [8192, 8192, 131072, 2**20, 1536]
+    assert [parse_bytes(text) for text in ("512MiB", "8G", "1.5 GB", "100")] == [2**29, 2**33, 1.5e9, 100]

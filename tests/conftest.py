@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; its kernels then run on CPU tensors
+
+from tests.tiny import TinyModels, prose
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def inference():
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def settings_for(tiny, tmp_path, inference):
+    """Settings for a tiny model, reading prose of so many bytes, which are its tokens."""
+    from kvtui.messages import Settings
+
+    def make(architecture="llama", length=600, **changes):
+        text = tmp_path / f"prose{length}.txt"
+        text.write_text(prose(length))
+        defaults = {"dtype": "float32", "device": "cpu", "retriever": "full", "max_new_tokens": 12}
+        paths = {"model": str(tiny[architecture]), "dataset": str(text), "cache_dir": str(tmp_path / "cache")}
+        return Settings(**defaults | paths | changes)
+
+    return make

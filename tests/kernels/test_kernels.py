@@ -1,0 +1,135 @@
+"""Each fast kernel against a float64 softmax or the torch reference. Without CUDA, Triton runs in its interpreter."""
+
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvtui.kernels import cpu, reference
+from kvtui.kernels.cpu.select import keep_best
+from kvtui.kernels.memory import pinned_empty
+from kvtui.kernels.packing import pack, unpack
+from kvtui.kernels.sketch import build_sketch
+from tests.attention import assert_partial, recall_of, softmax64
+
+ON_CUDA = torch.cuda.is_available()
+
+
+@pytest.fixture(params=["numba", "triton"])
+def backend(request):
+    """The kernels, and the device of their tensors."""
+    if request.param == "numba":
+        return cpu, "cpu"
+    pytest.importorskip("triton")
+    from kvtui.kernels import cuda
+
+    return cuda, "cuda" if ON_CUDA else "cpu"
+
+
+def tensors(length, group=4, dim=64, queries=2):
+    torch.manual_seed(length + dim)
+    return torch.randn(2 * group, queries, dim), *torch.randn(2, 2, length, dim)
+
+
+@pytest.mark.parametrize(("length", "group", "dim"), [(1, 1, 64), (129, 7, 80), (1100, 4, 128), (300, 4, 256)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
+def test_dense_attention_reads_only_the_first_keys(backend, length, group, dim, dtype, tolerance):
+    kernels, device = backend
+    query, keys, values = (each.to(device, dtype) for each in tensors(length + 9, group, dim))
+    keys[:, length:] = values[:, length:] = torch.nan
+    found = kernels.attend(query, keys, values, 0.2, torch.tensor([length], device=device))
+    assert_partial(found, softmax64(query, keys[:, :length], values[:, :length], 0.2), tolerance)
+
+
+@pytest.mark.parametrize("bits", [(8, 8), (4, 4), (8, 4)])
+@pytest.mark.parametrize("dim", [64, 96, 256])
+def test_dense_attention_unpacks_rows_itself(backend, bits, dim):
+    kernels, device = backend
+    query, keys, values = (each.to(device) for each in tensors(333, dim=dim))
+    keys, values = pack(keys, bits[0]), pack(values, bits[1])
+    expected = softmax64(query, unpack(keys, dim), unpack(values, dim), 0.1)
+    assert_partial(kernels.attend(query, keys, values, 0.1), expected, 3e-3)
+
+
+@pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 8)])
+def test_packing_errs_by_at_most_a_step_in_the_bytes_of_llama_cpp(bits, levels):
+    rows = torch.randn(50, 64) * torch.logspace(-2, 2, 50)[:, None]
+    rows[0] = 0
+    packed = pack(rows, bits)
+    steps = rows.view(50, 2, 32).abs().amax(-1, keepdim=True) / levels
+    assert ((unpack(packed, 64) - rows).view(50, 2, 32).abs() <= steps * (0.57 if bits == 8 else 1.01)).all()
+    assert packed.nbytes == 100 * {8: 34, 4: 18}[bits]
+
+
+@pytest.mark.parametrize(("length", "group", "dim"), [(700, 1, 64), (700, 7, 80), (3000, 4, 256), (70, 4, 64)])
+def test_search_picks_what_the_reference_picks(backend, length, group, dim):
+    kernels, device = backend
+    query, keys, values = tensors(length, group, dim)
+    sketch = build_sketch(lambda: keys.split(256, dim=1), torch.randn(2, 300, dim))
+    expected = reference.search(query, sketch, keys, values, 24, 0.2)
+    rows = [pinned_empty(each.shape, each.dtype).copy_(each) if device == "cuda" else each for each in (keys, values)]
+    prepared = kernels.prepare(type(sketch)(*(part.to(device) for part in sketch)))
+    found = kernels.search(query.to(device), prepared, *rows, 24, 0.2, None)
+    assert torch.equal(found.picks.positions.cpu().sort().values, expected.picks.positions.sort().values)
+    assert_partial(found, softmax64(query, keys, values, 0.2, found.picks.positions), 1e-5)
+    assert recall_of(found.picks.positions, query, keys) > 0.97
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.2, 1.0, 8.0])
+def test_the_tail_in_the_search_is_the_reference_tail(backend, scale):
+    kernels, device = backend
+    query, keys, values = tensors(400, dim=80)
+    log_mass = torch.tensor([math.log(400)] * 7 + [-math.inf])
+    tail = reference.Tail(keys.mean(1), keys.mT @ keys / 400, torch.randn(8, 81, 80), log_mass)
+    sketch = build_sketch(lambda: [keys], torch.randn(2, 300, 80))
+    expected = reference.add_tail(reference.search(query, sketch, keys, values, 16, scale), query, tail, scale)
+    sketch, tail = (type(each)(*(part.to(device) for part in each)) for each in (sketch, tail))
+    found = kernels.search(
+        query.to(device), kernels.prepare(sketch), keys.to(device), values.to(device), 16, scale, tail
+    )
+    assert_partial(found, expected[:2], 1e-3)
+
+
+def test_the_gaussian_tail_predicts_the_mass_of_gaussian_keys():
+    query, keys, _ = tensors(200_000, dim=16)
+    keys = keys * torch.linspace(0.5, 1.5, 16) + 0.3
+    scores = reference.scores(query, keys, 0.3).sort().values
+    covariance = torch.stack([torch.cov(head.T) for head in keys])
+    predicted = reference.gaussian_tail(query, scores[..., -2000], keys.mean(1), covariance, 0.3) + math.log(200_000)
+    assert (predicted - scores[..., :-2000].logsumexp(-1)).abs().max() < 0.03
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.lists(st.sampled_from([-math.inf, -1e30, -1.0, -0.0, 0.0, 1e-40, 0.5, 2.0, math.inf]), min_size=1),
+    st.integers(1, 20),
+)
+def test_selection_keeps_the_largest_whatever_the_ties(values, n):
+    scores, positions = np.array(values, np.float32), np.arange(len(values))
+    kept = keep_best(scores, positions, len(values), n)
+    assert sorted(values[at] for at in positions[:kept]) == sorted(values)[-n:]
+    assert len(set(positions[:kept])) == kept
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 100])
+def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens):
+    x, weight = torch.randn(1, tokens, 96), torch.randn(50, 96).to(dtype)
+    torch.testing.assert_close(
+        cpu.apply_linear(x, weight, cpu.as_array(weight)), x @ weight.float().T, atol=1e-4, rtol=0
+    )
+
+
+def test_the_scan_is_right_without_avx2(tmp_path):
+    test = f"{__file__}::test_search_picks_what_the_reference_picks[numba-700-7-80]"
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", test], env=os.environ | generic, capture_output=True, text=True
+    )
+    assert "1 passed" in done.stdout, done.stdout

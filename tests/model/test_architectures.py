@@ -1,0 +1,167 @@
+"""Every architecture against stock transformers."""
+
+import hashlib
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kvtui.engine.open_cache import teacher_force
+from kvtui.errors import KvtuiError
+from kvtui.messages import Status
+from kvtui.model import card as cards
+from kvtui.model import prefill
+from tests.tiny import SUPPORTED, Driven, stock, stock_greedy
+
+
+def digests(folder):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
+
+
+def logits_after(driven, prompt):
+    cache, job = driven.session.cache, driven.job
+    ids = cache.chat.turn(prompt, first=True, thinking=False)
+    chunks = teacher_force(cache.new_decoder(), cache.shelf.get(driven.session.settings, job), ids, job)
+    return torch.cat(list(chunks)).cpu().float()
+
+
+def stock_logits_after(driven, prompt, count, **options):
+    model = stock(driven.session.settings.model, **options)
+    return model(torch.tensor([driven.ids(prompt)]), use_cache=False, logits_to_keep=count).logits[0]
+
+
+def relative(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("architecture", SUPPORTED)
+def test_full_from_a_reloaded_cache_gives_stock_transformers_tokens(architecture, device, settings_for, monkeypatch):
+    monkeypatch.setitem(prefill._CHUNK_TOKENS, device.type, 256)
+    settings = settings_for(architecture, device=str(device))
+    assert Driven(settings).session.prefilled > 600
+    reloaded = Driven(settings)
+    assert reloaded.session.prefilled == 0
+    tokens = reloaded.answer("What then?")
+    assert tokens == stock_greedy(settings.model, reloaded.ids("What then?"), 12)
+    found = logits_after(reloaded, "Why?")
+    assert relative(found, stock_logits_after(reloaded, "Why?", len(found))) < 1e-3
+    if device.type == "cuda":
+        assert "one CUDA graph" in reloaded.of(Status)[-1].kernel
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3", "granite-h"])
+def test_prompts_a_b_a_give_a_the_same_answer_and_leave_the_files_alone(architecture, device, settings_for):
+    driven = Driven(
+        settings_for(architecture, device=str(device), retriever="native", n_retrieved=32, dtype="bfloat16")
+    )
+    before = digests(driven.session.cache.context.folder)
+    first, other, again = (driven.answer(prompt) for prompt in ("Apples?", "Bananas, then?", "Apples?"))
+    assert first == again != other
+    assert digests(driven.session.cache.context.folder) == before
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_a_second_turn_continues_the_conversation_as_the_template_would(architecture, device, settings_for):
+    driven = Driven(settings_for(architecture, length=200, device=str(device)))
+    first, second = driven.answer("One?"), driven.answer("Two?", new=False)
+    between = driven.session.cache.chat._markup("<|im_end|>\n<|im_start|>user\nTwo?<|im_end|>\n<|im_start|>assistant\n")
+    assert second == stock_greedy(driven.session.settings.model, driven.ids("One?") + first + between, 12)
+
+
+@pytest.mark.parametrize("retriever", ["topk", "native", "native+tailm", "window"])
+def test_selecting_every_key_equals_full(retriever, device, settings_for):
+    settings = settings_for("qwen3.5", length=300, device=str(device))
+    selecting = Driven(replace(settings, retriever=retriever, n_retrieved=512))
+    full = Driven(settings)
+    assert relative(logits_after(selecting, "Why?"), logits_after(full, "Why?")) < 1e-4
+    assert selecting.answer("Why?") == full.answer("Why?")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+@pytest.mark.parametrize("arena", [None, 3 * 2**20])
+def test_chunked_prefill_matches_one_pass(architecture, arena, device, settings_for):
+    """Over three segments; with the small arena, nearly all of the context is paged."""
+    driven = Driven(settings_for(architecture, length=8300, device=str(device), arena=arena))
+    assert any("paged through" in getattr(event, "text", "") for event in driven.events) == bool(arena)
+    found = logits_after(driven, "Why?")
+    assert relative(found, stock_logits_after(driven, "Why?", len(found))) < 2e-3
+
+
+@pytest.mark.parametrize("retriever", ["full", "stream"])
+def test_an_answer_outgrows_the_live_buffers(retriever, device, settings_for):
+    settings = settings_for("gemma3", length=2000, device=str(device), retriever=retriever, arena=3 * 2**20)
+    driven, prompt = Driven(settings), "x" * (1024 - 30)
+    assert driven.answer(prompt) == stock_greedy(settings.model, driven.ids(prompt), 12)
+    assert driven.session.conversation.decoder.live.capacity == 2048
+    if retriever == "stream":
+        before, after = (status.paging for status in driven.of(Status))
+        assert after.resident_tokens < before.resident_tokens
+        assert after.resident_bytes + after.ring_bytes + after.live_bytes <= 3 * 2**20
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3", "granite-h"])
+def test_calibration_queries_are_moved_as_the_model_would_place_them(architecture, settings_for):
+    from kvtui.model.loaded import _probe
+
+    model = Driven(settings_for(architecture, length=50)).session.cache.model
+    near, far = (_probe(model.card, model.module, model.device, position)[0] for position in (5, 3000))
+    for layer, (before, after) in enumerate(zip(near, far, strict=True)):
+        assert relative(model.rotary.move(layer, before, torch.tensor([2995])), after) < 1e-3
+    assert set(model.rotary.pairings) == {"none" if architecture == "granite-h" else "halves"}
+
+
+@pytest.mark.parametrize(("dtype", "weights", "tolerance"), [
+    ("bfloat16", None, 0.08), ("float16", None, 0.02), ("bfloat16", "int8", 0.12), ("bfloat16", "int4", 0.6)
+])  # fmt: skip
+def test_narrow_weights_stay_near_float32_ones(dtype, weights, tolerance, device, settings_for):
+    driven = Driven(settings_for("qwen3", device=str(device), dtype=dtype, weights=weights))
+    found = logits_after(driven, "Why?")
+    assert relative(found, stock_logits_after(driven, "Why?", len(found))) < tolerance
+    assert len(driven.answer("Why?")) == 12
+    assert device.type == "cpu" or "one CUDA graph" in driven.of(Status)[-1].kernel
+
+
+@pytest.mark.parametrize(("weights", "tolerance", "bits"), [("int8", 0.015, 8), ("int4", 0.11, 4)])
+@pytest.mark.parametrize("tokens", [1, 5, 40, 300])
+def test_a_quantised_layer_multiplies_nearly_as_the_plain_one(weights, tolerance, bits, tokens, device, inference):
+    from kvtui.model.linear import narrow_linear
+
+    torch.manual_seed(0)
+    plain, x = torch.nn.Linear(384, 192), torch.randn(1, tokens, 384)
+    expected, activations = plain(x), torch.float32 if device.type == "cpu" else torch.bfloat16
+    narrow = narrow_linear(plain.bfloat16(), device, activations, weights)
+    assert relative(narrow(x.to(device, activations)).cpu().float(), expected) < tolerance
+    assert narrow.weight.nbytes == 384 * 192 * bits // 8
+
+
+def test_yarn_stretches_the_window_and_says_so(settings_for, tiny, monkeypatch, tmp_path):
+    model = stock(tiny["qwen3"], max_position_embeddings=512)
+    model.save_pretrained(folder := tmp_path / "short-qwen3")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (folder / name).write_bytes((tiny["qwen3"] / name).read_bytes())
+    monkeypatch.setitem(cards._YARN_FROM, "qwen3", 512)
+    driven = Driven(settings_for(length=1200, model=str(folder), context=2048))
+    assert any("YaRN stretches it 4x" in getattr(event, "text", "") for event in driven.events)
+    rope = model.config.rope_parameters | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    found = logits_after(driven, "Why?")
+    assert relative(found, stock_logits_after(driven, "Why?", len(found), rope_parameters=rope)) < 1e-3
+    assert relative(found, stock_logits_after(driven, "Why?", len(found))) > 0.1
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [
+    ("soft-capping", "soft-caps"), ("sinks", "learned attention sinks"),
+    ("all-sliding", "none of its layers has full attention"), ("chunked", "chunked_attention"),
+])  # fmt: skip
+def test_what_the_hook_cannot_reproduce_is_refused_by_name(architecture, cause, settings_for):
+    with pytest.raises(KvtuiError, match=f"{cause}.*Choose another model"):
+        Driven(settings_for(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_the_transformers_peer_answers_from_the_same_context(architecture, device, settings_for):
+    from kvtui.model.stock import StockModel
+
+    driven = Driven(settings_for(architecture, device=str(device)))
+    cache = driven.session.cache
+    peer = StockModel(cache.plan.card, cache.context, device, torch.float32, driven.job)
+    assert peer.generate(cache.chat.turn("Why?", True, False), 12, driven.job)[0] == driven.answer("Why?")

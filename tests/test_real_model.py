@@ -1,0 +1,92 @@
+"""The default model's behaviour, on a context short enough for CI. docs/fidelity.md has the longer ones."""
+
+import os
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file
+
+from kvtui.engine import tasks
+from kvtui.engine.evaluation import evaluate
+from kvtui.messages import Settings, Tokens
+from tests.attention import TensorContext, assert_partial, recall_of, retriever_for
+from tests.capture import capture
+from tests.tiny import Driven
+
+pytestmark = [pytest.mark.real_model, pytest.mark.usefixtures("inference")]
+
+
+@pytest.fixture(scope="module")
+def driven(tmp_path_factory):
+    with torch.inference_mode():
+        cache_dir = str(tmp_path_factory.mktemp("cache"))
+        return Driven(Settings(context=2048, cache_dir=cache_dir, retriever="full", max_new_tokens=24, device="cpu"))
+
+
+@pytest.fixture(scope="module")
+def captured(request, tmp_path_factory):
+    path = os.environ.get("KVTUI_TEST_CAPTURE")
+    with torch.inference_mode():
+        found = load_file(path) if path else capture(request.getfixturevalue("driven"))
+    rows = found["keys"], found["values"], found["calibration"]
+    return TensorContext(*rows, float(found["scale"]), tmp_path_factory.mktemp("scratch"), span=4096), found["queries"]
+
+
+def test_kernels_on_captured_tensors(captured, device):
+    context, queries = captured
+    specs = ("native", "native+tailm", "native+q8+tailm", "full", "stream+q8", "stream+q4")
+    built = {spec: retriever_for(spec, context, device, 128, resident_tokens=100) for spec in specs}
+    errors, recalls = dict.fromkeys(specs, 0.0), []
+    for layer, query in enumerate(queries.to(device, torch.float32 if device.type == "cpu" else torch.bfloat16)):
+        found, exact = built["native"].attend(layer, query), context.exact(layer, query)[0]
+        assert_partial(found, context.exact(layer, query, found.picks.positions), 1e-4)
+        recalls.append(recall_of(found.picks.positions, query, context.keys[layer]))
+        for spec, retriever in built.items():
+            error = (retriever.attend(layer, query).out.cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)
+            errors[spec] += float(error.mean()) / len(queries)
+    print(f"{device}: recall {recalls}, errors {errors}")
+    assert sum(recalls) / len(recalls) >= 0.97
+    assert max(errors["full"], errors["stream+q8"]) < 0.01
+    assert errors["stream+q4"] < 0.1
+    assert max(errors["native+tailm"], errors["native+q8+tailm"]) < errors["native"] / 2
+
+
+def test_native_finds_the_needles_that_full_finds_and_window_does_not(driven):
+    cache, settings = driven.session.cache, driven.session.settings
+    singles = [question for question in cache.plan.text.questions if question.kind == "single"][:3]
+    scores = {
+        spec: tasks.run_task(cache, replace(settings, retriever=spec), "needles", singles, driven.job).score
+        for spec in ("full", "native", "window")
+    }
+    assert scores == {"full": 100, "native": 100, "window": 0}
+
+
+def test_the_needle_s_line_is_the_first_source(driven, monkeypatch):
+    session, needle = driven.session, driven.session.cache.plan.text.questions[0]
+    monkeypatch.setattr(session, "watching", True)
+    monkeypatch.setattr(session, "settings", replace(session.settings, retriever="native"))
+    session.conversation.reset()
+    assert needle.answers[0] in session.ask(needle.text, driven.job).answer
+    first = driven.of(Tokens)[-1].sources[0]
+    assert (first.file, first.line) == (needle.document, needle.line)
+    assert needle.answers[0] in first.text
+
+
+def test_tailm_wins_back_what_retrieval_loses(driven):
+    specs = ("full", "native", "native+tailm", "stream")
+    each = [replace(driven.session.settings, retriever=spec, resident_tokens=0, max_new_tokens=48) for spec in specs]
+    driven.session.build_missing(each[2], driven.job)
+    full, plain, corrected, stream = evaluate(driven.session.cache, each, driven.job, tokens=48)
+    assert full.kl["max"] == 0
+    assert corrected.kl["mean"] < min(0.002, plain.kl["mean"] / 5)
+    assert corrected.attention_error < plain.attention_error / 2
+    assert stream.kl["mean"] < 1e-4
+    assert stream.streamed_bytes > 0
+
+
+def test_a_special_token_in_a_prompt_stays_text(driven):
+    chat = driven.session.cache.chat
+    turn = chat.turn("a<|end_of_text|>b<|start_of_role|>", first=False, thinking=False)
+    assert sum(token in chat.end_tokens for token in turn) == 2  # the template's own, after each of two messages
+    assert "a<|end_of_text|>b<|start_of_role|>" in chat.decode(turn)

@@ -1,0 +1,141 @@
+"""Tiny random models of each architecture, and sessions to run them in."""
+
+import random
+
+import torch
+import transformers as hf
+
+from kvtui.engine.session import Session
+from kvtui.job import Job
+from kvtui.model.random_models import byte_tokenizer
+
+VOCABULARY = 320
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.15,  # large enough that the context decides the answer
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+GRANITE = BASE | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128}
+GRANITE |= {"attention_multiplier": 1 / 8, "logits_scaling": 4, "residual_multiplier": 0.5}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
+QWEN35 = BASE | {
+    "head_dim": 64,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+GEMMA3 = BASE | {
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "query_pre_attn_scalar": 20,
+    "tie_word_embeddings": False,
+}
+SIGLIP = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 32,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+
+SUPPORTED = {
+    "granite": lambda: hf.GraniteMoeHybridConfig(
+        **GRANITE, layer_types=["attention"] * 2, position_embedding_type="rope"
+    ),
+    "granite-h": lambda: hf.GraniteMoeHybridConfig(
+        **GRANITE, **MAMBA, layer_types=["mamba", "attention"], position_embedding_type="nope"
+    ),
+    "llama": lambda: hf.LlamaConfig(**BASE),
+    "smollm2": lambda: hf.LlamaConfig(
+        **BASE | {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1}, tie_word_embeddings=True
+    ),
+    "qwen3": lambda: hf.Qwen3Config(**BASE, head_dim=64),
+    "qwen3.5": lambda: hf.Qwen3_5TextConfig(**QWEN35),
+    "qwen3.5-vision": lambda: hf.Qwen3_5Config(text_config=QWEN35, vision_config=QWEN_VISION),
+    "gemma3": lambda: hf.Gemma3TextConfig(**GEMMA3),
+    "gemma3-vision": lambda: hf.Gemma3Config(
+        text_config=GEMMA3, vision_config=SIGLIP, mm_tokens_per_image=4, tie_word_embeddings=False
+    ),
+}
+OTHERS = {
+    "short": lambda: hf.LlamaConfig(**BASE | {"max_position_embeddings": 512}),
+    "soft-capping": lambda: hf.Gemma2Config(**BASE, head_dim=32),
+    "sinks": lambda: hf.GptOssConfig(**BASE, head_dim=32, num_local_experts=2, num_experts_per_tok=1),
+    "all-sliding": lambda: hf.MistralConfig(**BASE, sliding_window=16),
+    "chunked": lambda: hf.Llama4TextConfig(**BASE, head_dim=32, intermediate_size_mlp=64, num_local_experts=2),
+}
+
+
+class TinyModels(dict):
+    """Name -> the folder that it is saved in, made on first use."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __missing__(self, name):
+        torch.manual_seed(0)
+        maker = hf.AutoModelForImageTextToText if name.endswith("vision") else hf.AutoModelForCausalLM
+        maker.from_config((SUPPORTED | OTHERS)[name]()).save_pretrained(self.root / name)
+        byte_tokenizer(VOCABULARY).save_pretrained(self.root / name)
+        self[name] = self.root / name
+        return self[name]
+
+
+def prose(length, seed=0):
+    draw = random.Random(seed)
+    words = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=draw.randint(2, 7))) for _ in range(200)]
+    lines = (" ".join(draw.choices(words, k=10)) for _ in range(length // 30 + 1))
+    return "\n".join(lines)[: length - 1] + "\n"
+
+
+class Driven:
+    """A session, with the events it has sent."""
+
+    def __init__(self, settings, between_tokens=lambda: None, **options):
+        self.events = []
+        self.job = Job(self.events.append)
+        self.session = Session(between_tokens)
+        self.session.open(settings, self.job, **options)
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def answer(self, prompt, new=True):
+        """Its tokens."""
+        if new:
+            self.session.conversation.reset()
+        self.session.ask(prompt, self.job, to_the_limit=True)
+        return self.session.conversation.last.tokens
+
+    def ids(self, prompt):
+        """The context's, and those of a first turn."""
+        cache = self.session.cache
+        return cache.plan.text.ids.tolist() + cache.chat.turn(prompt, first=True, thinking=False)
+
+
+def stock(folder, **options):
+    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+def stock_greedy(folder, ids, count, **options):
+    """With no cache at all: every token comes from one pass over all the tokens before it."""
+    model, tokens = stock(folder, **options), []
+    for _ in range(count):
+        tokens.append(
+            int(model(torch.tensor([ids + tokens]), use_cache=False, logits_to_keep=1).logits[0, -1].argmax())
+        )
+    return tokens
