@@ -59,9 +59,8 @@ def anonymous(model: str, arena: str) -> None:
         session.open(replace(settings, context=10 * size // session.cache.tiers.token_bytes), job)
         answered = session.ask("What is the text about?", job, to_the_limit=True)
     above, cache = max(samples) - loaded, format_bytes(session.cache.tiers.nbytes)
-    print(
-        f"cache {cache}: {format_bytes(above)} above the model, {above / size:.2f} arenas, {answered.tokens_per_s:.2f} tokens/s"
-    )
+    print(f"cache {cache}: {format_bytes(above)} above the model, {above / size:.2f} arenas")
+    print(f"{answered.tokens_per_s:.2f} tokens/s")
 
 
 def bus() -> None:

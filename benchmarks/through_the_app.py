@@ -64,9 +64,8 @@ async def visit(settings: Settings, first_run: bool) -> None:
         elif isinstance(event, Notice):
             print(event.text)
         elif isinstance(event, Answered):
-            print(
-                f"{event.retrievers}: {event.tokens_per_s:.1f} tokens/s, first after {event.first_token_s:.2f} s: {event.answer[:60]!r}"
-            )
+            print(f"{event.retrievers}: {event.tokens_per_s:.1f} tokens/s, first after {event.first_token_s:.2f} s")
+            print(repr(event.answer[:60]))
         elif isinstance(event, Compared):
             print(f"KL from full: mean {event.mean:.5f}, max {event.max:.5f}")
     print("Seconds:", {stage: round(seconds, 1) for stage, seconds in stages.items()}, flush=True)

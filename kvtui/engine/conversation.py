@@ -108,6 +108,10 @@ class Conversation:
         self._unread: list[int] = []  # an answer's last token, where it was cut short before the model read it
         self._random: tuple[int | None, random.Random] | None = None
 
+    def make_ready(self, settings: Settings, watching: bool, job: Job) -> None:
+        """Fails now if the next step could not run with these settings."""
+        self.decoder.prepare(self._cache.shelf.get(settings, job), _mode(settings, watching))
+
     def warm_up(self, settings: Settings, watching: bool, job: Job) -> None:
         """Compile and capture now, so that the first answer does not wait for it."""
         retriever, mode = self._cache.shelf.get(settings, job), _mode(settings, watching)

@@ -81,7 +81,7 @@ def estimate(plan: Plan, settings: Settings) -> Estimated:
         in_ram = Usage(0 if resident else kv, ram)
     places = (("device memory", on_device), ("RAM", in_ram), ("disk", disk))
     warnings = [
-        f"It needs {format_bytes(usage.used)} of {place}, and there is {format_bytes(usage.available)}. Lower the context."
+        f"It needs {format_bytes(usage.used)} of {place}, of {format_bytes(usage.available)}. Lower the context."
         for place, usage in places
         if usage and usage.used > usage.available
     ]

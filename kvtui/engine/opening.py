@@ -86,8 +86,8 @@ def _fit_arena(plan: Plan, model: Model, settings: Settings) -> tuple[int, Split
     if split.slots and not settings.kv_stream:
         needed = kv_bytes(plan) * (plan.length + chunk) // plan.length
         raise KvtuiError(
-            f"This prefill needs {format_bytes(needed)} for K and V ({needed:,} bytes), and {format_bytes(arena)} is free "
-            f"for them ({arena:,}). Allow --kv-stream, which pages them through an arena, or lower --context."
+            f"This prefill needs {format_bytes(needed)} for K and V ({needed:,} bytes), and {format_bytes(arena)} "
+            f"is free for them ({arena:,}). Allow --kv-stream, which pages them, or lower --context."
         )
     return chunk, split
 

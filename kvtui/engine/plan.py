@@ -85,8 +85,8 @@ def _read_text(
     budget = min(limit, room) - len(opening)
     if budget < 1:
         raise KvtuiError(
-            f"The chat template and system prompt take {len(opening):,} tokens, which leaves none of {min(limit, room):,} "
-            "for the text. Raise --context, or shorten --system."
+            f"The chat template and system prompt take {len(opening):,} tokens, which leaves none of "
+            f"{min(limit, room):,} for the text. Raise --context, or shorten --system."
         )
 
     def encode(piece: str) -> tuple[list[int], list[tuple[int, int]]]:

@@ -74,6 +74,8 @@ class Session:
                 self.configure(settings, job)
             case Watch(on):
                 self.watching = on
+                if self._open:
+                    self.conversation.make_ready(self.settings, on, job)
             case Ask(prompt):
                 self.ask(prompt, job)
             case NewConversation():
@@ -173,7 +175,7 @@ class Session:
                 spec = spec._replace(tail=False)
                 note = f"{error} Running {spec} without it."
         wanted = with_retriever(wanted, spec)
-        self.conversation.decoder.reserve(1, cache.shelf.get(wanted, job))
+        self.conversation.make_ready(wanted, self.watching, job)
         self.settings = wanted
         self.announce(job, start_up=False)
         if note:

@@ -102,7 +102,7 @@ def describe_heads(summary: TailMap, layers: tuple[int, ...]) -> str:
     on = [f"{number}.{head}" for number, head, strength in heads if strength]
     count = f"tailM corrects {len(on)} of {len(heads)} KV heads"
     if not on or not off:
-        return f"{count}: {'all, in every full-attention layer' if on else 'nothing is dropped, or no head gained from it'}."
+        return f"{count}: all, in every layer." if on else f"{count}: nothing is dropped, or no head gained from it."
     return (
         f"{count}: all but (layer.head) {', '.join(off)}."
         if len(off) <= len(on)

@@ -1,5 +1,6 @@
 """One token in, the next one out. On CUDA the whole step, retrieval and sampling included, is one graph."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -133,7 +134,8 @@ class Decoder:
 
     def _synchronises(self, retriever: Retriever, mode: Mode) -> bool:
         """Some mixtures of experts route on the host. A failed capture cannot be undone, so ask first."""
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             self._run(self._token, retriever.attend, mode)
         except RuntimeError as error:

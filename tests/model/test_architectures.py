@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvtui.engine.open_cache import teacher_force
 from kvtui.errors import KvtuiError
-from kvtui.messages import Status
+from kvtui.messages import Status, Tokens
 from kvtui.model import card as cards
 from kvtui.model import prefill
 from tests.tiny import SUPPORTED, Driven, stock, stock_greedy
@@ -55,7 +55,15 @@ def test_prompts_a_b_a_give_a_the_same_answer_and_leave_the_files_alone(architec
         settings_for(architecture, device=str(device), retriever="native", n_retrieved=32, dtype="bfloat16")
     )
     before = digests(driven.session.cache.context.folder)
-    first, other, again = (driven.answer(prompt) for prompt in ("Apples?", "Bananas, then?", "Apples?"))
+    driven.session.watching = True
+
+    def steps(prompt):
+        """With each head's picks and weights, which would show a leak that leaves the tokens alone."""
+        driven.events.clear()
+        driven.answer(prompt)
+        return [step for event in driven.of(Tokens) for step in event.steps]
+
+    first, other, again = map(steps, ("Apples?", "Bananas, then?", "Apples?"))
     assert first == again != other
     assert digests(driven.session.cache.context.folder) == before
 
@@ -90,7 +98,7 @@ def test_chunked_prefill_matches_one_pass(architecture, arena, device, settings_
 @pytest.mark.parametrize("retriever", ["full", "stream"])
 def test_an_answer_outgrows_the_live_buffers(retriever, device, settings_for):
     settings = settings_for("gemma3", length=2000, device=str(device), retriever=retriever, arena=3 * 2**20)
-    driven, prompt = Driven(settings), "x" * (1024 - 30)
+    driven, prompt = Driven(settings), "x" * (1024 - 20)
     assert driven.answer(prompt) == stock_greedy(settings.model, driven.ids(prompt), 12)
     assert driven.session.conversation.decoder.live.capacity == 2048
     if retriever == "stream":

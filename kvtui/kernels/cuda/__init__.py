@@ -8,6 +8,7 @@ from torch import Tensor
 from kvtui.kernels import reference
 from kvtui.kernels.cuda import dense, flash
 from kvtui.kernels.cuda.search import SCAN_ROWS, attend_picks, scan, score_rows
+from kvtui.kernels.cuda.select import largest
 from kvtui.kernels.cuda.tail import add_tail
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial
@@ -42,10 +43,10 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     return Partial(out[0].float(), lse[0])
 
 
-def _best_positions(query: Tensor, keys: Tensor, count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
+def _best_positions(query: Tensor, keys: Tensor, best: Callable[[Tensor], Tensor]) -> Tensor:
     """A few queries at a time, because one query's scores at a million keys take 64 MB."""
     at_once = max(1, SCAN_ROWS * len(keys) // len(query), _SCORES_AT_ONCE // (len(query) * keys.shape[1]))
-    found = [score(chunk).topk(count, sorted=False).indices for chunk in query.split(at_once, dim=1)]
+    found = [best(chunk) for chunk in query.split(at_once, dim=1)]
     return found[0] if len(found) == 1 else torch.cat(found, dim=1)
 
 
@@ -56,7 +57,7 @@ def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> 
         rows = by_group(chunk, len(keys)).to(keys.dtype)
         return torch.bmm(rows, keys.mT, out_dtype=torch.float32).view(*chunk.shape[:2], -1)
 
-    positions = _best_positions(query, keys, min(n, keys.shape[1]), exact)
+    positions = _best_positions(query, keys, lambda chunk: exact(chunk).topk(min(n, keys.shape[1])).indices)
     return attend_picks(query, Picks(positions, score_rows(query, keys, positions, scale)), values)
 
 
@@ -68,7 +69,8 @@ def search(
     query: Tensor, sketch: Sketch, keys: Tensor, values: Tensor, n: int, scale: float, tail: Tail | None
 ) -> Partial:
     length = keys.shape[1]
-    candidates = _best_positions(query, keys, candidate_count(n, length), lambda chunk: scan(chunk, sketch))
-    scores, best = score_rows(query, keys, candidates, scale).topk(min(n, length), sorted=False)
-    kept = attend_picks(query, Picks(candidates.gather(-1, best), scores), values)
+    candidates = _best_positions(query, keys, lambda chunk: scan(chunk, sketch, candidate_count(n, length)))
+    scores = score_rows(query, keys, candidates, scale)
+    best = largest(scores, min(n, length))
+    kept = attend_picks(query, Picks(candidates.gather(-1, best), scores.gather(-1, best)), values)
     return kept if tail is None else add_tail(kept, query, tail, scale)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtui.kernels.cuda.dense import load_rows, merge_parts, new_parts
+from kvtui.kernels.cuda.select import FAN, largest
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial, Picks, by_group
 from kvtui.kernels.sketch import CODE_CENTRE, FIRST_KEYS, LAST_KEYS, Sketch, query_levels
@@ -17,9 +18,9 @@ _ROWS_PER_PROGRAM = 16
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def _scan(
-    levels: tl.tensor, codes: tl.tensor, scales: tl.tensor, scores: tl.tensor, rows: tl.tensor, length: tl.tensor,
-    HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, CENTRE: tl.constexpr, FIRST: tl.constexpr,
-    LAST: tl.constexpr,
+    levels: tl.tensor, codes: tl.tensor, scales: tl.tensor, scores: tl.tensor, maxima: tl.tensor, rows: tl.tensor,
+    length: tl.tensor, HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FAN: tl.constexpr,
+    CENTRE: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(2).to(tl.int64)
     key, row = tl.program_id(0) * KEYS + tl.arange(0, KEYS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -33,8 +34,11 @@ def _scan(
     scale = tl.load(scales + head * length + key, mask=key < length, other=0.0)
     estimate = (dots.to(tl.float32) - zero[None, :]) * scale[:, None]
     estimate = tl.where(((key < FIRST) | (key >= length - LAST))[:, None], float("inf"), estimate)
-    inside = (key < length)[:, None] & (row < rows)[None, :]
-    tl.store(scores + (head * rows + row)[None, :] * length + key[:, None], estimate, mask=inside)
+    estimate = tl.where((key < length)[:, None], estimate, float("-inf"))
+    block = (head * rows + row)[None, :] * tl.num_programs(0) + tl.program_id(0)
+    tl.store(scores + block * KEYS + tl.arange(0, KEYS)[:, None], estimate, mask=(row < rows)[None, :])
+    peaks = tl.max(tl.reshape(estimate, (KEYS // FAN, FAN, ROWS)), 1)
+    tl.store(maxima + block * (KEYS // FAN) + tl.arange(0, KEYS // FAN)[:, None], peaks, mask=(row < rows)[None, :])
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -69,16 +73,19 @@ def _weigh_rows(
     tl.store(lse + slot, peak + tl.log(mass))
 
 
-def scan(query: Tensor, sketch: Sketch) -> Tensor:
+def scan(query: Tensor, sketch: Sketch, count: int) -> Tensor:
+    """The positions [heads, queries, count] that score best in the sketch, both ends among them."""
     kv_heads, length, half = sketch.codes.shape
     levels = query_levels(by_group(query, kv_heads), sketch.query_map)
-    scores = query.new_empty(*query.shape[:2], length, dtype=torch.float32)
+    padded = length + -length % FAN**3  # so that maxima of maxima divide evenly
+    scores, maxima = (query.new_empty(*query.shape[:2], size, dtype=torch.float32) for size in (padded, padded // FAN))
     rows = levels.shape[1]
-    _scan[triton.cdiv(length, _SCAN_KEYS), triton.cdiv(rows, SCAN_ROWS), kv_heads](
-        levels, sketch.codes, sketch.scales, scores, rows, length,
-        half, SCAN_ROWS, _SCAN_KEYS, CODE_CENTRE, FIRST_KEYS, LAST_KEYS,
+    _scan[padded // _SCAN_KEYS, triton.cdiv(rows, SCAN_ROWS), kv_heads](
+        levels, sketch.codes, sketch.scales, scores, maxima, rows, length,
+        half, SCAN_ROWS, _SCAN_KEYS, FAN, CODE_CENTRE, FIRST_KEYS, LAST_KEYS,
     )  # fmt: skip
-    return scores
+    # Only scores of nan could let the padding win, and a position past the end would read outside the rows.
+    return largest(scores, count, maxima).clamp_(max=length - 1)
 
 
 def _row_arguments(query: Tensor, rows: Tensor, count: int) -> tuple[int, ...]:
