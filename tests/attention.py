@@ -5,7 +5,7 @@ import torch
 from kvtui.job import Job
 from kvtui.retrieval.contract import Supplies, build_retriever
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.tail_fit import fit_tail
+from kvtui.retrieval.tail_fit import TailFit
 from kvtui.retrieval.tiers import Tiers
 from kvtui.store.context import Rows
 from kvtui.store.manifest import Shape
@@ -76,5 +76,5 @@ def retriever_for(spec, context, device, n=32, **options):
     tails = None
     if spec.tail:
         selector = build_retriever(Supplies(spec._replace(tail=False), tiers, job, n))
-        tails = [fit_tail(tiers, selector, layer) for layer in tiers.layers]
+        tails = [TailFit(tiers, selector, layer).solve() for layer in tiers.layers]
     return build_retriever(Supplies(spec, tiers, job, n, tails, **options))

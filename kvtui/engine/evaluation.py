@@ -50,6 +50,7 @@ class Fidelity(Struct, frozen=True):
     n_retrieved: int
     kernel: str
     model: str
+    random_weights: bool
     device: str
     dtype: str
 
@@ -161,6 +162,7 @@ def _report(cache: OpenCache, candidate: _Candidate, scored: list[tuple[Sample, 
         n_retrieved=candidate.settings.n_retrieved,
         kernel=retriever.facts.kernel,
         model=cache.model.card.name,
+        random_weights=cache.model.card.folder is None,
         device=str(cache.model.device),
         dtype=cache.model.identity.dtype,
     )

@@ -18,7 +18,7 @@ from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.tiers import Tiers
 from kvtui.store.context import Context
 
-_SCORED_AT_ONCE = 32  # bounds the logits held, and is few enough for the decode kernels
+_SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
 
 
 class OpenCache:

@@ -1,4 +1,4 @@
-"""Built-in questions about any text. Gating and scoring draw on separate wordings and separate lines."""
+"""Built-in questions about any text. Fitting, gating and scoring draw on separate wordings and separate lines."""
 
 import itertools
 import random
@@ -18,7 +18,7 @@ _TRIES = 50
 class QuestionSet(NamedTuple):
     general: tuple[str, ...]
     about_a_line: tuple[str, ...]
-    parity: int  # of the lines that it quotes
+    residue: int  # it quotes every third line, from this one
 
 
 SCORING = QuestionSet(
@@ -35,12 +35,17 @@ GATING = QuestionSet(
     ('Describe in your own words the part that mentions "{}".', 'Find "{}" above and quote what surrounds it.'),
     1,
 )
+FITTING = QuestionSet(
+    ("What is this about, and who is it for?", "Give one specific fact from the material, and say where it stands."),
+    ('What can you tell me about "{}"?', 'According to the text, what is meant by "{}"? Answer briefly.'),
+    2,
+)
 
 
 def built_in_questions(kind: QuestionSet, lines: Lines) -> Iterator[str]:
     """Without end, and always the same for one text."""
-    draw = random.Random(kind.parity)
-    candidates = [line for line in range(kind.parity, len(lines.is_text), 2) if lines.is_text[line]]
+    draw = random.Random(kind.residue)
+    candidates = [line for line in range(kind.residue, len(lines.is_text), 3) if lines.is_text[line]]
     for index in itertools.count():
         if index % 3 == 0 and index // 3 < len(kind.general):
             yield kind.general[index // 3]

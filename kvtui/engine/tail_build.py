@@ -7,20 +7,21 @@ import torch
 from msgspec.structs import replace
 
 from kvtui.engine.open_cache import OpenCache, read_through
-from kvtui.engine.questions import GATING, built_in_questions, read_questions
+from kvtui.engine.questions import FITTING, GATING, built_in_questions, read_questions
 from kvtui.engine.shelf import with_retriever
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels.reference import Tail
 from kvtui.measure.attention import QueryRecorder, errors_by_strength
 from kvtui.measure.gate import STRENGTHS, choose_strengths
-from kvtui.messages import BuildTail, Settings, TailMap
+from kvtui.messages import BuildTail, Settings, Stage, TailMap
 from kvtui.retrieval.contract import Retriever, WithTail
 from kvtui.retrieval.registry import Spec, parse_spec
 from kvtui.retrieval.tail_files import TailBuild
-from kvtui.retrieval.tail_fit import fit_tail
+from kvtui.retrieval.tail_fit import TailFit
 
-_GATE_TOKENS = 192
+_FIT_TOKENS, GATE_TOKENS = 192, 160
+_ANSWER_IMPORTANCE = 2.0  # against a calibration query
 _MAX_USER_GATE_TOKENS = 2048  # the queries of every layer are held at once
 _ANSWER_TOKENS = 32
 
@@ -42,9 +43,7 @@ def build_tail(cache: OpenCache, settings: Settings, command: BuildTail, job: Jo
     questions = read_questions(command.questions_file) if command.questions_file and command.gate else None
     fitted = [] if command.fit else folder.load(n, tiers.device).fitted
     selector = selector_for(cache, settings, job)
-    for layer in tiers.layers if command.fit else ():
-        job.progress("fit", "Fitting tailM", layer, len(tiers.layers), "layers")
-        fitted.append(fit_tail(tiers, selector, layer))
+    fitted = fitted or _fit(cache, selector, job)
     everywhere = torch.ones(len(fitted), tiers.shape.kv_heads).tolist()
     summary = TailMap(n, str(folder.path), False, everywhere, None, None, 0, 0.0)
     if command.gate:
@@ -55,13 +54,34 @@ def build_tail(cache: OpenCache, settings: Settings, command: BuildTail, job: Jo
     return summary
 
 
+def _fit(cache: OpenCache, selector: Retriever, job: Job) -> list[Tail]:
+    """On the text's own queries first, and then on answers too: a model that answers asks other things of its keys."""
+    tiers, fits = cache.tiers, []
+    for layer in tiers.layers:
+        job.progress("fit", "Fitting tailM to the text", layer, len(tiers.layers), "layers")
+        fits.append(TailFit(tiers, selector, layer))
+    if cache.context.saved:
+        first = WithTail(selector, [fit.solve() for fit in fits], tiers)
+        recorder = record_answers(cache, first, built_in_questions(FITTING, cache.lines), _FIT_TOKENS, "fit", job)
+        for layer, fit in enumerate(fits):
+            job.progress("fit", "Fitting tailM to the answers", layer, len(tiers.layers), "layers")
+            fit.add(recorder.layer(layer).query, _ANSWER_IMPORTANCE)
+    return [fit.solve() for fit in fits]
+
+
 def record_answers(
-    cache: OpenCache, retriever: Retriever, questions: Iterable[str], wanted: int, job: Job
+    cache: OpenCache, retriever: Retriever, questions: Iterable[str], wanted: int, stage: Stage, job: Job
 ) -> QueryRecorder:
     """The queries of the questions and of their answers: retrieval serves both."""
     recorder, decoder, count = QueryRecorder(len(cache.tiers.layers)), cache.new_decoder(), 0
     for question in questions:
-        job.progress("record", "Recording answers for the gate", min(count, wanted), wanted, "tokens")
+        job.progress(
+            stage,
+            f"Recording answers for the {'fit' if stage == 'fit' else 'gate'}",
+            min(count, wanted),
+            wanted,
+            "tokens",
+        )
         if count >= wanted:
             break
         prompt = cache.chat.turn(question, first=True, thinking=False)
@@ -76,11 +96,11 @@ def _gate(
     cache: OpenCache, selector: Retriever, fitted: list[Tail], questions: list[str] | None, summary: TailMap, job: Job
 ) -> TailMap:
     tiers = cache.tiers
-    wanted = min(_MAX_USER_GATE_TOKENS, len(questions) * _ANSWER_TOKENS) if questions else _GATE_TOKENS
+    wanted = min(_MAX_USER_GATE_TOKENS, len(questions) * _ANSWER_TOKENS) if questions else GATE_TOKENS
     if questions and len(questions) * _ANSWER_TOKENS > wanted:
         job.notice(f"Gating stops after {wanted:,} tokens of answers, so the file's last questions may go unasked.")
     asked = questions or built_in_questions(GATING, cache.lines)
-    recorder = record_answers(cache, WithTail(selector, fitted, tiers), asked, wanted, job)
+    recorder = record_answers(cache, WithTail(selector, fitted, tiers), asked, wanted, "record", job)
     gates = []
     for layer in tiers.layers:
         job.progress("gate", "Gating each head", layer, len(tiers.layers), "layers")

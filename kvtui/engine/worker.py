@@ -1,5 +1,6 @@
 """The engine's thread. It alone touches the model, and imports torch only once it has started."""
 
+import gc
 import threading
 import traceback
 from collections import deque
@@ -60,6 +61,7 @@ class Engine:
             from kvtui.engine.machine import survey
             from kvtui.engine.session import Session
 
+            gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
             self._session = Session(self._between_tokens)
             self._emit(survey())
         except Exception as error:  # a broken installation: say so to each command, rather than never answer

@@ -11,7 +11,7 @@ from kvtui.kernels.sketch import mean_row
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.tiers import Tiers
 
-_SAMPLES = {"cpu": 1024, "cuda": 2048}
+_MIN_SAMPLES, _SAMPLES_PER_DIM = 512, 8  # four times as many cut the error by 3%
 _QUERIES_AT_ONCE = 256
 _RIDGE = 0.01
 _NEGLIGIBLE = 1e-3  # a smaller tail is lost in the rounding of exact - kept
@@ -35,26 +35,38 @@ def select_many(selector: Retriever, layer: int, queries: Tensor) -> tuple[Parti
     return Partial(out, lse), weakest
 
 
-def fit_tail(tiers: Tiers, selector: Retriever, layer: int) -> Tail:
-    queries = tiers.context.queries(layer)
-    chosen = torch.linspace(0, queries.shape[1] - 1, min(queries.shape[1], _SAMPLES[tiers.device.type])).long()
-    queries = queries[:, chosen].to(tiers.device)
-    mean, covariance = key_statistics(tiers, layer)
-    exact, (kept, weakest) = tiers.exact(layer, queries), select_many(selector, layer, queries)
-    share = -torch.expm1(kept.lse - exact.lse)  # [heads, samples]: of the context's mass, what was dropped
-    usable = (share > _NEGLIGIBLE) & (selector.facts.keys_read < tiers.context.length)
-    share = share.clamp(min=_NEGLIGIBLE)
-    dropped_value = kept.out + (exact.out - kept.out) / share[..., None]
-    weights = _ridge(tail_features(queries), dropped_value, usable.float())
-    predicted = gaussian_tail(queries, weakest, mean, covariance, tiers.shape.scale)
-    log_mass = (exact.lse + share.log() - predicted).masked_fill(~usable, math.nan).nanmedian(-1).values
-    return Tail(mean, covariance, weights, log_mass.nan_to_num(nan=-math.inf, neginf=-math.inf))
+class TailFit:
+    """A ridge regression from a query's direction to the mean value that it drops, and a median for the mass."""
 
+    def __init__(self, tiers: Tiers, selector: Retriever, layer: int) -> None:
+        """Starts from the prefill's calibration queries."""
+        self._tiers, self._selector, self._layer = tiers, selector, layer
+        self._mean, self._covariance = key_statistics(tiers, layer)
+        heads, dim = tiers.shape.heads, tiers.shape.dim
+        self._gram = torch.zeros(heads, dim + 1, dim + 1, dtype=torch.float64, device=tiers.device)
+        self._targets = self._gram.new_zeros(heads, dim + 1, dim)
+        self._mass_gaps: list[Tensor] = []
+        queries = tiers.context.queries(layer)
+        count = min(queries.shape[1], max(_MIN_SAMPLES, _SAMPLES_PER_DIM * dim))
+        self.add(queries[:, torch.linspace(0, queries.shape[1] - 1, count).long()].to(tiers.device))
 
-def _ridge(features: Tensor, targets: Tensor, importance: Tensor) -> Tensor:
-    """[heads, samples, features], [heads, samples, dim] and [heads, samples] -> [heads, features, dim]."""
-    weighted = (features * importance[..., None]).double().mT
-    gram = weighted @ features.double()
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += _RIDGE * diagonal.mean(-1, keepdim=True) + 1e-12
-    return torch.linalg.solve(gram, weighted @ targets.double()).float().contiguous()
+    def add(self, queries: Tensor, importance: float = 1.0) -> None:
+        tiers = self._tiers
+        exact, (kept, weakest) = tiers.exact(self._layer, queries), select_many(self._selector, self._layer, queries)
+        share = -torch.expm1(kept.lse - exact.lse)  # [heads, samples]: of the context's mass, what was dropped
+        usable = (share > _NEGLIGIBLE) & (self._selector.facts.keys_read < tiers.context.length)
+        share = share.clamp(min=_NEGLIGIBLE)
+        features = tail_features(queries).double()
+        weighted = (features * usable[..., None] * importance).mT
+        self._gram += weighted @ features
+        self._targets += weighted @ (kept.out + (exact.out - kept.out) / share[..., None]).double()
+        predicted = gaussian_tail(queries, weakest, self._mean, self._covariance, tiers.shape.scale)
+        self._mass_gaps.append((exact.lse + share.log() - predicted).masked_fill(~usable, math.nan))
+
+    def solve(self) -> Tail:
+        gram = self._gram.clone()
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal += _RIDGE * diagonal.mean(-1, keepdim=True) + 1e-12
+        weights = torch.linalg.solve(gram, self._targets).float().contiguous()
+        log_mass = torch.cat(self._mass_gaps, dim=1).nanmedian(-1).values  # nan for a head that drops nothing
+        return Tail(self._mean, self._covariance, weights, log_mass.masked_fill(log_mass.isnan(), -math.inf))

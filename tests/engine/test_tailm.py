@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine.questions import GATING, SCORING, built_in_questions
+from kvtui.engine.questions import FITTING, GATING, SCORING, built_in_questions
 from kvtui.errors import KvtuiError
 from kvtui.measure.gate import STRENGTHS, choose_strengths
 from kvtui.messages import BuildTail, Notice, Status, TailBuilt
@@ -79,11 +79,11 @@ def test_a_renamed_or_damaged_build_is_refused_and_can_be_built_again(settings):
 
 
 @pytest.mark.parametrize("length", [20, 3000])
-def test_the_gate_never_asks_what_eval_scores(length, settings_for):
+def test_fit_gate_and_eval_never_ask_the_same_question(length, settings_for):
     lines = Driven(settings_for(length=length)).session.cache.lines
-    gating, scoring = (set(itertools.islice(built_in_questions(kind, lines), 60)) for kind in (GATING, SCORING))
-    assert min(len(gating), len(scoring)) > 20
-    assert not gating & scoring
+    sets = [set(itertools.islice(built_in_questions(kind, lines), 60)) for kind in (FITTING, GATING, SCORING)]
+    assert min(map(len, sets)) > 15
+    assert len(set.union(*sets)) == sum(map(len, sets))
 
 
 def test_the_gate_keeps_as_much_of_the_tail_as_helps():

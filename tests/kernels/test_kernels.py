@@ -67,7 +67,9 @@ def test_packing_errs_by_at_most_a_step_in_the_bytes_of_llama_cpp(bits, levels):
     assert packed.nbytes == 100 * {8: 34, 4: 18}[bits]
 
 
-@pytest.mark.parametrize(("length", "group", "dim"), [(700, 1, 64), (700, 7, 80), (3000, 4, 256), (70, 4, 64), (9000, 2, 64)])
+@pytest.mark.parametrize(
+    ("length", "group", "dim"), [(700, 1, 64), (700, 7, 80), (3000, 4, 256), (70, 4, 64), (9000, 2, 64)]
+)
 def test_search_picks_what_the_reference_picks(backend, length, group, dim):
     kernels, device = backend
     query, keys, values = tensors(length, group, dim)
@@ -117,7 +119,9 @@ def test_selection_keeps_the_largest_whatever_the_ties(values, n):
     assert len(set(positions[:kept])) == kept
 
 
-@pytest.mark.parametrize(("width", "count"), [(1, 1), (324, 128), (8192, 324), (12288, 324), (135168, 324), (12288, 600)])
+@pytest.mark.parametrize(
+    ("width", "count"), [(1, 1), (324, 128), (8192, 324), (12288, 324), (135168, 324), (12288, 600)]
+)
 @pytest.mark.parametrize("levels", [3, 10**6])
 def test_triton_selection_keeps_the_largest_whatever_the_ties(width, count, levels):
     select = pytest.importorskip("kvtui.kernels.cuda.select")

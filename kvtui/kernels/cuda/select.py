@@ -44,7 +44,16 @@ def _best_under(values: Tensor, parents: Tensor | None, count: int) -> Tensor:
     chosen = values.new_empty(*values.shape[:-1], count, dtype=torch.int64)
     tile = max(256, triton.next_power_of_2(among))
     _select[(values.numel() // width,)](
-        values, parents, chosen, width, among // FAN, count, tile, FAN, parents is not None, num_warps=max(2, tile // 512)
+        values,
+        parents,
+        chosen,
+        width,
+        among // FAN,
+        count,
+        tile,
+        FAN,
+        parents is not None,
+        num_warps=max(2, tile // 512),
     )
     return chosen
 

@@ -22,7 +22,7 @@ from kvtui.units import parse_tokens
 
 DEBOUNCE_S = 0.4
 WEIGHTS = {None: "as published", "int8": "int8", "int4": "int4"}
-TAIL_STAGES: tuple[Stage, ...] = ("record", "fit", "gate", "write")
+TAIL_STAGES: tuple[Stage, ...] = ("fit", "record", "gate", "write")
 
 
 class PrefillScreen(JobScreen):

@@ -19,7 +19,7 @@ from kvtui.ui.widgets.tail_grid import TailGrid
 from kvtui.units import format_duration
 
 PLANS: dict[str, list[Stage]] = {
-    "both": ["record", "fit", "gate", "write"],
+    "both": ["fit", "record", "gate", "write"],
     "gate": ["record", "gate", "write"],
     "fit": ["fit", "write"],
 }
