@@ -1,6 +1,6 @@
 """Three ways to gate one tailM fit, scored on questions that neither the fit nor the gate has seen.
 
-uv run python benchmarks/gates.py CACHE_DIR CONTEXT [DATASET]
+uv run python benchmarks/gates.py CACHE_DIR CONTEXT [DATASET [MODEL]]
 """
 
 import sys
@@ -15,7 +15,7 @@ from kvtui.engine.session import Session
 from kvtui.engine.tail_build import GATE_TOKENS, record_answers, selector_for
 from kvtui.job import Job
 from kvtui.measure.attention import errors_by_strength
-from kvtui.messages import Settings
+from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.retrieval.contract import WithTail
 
 
@@ -26,10 +26,13 @@ def on_or_off(errors: torch.Tensor) -> float:
     return float(len(worse) <= 0.03 * len(ratio) and (not len(worse) or worse.quantile(0.99) <= 3))
 
 
-def main(cache_dir: str, context: str, dataset: str = "niah") -> None:
+def main(cache_dir: str, context: str, dataset: str = "niah", model: str = DEFAULT_MODEL) -> None:
     session, job = Session(), Job()
     session.open(
-        settings := Settings(cache_dir=cache_dir, context=int(context), dataset=dataset, max_new_tokens=96), job
+        settings := Settings(
+            cache_dir=cache_dir, context=int(context), dataset=dataset, model=model, max_new_tokens=96
+        ),
+        job,
     )
     cache, tiers = session.cache, session.cache.tiers
     build, selector = cache.shelf.tail_build(settings), selector_for(cache, settings, job)

@@ -119,7 +119,6 @@ class Done(Event, frozen=True):
     command: Command
     outcome: Literal["ok", "stopped", "failed"] = "ok"
     error: str = ""
-    wrong_usage: bool = False
     traceback: str = ""
 
 
@@ -180,6 +179,10 @@ class Estimated(Event, frozen=True):
 
 class NotPrefilled(Event, frozen=True):
     settings: Settings
+
+
+class Closed(Event, frozen=True):
+    """The open cache and its conversation are gone, to make room for another."""
 
 
 class FileSpan(Struct, frozen=True):
@@ -312,7 +315,7 @@ class Answered(Event, frozen=True):
     first_token_s: float | None
     tokens_per_s: float | None
     read_share: float  # of the context's keys, per head and step
-    finish: Literal["end", "length", "window", "stopped"]
+    finish: Literal["end", "length", "window", "stopped", "undone"]  # the last: the model has forgotten this turn
     streamed_bytes: int = 0
 
 

@@ -19,8 +19,8 @@ _GRACE_S = 0.5
 class _TracedEngine(Engine):
     """Keeps the tracebacks of failures, for --debug to print once the screen is gone."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device: str | None) -> None:
+        super().__init__(device)
         self.tracebacks: list[str] = []
 
     def start(self, listener: Listener) -> None:
@@ -36,7 +36,7 @@ def run_app(settings: Settings, options: Options) -> None:
     origin = last_used(Path(settings.cache_dir).expanduser())
     if origin and not any(getattr(options, name) for name in origin.__struct_fields__):
         settings = replace(settings, **asdict(origin))
-    engine = _TracedEngine()
+    engine = _TracedEngine(settings.device)
     app = KvtuiApp(engine, settings, first_run=origin is None)
     try:
         app.run()

@@ -12,11 +12,12 @@ from kvtui.engine.sources import SourceTally
 from kvtui.job import FRAME_S, Job
 from kvtui.messages import Answered, AnswerStarted, Settings, Step, Tokens, Traffic
 from kvtui.model.decoder import Mode, Sampled
+from kvtui.model.live import capacity_for
 from kvtui.model.sampling import Sampling
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.stream import Stream
 
-Finish = Literal["end", "length", "window", "stopped"]
+Finish = Literal["end", "length", "window", "stopped", "undone"]
 # Asked before every token, so that a change takes effect between two: the settings, and whether anyone watches.
 Current = Callable[[], tuple[Settings, bool]]
 
@@ -128,14 +129,15 @@ class Conversation:
         answer = _Answer(cache, job)
         ids = self._unread + cache.chat.turn(prompt, live.count == 0, settings.thinking)
         cache.require_room(live.count, ids)
+        self._require_arena_room(live.count + len(ids), settings, job)
         job.emit(AnswerStarted(prompt, cache.chat.opens_reasoning(settings.thinking)))
-        mark, runs = live.mark(), []
+        mark, runs = live.mark(), list[Run]()
         try:
             finish = self._generate(ids, answer, runs, current, job, to_the_limit)
         except BaseException:
             live.return_to(mark)
             answer.flush()
-            job.emit(answer.result(prompt, "stopped"))
+            job.emit(answer.result(prompt, "undone"))
             raise
         self.runs += runs
         self.last = LastAnswer(mark.tokens + len(ids) - 1, answer.tokens, answer.retrievers)
@@ -143,6 +145,12 @@ class Conversation:
         answer.flush()
         job.emit(result := answer.result(prompt, finish))
         return result
+
+    def _require_arena_room(self, tokens: int, settings: Settings, job: Job) -> None:
+        """Now, rather than in the middle of the answer."""
+        if isinstance(retriever := self._cache.shelf.get(settings, job), Stream):
+            longest = tokens + min(settings.max_new_tokens, self._cache.room(tokens))
+            retriever.split_for(capacity_for(longest, self._cache.model.device))
 
     def _generate(
         self, ids: list[int], answer: _Answer, runs: list[Run], current: Current, job: Job, to_the_limit: bool

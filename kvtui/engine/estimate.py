@@ -9,21 +9,23 @@ from pathlib import Path
 import torch
 
 from kvtui.engine.plan import Plan
+from kvtui.engine.tail_build import FIT_TOKENS, GATE_TOKENS
+from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.messages import Estimated, Settings, Usage
 from kvtui.model import hub
 from kvtui.model.prefill import CALIBRATION_POSITIONS, prefill_work
 from kvtui.model.weights import weight_bytes
 from kvtui.retrieval.native import sketch_bytes
+from kvtui.retrieval.packed import packed_row_bytes
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tiers import CPU
 from kvtui.store.context import resumable_segments
-from kvtui.store.manifest import SEGMENT_TOKENS, Shape
+from kvtui.store.manifest import SEGMENT_TOKENS
 from kvtui.units import format_bytes
 
 # The share of a bare matrix product's speed that a whole prefill reaches, as measured on two EPYC cores and an H100.
 _EFFICIENCY = {"cpu": 0.7, "cuda": 0.35}
-_GATE_TOKENS = 400
 _CPU_BYTES_PER_S = 10e9
 
 
@@ -48,13 +50,9 @@ def saved_tokens(plan: Plan) -> int:
     return min(plan.length, resumable_segments(plan.folder, plan.segments) * SEGMENT_TOKENS)
 
 
-def _shape(plan: Plan) -> Shape:
-    return Shape(plan.card.full_layers, *plan.card.heads, scale=1.0)
-
-
 def _head_bytes(plan: Plan) -> int:
     """One head's vector at one token, over all layers."""
-    return len(plan.card.full_layers) * plan.card.heads[2] * int(getattr(torch, plan.identity.dtype).itemsize)
+    return len(plan.card.full_layers) * plan.card.heads[2] * plan.dtype.itemsize
 
 
 def kv_bytes(plan: Plan) -> int:
@@ -64,19 +62,22 @@ def kv_bytes(plan: Plan) -> int:
 def disk_bytes(plan: Plan) -> int:
     """Still to be written."""
     queries = min(plan.length, CALIBRATION_POSITIONS) * plan.card.heads[0] * _head_bytes(plan)
-    whole = kv_bytes(plan) + queries + sketch_bytes(_shape(plan), plan.length)
+    whole = kv_bytes(plan) + queries + sketch_bytes(plan.shape, plan.length)
     return whole * (plan.length - saved_tokens(plan)) // plan.length
 
 
-def estimate(plan: Plan, settings: Settings) -> Estimated:
-    card, device, shape, spec = plan.card, plan.device, _shape(plan), parse_spec(settings.retriever)
-    weights = weight_bytes(card, getattr(torch, plan.identity.dtype), plan.identity.weights)
-    kv, sketch = kv_bytes(plan), sketch_bytes(shape, plan.length) if spec.name == "native" else 0
+def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
+    card, device, shape, spec = plan.card, plan.device, plan.shape, parse_spec(settings.retriever)
+    weights = weight_bytes(card, plan.dtype, plan.identity.weights)
+    kv = len(shape.layers) * plan.length * packed_row_bytes(shape, spec.packing) if spec.packing else kv_bytes(plan)
+    sketch = sketch_bytes(shape, plan.length) if spec.name == "native" else 0
+    too_large = weights + kv > memory.total_bytes(device)
+    streams = spec.name == "stream" or (spec.name == "full" and settings.kv_stream and too_large)
     ram, disk = memory.total_bytes(CPU), Usage(disk_bytes(plan), disk_usage(plan.folder)[1])
     if device.type == "cpu":
-        on_device, in_ram = None, Usage(weights + sketch + (0 if spec.name == "stream" else kv), ram)
+        on_device, in_ram = None, Usage(weights + sketch + (0 if streams else kv), ram)
     else:
-        resident = spec.name in ("full", "topk")
+        resident = spec.name in ("full", "topk") and not streams
         on_device = Usage(weights + sketch + (kv if resident else 0), memory.total_bytes(device))
         in_ram = Usage(0 if resident else kv, ram)
     places = (("device memory", on_device), ("RAM", in_ram), ("disk", disk))
@@ -92,9 +93,9 @@ def estimate(plan: Plan, settings: Settings) -> Estimated:
     prefill_s = (prefill_work(plan.length, *sizes) - prefill_work(saved, *sizes)) / rate
     build_s = 0.0
     if spec.tail and not (plan.folder / "tailm").exists():
-        step_s = 0.02 if device.type == "cuda" else weights / _CPU_BYTES_PER_S
-        build_s = _GATE_TOKENS * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
-    download = hub.missing_bytes(card.name, card.folder) if card.folder else 0
+        step_s = 0.04 if device.type == "cuda" else 1.7 * weights / _CPU_BYTES_PER_S  # generated, then read again
+        build_s = (FIT_TOKENS + GATE_TOKENS) * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
+    download = hub.missing_bytes(card.name, card.folder, job) if card.folder else 0
     return Estimated(
         settings, plan.length, saved, len(plan.text.files), plan.text.left_out, download,
         on_device, in_ram, disk, prefill_s, build_s, warnings,

@@ -17,6 +17,7 @@ from kvtui.measure.divergence import Divergence
 from kvtui.messages import Settings
 from kvtui.model.decoder import Decoder
 from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.stream import Stream
 
 DEFAULT_TOKENS = 512
@@ -95,6 +96,8 @@ def evaluate(
     prompts: list[str] | None = None,
     text: str | None = None,
 ) -> list[Fidelity]:
+    # Held first: a stream empties the shelf, and takes what memory is left.
+    _held = [cache.shelf.get(settings, job) for settings in each if not parse_spec(settings.retriever).entry.exact]
     candidates = [
         _Candidate(settings, cache.shelf.get(settings, job), cache.new_decoder(), AttentionProbe(cache.tiers))
         for settings in each

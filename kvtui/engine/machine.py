@@ -52,8 +52,8 @@ def describe(device: torch.device) -> str:
     )
 
 
-def survey() -> Machine:
-    device = choose_device(None)
+def survey(device_name: str | None) -> Machine:
+    device = choose_device(device_name)
     fitting = [name for name, _, size in _MODELS if size * 1e9 + _ROOM_FOR_CACHE <= memory.total_bytes(device)]
     # On a CPU it is time that limits the model, long before memory does.
     best = fitting[-1] if fitting and device.type == "cuda" else DEFAULT_MODEL

@@ -1,5 +1,6 @@
 """From settings to the exact tokens of a context, and so to its cache, without loading any weights."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import BUILT_IN_DATASETS, FileSpan, Settings
 from kvtui.model.card import ModelCard
-from kvtui.store.manifest import Identity, Origin, segment_names
+from kvtui.store.manifest import Identity, Origin, Shape, segment_names
 
 CONVERSATION_TOKENS = 2048
 
@@ -35,6 +36,15 @@ class Plan:
         return len(self.text.ids)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.identity.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        """For sizes only: the attention's scale is not known until the model has run."""
+        return Shape(self.card.full_layers, *self.card.heads, scale=math.nan)
+
+    @property
     def text_start(self) -> int:
         return self.text.files[0].start if self.text.files else 0
 
@@ -45,9 +55,10 @@ def make_plan(settings: Settings, card: ModelCard, job: Job) -> Plan:
         raise UsageError(f"--weights takes int8 or int4, not {settings.weights!r}.")
     cache_dir = Path(settings.cache_dir).expanduser().resolve()
     built_in = settings.dataset in BUILT_IN_DATASETS
+    skipped: list[tuple[str, str]] = []
     if settings.synthetic:
         blank = np.zeros(settings.context or built_in_context(device), np.int32)
-        name, text, skipped, yarn_factor = "synthetic", TokenisedText(blank, blank, [], "", []), [], None
+        name, text, yarn_factor = "synthetic", TokenisedText(blank, blank, [], "", []), None
     else:
         limit = settings.context or (built_in_context(device) if built_in else card.native_window)
         name, text, skipped = _read_text(settings, card, limit, cache_dir, job)

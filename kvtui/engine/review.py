@@ -64,8 +64,8 @@ def compare_seconds(cache: OpenCache, conversation: Conversation) -> float:
 def compare(cache: OpenCache, conversation: Conversation, settings: Settings, job: Job) -> Compared:
     last, full_settings = _last(conversation), with_retriever(settings, "full")
     job.progress("score", "Scoring the answer against full", 0, len(last.tokens), "tokens")
-    for run in conversation.runs:  # before `full`, which takes what memory is left
-        cache.shelf.get(run.settings, job)
+    # Held first: a `full` that is streamed empties the shelf, and takes what memory is left.
+    _held = [cache.shelf.get(run.settings, job) for run in conversation.runs]
     ids = [token for run in conversation.runs for token in run.ids]
     full, decoder = cache.shelf.get(full_settings, job), cache.new_decoder()
     read_through(decoder, full, ids[: last.start], job)
@@ -99,4 +99,5 @@ def check_tail(cache: OpenCache, conversation: Conversation, settings: Settings,
     for layer, tail in enumerate(cache.shelf.tail_build(settings).gated_tails()):
         job.progress("score", "Checking tailM against exact attention", layer, len(tiers.layers), "layers")
         errors.append(errors_by_strength(tiers, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).mean((1, 2)))
-    return TailChecked(*torch.stack(errors).mean(0).tolist(), len(last.tokens))
+    without_tail, with_tail = torch.stack(errors).mean(0).tolist()
+    return TailChecked(without_tail, with_tail, len(last.tokens))

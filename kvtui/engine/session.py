@@ -11,7 +11,7 @@ from kvtui.engine.estimate import estimate
 from kvtui.engine.open_cache import OpenCache
 from kvtui.engine.opening import open_context
 from kvtui.engine.plan import Plan, make_plan
-from kvtui.engine.shelf import with_retriever
+from kvtui.engine.shelf import require_workable_arena, with_retriever
 from kvtui.engine.tail_build import build_tail, describe_heads
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
@@ -20,6 +20,7 @@ from kvtui.messages import (
     Answered,
     Ask,
     BuildTail,
+    Closed,
     Command,
     Compare,
     CompareIsSlow,
@@ -35,6 +36,7 @@ from kvtui.messages import (
 from kvtui.model.card import ModelCard, read_card
 from kvtui.model.loaded import Model, load_model
 from kvtui.retrieval.registry import TAIL, parse_spec
+from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tail_files import TailRefused
 from kvtui.store.context import is_whole
 
@@ -67,7 +69,7 @@ class Session:
     def handle(self, command: Command, job: Job) -> None:
         match command:
             case Estimate(settings):
-                job.emit(estimate(self.plan(settings, job), settings))
+                job.emit(estimate(self.plan(settings, job), settings, job))
             case Open(settings, build):
                 self.open(settings, job, build)
             case Configure(settings):
@@ -99,7 +101,11 @@ class Session:
         plan = self.plan(settings, job)
         if not (build or settings.synthetic or is_whole(plan.folder, plan.segments)):
             return False
-        self._open = None
+        if parse_spec(settings.retriever).name == "stream":  # before a prefill that may take minutes
+            require_workable_arena(plan.shape, plan.dtype, plan.length, plan.device, settings)
+        if self._open:
+            self._open = None
+            job.emit(Closed())
         if self._model and (self._model.identity, self._model.device) != (plan.identity, plan.device):
             self._model = None
         memory.release(plan.device)
@@ -180,6 +186,9 @@ class Session:
         self.announce(job, start_up=False)
         if note:
             job.notice(note, warning=True)
+        forced = wanted.resident_tokens not in (None, before.resident_tokens)
+        if forced and not isinstance(cache.shelf.get(wanted, job), Stream):
+            job.notice(f"Resident tokens apply to `stream`, so {spec} is as it was. Type /stream.", warning=True)
         if wanted.thinking and not before.thinking and not cache.chat.can_think:
             job.notice(reports.NO_THINKING, warning=True)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError
@@ -12,10 +13,13 @@ from kvtui.messages import RetrieverChoice, Settings, TailMap
 from kvtui.model.live import capacity_for
 from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
 from kvtui.retrieval.registry import RETRIEVERS, TAIL, Spec, parse_spec
-from kvtui.retrieval.stream import Stream
+from kvtui.retrieval.stream import Layout, Stream
 from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
-from kvtui.retrieval.tiers import DoesNotFit, Tiers
-from kvtui.store.manifest import Identity
+from kvtui.retrieval.tiers import HOLD_LESS, DoesNotFit, Tiers
+from kvtui.store.manifest import Identity, Shape
+from kvtui.units import format_bytes
+
+_QUESTION_TOKENS = 128
 
 
 class _Key(NamedTuple):
@@ -39,6 +43,16 @@ def with_retriever(settings: Settings, spec: Spec | str) -> Settings:
     return replace(settings, retriever=str(spec))
 
 
+def require_workable_arena(
+    shape: Shape, dtype: torch.dtype, length: int, device: torch.device, settings: Settings
+) -> None:
+    """An arena that was given must hold its ring beside a question and a whole answer."""
+    if settings.arena is not None:
+        live_tokens = capacity_for(_QUESTION_TOKENS + settings.max_new_tokens, device)
+        layout = Layout.of(shape, dtype, length, parse_spec(settings.retriever).packing)
+        layout.split(settings.arena, live_tokens, device, settings.resident_tokens)
+
+
 def running_name(settings: Settings, retriever: Retriever) -> str:
     """What really runs: `stream` may be serving a `full` that does not fit."""
     spec = parse_spec(settings.retriever)
@@ -49,6 +63,7 @@ class Shelf:
     def __init__(self, tiers: Tiers, identity: Identity) -> None:
         self.tiers, self._identity = tiers, identity
         self._built: dict[_Key, Retriever] = {}
+        self._room = memory.spare_bytes(tiers.device)  # with nothing on the shelf
         self._unsaved_tails: dict[int, TailBuild] = {}  # a synthetic cache has no folder
 
     def get(self, settings: Settings, job: Job) -> Retriever:
@@ -71,16 +86,16 @@ class Shelf:
         tails = self.tail_build(settings).gated_tails() if spec.tail else None
         sizes = settings.arena, settings.resident_tokens, capacity_for(1, self.tiers.device)
         supplies = Supplies(spec, self.tiers, job, settings.n_retrieved, tails, *sizes)
-        if (
-            spec.name == "stream"
-            and settings.arena is None
-            and self.tiers.nbytes > memory.spare_bytes(self.tiers.device)
-        ):
-            self.clear()  # the default arena is whatever is free
+        if spec.name == "stream":
+            require_workable_arena(
+                self.tiers.shape, self.tiers.context.dtype, self.tiers.context.length, self.tiers.device, settings
+            )
+            if settings.arena is None and self.tiers.nbytes > memory.spare_bytes(self.tiers.device):
+                self.clear()  # the default arena is whatever is free
         try:
             return build_retriever(supplies)
         except DoesNotFit as error:
-            if self._built:
+            if self._built and (error.device != self.tiers.device or error.needed <= self._room):
                 self.clear()
                 return self._build(spec, settings, job)
             if spec.name != "full" or not settings.kv_stream:
@@ -121,11 +136,6 @@ class Shelf:
             return None
 
     def choices(self, settings: Settings) -> list[RetrieverChoice]:
-        obstacle = remedy = ""
-        try:
-            self.require_tail(settings)
-        except KvtuiError as error:
-            obstacle, remedy = getattr(error, "obstacle", "damaged"), str(error)
         specs = [
             Spec(name, tail=tail)
             for name, entry in RETRIEVERS.items()
@@ -133,11 +143,20 @@ class Shelf:
         ]
         if (current := parse_spec(settings.retriever)) not in specs:
             specs.append(current)
-        return [
-            RetrieverChoice(
-                str(spec), f"{spec.entry.summary}; corrected for the rest", obstacle, remedy, bool(obstacle)
+        return [self._choice(spec, settings) for spec in specs]
+
+    def _choice(self, spec: Spec, settings: Settings) -> RetrieverChoice:
+        choice = RetrieverChoice(str(spec), spec.entry.summary + "; corrected for the rest" * spec.tail)
+        on_cpu, size = self.tiers.device.type == "cpu", self.tiers.nbytes
+        holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
+        if holds_all.get(spec.name) and size > self._room:
+            sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"
+            return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")
+        try:
+            if spec.tail:
+                self.require_tail(settings)
+        except KvtuiError as error:
+            return replace(
+                choice, obstacle=getattr(error, "obstacle", "unreadable"), remedy=str(error), needs_tail=True
             )
-            if spec.tail
-            else RetrieverChoice(str(spec), spec.entry.summary)
-            for spec in specs
-        ]
+        return choice

@@ -20,7 +20,7 @@ from kvtui.retrieval.registry import Spec, parse_spec
 from kvtui.retrieval.tail_files import TailBuild
 from kvtui.retrieval.tail_fit import TailFit
 
-_FIT_TOKENS, GATE_TOKENS = 192, 160
+FIT_TOKENS, GATE_TOKENS = 192, 160
 _ANSWER_IMPORTANCE = 2.0  # against a calibration query
 _MAX_USER_GATE_TOKENS = 2048  # the queries of every layer are held at once
 _ANSWER_TOKENS = 32
@@ -62,7 +62,7 @@ def _fit(cache: OpenCache, selector: Retriever, job: Job) -> list[Tail]:
         fits.append(TailFit(tiers, selector, layer))
     if cache.context.saved:
         first = WithTail(selector, [fit.solve() for fit in fits], tiers)
-        recorder = record_answers(cache, first, built_in_questions(FITTING, cache.lines), _FIT_TOKENS, "fit", job)
+        recorder = record_answers(cache, first, built_in_questions(FITTING, cache.lines), FIT_TOKENS, "fit", job)
         for layer, fit in enumerate(fits):
             job.progress("fit", "Fitting tailM to the answers", layer, len(tiers.layers), "layers")
             fit.add(recorder.layer(layer).query, _ANSWER_IMPORTANCE)

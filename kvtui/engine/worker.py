@@ -7,7 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from kvtui.engine.failures import explain
-from kvtui.errors import Interrupted, UsageError
+from kvtui.errors import Interrupted
 from kvtui.job import Job
 from kvtui.messages import Command, Configure, Done, Listener, Open, Progress, Watch
 
@@ -20,7 +20,8 @@ def _overtakes(command: Command) -> bool:
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, device: str | None = None) -> None:
+        self._device = device
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
         self._changed = threading.Condition()
         self._stop = threading.Event()  # shared by all commands sent since the last stop
@@ -63,7 +64,7 @@ class Engine:
 
             gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
             self._session = Session(self._between_tokens)
-            self._emit(survey())
+            self._emit(survey(self._device))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next():
                 self._emit(_failure(item[0], error))
@@ -103,6 +104,4 @@ class Engine:
 
 
 def _failure(command: Command, error: Exception) -> Done:
-    return Done(
-        command, "failed", explain(error), isinstance(error, UsageError), "".join(traceback.format_exception(error))
-    )
+    return Done(command, "failed", explain(error), "".join(traceback.format_exception(error)))

@@ -1,4 +1,4 @@
-"""The 4-bit key sketch: keys centred, stretched towards where queries look, rotated and rounded."""
+"""The 4-bit key sketch: keys centred, balanced against the queries, rotated and rounded."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -41,22 +41,40 @@ def rotation(dim: int, width: int) -> Tensor:
     return torch.linalg.qr(noise).Q.T
 
 
-def key_and_query_maps(queries: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Two maps [kv_heads, dim, width] that keep every q.k, from calibration queries [kv_heads, samples, dim]."""
+def row_statistics(blocks: Callable[[], Iterable[Tensor]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The mean [kv_heads, 1, dim] and the covariance [kv_heads, dim, dim], in two passes."""
+    mean, scatter, count = mean_row(blocks(), device), torch.zeros((), device=device), 0
+    for rows in blocks():
+        centred = rows.to(device) - mean
+        scatter, count = scatter + centred.mT @ centred, count + rows.shape[1]
+    return mean, scatter / count
+
+
+def _power_and_inverse(matrix: Tensor, exponent: float, ridge: float) -> tuple[Tensor, Tensor]:
+    """Of symmetric matrices, plus `ridge` times their mean diagonal."""
+    values, axes = torch.linalg.eigh(matrix)
+    values = (values.clamp(min=0) + ridge * values.mean(-1, keepdim=True) + 1e-12)[:, None] ** exponent
+    return (axes * values) @ axes.mT, (axes / values) @ axes.mT
+
+
+def key_and_query_maps(queries: Tensor, covariance: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Two maps [kv_heads, dim, width] that keep every q.k, from calibration queries and the keys' covariance.
+
+    Rounding adds noise in proportion to a mapped key's length, and a score feels it in proportion to the mapped
+    query's. The product of the two is least when keys and queries are mapped to the same second moment.
+    """
     moment = (queries.float().mT @ queries.float()).double().cpu() / queries.shape[1]
-    ridge = 0.02 * moment.diagonal(dim1=1, dim2=2).mean(-1, keepdim=True) + 1e-12
-    variances, axes = torch.linalg.eigh(moment)
-    stretch = (variances.clamp(min=0) + ridge).sqrt()[:, None]  # [kv_heads, 1, dim]
-    turn = axes.mT @ rotation(queries.shape[-1], width)
-    return ((axes * stretch) @ turn).float().to(queries.device), ((axes / stretch) @ turn).float().to(queries.device)
+    stretch, unstretch = _power_and_inverse(moment, 0.5, ridge=0.05)
+    unflatten, flatten = _power_and_inverse(stretch @ covariance.double().cpu() @ stretch, 0.25, ridge=0.001)
+    turn = rotation(queries.shape[-1], width)
+    return (stretch @ flatten @ turn).to(covariance), (unstretch @ unflatten @ turn).to(covariance)
 
 
 def build_sketch(blocks: Callable[[], Iterable[Tensor]], queries: Tensor) -> Sketch:
-    """From blocks of keys [kv_heads, keys, dim] anywhere, and queries on the device that computes."""
-    device = queries.device
-    mean = mean_row(blocks(), device)
-    key_map, query_map = key_and_query_maps(queries, sketch_width(queries.shape[-1]))
-    codes, scales = zip(*(_encode((keys.to(device).float() - mean) @ key_map) for keys in blocks()), strict=True)
+    """From blocks of keys [kv_heads, keys, dim] anywhere, and queries [kv_heads, samples, dim] on the device."""
+    mean, covariance = row_statistics(blocks, queries.device)
+    key_map, query_map = key_and_query_maps(queries, covariance, sketch_width(queries.shape[-1]))
+    codes, scales = zip(*(_encode((keys.to(mean.device) - mean) @ key_map) for keys in blocks()), strict=True)
     return Sketch(torch.cat(codes, 1), torch.cat(scales, 1), query_map)
 
 

@@ -109,7 +109,7 @@ def read_card(name: str, job: Job) -> ModelCard:
         raise unsupported(name, str(error).strip().splitlines()[0].rstrip(".")) from error
     if not tokenizer.is_fast or len(tokenizer) < 64:  # without its files, a tokenizer is built empty in silence
         raise unsupported(name, "it has no tokenizer.json")
-    chat = Chat(tokenizer, set(ends) if isinstance(ends, list) else {ends} - {None})
+    chat = Chat(tokenizer, {ends} if isinstance(ends, int) else set(ends or ()))
     card = ModelCard(
         str(folder) if hub.is_folder(name) else name, folder, hub.revision(name, folder), config, chat, kinds
     )

@@ -46,7 +46,16 @@ class Chat:
     def piecewise_decoder(self) -> Callable[[int], str]:
         """Gives each token's text in turn; one that ends inside a character gives it with the next."""
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer.backend_tokenizer, token) or ""
+
+        def piece(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._tokenizer.backend_tokenizer, token) or ""
+            except Exception:  # a bare one, when a stray byte token spoils the characters before it
+                stream = DecodeStream(skip_special_tokens=True)
+                return self.decode([token])
+
+        return piece
 
     def opening(self, system: str | None, thinking: bool = False) -> list[int]:
         """What stands before the context."""

@@ -62,10 +62,10 @@ def _snapshot(name: str, patterns: list[str], on_bytes: Any = None, **options: A
     return snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NO_SUBFOLDERS, tqdm_class=bar, **options)
 
 
-def _download(name: str, patterns: list[str], job: Job, label: str, total: int | None = None, **options: Any) -> Path:
+def _download(name: str, patterns: list[str], job: Job, label: str, total: int | None = None, **options: Any) -> Any:
     """On a thread of its own, so that a stop is answered even while the network hangs."""
     received = [0]
-    outcome: Future[str] = Future()
+    outcome: Future[Any] = Future()
 
     def on_bytes(count: int) -> None:
         received[0] = max(received[0], int(count))
@@ -85,7 +85,7 @@ def _download(name: str, patterns: list[str], job: Job, label: str, total: int |
     job.check()
     if error := outcome.exception():
         raise _explain(name, error) from error
-    return Path(outcome.result())
+    return outcome.result()
 
 
 def is_folder(name: str) -> bool:
@@ -102,7 +102,7 @@ def describe_files(name: str, job: Job) -> Path:
             return folder
     except (OSError, HFValidationError):
         pass
-    return _download(name, _DESCRIPTION, job, "Looking the model up")
+    return Path(_download(name, _DESCRIPTION, job, "Looking the model up"))
 
 
 def has_weights(folder: Path) -> bool:
@@ -121,15 +121,14 @@ def revision(name: str, folder: Path) -> str:
     return hashlib.sha256((folder / "config.json").read_bytes() + repr(stamps).encode()).hexdigest()[:40]
 
 
-def missing_bytes(name: str, folder: Path) -> int:
+def missing_bytes(name: str, folder: Path, job: Job) -> int:
     if has_weights(folder):
         return 0
-    files = []
-    if not is_folder(name):
-        try:
-            files = _snapshot(name, _WEIGHTS, revision=folder.name, dry_run=True)
-        except Exception as error:
-            raise _explain(name, error) from error
+    files = (
+        []
+        if is_folder(name)
+        else _download(name, _WEIGHTS, job, "Looking the model up", revision=folder.name, dry_run=True)
+    )
     if not files:
         raise KvtuiError(
             f"{name} has no complete model.safetensors weights, the only kind kvtui loads. Choose another."
@@ -138,5 +137,5 @@ def missing_bytes(name: str, folder: Path) -> int:
 
 
 def fetch_weights(name: str, folder: Path, job: Job) -> None:
-    if total := missing_bytes(name, folder):
+    if total := missing_bytes(name, folder, job):
         _download(name, _WEIGHTS, job, "Downloading the model", total, revision=folder.name)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.kernels.partial import Partial
@@ -146,7 +147,11 @@ class Prefill:
             queries.append(self._model.rotary.move(layer, query[:, offsets], distances))
             return pager.attend(layer, query)
 
-        live.forward(self._ids[first:last].to(self._model.device, torch.int64), attend)
+        if not live.forward(self._ids[first:last].to(self._model.device, torch.int64), attend).isfinite().all():
+            raise KvtuiError(
+                f"The model overflowed in {self._model.identity.dtype} before token {last:,}, so its cache would be "
+                "useless. Use --dtype bfloat16 or float32."
+            )
         return queries
 
     def _report(self, done: int) -> None:

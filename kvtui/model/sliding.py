@@ -35,5 +35,6 @@ class SlidingWindow:
             reach = slice(max(0, at - self.size + 1), at + block.shape[1])
             distance = positions[at : reach.stop, None] - positions[reach]
             mask = (distance >= 0) & (distance < self.size)
-            out.append(scaled_dot_product_attention(block[None], *rows[:, None, :, reach], mask, scale=scale)[0])
+            near_keys, near_values = rows[:, None, :, reach]
+            out.append(scaled_dot_product_attention(block[None], near_keys, near_values, mask, scale=scale)[0])
         return torch.cat(out, dim=1)

@@ -41,7 +41,8 @@ class StockModel:
     def generate(self, prompt: list[int], count: int, job: Job) -> tuple[list[int], list[float]]:
         """Greedy tokens, and the seconds after the prompt was given at which each came."""
         cache, ids, position = self._cache(), torch.tensor(prompt, device=self._device), self._context.length
-        tokens, times, started = [], [], time.perf_counter()
+        tokens: list[int] = []
+        times, started = [], time.perf_counter()
         for _ in range(count):
             job.progress("score", "Timing transformers", len(tokens), count, "tokens")
             positions = torch.arange(position, position + len(ids), device=self._device)

@@ -18,7 +18,7 @@ class Watcher:
 
     def summary(self) -> list[Tensor]:
         """For the last token: focus [layers, heads], and where there are picks, their positions and weights."""
-        context, live = (torch.stack([seen[part] for seen in self._seen])[..., -1] for part in (0, 1))
+        context, live = (torch.stack(part)[..., -1] for part in zip(*(seen[:2] for seen in self._seen), strict=True))
         total = torch.logaddexp(context, live)
         picks = [seen[2] for seen in self._seen if seen[2] is not None]
         if not picks:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM
 
@@ -70,7 +71,7 @@ def _read(card: ModelCard, config: Any, options: dict[str, Any]) -> Any:
             output_loading_info=True,
             **options,
         )
-    except Exception as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise KvtuiError(f"The weights in {card.folder} could not be read: {error}. Download them again.") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise KvtuiError(f"{card.name} lacks {len(missing)} of its weights, such as {missing[0]}. Download it again.")

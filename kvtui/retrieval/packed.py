@@ -16,6 +16,7 @@ from kvtui.retrieval.registry import PACKINGS
 from kvtui.retrieval.tiers import CPU, Allocate, Tiers, concatenate, require_room
 from kvtui.retrieval.window import end_positions, rows_at
 from kvtui.store.context import Rows
+from kvtui.store.manifest import Shape
 from kvtui.store.scratch import mapped_empty
 
 
@@ -44,6 +45,11 @@ def middle_length(length: int) -> int:
     return max(0, length - FIRST_KEYS - LAST_KEYS)
 
 
+def packed_row_bytes(shape: Shape, packing: str) -> int:
+    """K and V of one token in one layer."""
+    return shape.kv_heads * sum(packed_width(shape.dim, bits) for bits in PACKINGS[packing])
+
+
 def _middle_spans(tiers: Tiers, layer: int) -> Iterator[Rows]:
     start, stop = 0, tiers.context.length - LAST_KEYS
     for span in tiers.context.spans(layer):
@@ -53,9 +59,9 @@ def _middle_spans(tiers: Tiers, layer: int) -> Iterator[Rows]:
 
 def _pack_layer(tiers: Tiers, bits: tuple[int, int], allocate: Allocate, layer: int) -> PackedLayer:
     context, shape, device = tiers.context, tiers.shape, tiers.device
-    key_mean = mean_row((span.keys for span in context.spans(layer)), device)
+    key_mean, covariance = tiers.key_statistics(layer)
     value_mean = mean_row((span.values for span in context.spans(layer)), device)
-    key_map, query_map = key_and_query_maps(tiers.calibration(layer), shape.dim)
+    key_map, query_map = key_and_query_maps(tiers.calibration(layer), covariance, shape.dim)
     # Scaled so that mapped queries and keys are as large as the model's own, and fit float16 alike.
     balance = (query_map.square().mean((1, 2), True) / key_map.square().mean((1, 2), True)) ** 0.25
     key_map, query_map = key_map * balance, query_map / balance
@@ -75,9 +81,7 @@ def packed_layers(tiers: Tiers, packing: str, job: Job, in_file: bool = False) -
     shape, bits = tiers.shape, PACKINGS[packing]
     if shape.dim % BLOCK:
         raise KvtuiError(f"+{packing} needs heads of a multiple of {BLOCK}, and these have {shape.dim}. Leave it out.")
-    size = (
-        len(tiers.layers) * shape.kv_heads * tiers.context.length * sum(packed_width(shape.dim, each) for each in bits)
-    )
+    size = len(tiers.layers) * tiers.context.length * packed_row_bytes(shape, packing)
     allocate: Allocate = (
         functools.partial(mapped_empty, folder=tiers.context.folder) if in_file else tiers.allocate_in_ram
     )

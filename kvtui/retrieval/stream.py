@@ -1,6 +1,6 @@
 """Every key at every step, in no more device memory than the arena."""
 
-import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,33 @@ from kvtui.kernels.partial import Partial, merge
 from kvtui.messages import Paging, Traffic
 from kvtui.retrieval.arena import Split, split_arena
 from kvtui.retrieval.contract import Facts, Supplies
-from kvtui.retrieval.packed import PackedLayer, packed_layers
+from kvtui.retrieval.packed import PackedLayer, middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.pager import Pager
 from kvtui.retrieval.tiers import DoesNotFit, Tiers
 from kvtui.store.context import Rows
+from kvtui.store.manifest import Shape
 
 PAGEABLE_COST = "Pages will cross the bus several times more slowly, without overlapping compute or a CUDA graph."
+
+
+class Layout(NamedTuple):
+    """The sizes that decide how an arena is split."""
+
+    layers: int
+    paged_tokens: int
+    row_bytes: int  # of one paged token in one layer
+    live_token_bytes: int  # in all layers
+    ends_bytes: int  # the exact ends of a packed context
+
+    @staticmethod
+    def of(shape: Shape, dtype: torch.dtype, length: int, packing: str | None) -> "Layout":
+        layers, exact_row = len(shape.layers), 2 * shape.kv_heads * shape.dim * dtype.itemsize
+        paged, row = (middle_length(length), packed_row_bytes(shape, packing)) if packing else (length, exact_row)
+        return Layout(layers, paged, row, layers * exact_row, (length - paged) * layers * exact_row)
+
+    def split(self, arena: int, live_tokens: int, device: torch.device, limit: int | None) -> Split:
+        reserved = live_tokens * self.live_token_bytes + self.ends_bytes
+        return split_arena(arena, reserved, self.paged_tokens, self.layers, self.row_bytes, device, limit)
 
 
 class Stream:
@@ -29,15 +50,13 @@ class Stream:
         except (memory.CannotPin, DoesNotFit) as error:
             supplies.job.notice(f"{error} Streaming from the mapped file instead. {PAGEABLE_COST}", warning=True)
             self._source, spans = "mapped file", self._read_source(tiers, supplies, in_file=True)
-        length = sum(span[0].tokens for span in spans)
-        self.pager = Pager(spans, length, tiers.shape.scale, tiers.device)
-        self._row_bytes = sum(len(rows) * rows.shape[2] * rows.element_size() for rows in spans[0][0])
-        self._ends_bytes = sum(layer.ends.nbytes for layer in self._packed or ())
+        self._layout = Layout.of(tiers.shape, tiers.context.dtype, tiers.context.length, supplies.spec.packing)
+        self.pager = Pager(spans, self._layout.paged_tokens, tiers.shape.scale, tiers.device)
         self._ram_bytes = sum(rows.nbytes for rows in spans[0]) if self._source == "pinned RAM" else 0
         spare = memory.spare_bytes(tiers.device)
         self._arena = supplies.arena if supplies.arena is not None else spare
-        split = self._split_for(supplies.live_tokens)
-        if (needed := (split.resident * len(tiers.layers) + split.slots * split.page) * self._row_bytes) > spare:
+        split = self.split_for(supplies.live_tokens)
+        if (needed := (split.resident * len(tiers.layers) + split.slots * split.page) * self._layout.row_bytes) > spare:
             raise DoesNotFit("This arena", needed, tiers.device, "Lower --arena, or leave it out to have it fitted.")
         supplies.job.progress("open", "Filling the arena")
         self.make_room(supplies.live_tokens)
@@ -51,17 +70,15 @@ class Stream:
         spans = ((span.to(torch.device("cpu")) for span in tiers.context.spans(layer)) for layer in tiers.layers)
         return [list(span) for span in zip(*spans, strict=True)]
 
-    def _split_for(self, live_tokens: int) -> Split:
-        tiers = self._tiers
-        reserved = live_tokens * tiers.token_bytes + self._ends_bytes
-        split = functools.partial(split_arena, self._arena, reserved, self.pager.length, len(tiers.layers))
-        return split(self._row_bytes, tiers.device, self._limit)
+    def split_for(self, live_tokens: int) -> Split:
+        """Raises if the arena cannot hold that many."""
+        return self._layout.split(self._arena, live_tokens, self._tiers.device, self._limit)
 
     def make_room(self, live_tokens: int) -> None:
         """Move the split so that this many live tokens fit the arena too."""
         if live_tokens == self._live_tokens:
             return
-        split = self._split_for(live_tokens)
+        split = self.split_for(live_tokens)
         if split != self.pager.split or self._live_tokens < 0:
             self._live_tokens = -1  # until the new split stands
             self.pager.arrange(split)
@@ -72,14 +89,18 @@ class Stream:
         tiers, pager = self._tiers, self.pager
         unpacking = "Triton" if tiers.device.type == "cuda" else "numba"
         kernel = f"{unpacking} on packed rows" if self._packed else tiers.kernels.dense_name(tiers.context.dtype)
-        held = pager.resident_bytes + pager.ring_bytes + self._ends_bytes
+        held = pager.resident_bytes + pager.ring_bytes + self._layout.ends_bytes
         return Facts(f"{kernel}, paged", tiers.context.length, held, self._ram_bytes, self._source == "pinned RAM")
 
     @property
     def paging(self) -> Paging:
         pager, split = self.pager, self.pager.split
         streamed = pager.length - split.resident
-        sizes = pager.resident_bytes + self._ends_bytes, pager.ring_bytes, self._live_tokens * self._tiers.token_bytes
+        sizes = (
+            pager.resident_bytes + self._layout.ends_bytes,
+            pager.ring_bytes,
+            self._live_tokens * self._tiers.token_bytes,
+        )
         return Paging(
             self._arena, *sizes, self._tiers.context.length - streamed, streamed, split.page, split.slots, self._source
         )

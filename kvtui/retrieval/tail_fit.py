@@ -7,7 +7,6 @@ from torch import Tensor
 
 from kvtui.kernels.partial import Partial
 from kvtui.kernels.reference import Tail, gaussian_tail, tail_features
-from kvtui.kernels.sketch import mean_row
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.tiers import Tiers
 
@@ -15,13 +14,6 @@ _MIN_SAMPLES, _SAMPLES_PER_DIM = 512, 8  # four times as many cut the error by 3
 _QUERIES_AT_ONCE = 256
 _RIDGE = 0.01
 _NEGLIGIBLE = 1e-3  # a smaller tail is lost in the rounding of exact - kept
-
-
-def key_statistics(tiers: Tiers, layer: int) -> tuple[Tensor, Tensor]:
-    """The mean [kv_heads, dim] and the covariance [kv_heads, dim, dim]."""
-    mean = mean_row((span.keys for span in tiers.context.spans(layer)), tiers.device)
-    centred = (span.keys.to(tiers.device) - mean for span in tiers.context.spans(layer))
-    return mean[:, 0].contiguous(), torch.stack([rows.mT @ rows for rows in centred]).sum(0) / tiers.context.length
 
 
 def select_many(selector: Retriever, layer: int, queries: Tensor) -> tuple[Partial, Tensor]:
@@ -41,7 +33,8 @@ class TailFit:
     def __init__(self, tiers: Tiers, selector: Retriever, layer: int) -> None:
         """Starts from the prefill's calibration queries."""
         self._tiers, self._selector, self._layer = tiers, selector, layer
-        self._mean, self._covariance = key_statistics(tiers, layer)
+        mean, self._covariance = tiers.key_statistics(layer)
+        self._mean = mean[:, 0].contiguous()
         heads, dim = tiers.shape.heads, tiers.shape.dim
         self._gram = torch.zeros(heads, dim + 1, dim + 1, dtype=torch.float64, device=tiers.device)
         self._targets = self._gram.new_zeros(heads, dim + 1, dim)

@@ -12,12 +12,13 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import kernels_for, memory
 from kvtui.kernels.partial import Partial, by_group, merge
-from kvtui.kernels.sketch import Sketch, build_sketch
+from kvtui.kernels.sketch import Sketch, build_sketch, row_statistics
 from kvtui.store.context import Context, Rows
 from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned
 from kvtui.store.tensors import map_tensors, read_header, save_tensors
 from kvtui.units import format_bytes
 
+HOLD_LESS = "Use `stream` or `native+q8`, which hold less. With --kv-stream, `stream` also serves `full`."
 CPU = torch.device("cpu")
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
@@ -27,6 +28,7 @@ class DoesNotFit(KvtuiError):
         place = "RAM" if device.type == "cpu" else "device memory"
         spare = memory.spare_bytes(device)
         sizes = f"{format_bytes(needed)} of {place} ({needed:,} bytes), and {format_bytes(spare)} is free ({spare:,})"
+        self.needed, self.device = needed, device
         self.shortfall = f"{what} needs {sizes}."
         super().__init__(f"{self.shortfall} {way_out}")
 
@@ -95,8 +97,7 @@ class Tiers:
         return concatenate(self.context.spans(layer), Rows(*allocate(size, self.context.dtype)))
 
     def on_device(self, job: Job) -> list[Rows]:
-        way_out = "Use `stream`, or allow --kv-stream, which pages it through an arena."
-        check = functools.partial(require_room, "The whole cache", self.nbytes, self.device, way_out)
+        check = functools.partial(require_room, "The whole cache", self.nbytes, self.device, HOLD_LESS)
         return self.shared(
             "device", job, "Reading the cache", functools.partial(self._read, self.allocate_on_device), check
         )
@@ -110,6 +111,9 @@ class Tiers:
     def calibration(self, layer: int) -> Tensor:
         """[kv_heads, samples, dim] on the device."""
         return by_group(self.context.queries(layer).to(self.device), self.shape.kv_heads)
+
+    def key_statistics(self, layer: int) -> tuple[Tensor, Tensor]:
+        return row_statistics(lambda: (span.keys for span in self.context.spans(layer)), self.device)
 
     def sketch(self, layer: int) -> Sketch:
         """Read from the cache's folder, or built and saved there."""

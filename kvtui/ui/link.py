@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from kvtui.messages import (
     Ask,
+    Closed,
     Command,
     Configure,
     Done,
@@ -107,6 +108,11 @@ class Link:
         return [sent.command for sent in self.pending if not isinstance(sent.command, Configure | Watch)]
 
     @property
+    def switching(self) -> bool:
+        """A change of retriever is taking long enough to report progress, and so can be stopped too."""
+        return self.progress is not None and any(isinstance(sent.command, Configure) for sent in self.pending)
+
+    @property
     def answering(self) -> bool:
         return any(isinstance(job, Ask) for job in self.jobs)
 
@@ -122,6 +128,8 @@ class Link:
         match event:
             case Machine():
                 self.machine, self.progress = event, None
+            case Closed():
+                self.ready = self.status = None
             case Ready():
                 self.ready = event
             case Status():
@@ -144,7 +152,7 @@ class Link:
         if isinstance(done.command, Configure):
             n = done.command.settings.n_retrieved
             self.refused_n = n if done.outcome == "failed" and n != self.settings.n_retrieved else None
-        elif not isinstance(done.command, Watch):
+        if not isinstance(done.command, Watch):
             self.progress = None
         # The very object that was sent, so that a screen can tell its command from an equal, earlier one.
         return replace(done, command=sent.command), (

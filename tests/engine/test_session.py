@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.messages import (
     Answered,
+    Closed,
     Compare,
     Compared,
     Estimate,
@@ -158,6 +160,42 @@ def test_a_full_that_does_not_fit_is_streamed_or_refused(device, settings_for, m
     assert driven.answer("Why?") == expected
     with pytest.raises(KvtuiError, match=r"prefill needs .* is free.*--kv-stream"):
         Driven(settings_for(length=8001, device=str(device), kv_stream=False))
+
+
+def test_a_retriever_that_can_never_fit_says_so_and_costs_the_running_one_nothing(settings_for, monkeypatch):
+    Driven(settings := settings_for(length=8000, retriever="native+q4"))
+    monkeypatch.setattr(memory, "spare_bytes", lambda on: 3_000_000)
+    driven = Driven(settings)
+    running = driven.session.cache.shelf.get(settings, driven.job)
+    blocked = {choice.spec for choice in driven.of(Status)[-1].choices if choice.obstacle == "does not fit"}
+    assert blocked == {"native+tailm", "native", "topk+tailm", "topk"}
+    with pytest.raises(KvtuiError, match="is free"):
+        driven.session.configure(replace(settings, retriever="topk"), driven.job)
+    assert driven.session.cache.shelf.get(settings, driven.job) is running
+
+
+@pytest.mark.parametrize("retriever", ["stream", "stream+q8"])
+def test_the_arena_that_a_refusal_advises_prefills_and_holds_a_whole_answer(retriever, device, settings_for):
+    settings = settings_for(length=3000, device=str(device), retriever=retriever, max_new_tokens=300, arena=1)
+    with pytest.raises(KvtuiError, match="too small") as refusal:
+        Driven(settings)
+    smallest = int(re.search(r"works is ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    driven = Driven(replace(settings, arena=smallest))
+    assert len(driven.answer("Why?")) == 300
+    with pytest.raises(KvtuiError, match="too small"):
+        driven.answer("x" * 2000, new=False)
+    assert len(driven.of(Answered)) == 1
+
+
+def test_a_model_that_overflows_saves_no_cache(settings_for, tmp_path):
+    session, settings = Session(), settings_for(length=100)
+    session.open(settings, Job())
+    session.cache.model.module.model.layers[0].input_layernorm.weight.data.fill_(torch.inf)
+    events = []
+    with pytest.raises(KvtuiError, match=r"overflowed.*--dtype"):
+        session.open(settings_for(length=200), Job(events.append))
+    assert Closed() in events
+    assert len(list(tmp_path.glob("cache/*/*/*/manifest.json"))) == 1
 
 
 def test_the_arena_changes_without_a_restart(device, settings_for):

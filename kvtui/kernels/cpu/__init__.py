@@ -61,7 +61,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     shape = query.shape
     if shape[1] >= _MANY_TOKENS:
         blocks = (rows[:, :count].split(_KEYS_AT_ONCE, dim=1) for rows in (keys, values))
-        return functools.reduce(merge, (_sdpa(query, *block, scale) for block in zip(*blocks, strict=True)))
+        return functools.reduce(merge, (_sdpa(query, k, v, scale) for k, v in zip(*blocks, strict=True)))
     rows = np.ascontiguousarray(query.float().numpy()).reshape(len(keys), -1, shape[2])
     out, lse = dense.attend(rows, scale, as_array(keys), as_array(values), count, _threads())
     return Partial(torch.from_numpy(out.reshape(shape)), torch.from_numpy(lse.reshape(shape[:2])))

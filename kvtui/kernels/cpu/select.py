@@ -1,5 +1,7 @@
 """The n largest of many scores, by bisection on vector counts: no sort, and few branches to mispredict."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -9,8 +11,8 @@ _INFINITY_BITS = 0x7F800000
 
 
 @inlined
-def _float_of_rank(rank: int) -> float:
-    """Integers map onto floats in order."""
+def _float_of_rank(rank: int) -> Any:
+    """Integers map onto float32 values in order."""
     magnitude = np.int32(abs(rank)).view(np.float32)
     return magnitude if rank >= 0 else -magnitude
 

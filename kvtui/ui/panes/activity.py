@@ -22,7 +22,7 @@ class Activity(Widget):
         self.set_interval(0.4, self.tick)
 
     def tick(self) -> None:
-        if self.link.jobs and not self.tokens:
+        if self.link.switching or (self.link.jobs and not self.tokens):
             self.refresh()
 
     def hear(self, event: Event) -> None:
@@ -39,12 +39,12 @@ class Activity(Widget):
     def render(self) -> Content:
         jobs = [job for job in self.link.jobs if not isinstance(job, Estimate)]
         progress = self.link.progress
-        if not jobs:
+        if not (jobs or self.link.switching):
             return Content("")
         line = Content.styled(f"{spinner(self.app)} ", "$text-accent")
         if self.stopping:
             return line + "Stopping"
-        if isinstance(jobs[0], Ask) and (self.tokens or not progress):
+        if not self.link.switching and isinstance(jobs[0], Ask) and (self.tokens or not progress):
             line += f"Answering · {counted(self.tokens, 'token')}" if self.tokens else "Reading the question"
         elif progress:
             line += one_line(progress.label)

@@ -8,6 +8,7 @@ from textual.widget import Widget
 from kvtui.messages import (
     Answered,
     AnswerStarted,
+    Closed,
     Done,
     Event,
     NewConversation,
@@ -51,7 +52,7 @@ class CachePane(Widget):
                 setup = (settings.retriever, settings.arena, settings.resident_tokens)
                 if setup != self.measured_with:
                     self.measured_with, self.latest = setup, None
-            case Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
+            case Closed() | Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
                 self.latest = None
             case Tokens(traffic=Traffic()):
                 self.latest = event.traffic

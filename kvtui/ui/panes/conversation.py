@@ -13,6 +13,7 @@ from kvtui.messages import (
     Answered,
     AnswerStarted,
     Ask,
+    Closed,
     Done,
     Event,
     NewConversation,
@@ -64,6 +65,10 @@ class ConversationPane(VerticalScroll):
         match event:
             case Ready():
                 self.start_over(keep=self.opening)
+            case Closed():
+                self.note("That text is closed, and its conversation with it.")
+                self.unasked = []
+                self.suggest()
             case Done(command=NewConversation(), outcome="ok"):
                 self.start_over(keep=[])
             case Notice():

@@ -9,7 +9,7 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from kvtui.messages import Answered, AnswerStarted, Ask, Done, Event, NewConversation, Ready, Tokens
+from kvtui.messages import Answered, AnswerStarted, Ask, Closed, Done, Event, NewConversation, Ready, Tokens
 from kvtui.ui.colours import EMPTY, MARKED, Ramp, level
 from kvtui.ui.link import Link
 from kvtui.ui.panes.trace import TracePane
@@ -63,7 +63,7 @@ class HeadsPane(Picture, can_focus=True):
                 self.pinned = None
                 self.styles.height = max(event.heads, 4) + 4
                 self.begin()
-            case Done(command=NewConversation(), outcome="ok"):
+            case Closed() | Done(command=NewConversation(), outcome="ok"):
                 self.begin()
             case AnswerStarted():
                 self.begin()
@@ -82,8 +82,8 @@ class HeadsPane(Picture, can_focus=True):
     def begin(self) -> None:
         from kvtui.ui.picks import AnswerPicks
 
-        if ready := self.link.ready:
-            self.picks = AnswerPicks(len(ready.layers), ready.heads, ready.context_tokens)
+        ready = self.link.ready
+        self.picks = AnswerPicks(len(ready.layers), ready.heads, ready.context_tokens) if ready else None
 
     @property
     def summary(self) -> "Summary":

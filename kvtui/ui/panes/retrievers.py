@@ -4,7 +4,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import OptionList
 
-from kvtui.messages import Event, RetrieverChoice, Status
+from kvtui.messages import Closed, Event, RetrieverChoice, Status
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line
 
@@ -32,6 +32,9 @@ class RetrieverPane(OptionList):
             self.choices = event.choices if listed else [*event.choices, RetrieverChoice(running, "")]
             self.list_choices()
             self.highlighted = [choice.spec for choice in self.choices].index(running)
+        elif isinstance(event, Closed):
+            self.choices = []
+            self.list_choices()
 
     def on_resize(self) -> None:
         self.list_choices()

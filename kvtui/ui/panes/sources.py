@@ -3,7 +3,7 @@
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.messages import Answered, AnswerStarted, Done, Event, NewConversation, Ready, Source, Tokens
+from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, NewConversation, Ready, Source, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, keep_end, lines, one_line, percent
 from kvtui.ui.widgets.pace import Pace
@@ -25,7 +25,7 @@ class SourcesPane(Widget):
 
     def hear(self, event: Event) -> None:
         match event:
-            case Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
+            case Closed() | Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
                 self.latest, self.answered = [], False
             case Tokens():
                 self.latest = event.sources or self.latest

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.messages import Answered, AnswerStarted, Done, Event, Ready, Status, Tokens
+from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, counted, one_line, speed
 from kvtui.ui.specs import stream_serves_full
@@ -28,7 +28,7 @@ class TitleLine(Widget):
 
     def hear(self, event: Event) -> None:
         match event:
-            case Ready() | AnswerStarted():
+            case Closed() | Ready() | AnswerStarted():
                 self.tokens_per_s = None
             case Tokens() if self.link.live:
                 self.tokens_per_s = event.tokens_per_s

@@ -169,7 +169,7 @@ class MainScreen(StyledOnce):
         self.prompt.give_back("/" * prompt.startswith("/") + printable(prompt))
 
     def stop(self) -> None:
-        if self.link.jobs:
+        if self.link.jobs or self.link.switching:
             self.activity.stopping = True
             self.activity.refresh()
             self.link.stop()

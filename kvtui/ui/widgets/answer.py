@@ -13,6 +13,7 @@ from kvtui.units import format_bytes, format_duration
 
 BLOCK_CHARACTERS = 1200
 ENDINGS = {
+    "undone": "cut short; the model has forgotten this turn",
     "stopped": "stopped",
     "length": "cut at the limit on new tokens (F2 raises it)",
     "window": "the model's window is full (Ctrl+N starts anew)",
