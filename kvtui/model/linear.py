@@ -40,7 +40,7 @@ class HalfLinear(_Linear):
 
 
 class Int8Linear(_Linear):
-    """One scale for each output row, through torch's packed kernel."""
+    """One scale for each output row, through torch's int8 kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(bias)
@@ -59,8 +59,21 @@ class Int8Linear(_Linear):
         if len(rows) >= _MANY_TOKENS:  # the packed kernel reads the weights again for every few tokens
             blocks = zip(self.weight.split(_ROWS_AT_ONCE), self.scales.split(_ROWS_AT_ONCE), strict=True)
             return torch.cat([x @ (codes.to(x.dtype) * scales[:, None].to(x.dtype)).T for codes, scales in blocks], -1)
-        out = torch._weight_int8pack_mm(rows.to(self._compute).contiguous(), self.weight, self.scales)
+        if rows.is_cuda:
+            out = self._in_integers(rows)
+        else:
+            out = torch._weight_int8pack_mm(rows.to(self._compute).contiguous(), self.weight, self.scales)
         return out.to(x.dtype).view(*x.shape[:-1], -1)
+
+    def _in_integers(self, rows: Tensor) -> Tensor:
+        """On CUDA the mixed kernel is eight times slower than 16-bit weights. Two int8 digits hold 15 bits of a row."""
+        step = torch.linalg.vector_norm(rows, torch.inf, -1, True, dtype=torch.float32).clamp_(min=1e-20) / 127
+        levels, count = rows / step, len(rows)
+        digits = rows.new_zeros(2 * _MANY_TOKENS, rows.shape[1], dtype=torch.int8)  # the kernel needs over 16 rows
+        digits[:count] = levels  # the cast drops the fraction
+        digits[count : 2 * count] = (levels.frac() * 127).round_()
+        sums = torch._int_mm(digits, self.weight.T)
+        return torch.add(sums[:count], sums[count : 2 * count] / 127) * step * self.scales
 
 
 class Int4Linear(_Linear):

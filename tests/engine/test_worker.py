@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from kvtui.engine.worker import Engine
 from kvtui.messages import Answered, Ask, Configure, Done, Open, Tokens
+from kvtui.model.chat import Chat
 
 
 @pytest.fixture
@@ -27,7 +28,13 @@ def test_a_failure_is_answered_and_the_engine_carries_on(engine, settings_for):
     assert engine.next(Done).outcome == "ok"
 
 
-def test_settings_overtake_an_answer_and_a_stop_ends_only_what_was_sent_before_it(engine, settings_for):
+def test_settings_overtake_an_answer_and_a_stop_ends_only_what_was_sent_before_it(engine, settings_for, monkeypatch):
+    def endless_chat(*arguments):
+        chat = Chat(*arguments)
+        chat.end_tokens.clear()
+        return chat
+
+    monkeypatch.setattr("kvtui.model.card.Chat", endless_chat)
     settings = settings_for("smollm2", max_new_tokens=20_000)
     engine.send(Open(settings, build=True))
     engine.send(Ask("First?"))
