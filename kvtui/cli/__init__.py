@@ -1,134 +1,36 @@
-"""The command line: flags become settings, for the app or for a headless run. Heavy imports wait until needed."""
+"""The command line: it starts the app or a headless run, and turns the outcome into an exit status."""
 
 import os
 import sys
 import traceback
-from typing import Literal
 
-from cyclopts import App, CycloptsError
-from msgspec.structs import replace
-
-from kvtui.cli.options import Options, Switch
+from kvtui.cli.surroundings import default_cache_dir, is_interactive
 from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
 from kvtui.units import printable
 
-commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
-_EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
 
-
-@commands.default
-def chat(*, options: Options | None = None) -> None:
-    """Chat with a very long text. With input from a pipe or a file, each line is a question of its own."""
-    options = options or Options()
-    specs, _ = options.specs(Settings().retriever)
-    if len(specs) > 1:
-        raise UsageError("A chat takes one retriever. To compare several, use `kvtui eval` or `kvtui bench`.")
-    settings = options.settings(specs[0])
-    if sys.stdin.isatty() and sys.stdout.isatty() and not options.json:
+def _start(arguments: list[str]) -> None:
+    if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
 
-        run_app(settings, options)
+        run_app(Settings(cache_dir=default_cache_dir()), resume=True, debug=False)
     else:
-        from kvtui.cli.pipe import run_pipe
+        from kvtui.cli.commands import dispatch
 
-        run_pipe(settings, options.json)
-
-
-@commands.command(name="eval")
-def evaluate(
-    *,
-    options: Options | None = None,
-    tokens: int | None = None,
-    prompts: str | None = None,
-    text: str | None = None,
-    task: Literal["needles", "squad"] | None = None,
-    questions: int | None = None,
-) -> None:
-    """Measure how far each retriever's output is from full attention.
-
-    Parameters
-    ----------
-    tokens
-        Score at least this many tokens. Default: 512, or all of --prompts or --text.
-    prompts
-        A file of questions, one on each line, in place of the built-in ones.
-    text
-        A file to score as a continuation of the context, in place of answers.
-    task
-        Grade answers to known questions, in place of the KL table.
-    questions
-        The most questions of a task. Default: 100.
-    """
-    options = options or Options()
-    specs, _ = options.specs("full,native+tailm,window" if task else Settings().retriever)
-    if options.temperature or options.tailm_check:
-        raise UsageError(
-            "eval is greedy, and always reports attention error. Leave out --temperature and --tailm-check."
-        )
-    if sum(given is not None for given in (prompts, text, task)) > 1 or (task and tokens is not None):
-        raise UsageError("Give one of --prompts, --text and --task; --tokens goes with the first two only.")
-    if questions is not None and not task:
-        raise UsageError("--questions has no effect without --task. Use --tokens.")
-    _require_at_least(1, tokens=tokens, questions=questions)
-    each = [options.settings(spec, _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS) for spec in specs]
-    from kvtui.cli import measuring
-
-    if task:
-        each = (
-            [replace(settings, dataset="squad") for settings in each]
-            if task == "squad" and not options.dataset
-            else each
-        )
-        measuring.run_task(each, options.json, task, questions)
-    else:
-        measuring.run_eval(each, options.json, tokens, prompts, text)
-
-
-@commands.command
-def bench(*, options: Options | None = None, synthetic: Switch = False, repeats: int = 3) -> None:
-    """Time each retriever, and the peer `transformers`, in one run.
-
-    Parameters
-    ----------
-    synthetic
-        Use a random cache of --context tokens, with no prefill.
-    repeats
-        Timed answers for each; the median is reported.
-    """
-    options = options or Options()
-    specs, peers = options.specs("native+tailm,full", peers=("transformers",))
-    if synthetic and (options.dataset or options.system or options.tailm_dir):
-        raise UsageError("A --synthetic cache has no text and no files. Leave out -d, --system and --tailm-dir.")
-    if options.tailm_check:
-        raise UsageError("--tailm-check has no effect on a benchmark. Leave it out.")
-    _require_at_least(1, repeats=repeats)
-    _require_at_least(2, max_new_tokens=options.max_new_tokens)
-    base, *each = (replace(options.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs))
-    from kvtui.cli import measuring
-
-    measuring.run_bench(base, each, bool(peers), options.json, repeats)
-
-
-def _require_at_least(least: int, **values: int | None) -> None:
-    for name, value in values.items():
-        if value is not None and value < least:
-            raise UsageError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
+        dispatch(arguments)
 
 
 def run(arguments: list[str]) -> int:
     """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
     try:
-        commands(arguments, exit_on_error=False, print_error=False)
+        _start(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has what it wanted; the flush at exit must not complain either
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except CycloptsError as error:
-        print(f"kvtui: {printable(str(error))} See `kvtui --help`.", file=sys.stderr)
-        return 2
     except Exception as error:
         if "--debug" in arguments:
             traceback.print_exc()

@@ -1,14 +1,12 @@
 """The flags that all commands share, and how they become `Settings`."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from msgspec.structs import replace
-from platformdirs import user_cache_dir
 
+from kvtui.cli.surroundings import default_cache_dir
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import TAIL, Spec, parse_spec
@@ -111,7 +109,7 @@ class Options:
             device=self.device,
             dtype=self.dtype,
             weights=self.weights,
-            cache_dir=self.cache_dir or os.environ.get("KVTUI_CACHE") or _default_cache_dir(),
+            cache_dir=self.cache_dir or default_cache_dir(),
             retriever=str(spec or "full"),
             n_retrieved=_DEFAULT.n_retrieved if self.n_retrieved is None else self.n_retrieved,
             max_new_tokens=max_new_tokens if self.max_new_tokens is None else self.max_new_tokens,
@@ -125,7 +123,3 @@ class Options:
             arena=None if self.arena is None else parse_bytes(self.arena),
             resident_tokens=None if resident is None else 0 if resident.strip() == "0" else parse_tokens(resident),
         )
-
-
-def _default_cache_dir() -> str:
-    return "cache" if Path("cache").is_dir() else user_cache_dir("kvtui")

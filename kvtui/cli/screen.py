@@ -6,7 +6,6 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from kvtui.cli.options import Options
 from kvtui.engine.worker import Engine
 from kvtui.messages import Done, Event, Listener, Settings
 from kvtui.store.manifest import last_used
@@ -32,9 +31,10 @@ class _TracedEngine(Engine):
         super().start(keep)
 
 
-def run_app(settings: Settings, options: Options) -> None:
+def run_app(settings: Settings, resume: bool, debug: bool) -> None:
+    """With `resume`, on the cache that was used last."""
     origin = last_used(Path(settings.cache_dir).expanduser())
-    if origin and not any(getattr(options, name) for name in origin.__struct_fields__):
+    if origin and resume:
         settings = replace(settings, **asdict(origin))
     engine = _TracedEngine(settings.device)
     app = KvtuiApp(engine, settings, first_run=origin is None)
@@ -42,7 +42,7 @@ def run_app(settings: Settings, options: Options) -> None:
         app.run()
     finally:
         engine.close(_GRACE_S)
-    if options.debug:
+    if debug:
         print(printable("\n".join(engine.tracebacks)), end="", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()

@@ -137,7 +137,9 @@ def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, t
 
 
 def test_the_window_does_not_wait_for_torch():
-    code = "import sys, kvtui.cli.screen; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
+    code = (
+        "import sys, kvtui.cli.commands, kvtui.cli.screen; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
 
 

@@ -1,0 +1,122 @@
+"""The commands and their own flags. Heavy imports wait until a command needs them."""
+
+from typing import Literal
+
+from cyclopts import App, CycloptsError
+from msgspec.structs import replace
+
+from kvtui.cli.options import Options, Switch
+from kvtui.cli.surroundings import is_interactive
+from kvtui.errors import UsageError
+from kvtui.messages import Settings
+from kvtui.store.manifest import Origin
+
+commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
+_EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
+
+
+@commands.default
+def chat(*, options: Options | None = None) -> None:
+    """Chat with a very long text. With input from a pipe or a file, each line is a question of its own."""
+    options = options or Options()
+    specs, _ = options.specs(Settings().retriever)
+    if len(specs) > 1:
+        raise UsageError("A chat takes one retriever. To compare several, use `kvtui eval` or `kvtui bench`.")
+    settings = options.settings(specs[0])
+    if is_interactive() and not options.json:
+        from kvtui.cli.screen import run_app
+
+        chooses_cache = any(getattr(options, name) for name in Origin.__struct_fields__)
+        run_app(settings, resume=not chooses_cache, debug=options.debug)
+    else:
+        from kvtui.cli.pipe import run_pipe
+
+        run_pipe(settings, options.json)
+
+
+@commands.command(name="eval")
+def evaluate(
+    *,
+    options: Options | None = None,
+    tokens: int | None = None,
+    prompts: str | None = None,
+    text: str | None = None,
+    task: Literal["needles", "squad"] | None = None,
+    questions: int | None = None,
+) -> None:
+    """Measure how far each retriever's output is from full attention.
+
+    Parameters
+    ----------
+    tokens
+        Score at least this many tokens. Default: 512, or all of --prompts or --text.
+    prompts
+        A file of questions, one on each line, in place of the built-in ones.
+    text
+        A file to score as a continuation of the context, in place of answers.
+    task
+        Grade answers to known questions, in place of the KL table.
+    questions
+        The most questions of a task. Default: 100.
+    """
+    options = options or Options()
+    specs, _ = options.specs("full,native+tailm,window" if task else Settings().retriever)
+    if options.temperature or options.tailm_check:
+        raise UsageError(
+            "eval is greedy, and always reports attention error. Leave out --temperature and --tailm-check."
+        )
+    if sum(given is not None for given in (prompts, text, task)) > 1 or (task and tokens is not None):
+        raise UsageError("Give one of --prompts, --text and --task; --tokens goes with the first two only.")
+    if questions is not None and not task:
+        raise UsageError("--questions has no effect without --task. Use --tokens.")
+    _require_at_least(1, tokens=tokens, questions=questions)
+    each = [options.settings(spec, _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS) for spec in specs]
+    from kvtui.cli import measuring
+
+    if task:
+        each = (
+            [replace(settings, dataset="squad") for settings in each]
+            if task == "squad" and not options.dataset
+            else each
+        )
+        measuring.run_task(each, options.json, task, questions)
+    else:
+        measuring.run_eval(each, options.json, tokens, prompts, text)
+
+
+@commands.command
+def bench(*, options: Options | None = None, synthetic: Switch = False, repeats: int = 3) -> None:
+    """Time each retriever, and the peer `transformers`, in one run.
+
+    Parameters
+    ----------
+    synthetic
+        Use a random cache of --context tokens, with no prefill.
+    repeats
+        Timed answers for each; the median is reported.
+    """
+    options = options or Options()
+    specs, peers = options.specs("native+tailm,full", peers=("transformers",))
+    if synthetic and (options.dataset or options.system or options.tailm_dir):
+        raise UsageError("A --synthetic cache has no text and no files. Leave out -d, --system and --tailm-dir.")
+    if options.tailm_check:
+        raise UsageError("--tailm-check has no effect on a benchmark. Leave it out.")
+    _require_at_least(1, repeats=repeats)
+    _require_at_least(2, max_new_tokens=options.max_new_tokens)
+    base, *each = (replace(options.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs))
+    from kvtui.cli import measuring
+
+    measuring.run_bench(base, each, bool(peers), options.json, repeats)
+
+
+def _require_at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value < least:
+            raise UsageError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
+
+
+def dispatch(arguments: list[str]) -> None:
+    try:
+        commands(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise UsageError(f"{error} See `kvtui --help`.") from error
