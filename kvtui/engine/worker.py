@@ -52,6 +52,7 @@ class Engine:
             self._changed.notify()
         if self._thread:
             self._thread.join(timeout)
+        gc.unfreeze()
         return not (self._thread and self._thread.is_alive())
 
     def _run(self) -> None:

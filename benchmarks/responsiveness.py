@@ -1,0 +1,86 @@
+"""The app in a pseudo-terminal: the time to its first frame, and to answer keys during a prefill and an answer.
+
+uv run python benchmarks/responsiveness.py
+"""
+
+import os
+import pty
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+
+F1, CTRL_Q = b"\x1bOP", b"\x11"
+
+
+class Terminal:
+    def __init__(self, cache_dir: str, *arguments: str) -> None:
+        self.keys, screen = pty.openpty()
+        termios.tcsetwinsize(screen, (40, 120))
+        environment = os.environ | {"KVTUI_CACHE": cache_dir, "TERM": "xterm-256color"}
+        command = [sys.executable, "-m", "kvtui", *arguments]
+        self.process = subprocess.Popen(command, stdin=screen, stdout=screen, stderr=screen, env=environment)
+
+    def seconds_until(self, text: str, keys: bytes = b"", limit: float = 600) -> float:
+        started, seen = time.perf_counter(), b""
+        os.write(self.keys, keys)
+        while text.encode() not in seen and time.perf_counter() - started < limit:
+            if select.select([self.keys], [], [], 0.05)[0]:
+                seen = seen[-200:] + os.read(self.keys, 65536)
+        return time.perf_counter() - started
+
+    def pause(self, seconds: float) -> None:
+        self.seconds_until("\0never", limit=seconds)
+
+    def quit(self) -> float:
+        started = time.perf_counter()
+        os.write(self.keys, CTRL_Q)
+        while self.process.poll() is None:
+            self.pause(0.01)
+        return time.perf_counter() - started
+
+
+def report(what: str, seconds: list[float]) -> None:
+    print(f"{what}: median {statistics.median(seconds) * 1000:.0f} ms, worst {max(seconds) * 1000:.0f} ms", flush=True)
+
+
+def first_frames(what: str, cache_dir: str, *arguments: str) -> None:
+    seconds = []
+    for _ in range(3):
+        terminal = Terminal(cache_dir, *arguments)
+        seconds.append(terminal.seconds_until("Quit"))
+        terminal.quit()
+    report(what, seconds)
+
+
+def main(cache_dir: str) -> None:
+    flags = "--context", "2048", "-r", "native"
+    first_frames("first frame, first run", cache_dir)
+    terminal = Terminal(cache_dir, *flags)
+    terminal.seconds_until("Quit")
+    terminal.seconds_until("Prefilling", b"\r")
+    opened = []
+    for _ in range(5):
+        opened.append(terminal.seconds_until("Ctrl+R", F1))
+        terminal.pause(0.4)
+        os.write(terminal.keys, F1)
+        terminal.pause(0.4)
+    report("F1 to the help screen, during a prefill", opened)
+    terminal.seconds_until("Try asking")
+    terminal.pause(1)
+    terminal.seconds_until("Answering", b"Explain every statement in the text at length.\r")
+    report(
+        "typing, during an answer",
+        [terminal.pause(0.2) or terminal.seconds_until(key, key.encode()) for key in "αβγδεζηθικλμνξοπρστυ"],
+    )
+    report("quitting, during an answer", [terminal.quit()])
+    first_frames("first frame, later runs", cache_dir)
+    first_frames("first frame, with options", cache_dir, *flags)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)
