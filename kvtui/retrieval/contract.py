@@ -1,7 +1,7 @@
 """The one contract: a retriever answers a layer's queries for the context."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from kvtui.job import Job
 from kvtui.kernels.partial import Partial
 from kvtui.kernels.reference import Tail
+from kvtui.messages import Settings
 from kvtui.retrieval.registry import Spec
 from kvtui.retrieval.tiers import Tiers
 
@@ -41,6 +42,7 @@ class Supplies:
     arena: int | None = None
     resident_tokens: int | None = None
     live_tokens: int = 0  # how many the arena must leave room for
+    settings: Settings = field(default_factory=Settings)  # for the beam, and the server's address
 
 
 def build_retriever(supplies: Supplies) -> Retriever:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvtui.errors import UsageError
 
 PACKINGS = {"q8": (8, 8), "q4": (4, 4), "q8q4": (8, 4)}  # bits of keys and of values
-TAIL = "tailm"
+TAIL, GRAPH, PROJ = "tailm", "hnsw", "proj"
 
 
 class Entry(NamedTuple):
@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     summary: str
     modifiers: tuple[str, ...] = ()
     exact: bool = False  # attends to every key, so n means nothing
+    index: str | None = None  # "module:class", an `Index` that must be built first
 
 
 RETRIEVERS = {
@@ -22,6 +23,24 @@ RETRIEVERS = {
     "full": Entry("kvtui.retrieval.full:Full", "exact attention, the reference", exact=True),
     "stream": Entry("kvtui.retrieval.stream:Stream", "every key, paged through an arena", (*PACKINGS,), exact=True),
     "window": Entry("kvtui.retrieval.window:Window", "first and last keys only"),
+    "hnsw": Entry(
+        "kvtui.retrieval.hnsw.search:Hnsw",
+        "graph search in RAM",
+        (PROJ, TAIL),
+        index="kvtui.retrieval.hnsw.index:GraphIndex",
+    ),
+    "edge": Entry(
+        "kvtui.retrieval.edge.search:Edge",
+        "embedded Qdrant shards on disk",
+        (GRAPH, TAIL),
+        index="kvtui.retrieval.edge.index:ShardIndex",
+    ),
+    "qdrant": Entry(
+        "kvtui.retrieval.qdrant.search:Qdrant",
+        "a Qdrant server or cluster",
+        (GRAPH, TAIL),
+        index="kvtui.retrieval.qdrant.index:ServerIndex",
+    ),
 }
 
 
@@ -29,9 +48,16 @@ class Spec(NamedTuple):
     name: str
     packing: str | None = None
     tail: bool = False
+    graph: bool = False
+    proj: bool = False
 
     def __str__(self) -> str:
-        return "+".join(part for part in (self.name, self.packing, TAIL if self.tail else None) if part)
+        parts = self.name, self.packing, GRAPH * self.graph, PROJ * self.proj, TAIL * self.tail
+        return "+".join(filter(None, parts))
+
+    @property
+    def has_beam(self) -> bool:
+        return self.graph or self.name == GRAPH
 
     @property
     def entry(self) -> Entry:
@@ -45,10 +71,14 @@ def parse_spec(text: str) -> Spec:
         raise UsageError(f"There is no retriever {name!r}.{guess} The retrievers are {', '.join(RETRIEVERS)}.")
     allowed = RETRIEVERS[name].modifiers
     for modifier in modifiers:
+        if modifier == PROJ and GRAPH in allowed:
+            raise UsageError(
+                f"Qdrant gives no access to its graph's links, so {name} cannot take +proj. Use hnsw+proj."
+            )
         if modifier not in allowed:
             takes = ", ".join(f"+{each}" for each in allowed) or "no modifier"
             raise UsageError(f"{name} does not take +{modifier}. It takes {takes}.")
     packings = sorted({modifier for modifier in modifiers if modifier in PACKINGS})
     if len(packings) > 1:
         raise UsageError(f"{text} names two formats. Keep one; +q8q4 is 8-bit keys with 4-bit values.")
-    return Spec(name, packings[0] if packings else None, TAIL in modifiers)
+    return Spec(name, packings[0] if packings else None, TAIL in modifiers, GRAPH in modifiers, PROJ in modifiers)

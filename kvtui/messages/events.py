@@ -1,112 +1,13 @@
-"""Everything that crosses between the engine and its consumers: settings, commands and events."""
+"""What the engine reports. Recordings store these by name, so a field is never renamed and a new one has a default."""
 
-import math
-from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from kvtui.errors import UsageError
-
-DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
-BUILT_IN_DATASETS = {"niah": "Needles hidden in Python's documentation", "squad": "SQuAD v1.1 paragraphs (a download)"}
-MAX_RETRIEVED = 8192
-
-
-class Settings(Struct, frozen=True, kw_only=True):
-    # These choose the cache: a change takes an `Open`.
-    model: str = DEFAULT_MODEL
-    dataset: str = "niah"
-    context: int | None = None
-    system: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    weights: str | None = None
-    cache_dir: str = "cache"
-    synthetic: bool = False
-    # These can change between two tokens, by `Configure`.
-    retriever: str = "native+tailm"
-    n_retrieved: int = 128
-    max_new_tokens: int = 512
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int | None = None
-    thinking: bool = False
-    tailm_dir: str | None = None
-    tailm_check: bool = False
-    kv_stream: bool = True
-    arena: int | None = None  # bytes; None is fitted to free memory
-    resident_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.n_retrieved <= MAX_RETRIEVED:
-            raise UsageError(f"n is {self.n_retrieved}. Give a number of keys from 1 to {MAX_RETRIEVED:,}.")
-        if self.max_new_tokens < 1:
-            raise UsageError(f"The limit on new tokens is {self.max_new_tokens}. Give 1 or more.")
-        if not 0 <= self.temperature < math.inf:
-            raise UsageError(f"The temperature is {self.temperature}. Give 0 for greedy, or a number above it.")
-        if not 0 < self.top_p <= 1:
-            raise UsageError(f"top-p is {self.top_p}. Give a share above 0 and at most 1.")
-        if self.seed is not None and self.seed < 0:
-            raise UsageError(f"The seed is {self.seed}. Give 0 or more.")
-        if self.resident_tokens is not None and self.resident_tokens < 0:
-            raise UsageError(f"The number of resident tokens is {self.resident_tokens}. Give 0 or more.")
-
-
-class Command(Struct, frozen=True, tag=True):
-    """Commands run in the order sent. Each one ends with exactly one `Done`."""
-
-
-class Estimate(Command, frozen=True):
-    """What would `Open` cost? Answered by `Estimated`. Loads no weights."""
-
-    settings: Settings
-
-
-class Open(Command, frozen=True):
-    """Load the model and its cache, then send `Ready`.
-
-    With `build`, first compute what is missing. Without it, a missing cache is answered by `NotPrefilled`, and a
-    retriever that is not built gives way to the nearest one that is, with a `Notice`.
-    """
-
-    settings: Settings
-    build: bool = False
-
-
-class Configure(Command, frozen=True):
-    """Change the settings that need no new cache. Overtakes a running answer; answered by `Status`."""
-
-    settings: Settings
-
-
-class Watch(Command, frozen=True):
-    """Whether steps carry picks. Off at first. Overtakes a running answer."""
-
-    on: bool
-
-
-class Ask(Command, frozen=True):
-    prompt: str
-
-
-class NewConversation(Command, frozen=True):
-    pass
-
-
-class BuildTail(Command, frozen=True):
-    """Build tailM for the current n; answered by `TailBuilt`, then `Status`. Once gated, it is switched on."""
-
-    fit: bool = True
-    gate: bool = True
-    questions_file: str | None = None
-
-
-class Compare(Command, frozen=True):
-    """Score the last answer against `full`; answered by `Compared`, or by `CompareIsSlow` unless `confirmed`."""
-
-    confirmed: bool = False
+from kvtui.messages.commands import Command
+from kvtui.messages.settings import Settings
+from kvtui.messages.steps import Step
 
 
 class Event(Struct, frozen=True, tag=True):
@@ -128,7 +29,7 @@ class Notice(Event, frozen=True):
 
 
 Stage = Literal[
-    "start", "read", "download", "load", "prefill", "sketch", "open", "record", "fit", "gate", "write", "score"
+    "start", "read", "download", "load", "prefill", "sketch", "open", "index", "record", "fit", "gate", "write", "score"
 ]
 
 
@@ -162,6 +63,14 @@ class Usage(Struct, frozen=True):
     available: int
 
 
+class IndexOffer(Struct, frozen=True):
+    spec: str
+    size: int  # bytes, on the disk or the server
+    seconds: float
+    built: bool
+    obstacle: str = ""  # why it cannot be built, in a few words
+
+
 class Estimated(Event, frozen=True):
     settings: Settings
     context_tokens: int
@@ -175,6 +84,7 @@ class Estimated(Event, frozen=True):
     prefill_s: float
     build_s: float  # sketch and tailM
     warnings: list[str]
+    indexes: list[IndexOffer] = []
 
 
 class NotPrefilled(Event, frozen=True):
@@ -207,12 +117,22 @@ class Ready(Event, frozen=True):
     suggestions: list[str]
 
 
+class Passage(Event, frozen=True):
+    """Consecutive tokens of the context. The whole context follows `Ready` as one; a recording keeps parts of it."""
+
+    start: int  # the position of its first token
+    text: str
+    ends: bytes  # int32 [tokens]: where each token ends in `text`, in characters
+    lines: bytes  # int32 [tokens]: each token's line in its file; 0 is the template or a file's heading
+
+
 class RetrieverChoice(Struct, frozen=True):
     spec: str
     summary: str
     obstacle: str = ""  # a few words; empty when it can run
     remedy: str = ""  # the whole message
     needs_tail: bool = False  # the tailM screen removes the obstacle
+    needs_index: bool = False  # `BuildIndex` does
 
 
 class TailMap(Struct, frozen=True):
@@ -273,37 +193,16 @@ class Status(Event, frozen=True):
     paging: Paging | None = None  # set while `stream` runs, also when it serves a `full` that does not fit
 
 
-class Source(Struct, frozen=True):
-    file: str
-    line: int
-    share: float
-    text: str
-
-
-class Step(Struct, frozen=True):
-    """One new token. The arrays are little-endian, and empty unless someone watches."""
-
-    token: int
-    text: str
-    retriever: str
-    # float32 [layers, heads]: attention on the text, leaving out the sink, the template and live tokens.
-    # Without picks it is the attention on the whole context.
-    focus: bytes = b""
-    positions: bytes = b""  # int32 [layers, heads, k]: each head's strongest picks in the text
-    weights: bytes = b""  # float32 [layers, heads, k]: their share of that head's attention
-
-
 class AnswerStarted(Event, frozen=True):
     prompt: str
     thinking: bool = False  # the answer begins inside a reasoning block, which `</think>` ends
 
 
 class Tokens(Event, frozen=True):
-    """The steps since the last such event, about ten times a second."""
+    """The steps since the last such event. The engine sends each at once, and a screen joins those of one frame."""
 
     steps: list[Step]
     tokens_per_s: float | None
-    sources: list[Source]  # the lines that this answer has attended to most so far
     traffic: Traffic | None = None  # of this answer so far, while `stream` runs
 
 
@@ -321,6 +220,18 @@ class Answered(Event, frozen=True):
 
 class TailBuilt(Event, frozen=True):
     tail: TailMap
+
+
+class IndexBuilt(Event, frozen=True):
+    spec: str
+    report: str
+
+
+class Examined(Event, frozen=True):
+    turn: int
+    step: int
+    mass: bytes  # float32 [layers, heads]: the picks' exact share of the context's mass
+    recall: bytes  # float32 [layers, heads]: the share of the exact top n that was picked
 
 
 class TailChecked(Event, frozen=True):
@@ -344,17 +255,3 @@ class Compared(Event, frozen=True):
     max: float
     same_top: float
     full_answer: str
-
-
-Listener = Callable[[Event], None]
-
-
-class EngineLink(Protocol):
-    """The engine as its consumers see it. No method blocks; the listener is called on the engine's thread."""
-
-    def start(self, listener: Listener) -> None: ...
-
-    def send(self, command: Command) -> None: ...
-
-    def stop(self) -> None:
-        """End the commands sent so far, running or waiting, as "stopped". `Configure` and `Watch` still apply."""

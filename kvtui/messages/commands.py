@@ -1,0 +1,74 @@
+"""What consumers ask of the engine."""
+
+from msgspec import Struct
+
+from kvtui.messages.settings import Settings
+
+
+class Command(Struct, frozen=True, tag=True):
+    """Commands run in the order sent. Each one ends with exactly one `Done`."""
+
+
+class Estimate(Command, frozen=True):
+    """What would `Open` cost? Answered by `Estimated`. Loads no weights."""
+
+    settings: Settings
+
+
+class Open(Command, frozen=True):
+    """Load the model and its cache, then send `Ready`.
+
+    With `build`, first compute what is missing. Without it, a missing cache is answered by `NotPrefilled`, and a
+    retriever that is not built gives way to the nearest one that is, with a `Notice`.
+    """
+
+    settings: Settings
+    build: bool = False
+    indexes: tuple[str, ...] = ()  # specs whose index `build` also makes
+
+
+class Configure(Command, frozen=True):
+    """Change the settings that need no new cache. Overtakes a running answer; answered by `Status`."""
+
+    settings: Settings
+
+
+class Watch(Command, frozen=True):
+    """Whether steps carry picks. Off at first. Overtakes a running answer."""
+
+    on: bool
+
+
+class Ask(Command, frozen=True):
+    prompt: str
+
+
+class NewConversation(Command, frozen=True):
+    pass
+
+
+class BuildTail(Command, frozen=True):
+    """Build tailM for the current n; answered by `TailBuilt`, then `Status`. Once gated, it is switched on."""
+
+    fit: bool = True
+    gate: bool = True
+    questions_file: str | None = None
+
+
+class BuildIndex(Command, frozen=True):
+    """Build or upload what is missing of this spec's index; answered by `IndexBuilt`."""
+
+    spec: str
+
+
+class Examine(Command, frozen=True):
+    """Hold one step of this conversation against exact attention; answered by `Examined`."""
+
+    turn: int  # counted from 0 over the conversation's `Answered` events, leaving out those that were "undone"
+    step: int  # within that answer
+
+
+class Compare(Command, frozen=True):
+    """Score the last answer against `full`; answered by `Compared`, or by `CompareIsSlow` unless `confirmed`."""
+
+    confirmed: bool = False

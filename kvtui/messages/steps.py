@@ -1,0 +1,44 @@
+"""One new token, and what each head read for it. Arrays are little-endian bytes; recordings store them as they are."""
+
+from msgspec import Struct
+
+STRONGEST = 8
+WEIGHT_CODES_PER_HALVING, NO_WEIGHT = 16, 255  # a weight is 2 ** (-code / 16)
+# What `Step.metrics` holds for each head, in order. One that a retriever cannot know is nan.
+METRICS = (
+    "text",  # the share of its attention that went to picks in the text; under `full` and `stream`, to all of the text
+    "sink",  # the share that went to the sink and the template
+    "kept",  # the picks' share of the context's mass: by the tail's estimate, nan without one, and 1 where exact
+    "tail",  # the share of its attention that went to the tail's estimate
+    "entropy",  # in bits, of its attention among its picks
+    "distance",  # log2 of the mean number of tokens that it looked back, among its picks in the text
+    "new",  # the share of its picks that it did not pick at the step before
+)
+
+
+class Alternative(Struct, frozen=True):
+    text: str
+    probability: float
+
+
+class Indices(Struct, frozen=True):
+    """All that `--record-indices` adds to a step. Scores are scaled, as softmax takes them."""
+
+    positions: bytes  # int32 [layers, heads, n]: every pick
+    scores: bytes  # float32 [layers, heads, n]
+    queries: bytes  # float16 [layers, heads, dim], after RoPE
+    live_scores: bytes  # float16 [layers, heads, live tokens]
+
+
+class Step(Struct, frozen=True):
+    """All after `retriever` is empty unless someone watches."""
+
+    token: int
+    text: str
+    retriever: str
+    probability: float | None = None  # of this token, before temperature and top-p
+    alternatives: list[Alternative] = []  # the five likeliest tokens, likeliest first
+    metrics: bytes = b""  # float16 [METRICS, layers, heads]
+    positions: bytes = b""  # int32 [layers, heads, up to STRONGEST]: its strongest picks past the sink and the template
+    weights: bytes = b""  # uint8 codes, shaped alike: their share of that head's attention
+    indices: Indices | None = None

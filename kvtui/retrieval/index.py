@@ -1,0 +1,47 @@
+"""What a retriever builds from a saved cache before it can search. Building needs no model."""
+
+import pkgutil
+from typing import NamedTuple, Protocol
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.messages import Settings
+from kvtui.retrieval.registry import Spec
+from kvtui.store.context import Context
+from kvtui.store.manifest import Shape
+
+
+class IndexRefused(KvtuiError):
+    """`obstacle` is a few words for a list. Where it is `missing`, a build removes it and loses nothing."""
+
+    def __init__(self, obstacle: str, message: str, missing: bool = False) -> None:
+        super().__init__(message)
+        self.obstacle, self.missing = obstacle, missing
+
+
+class Cost(NamedTuple):
+    size: int  # bytes
+    seconds: float  # on this machine's cores
+
+
+class Index(Protocol):
+    def __init__(self, context: Context, spec: Spec, settings: Settings) -> None: ...
+
+    @staticmethod
+    def cost(shape: Shape, length: int, spec: Spec) -> Cost: ...
+
+    def require(self) -> None:
+        """Raises `IndexRefused`. It is asked after every answer, so it reads little and uses no network."""
+
+    def build(self, job: Job) -> str:
+        """Make what is missing, stale or damaged, keep the rest, and report in a sentence or two."""
+
+
+def index_type(spec: Spec) -> type[Index]:
+    assert spec.entry.index is not None
+    kind: type[Index] = pkgutil.resolve_name(spec.entry.index)
+    return kind
+
+
+def head_name(shape: Shape, layer: int, kv_head: int) -> str:
+    return f"layer{shape.layers[layer]:02d}_head{kv_head}"
