@@ -8,8 +8,7 @@ from typing import Literal
 
 from kvtui.engine.open_cache import OpenCache
 from kvtui.engine.shelf import running_name
-from kvtui.engine.sources import SourceTally
-from kvtui.job import FRAME_S, Job
+from kvtui.job import Job
 from kvtui.messages import Answered, AnswerStarted, Settings, Step, Tokens, Traffic
 from kvtui.model.decoder import Mode, Sampled
 from kvtui.model.live import capacity_for
@@ -51,9 +50,7 @@ class _Answer:
     streams: dict[Stream, Traffic] = field(default_factory=dict)  # their counters before this answer used them
 
     def __post_init__(self) -> None:
-        self._piece, self._sources = self.cache.chat.piecewise_decoder(), SourceTally(self.cache.lines)
-        self._unsent: list[Step] = []
-        self._sent_at = 0.0
+        self._piece = self.cache.chat.piecewise_decoder()
 
     def will_use(self, retriever: Retriever) -> None:
         if isinstance(retriever, Stream) and retriever not in self.streams:
@@ -65,17 +62,8 @@ class _Answer:
         self.keys_read += keys_read
         if self.retrievers[-1:] != [name]:
             self.retrievers.append(name)
-        if len(sampled.watched) > 1:
-            self._sources.add(*sampled.watched[1:])
-        text = "" if ends else self._piece(sampled.token)
-        self._unsent.append(Step(sampled.token, text, name, *(array.tobytes() for array in sampled.watched)))
-        if self.times[-1] - self._sent_at >= FRAME_S:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._unsent:
-            self.job.emit(Tokens(self._unsent, self.tokens_per_s, self._sources.strongest(), self.traffic))
-            self._unsent, self._sent_at = [], self.times[-1]
+        step = Step(sampled.token, "" if ends else self._piece(sampled.token), name)
+        self.job.emit(Tokens([step], self.tokens_per_s, self.traffic))
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -136,13 +124,11 @@ class Conversation:
             finish = self._generate(ids, answer, runs, current, job, to_the_limit)
         except BaseException:
             live.return_to(mark)
-            answer.flush()
             job.emit(answer.result(prompt, "undone"))
             raise
         self.runs += runs
         self.last = LastAnswer(mark.tokens + len(ids) - 1, answer.tokens, answer.retrievers)
         self._unread = [] if finish == "end" else answer.tokens[-1:]
-        answer.flush()
         job.emit(result := answer.result(prompt, finish))
         return result
 
