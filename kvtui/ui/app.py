@@ -4,9 +4,9 @@ The other screens are imported when first opened, so that the window appears soo
 """
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 from textual.app import App, SystemCommand
@@ -15,13 +15,13 @@ from textual.message import Message
 from textual.screen import Screen
 
 from kvtui.errors import UsageError
-from kvtui.messages import EngineLink, Event, NewConversation, NotPrefilled, Open, Settings, Status
+from kvtui.messages import EngineLink, Event, NewConversation, NotPrefilled, Open, RetrieverChoice, Settings, Status
 from kvtui.ui.actions import ACTIONS, key_label
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
 from kvtui.ui.sizes import parse_arena, parse_resident
-from kvtui.ui.specs import next_that_runs
+from kvtui.ui.specs import TAIL, canonical, has_beam, next_that_runs, with_tail, without_tail
 
 MAIN_SCREEN_ONLY = ("next", "view", "new", "stop")
 
@@ -109,14 +109,14 @@ class KvtuiApp(App[None]):
         except UsageError as error:
             self.main.complain(str(error))
 
-    def visit(self, screen: Screen) -> None:
+    def visit(self, screen: Screen, then: Callable[[Any], None] | None = None) -> None:
         """Open a screen in place of the one that is open, unless that is in the middle of a job."""
         if any(open_screen.has_class("-working") for open_screen in self.screen_stack):
             self.notify("A job is running. Wait for it, or press Esc to cancel it.", markup=False)
         elif type(screen) is not type(self.screen):
             while self.screen is not self.main:
                 self.pop_screen()
-            self.push_screen(screen)
+            self.push_screen(screen, then)
 
     def offer_prefill(self, settings: Settings, error: str = "") -> None:
         from kvtui.ui.screens.prefill import PrefillScreen
@@ -173,6 +173,13 @@ class KvtuiApp(App[None]):
         else:
             raise UsageError(f"{number[:40]!r} is not a number of keys. Write it like /n 256.")
 
+    def do_ef(self, number: str = "") -> None:
+        if not (number.isdecimal() and len(number) < 20):
+            raise UsageError(f"The beam is {self.link.wanted.hnsw_ef}. To change it, write it like /ef 256.")
+        self.link.configure(hnsw_ef=int(number))
+        if not has_beam(spec := self.link.wanted.retriever):
+            self.main.conversation.note(f"ef applies to graph search, so {spec} is as it was. Type /hnsw.", "warning")
+
     def do_kv_stream(self) -> None:
         self.link.configure(kv_stream=not self.link.wanted.kv_stream)
 
@@ -188,18 +195,44 @@ class KvtuiApp(App[None]):
         else:
             self.do_settings("#resident")
 
+    def choice(self, spec: str) -> RetrieverChoice | None:
+        return next((choice for choice in self.require_cache().choices if choice.spec == spec), None)
+
     def do_retriever(self, spec: str) -> None:
-        self.require_cache()
-        self.link.configure(retriever=spec)
+        spec = canonical(spec)
+        choice = self.choice(spec) or self.choice(without_tail(spec)) or self.choice(with_tail(spec))
+        if choice and choice.needs_index:
+            self.build_index(spec)
+        else:
+            self.link.configure(retriever=spec)
 
     def do_remedy(self, spec: str) -> None:
         from kvtui.ui.screens.dialog import Offer
 
-        for choice in self.require_cache().choices:
-            if choice.spec == spec:
-                accept = "Open the tailM screen" if choice.needs_tail else ""
-                offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy or choice.obstacle, accept)
-                self.push_screen(offer, lambda accepted: self.do_tailm() if accepted else None)
+        choice = self.choice(spec)
+        if choice and choice.needs_index:
+            self.build_index(spec)
+        elif choice:
+            accept = "Open the tailM screen" if choice.needs_tail else ""
+            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy or choice.obstacle, accept)
+            self.push_screen(offer, lambda accepted: self.build_tail_for(spec) if accepted else None)
+
+    def build_index(self, spec: str) -> None:
+        from kvtui.ui.screens.index import IndexScreen
+
+        self.visit(IndexScreen(self.link, spec), lambda built: self.use_index(spec) if built else None)
+
+    def use_index(self, spec: str) -> None:
+        tail = self.require_cache().tail
+        if TAIL in spec and not (tail and tail.gated):
+            self.build_tail_for(spec)
+        else:
+            self.link.configure(retriever=spec)
+
+    def build_tail_for(self, spec: str) -> None:
+        """A finished build adds the tail to the retriever that runs."""
+        self.link.configure(retriever=without_tail(spec))
+        self.do_tailm()
 
     def do_next(self) -> None:
         self.do_retriever(next_that_runs(self.link.wanted.retriever, self.require_cache().choices))

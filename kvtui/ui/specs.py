@@ -1,8 +1,22 @@
 """The little that the screens need to know of retriever specs."""
 
+from kvtui.errors import UsageError
 from kvtui.messages import RetrieverChoice, Settings, Status
+from kvtui.retrieval.registry import parse_spec
 
 TAIL = "+tailm"
+
+
+def canonical(spec: str) -> str:
+    """Raises `UsageError` for a spec that names nothing."""
+    return str(parse_spec(spec))
+
+
+def has_beam(spec: str) -> bool:
+    try:
+        return parse_spec(spec).has_beam
+    except UsageError:  # a recording may name a retriever that this version lacks
+        return False
 
 
 def without_tail(spec: str) -> str:

@@ -153,10 +153,7 @@ class FakeEngine:
         return m.Step(index, text, self.settings.retriever, focus.tobytes(), positions.tobytes(), weights.tobytes())
 
     def stream(self, pieces):
-        sources = [m.Source("notes.md", 212, 0.41, "The vault's code is 7391."), m.Source("notes.md", 1, 0.06, "# Log")]
-        return m.Tokens(
-            [self.step(index, text) for index, text in enumerate(pieces)], 21.4, sources, self.paging and TRAFFIC
-        )
+        return m.Tokens([self.step(index, text) for index, text in enumerate(pieces)], 21.4, self.paging and TRAFFIC)
 
     def answered(self, prompt, finish="end"):
         figures = (len(PIECES), 0.31, 21.4, 0.004, finish, TRAFFIC.streamed_bytes if self.paging else 0)

@@ -69,7 +69,6 @@ class HeadsPane(Picture, can_focus=True):
                 self.begin()
                 self.streaming = True
             case Tokens() if self.picks:
-                self.picks.add(event.steps)
                 if self.link.live:
                     self.pace.request()
                 return

@@ -3,7 +3,7 @@
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, NewConversation, Ready, Source, Tokens
+from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, NewConversation, Ready, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, keep_end, lines, one_line, percent
 from kvtui.ui.widgets.pace import Pace
@@ -15,8 +15,8 @@ class SourcesPane(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="pane")
         self.link = link
-        self.sources: list[Source] = []
-        self.latest: list[Source] = []  # runs ahead of what is drawn
+        self.sources: list = []
+        self.latest: list = []  # runs ahead of what is drawn
         self.answered = False
         self.pace = Pace(self, self.update)
 
@@ -28,7 +28,6 @@ class SourcesPane(Widget):
             case Closed() | Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
                 self.latest, self.answered = [], False
             case Tokens():
-                self.latest = event.sources or self.latest
                 if self.link.live and self.latest != self.sources:
                     self.pace.request()
                 return

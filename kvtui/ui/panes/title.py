@@ -8,7 +8,7 @@ from textual.widget import Widget
 from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, counted, one_line, speed
-from kvtui.ui.specs import stream_serves_full
+from kvtui.ui.specs import has_beam, stream_serves_full
 from kvtui.ui.widgets.pace import Pace
 
 
@@ -50,7 +50,7 @@ class TitleLine(Widget):
         right = Content.assemble(
             (f"  {one_line(settings.retriever)}", "bold"),
             (" (served by stream)" * stream_serves_full(self.link.status), "$text-warning"),
-            (f" n={settings.n_retrieved} · ", MUTED),
+            (f" n={settings.n_retrieved}{f' ef={settings.hnsw_ef}' * has_beam(settings.retriever)} · ", MUTED),
             speed(self.tokens_per_s),
         )
         room = max(self.size.width - right.cell_length, 6)
