@@ -1,0 +1,159 @@
+"""The bytes of a recording; docs/recordings.md describes them."""
+
+import functools
+import operator
+import re
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from kvtui.messages import Command, Done, Event, Indices, Passage, Step, Tokens
+
+SUFFIX = ".kvrec"
+MAGIC, VERSION = b"\x89kvtui recording\r\n", 1
+PREAMBLE = MAGIC + VERSION.to_bytes(2, "little")
+_HEADER = struct.Struct("<dIII")
+HEADER_BYTES = _HEADER.size + 4  # and its CRC-32
+# Deflated bytes may grow by this factor, and by some spare: a few crafted kilobytes cannot ask for gigabytes.
+INFLATION, SPARE_BYTES = 20, 32 * 2**20
+# The bytes in one value of each array
+_PICK_WIDTHS = {"metrics": 2, "positions": 4, "weights": 1}
+_INDEX_WIDTHS = {"positions": 4, "scores": 4, "queries": 2, "live_scores": 2}
+
+
+class Header(NamedTuple):
+    """The sizes are those of the three deflated parts that follow. A frame with no event ends the recording."""
+
+    seconds: float
+    event: int
+    picks: int
+    indices: int
+
+
+def _frame(seconds: float, event: bytes = b"", picks: bytes = b"", indices: bytes = b"") -> bytes:
+    header = _HEADER.pack(seconds, len(event), len(picks), len(indices))
+    return b"".join((header, zlib.crc32(header).to_bytes(4, "little"), event, picks, indices))
+
+
+def end_frame(seconds: float) -> bytes:
+    return _frame(seconds)
+
+
+def event_frame(seconds: float, event: Event) -> bytes:
+    return _frame(seconds, zlib.compress(_encode(event), 1))
+
+
+def passage_frame(seconds: float, start: int, text: str, ends: np.ndarray, lines: np.ndarray) -> bytes:
+    return event_frame(seconds, Passage(start, text, _differences(ends), _differences(lines)))
+
+
+def step_frame(seconds: float, event: Tokens, step: Step) -> bytes:
+    light = replace(event, steps=[replace(step, metrics=b"", positions=b"", weights=b"", indices=None)])
+    picks = _deflate_arrays(step, _PICK_WIDTHS) if step.metrics else b""
+    indices = _deflate_arrays(step.indices, _INDEX_WIDTHS) if step.indices else b""
+    return _frame(seconds, zlib.compress(_encode(light), 1), picks, indices)
+
+
+def _encode(event: Event) -> bytes:
+    if isinstance(event, Tokens | Passage):
+        try:
+            return msgspec.msgpack.encode(event)
+        except UnicodeEncodeError:
+            pass
+    return msgspec.msgpack.encode(_cleaned(msgspec.to_builtins(event, builtin_types=(bytes,))))
+
+
+def _cleaned(value: Any, name: str = "") -> Any:
+    """Without secrets, wherever settings are nested, and without the surrogates of a file name that is not UTF-8."""
+    if isinstance(value, dict):
+        return {key: _cleaned(item, key) for key, item in value.items() if key not in ("api_key", "traceback")}
+    if isinstance(value, list | tuple):
+        return [_cleaned(item, name) for item in value]
+    if not isinstance(value, str):
+        return value
+    if name == "url":  # a password, or a token in the query
+        value = re.sub(r"[^/]*@|[?#].*", "", value)
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", value)
+
+
+def _planes(data: bytes, width: int) -> bytes:
+    """All first bytes, then all second ones. The high ones hardly vary, and so deflate well."""
+    return np.frombuffer(data, np.uint8).reshape(-1, width).T.tobytes()
+
+
+def _from_planes(data: bytes, width: int) -> bytes:
+    return np.frombuffer(data, np.uint8).reshape(width, len(data) // width).T.tobytes()
+
+
+def _differences(values: np.ndarray) -> bytes:
+    differences = values.astype("<i4")
+    differences[1:] -= values[:-1]
+    return _planes(differences.tobytes(), 4)
+
+
+def _from_differences(data: bytes) -> bytes:
+    return np.frombuffer(_from_planes(data, 4), "<i4").cumsum(dtype="<i4").tobytes()
+
+
+def _deflate_arrays(owner: Step | Indices, widths: dict[str, int]) -> bytes:
+    arrays = {name: _planes(getattr(owner, name), width) for name, width in widths.items()}
+    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)  # numbers have runs but few repeats: searching is time lost
+    return deflater.compress(msgspec.msgpack.encode(arrays)) + deflater.flush()
+
+
+# Reading. Whatever is wrong with the bytes is a ValueError.
+
+
+def parse_header(data: bytes) -> Header:
+    if zlib.crc32(data[: _HEADER.size]) != int.from_bytes(data[_HEADER.size :], "little"):
+        raise ValueError("a checksum is wrong")
+    return Header(*_HEADER.unpack_from(data))
+
+
+def inflate(data: bytes, spare: int = SPARE_BYTES) -> bytes:
+    inflater, most = zlib.decompressobj(), spare + INFLATION * len(data)
+    try:
+        inflated = inflater.decompress(data, most + 1)
+    except zlib.error as error:
+        raise ValueError("a part does not inflate") from error
+    if len(inflated) > most:
+        raise ValueError(f"a part inflates to more than {most:,} bytes")
+    if not inflater.eof:
+        raise ValueError("a part ends too soon")
+    return inflated
+
+
+def _any_of(kinds: list[type]) -> Any:
+    return functools.reduce(operator.or_, kinds)
+
+
+# `Done.command` is declared as the base class, and decoding needs the choice spelled out.
+_StoredDone = msgspec.defstruct(
+    "_StoredDone", [("command", _any_of(Command.__subclasses__()))], bases=(Done,), tag="Done", frozen=True
+)
+_events = msgspec.msgpack.Decoder(_any_of([_StoredDone, *(k for k in Event.__subclasses__() if k is not Done)]))
+_arrays = msgspec.msgpack.Decoder(dict[str, bytes])
+
+
+def decode_event(data: bytes) -> Event:
+    event = _events.decode(data)
+    if isinstance(event, Passage):
+        return replace(event, ends=_from_differences(event.ends), lines=_from_differences(event.lines))
+    return Done(**asdict(event)) if isinstance(event, Done) else event
+
+
+def _decode_arrays(data: bytes, widths: dict[str, int]) -> dict[str, bytes]:
+    arrays = _arrays.decode(data)
+    return {name: _from_planes(arrays.get(name, b""), width) for name, width in widths.items()}
+
+
+def with_picks(step: Step, data: bytes) -> Step:
+    return replace(step, **_decode_arrays(data, _PICK_WIDTHS))
+
+
+def with_indices(step: Step, data: bytes) -> Step:
+    return replace(step, indices=Indices(**_decode_arrays(data, _INDEX_WIDTHS)))

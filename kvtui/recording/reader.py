@@ -1,0 +1,211 @@
+"""Reading a recording: its events at once, and each step's arrays when they are asked for."""
+
+import math
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from kvtui.errors import KvtuiError, UsageError
+from kvtui.messages import (
+    Answered,
+    AnswerStarted,
+    Done,
+    Event,
+    NewConversation,
+    Passage,
+    Ready,
+    Settings,
+    Status,
+    Step,
+    Tokens,
+)
+from kvtui.recording import frames
+from kvtui.recording.checks import check_event, check_step
+from kvtui.recording.steps import Reading, unpack
+from kvtui.recording.text import ContextText
+
+_MAX_SECONDS = 1e9
+
+
+@dataclass
+class Turn:
+    prompt: str
+    first: int  # its first step, counted over the whole recording
+    count: int = 0
+    answered: Answered | None = None  # None if it failed, or the recording ends first
+    conversation: int = 0  # counted from 0, over those that have a turn
+
+    @property
+    def steps(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+class _Stored(NamedTuple):
+    step: Step  # without its arrays
+    frame: int  # where its frame begins
+    header: frames.Header
+
+
+class Recording:
+    """Any thread may read steps. With `live`, the file is still being written, so a missing end is not a cut."""
+
+    def __init__(self, path: Path | str, live: bool = False) -> None:
+        self.path = Path(path)
+        self.events: list[tuple[float, Event]] = []  # each `Tokens` has at most one step, without its arrays
+        self.step_events: list[int] = []  # each step's index into `events`
+        self.turns: list[Turn] = []
+        self.ready: Ready | None = None  # None if it was cut before that
+        self.settings: Settings | None = None  # the first that were in force
+        self.text = ContextText([], 0)
+        self._stored: list[_Stored] = []
+        self._conversation, self._size = 0, 0  # the size counts whole frames, without the last one
+        self._lock = threading.Lock()
+        if self.path.exists() and not self.path.is_file():  # opening a pipe would wait for ever
+            raise KvtuiError(f"{self.path} is not a file. Give a recording, as `kvtui --record FILE` writes it.")
+        try:
+            self._file = self.path.open("rb", buffering=0)
+        except OSError as error:
+            raise KvtuiError(f"Cannot read {self.path}: {error.strerror}. Check its name and permissions.") from error
+        try:
+            self.cut = not (self._read_preamble() and self._read_frames()) and not live
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def cut_notice(self) -> str:
+        """What to tell the user; empty when the recording is whole."""
+        steps = f"{len(self):,} step{'s' * (len(self) != 1)}"
+        return f"{self.path.name} was cut short. It is read up to the cut: {steps}." if self.cut else ""
+
+    @property
+    def has_indices(self) -> bool:
+        return any(stored.header.indices for stored in self._stored)
+
+    def require_ready(self) -> Ready:
+        if self.ready is None:
+            raise KvtuiError(f"{self.path} was cut short before a cache was open, so it holds nothing. Record again.")
+        return self.ready
+
+    def bare_step(self, index: int) -> Step:
+        """Without its arrays, and without reading."""
+        return self._stored[index].step
+
+    def seconds(self, index: int) -> float:
+        return self.events[self.step_events[index]][0]
+
+    def step(self, index: int, indices: bool = True) -> Step:
+        """Whole; or, without `indices`, less what `--record-indices` adds, which is most of the reading."""
+        step, frame, header = self._stored[index]
+        offset = frame + frames.HEADER_BYTES + header.event
+        try:
+            if header.picks:
+                step = frames.with_picks(step, self._inflate(offset, header.picks))
+            if header.indices and indices:
+                step = frames.with_indices(step, self._inflate(offset + header.picks, header.indices))
+            check_step(step, self.require_ready())
+        except ValueError as error:
+            raise self._damaged(frame, error) from error
+        return step
+
+    def reading(self, index: int) -> Reading | None:
+        ready = self.require_ready()
+        return unpack(self.step(index, indices=False), len(ready.layers), ready.heads)
+
+    def copy_to(self, file: BinaryIO) -> None:
+        """As far as it was read. The copy of one that was cut is cut too."""
+        for offset in range(0, self._size, 2**20):
+            file.write(self._read(offset, min(2**20, self._size - offset)))
+        if not self.cut:
+            file.write(frames.end_frame(self.events[-1][0] if self.events else 0.0))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def _inflate(self, offset: int, size: int) -> bytes:
+        return frames.inflate(self._read(offset, size))
+
+    def _damaged(self, frame: int, error: Exception) -> KvtuiError:
+        return KvtuiError(
+            f"{self.path} is damaged after byte {frame:,} ({error}). "
+            f"Get another copy, or keep what comes before with `head -c {frame}`."
+        )
+
+    def _read_preamble(self) -> bool:
+        preamble = self._read(0, len(frames.PREAMBLE))
+        if not frames.MAGIC.startswith(preamble[: len(frames.MAGIC)]):
+            raise KvtuiError(f"{self.path} is not a kvtui recording. Give a file that `kvtui --record FILE` wrote.")
+        if len(preamble) < len(frames.PREAMBLE):
+            return False
+        version = int.from_bytes(preamble[len(frames.MAGIC) :], "little")
+        if version > frames.VERSION:
+            raise KvtuiError(
+                f"{self.path} is a recording of format {version}, and this kvtui reads up to {frames.VERSION}. "
+                "Update kvtui."
+            )
+        self._size = len(preamble)
+        return True
+
+    def _read_frames(self) -> bool:
+        """True if the last frame was there."""
+        file_size, seconds, spare = os.fstat(self._file.fileno()).st_size, 0.0, frames.SPARE_BYTES
+        try:
+            while (body := self._size + frames.HEADER_BYTES) <= file_size:
+                header = frames.parse_header(self._read(self._size, frames.HEADER_BYTES))
+                end = body + header.event + header.picks + header.indices
+                if end > file_size:
+                    break
+                if not header.event:
+                    if end < file_size:
+                        raise ValueError("bytes follow its end")
+                    return True
+                if not math.isfinite(header.seconds) or header.seconds > _MAX_SECONDS:
+                    raise ValueError("a time is out of range")
+                data = frames.inflate(self._read(body, header.event), spare)
+                spare += frames.INFLATION * header.event - len(data)  # events stay in memory, so they share it
+                seconds = max(seconds, header.seconds)
+                self._take(seconds, frames.decode_event(data), header)
+                self._size = end
+        except (ValueError, UsageError, RecursionError) as error:  # a UsageError is from settings out of range
+            raise self._damaged(self._size, error) from error
+        return False
+
+    def _take(self, seconds: float, event: Event, header: frames.Header) -> None:
+        check_event(event, self.ready)
+        running = self.turns[-1] if self.turns and self.turns[-1].answered is None else None
+        match event:
+            case Tokens(steps=[step]):
+                if running is None:
+                    raise ValueError("a token belongs to no answer")
+                running.count += 1
+                self._stored.append(_Stored(step, self._size, header))
+                self.step_events.append(len(self.events))
+            case Passage():
+                self.text.add(event)
+            case Ready():
+                self.ready, self.text = event, ContextText(event.files, event.context_tokens)
+            case Status() if self.settings is None:
+                self.settings = event.settings
+            case AnswerStarted():
+                self.turns.append(Turn(event.prompt, len(self), conversation=self._conversation))
+            case Answered() if running:
+                running.answered = event
+            case Done(command=NewConversation(), outcome="ok") if self.turns:
+                self._conversation = self.turns[-1].conversation + 1
+        self.events.append((seconds, event))

@@ -1,0 +1,146 @@
+"""The recordings of one run of kvtui: one file for each cache that it opens. numpy is imported only at the first."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvtui.errors import KvtuiError, UsageError
+from kvtui.messages import Closed, Event, Listener, Machine, Notice, Ready, Settings, Step
+
+if TYPE_CHECKING:
+    from kvtui.recording.spool import Spool
+    from kvtui.recording.writer import Recorder
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.stem}-{number}{path.suffix}")
+
+
+def _require_free(path: Path) -> None:
+    """Said at the start, rather than after a prefill of minutes."""
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists, and --record never overwrites. Name another file, or delete that one.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(f"Cannot record to {path}: {folder} is not a folder that you can write to. Name another.")
+
+
+class RunRecorder:
+    """With `always`, a run that asked for no recording is spooled, until `close`."""
+
+    def __init__(self, settings: Settings, always: bool = False) -> None:
+        self.kept: list[Path] = []  # the files that outlive the run
+        self.failure = ""  # why the latest recording stopped early
+        self._settings, self._always = settings, always
+        self._asked = None if settings.record is None else Path(settings.record).expanduser()
+        self._recorder: Recorder | None = None
+        self._spool: Spool | None = None
+        self._machine: Machine | None = None
+        self._writing = self._closed = False
+        self._lock = threading.Lock()  # the app closes it while the engine's thread may still be running
+        if self._asked is not None:
+            _require_free(self._asked)
+
+    @property
+    def wanted(self) -> bool:
+        """The user asked for a recording."""
+        return self._asked is not None or self._settings.record_indices
+
+    @property
+    def path(self) -> Path | None:
+        """The recording of the cache that was opened last. `Recording(path, live=True)` reads it at any moment."""
+        return None if self._recorder is None else self._recorder.path
+
+    def step(self, index: int) -> Step:
+        """Counted from the latest `Ready`, and without its indices. Any thread may ask."""
+        recorder = self._recorder
+        if recorder is None or not 0 <= index < len(recorder):
+            raise KvtuiError(f"That token was not recorded. {self.failure}".strip())
+        try:
+            return recorder.step(index)
+        except (OSError, ValueError) as error:
+            raise KvtuiError(f"Cannot read {recorder.path} back: it was moved or changed. Restart kvtui.") from error
+
+    def before(self, listener: Listener) -> Listener:
+        """A listener that records each event, passes it on, and then says what the user should know."""
+
+        def record_and_pass_on(event: Event) -> None:
+            notice = self.record(event)
+            listener(event)
+            if notice:
+                listener(notice)
+
+        return record_and_pass_on
+
+    def record(self, event: Event) -> Notice | None:
+        """Never raises for want of room or rights: a chat is worth more than its recording."""
+        with self._lock:
+            if self._closed or not (self.wanted or self._always):
+                return None
+            try:
+                return self._record(event)
+            except OSError as error:
+                self._finish(whole=False)
+                where = error.filename or self.path
+                self.failure = (
+                    f"Recording stopped, because {where} cannot be written: {error.strerror or error}. "
+                    "What came before is kept. Make room there, or name another place with --record."
+                )
+                return Notice(self.failure, warning=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._finish()
+            if self._spool:
+                self._spool.remove()
+
+    def _record(self, event: Event) -> Notice | None:
+        if isinstance(event, Machine):
+            self._machine = event
+        elif isinstance(event, Closed):
+            self._finish()
+        elif isinstance(event, Ready):
+            self._finish()
+            recorder = self._begin(event)
+            for first in filter(None, (self._machine, event)):
+                recorder(first)
+            return Notice(f"Recording to {recorder.path}") if self.wanted else None
+        elif self._writing and self._recorder is not None:
+            self._recorder(event)
+        return None
+
+    def _begin(self, ready: Ready) -> "Recorder":
+        from kvtui.recording.frames import SUFFIX
+        from kvtui.recording.spool import Spool
+        from kvtui.recording.writer import Recorder
+
+        earlier, self._recorder, self.failure = self.path, None, ""
+        if self._asked is not None:
+            first = self._asked
+        elif self.wanted:
+            first = Path(ready.folder) / "recordings" / (time.strftime("%Y%m%d-%H%M%S") + SUFFIX)
+        else:
+            self._spool = self._spool or Spool(Path(self._settings.cache_dir).expanduser())
+            first = self._spool.folder / f"run{SUFFIX}"
+            if earlier:
+                earlier.unlink(missing_ok=True)
+        first.parent.mkdir(parents=True, exist_ok=True)
+        self._recorder = Recorder(next(path for path in _numbered(first) if not os.path.lexists(path)))
+        self._writing = True
+        if self.wanted:
+            self.kept.append(self._recorder.path)
+        return self._recorder
+
+    def _finish(self, whole: bool = True) -> None:
+        if self._writing and self._recorder is not None:
+            self._writing = False
+            with suppress(OSError):  # all that is lost is the end mark, and a reader says that it is missing
+                self._recorder.close(whole)

@@ -1,0 +1,75 @@
+"""The lines of the text that some picks point to."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtui.recording.text import ContextText
+
+SPAN_REACH = 48  # a source's span is its line, cut to this many tokens on each side of its peak
+_LONG_LINE = 512  # picks that are further apart than this in one line count as several sources
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    share: float  # of the squared weights of all picks in the text
+    start: int  # its span of tokens
+    stop: int
+    weights: NDArray[np.float32]  # [stop - start]: each token's weight, summed over the picks
+    peak: int  # the position of its strongest token
+
+
+def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct positions that have weight, in order, with the sums of their weights and of the squares."""
+    weighted = weights > 0
+    positions, weights = positions[weighted], weights[weighted].astype(np.float64)
+    if len(positions) > length // 16:  # counting beats sorting
+        sums, squares = np.bincount(positions, weights), np.bincount(positions, weights * weights)
+        distinct = np.flatnonzero(sums > 0)
+        return distinct, sums[distinct], squares[distinct]
+    distinct, slots = np.unique(positions, return_inverse=True)
+    return distinct, np.bincount(slots, weights), np.bincount(slots, weights * weights)
+
+
+def sources(positions: np.ndarray, weights: np.ndarray, text: ContextText, limit: int = 8) -> list[Source]:
+    """Strongest first, from picks of any one shape. The template and headings are left to `apart_share`.
+
+    Weights are squared: a head that reads one line says more than many that each brush the same few recent tokens.
+    """
+    picked, sums, squares = by_position(positions, weights, text.length)
+    lines = text.lines_at(picked)
+    picked, sums, squares, lines = (values[lines > 0] for values in (picked, sums, squares, lines))
+    if not len(picked):
+        return []
+    bounds = _bounds(picked, lines, text.files_at(picked))
+    strengths = np.add.reduceat(squares, bounds[:-1])
+    total, found = strengths.sum(), []
+    for index in np.argsort(-strengths, kind="stable")[:limit]:
+        own = slice(bounds[index], bounds[index + 1])
+        peak = int(picked[own][squares[own].argmax()])
+        start, stop = text.line_span(peak, SPAN_REACH) or (peak, peak + 1)
+        inside = slice(*picked.searchsorted((start, stop)))
+        tint = np.zeros(stop - start, np.float32)
+        tint[picked[inside] - start] = sums[inside]
+        share = float(strengths[index] / total)
+        found.append(Source(text.file_at(peak), int(lines[own.start]), share, start, stop, tint, peak))
+    return found
+
+
+def _bounds(picked: np.ndarray, lines: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """Where each source begins among the ordered picks, and then their number."""
+    begins = (np.diff(lines, prepend=-1) != 0) | (np.diff(files, prepend=-2) != 0)
+    bounds = np.append(np.flatnonzero(begins), len(picked))
+    long = picked[bounds[1:] - 1] - picked[bounds[:-1]] > _LONG_LINE
+    if not long.any():
+        return bounds
+    begins |= np.repeat(long, np.diff(bounds)) & (np.diff(picked // (_LONG_LINE // 2), prepend=-1) != 0)
+    return np.append(np.flatnonzero(begins), len(picked))
+
+
+def apart_share(positions: np.ndarray, weights: np.ndarray, text: ContextText) -> float:
+    """The share of these picks' weight that fell on the template and on files' headings."""
+    picked, sums, _ = by_position(positions, weights, text.length)
+    return float(sums[text.lines_at(picked) == 0].sum() / sums.sum()) if len(picked) else 0.0

@@ -1,0 +1,55 @@
+"""A step's bytes as arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtui.messages import METRICS, NO_WEIGHT, WEIGHT_CODES_PER_HALVING, Step
+
+WEIGHT_OF_CODE = np.exp2(-np.arange(256) / WEIGHT_CODES_PER_HALVING).astype(np.float32)
+WEIGHT_OF_CODE[NO_WEIGHT] = 0
+
+
+class Reading(NamedTuple):
+    """What each head read for one token. A pick of weight 0 is an empty slot, and its position means nothing."""
+
+    metrics: dict[str, NDArray[np.float32]]  # by the names in METRICS; [layers, heads]
+    positions: NDArray[np.int32]  # [layers, heads, k]
+    weights: NDArray[np.float32]  # [layers, heads, k]: shares of that head's attention
+
+
+class AllPicks(NamedTuple):
+    """What `--record-indices` adds."""
+
+    positions: NDArray[np.int32]  # [layers, heads, n]
+    scores: NDArray[np.float32]  # [layers, heads, n]
+    queries: NDArray[np.float32]  # [layers, heads, dim]
+    live_scores: NDArray[np.float32]  # [layers, heads, live tokens]
+
+
+def _by_head(data: bytes, dtype: str, layers: int, heads: int) -> np.ndarray:
+    values = np.frombuffer(data, dtype)
+    return values.reshape(layers, heads, len(values) // (layers * heads))
+
+
+def unpack(step: Step, layers: int, heads: int) -> Reading | None:
+    """None for a step that nobody watched."""
+    if not step.metrics:
+        return None
+    metrics = np.frombuffer(step.metrics, "<f2").astype(np.float32).reshape(len(METRICS), layers, heads)
+    positions = _by_head(step.positions, "<i4", layers, heads)
+    weights = WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)].reshape(positions.shape)
+    return Reading(dict(zip(METRICS, metrics, strict=True)), positions, weights)
+
+
+def unpack_indices(step: Step, layers: int, heads: int) -> AllPicks | None:
+    """None for a step that was recorded without `--record-indices`."""
+    if step.indices is None:
+        return None
+    return AllPicks(
+        _by_head(step.indices.positions, "<i4", layers, heads),
+        _by_head(step.indices.scores, "<f4", layers, heads),
+        _by_head(step.indices.queries, "<f2", layers, heads).astype(np.float32),
+        _by_head(step.indices.live_scores, "<f2", layers, heads).astype(np.float32),
+    )

@@ -1,0 +1,108 @@
+"""Writing the events of one opened cache to a file, as they happen."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from kvtui.messages import (
+    NO_WEIGHT,
+    Closed,
+    Done,
+    Estimate,
+    Estimated,
+    Event,
+    NotPrefilled,
+    Passage,
+    Progress,
+    Ready,
+    Step,
+    Tokens,
+)
+from kvtui.recording import frames
+from kvtui.recording.text import REACH
+
+BLOCK_TOKENS = 2 * REACH
+
+
+class Recorder:
+    """A listener. It raises OSError when it cannot write, and FileExistsError rather than overwrite."""
+
+    def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self.path, self._clock, self._began = path, clock, clock()
+        self._blocks: list[bytes] = []  # the context, as frames
+        self._unwritten = np.zeros(0, bool)  # [blocks]
+        self._step_frames: list[int] = []  # where each begins
+        self._size = 0
+        self._file = path.open("xb")
+        self._write(frames.PREAMBLE)
+
+    def __call__(self, event: Event) -> None:
+        seconds = self._clock() - self._began
+        match event:
+            case Tokens() if event.steps:
+                for step in event.steps:
+                    frame = frames.step_frame(seconds, event, step)
+                    self._write(b"".join((*self._blocks_for(step), frame)))
+                    self._step_frames.append(self._size - len(frame))
+            case Passage():
+                self._prepare_blocks(event)
+            case Progress() | Estimated() | NotPrefilled() | Closed() | Done(command=Estimate()):
+                pass  # these are about waiting, or about another cache
+            case _:
+                if isinstance(event, Ready):
+                    self._unwritten = np.zeros(-(-event.context_tokens // BLOCK_TOKENS), bool)
+                    self._blocks = [b""] * len(self._unwritten)
+                self._write(frames.event_frame(seconds, event))
+
+    def __len__(self) -> int:
+        return len(self._step_frames)
+
+    def step(self, index: int) -> Step:
+        """Read back, without its indices. Any thread may call this while another records."""
+        offset = self._step_frames[index]
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            header = frames.parse_header(file.read(frames.HEADER_BYTES))
+            event, picks = file.read(header.event), file.read(header.picks)
+        step = cast(Tokens, frames.decode_event(frames.inflate(event))).steps[0]
+        return frames.with_picks(step, frames.inflate(picks)) if picks else step
+
+    def close(self, whole: bool = True) -> None:
+        """Unless `whole`, the file is left without its end, and so reads as cut."""
+        with self._file:
+            if whole and not self._file.closed:
+                self._write(frames.end_frame(self._clock() - self._began))
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self._size += len(data)
+
+    def _prepare_blocks(self, passage: Passage) -> None:
+        """Deflated now, so that a step that points to a thousand new blocks only has to write them."""
+        ends, lines = np.frombuffer(passage.ends, "<i4"), np.frombuffer(passage.lines, "<i4")
+        first, last = passage.start, passage.start + len(ends)
+        for block in range(first // BLOCK_TOKENS, -(-last // BLOCK_TOKENS)):
+            start, stop = max(first, block * BLOCK_TOKENS) - first, min(last, (block + 1) * BLOCK_TOKENS) - first
+            before = int(ends[start - 1]) if start else 0
+            text = passage.text[before : ends[stop - 1]]
+            # At second 0, since it is not known when they will be written; a reader never lets time run backwards.
+            self._blocks[block] += frames.passage_frame(
+                0.0, first + start, text, ends[start:stop] - before, lines[start:stop]
+            )
+            self._unwritten[block] = True
+
+    def _blocks_for(self, step: Step) -> list[bytes]:
+        if not step.positions or not self._unwritten.any():
+            return []
+        positions = np.frombuffer(step.positions, "<i4")[np.frombuffer(step.weights, np.uint8) != NO_WEIGHT]
+        near = (np.concatenate((positions - REACH, positions + REACH)) // BLOCK_TOKENS).clip(0, len(self._blocks) - 1)
+        new = sorted(set(near[self._unwritten[near]].tolist()))
+        self._unwritten[new] = False
+        blocks = [self._blocks[block] for block in new]
+        for block in new:
+            self._blocks[block] = b""
+        return blocks
