@@ -1,0 +1,1 @@
+"""Tables and plots of what a recording's heads picked. docs/analysis.md defines each statistic."""

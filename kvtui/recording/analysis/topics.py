@@ -1,0 +1,72 @@
+"""Each table and plot: its file's name, its title, and what it shows."""
+
+from kvtui.recording.analysis.report import Topic
+
+TOUCHED = Topic(
+    "touched",
+    "Positions touched",
+    "The share of the context that was picked at least once: by one head, by any head of a group that shares a KV "
+    "head, and by any head of a layer.",
+)
+HIT_RATE = Topic(
+    "hit-rate",
+    "Best hit rate",
+    "The share of a KV head's reads that a cache of its past picks could serve, if it held so many rows and evicted "
+    "with knowledge of the future. No policy does better.",
+)
+KEPT = Topic(
+    "kept",
+    "Picks kept",
+    "The share of a step's picks that the same head, group or layer also picked at the step before.",
+)
+GROUP_OVERLAP = Topic(
+    "group-overlap",
+    "Overlap of heads",
+    "The share of a head's picks that another head of its layer makes at the same step, and the distinct rows that a "
+    "group reads as a share of its picks.",
+)
+LAYER_OVERLAP = Topic(
+    "layer-overlap",
+    "Overlap of layers",
+    "The share of a layer's picks that the layer before it also picked: at the same step, with the steps shuffled, "
+    "and with the positions shuffled.",
+)
+STAND_IN = Topic(
+    "stand-in-recall",
+    "Stand-in recall",
+    "The share of a head's exact top n that is among the best n, 2n, 4n or 8n keys when the previous layer's query "
+    "searches this layer's keys.",
+)
+LAYER_PAIRS = Topic(
+    "layer-overlap",
+    "Overlap of layers",
+    "The share of a row's picks that a column's layer also picked at the same step.",
+)
+STAND_IN_CURVES = Topic(
+    "stand-in-recall",
+    "Stand-in recall",
+    "The share of a head's exact top n that another query finds among the same keys, as more keys are fetched.",
+)
+TRACE = Topic(
+    "step-position",
+    "Step × position",
+    "Where each step's picks lie in the context, over all heads.",
+)
+SCORES = Topic(
+    "scores",
+    "Retrieved and live scores",
+    "How far the picks and the live tokens score below their head's strongest key at that step.",
+)
+NEW = Topic(
+    "new-positions",
+    "New positions",
+    "The share of a head's picks that are new at each step, over all heads.",
+)
+ERROR = Topic(
+    "attention-error",
+    "Attention error",
+    "How far a head's attention over n keys of the context is from its attention over all of them.",
+)
+
+TABLES = (TOUCHED, HIT_RATE, KEPT, GROUP_OVERLAP, LAYER_OVERLAP, STAND_IN)
+PLOTS = (LAYER_PAIRS, STAND_IN_CURVES, TRACE, SCORES, NEW, ERROR)

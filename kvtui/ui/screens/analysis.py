@@ -1,0 +1,230 @@
+"""A recording's tables and plots. It needs no engine, so the live app and a replay open it alike."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.message import Message
+from textual.widgets import Button, OptionList, Static
+from textual.widgets.option_list import Option
+
+from kvtui.engine.failures import explain
+from kvtui.errors import Interrupted
+from kvtui.job import Job
+from kvtui.messages import Event, Progress
+from kvtui.recording.analysis import files, topics
+from kvtui.recording.analysis.report import Missing, Report, Table
+from kvtui.recording.analysis.run import analyse, locate_cache
+from kvtui.recording.reader import Recording
+from kvtui.ui.phrases import MUTED, bar, counted, one_line, plain, progress_figures
+from kvtui.ui.screens.dialog import Offer
+from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.widgets.analysis_plot import PlotView
+from kvtui.ui.widgets.analysis_table import TableView
+from kvtui.ui.widgets.key_bar import KeyBar, key_for
+
+PAGES = len(topics.TABLES) + len(topics.PLOTS)
+LIST_FROM_WIDTH, BAR_WIDTH = 100, 40
+
+
+class AnalysisScreen(StyledOnce):
+    AUTO_FOCUS = ""
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "back"),
+        Binding("left", "turn(-1)", priority=True),
+        Binding("right", "turn(1)", priority=True),
+        Binding("r", "next_section"),
+        Binding("s", "save"),
+    ]
+    DEFAULT_CSS = """
+    AnalysisScreen {
+        #analysis-progress, #findings { display: none; }
+        #analysis-progress { padding: 0 1; }
+        #contents { width: 31; height: 1fr; max-height: 100%; }
+        #contents > .option-list--option-highlighted { text-style: bold; }
+        #finding { width: 1fr; }
+        #about { margin-bottom: 1; }
+        #rows, PlotView { height: 1fr; }
+        #remarks { max-height: 4; padding: 0 1; }
+        &.-working #analysis-progress, &.-analysed #findings { display: block; }
+        &.-narrow #contents { display: none; }
+        &.-narrow #about { margin-bottom: 0; }
+    }
+    """
+
+    class Heard(Message):
+        """From the working thread: progress, or what to do now that the work is over."""
+
+        def __init__(self, news: Event | Callable[[], None]) -> None:
+            super().__init__()
+            self.news = news
+
+    def __init__(self, path: Path, live: bool = False, cache_dir: Path | None = None) -> None:
+        """With `live`, the recording is still being written. `cache_dir` is searched if its cache has moved."""
+        super().__init__()
+        self.path, self.live, self.cache_dir = path, live, cache_dir
+        self.report: Report | None = None
+        self.folder = Path()
+        self.section = self.page = 0
+        self._stop = threading.Event()
+        self.heading, self.progress, self.remarks = Static(classes="title"), Static(), Static(id="remarks")
+        self.contents, self.about = OptionList(id="contents", classes="pane"), Static(id="about")
+        self.table, self.plot = TableView(), PlotView()
+        self.rows = VerticalScroll(self.table, id="rows")
+        self.finding = Vertical(self.about, self.table.header, self.rows, self.plot, id="finding", classes="pane")
+        self.keys = KeyBar(("Esc", "Cancel or close", "screen.back"), key_for("help"))
+
+    def compose(self) -> ComposeResult:
+        yield self.heading
+        yield Horizontal(self.contents, self.finding, id="findings")
+        with VerticalGroup(self.progress, id="analysis-progress"), HorizontalGroup(classes="buttons"):
+            yield Button("Cancel", compact=True, action="screen.back")
+        yield self.remarks
+        yield self.keys
+
+    def on_mount(self) -> None:
+        self.name_subject("Tables and plots of what the heads picked")
+        self.begin(self.compute, "Opening the recording")
+
+    def on_unmount(self) -> None:
+        self._stop.set()
+
+    def on_resize(self) -> None:
+        self.set_class(self.app.size.width < LIST_FROM_WIDTH, "-narrow")
+        self.show()
+
+    def name_subject(self, subject: str) -> None:
+        name = Content.assemble(("kvtui  ", "bold $text-accent"), ("Analysis  ", "bold"))
+        self.heading.update(name + plain(one_line(subject), MUTED))
+
+    def tell(self, text: str, kind: str = "notice") -> None:
+        self.remarks.update(plain(("✗ " if kind == "error" else "") + text))
+        self.remarks.set_classes(kind)
+        self.remarks.display = bool(text)
+
+    def begin(self, work: Callable[[Job], Callable[[], None]], label: str) -> None:
+        """`work` runs on a thread, and returns what is then to be done on the screen."""
+
+        def post(news: Event | Callable[[], None]) -> None:
+            self.post_message(self.Heard(news))
+
+        def run() -> None:
+            try:
+                post(work(Job(post, self._stop)))
+            except Interrupted:
+                post(lambda: self.tell("Stopped. The files written so far are whole.", "warning"))
+            except Exception as error:
+                cause = explain(error)
+                post(lambda: self.tell(cause, "error"))
+
+        self._stop.clear()
+        self.tell("")
+        self.progress.update(plain(label))
+        self.add_class("-working")
+        self.run_worker(run, thread=True)
+
+    @on(Heard)
+    def hear(self, message: Heard) -> None:
+        if isinstance(news := message.news, Progress):
+            figures = plain(f"  {progress_figures(news)}", MUTED)
+            done = bar(news.done / (news.total or 1), min(BAR_WIDTH, self.size.width // 3))
+            self.progress.update(Content.assemble(plain(one_line(news.label)), "\n", done, figures))
+        elif callable(news):
+            self.remove_class("-working")
+            news()
+
+    def compute(self, job: Job) -> Callable[[], None]:
+        with Recording(self.path, live=self.live) as recording:
+            cache = locate_cache(recording, self.cache_dir)
+            report = analyse(recording, cache, job)
+        return lambda: self.present(report, files.default_folder(self.path, cache))
+
+    def present(self, report: Report, folder: Path) -> None:
+        self.report, self.folder = report, folder
+        self.name_subject(report.subject)
+        self.tell(" ".join(report.notes))
+        others = [("R", "Next retriever", "screen.next_section")] * (len(report.sections) > 1)
+        turn, save = ("←→", "Page", "screen.turn(1)"), ("S", "Save", "screen.save")
+        self.keys.keys = (turn, *others, save, ("Esc", "Close", "screen.back"), key_for("help"))
+        self.keys.refresh()
+        self.add_class("-analysed")
+        self.list_contents()
+
+    def list_contents(self) -> None:
+        assert self.report
+        section = self.report.sections[self.section]
+        options: list[Option] = []
+        for kind, items in (("Tables", section.tables), ("Plots", section.plots)):
+            options.append(Option(Content.styled("\n" * bool(options) + kind, "bold"), disabled=True))
+            for item in items:
+                absent = isinstance(item, Missing)
+                title = plain(f"– {item.topic.title}", MUTED) if absent else plain(f"  {item.topic.title}")
+                options.append(Option(title, id=str(sum(not option.disabled for option in options))))
+        self.contents.set_options(options)
+        self.contents.border_title = Content(one_line(section.title))
+        self.action_turn(0)
+
+    @on(OptionList.OptionHighlighted)
+    def choose(self, message: OptionList.OptionHighlighted) -> None:
+        if message.option_index == self.contents.highlighted and self.page != int(message.option_id or 0):
+            self.page = int(message.option_id or 0)
+            self.show()
+
+    def show(self) -> None:
+        if self.report is None:
+            return
+        section = self.report.sections[self.section]
+        item = (*section.tables, *section.plots)[self.page]
+        self.finding.border_title = Content(f"{item.topic.title} ({self.page + 1} of {PAGES})")
+        self.finding.border_subtitle = Content(one_line(f"{section.title}: {section.summary}"))
+        if isinstance(item, Missing):
+            why = Content.assemble(("\n\nNot computed. ", "bold $text-warning"), plain(item.reason))
+            self.about.update(plain(item.topic.about, MUTED) + why)
+        else:
+            self.about.update(plain(f"{item.topic.about} {item.note}".strip(), MUTED))
+        self.table.show(item if isinstance(item, Table) else None)
+        self.plot.show(None if isinstance(item, Table | Missing) else item)
+        self.rows.display = isinstance(item, Table)
+        self.rows.scroll_home(animate=False)
+        self.set_focus((self.rows if self.rows.display else None) if self.has_class("-narrow") else self.contents)
+
+    def action_turn(self, pages: int) -> None:
+        if self.report:
+            self.page = (self.page + pages) % PAGES
+            self.contents.highlighted = self.contents.get_option_index(str(self.page))
+            self.show()
+
+    def action_next_section(self) -> None:
+        if self.report:
+            self.section = (self.section + 1) % len(self.report.sections)
+            self.list_contents()
+
+    def action_save(self) -> None:
+        if self.report is None or self.has_class("-working"):
+            return
+        report = self.report
+
+        def write(job: Job) -> Callable[[], None]:
+            written = files.write_report(report, self.folder, job)
+            return lambda: self.tell(f"Wrote {counted(len(written), 'file')} to {self.folder}")
+
+        def proceed(agreed: bool | None) -> None:
+            if agreed:
+                self.begin(write, "Writing tables and plots")
+
+        if existing := files.in_the_way(report, self.folder):
+            question = f"Saving replaces {counted(len(existing), 'file')} in {self.folder}."
+            self.app.push_screen(Offer("Replace the earlier analysis?", question, "Replace"), proceed)
+        else:
+            proceed(True)
+
+    def action_back(self) -> None:
+        self._stop.set()
+        if not (self.report and self.has_class("-working")):  # a save is stopped first, and the report stays
+            self.dismiss()
