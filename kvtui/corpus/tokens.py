@@ -1,5 +1,6 @@
 """A corpus as tokens, each of which maps back to its file and line."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ class TokenisedText:
     files: list[FileSpan]
     left_out: str  # what the budget cut, as a sentence; empty when everything fits
     questions: list[Question]  # those that the kept text answers
+    characters: str  # all that the tokens spell, with the headings
+    ends: NDArray[np.int32]  # [tokens]; where each ends in `characters`. A character that is split goes with its first
 
 
 @dataclass(frozen=True)
@@ -30,20 +33,24 @@ class _Run:
     document: int
     ids: NDArray[np.int32]
     lines: NDArray[np.int32]
-    starts: NDArray[np.int64]  # [tokens]; where each begins in `text`
-    text: str = ""  # empty for a heading
+    starts: NDArray[np.int64]  # [tokens]; where each begins in `text`, and 0 in a heading, which is no part of a file
+    ends: NDArray[np.int64]
+    text: str
     bytes_before: int = 0  # in its document
 
 
 def tokenise(corpus: Corpus, encode: Encode, budget: int) -> TokenisedText:
     """The first `budget` tokens. Reading stops there."""
-    ids, lines = [], []
+    ids, lines, ends, texts = [], [], [], []
     starts: dict[int, int] = {}  # document -> its first token
-    count, left_out, questions = 0, "", corpus.questions
+    count, spelled, left_out, questions = 0, 0, "", corpus.questions
     for run in _runs(corpus, encode):
         kept = min(len(run.ids), budget - count)
         if kept:
             starts.setdefault(run.document, count)
+            texts.append(run.text[: run.ends[kept - 1]])
+            ends.append(spelled + run.ends[:kept])
+            spelled += len(texts[-1])
         ids.append(run.ids[:kept])
         lines.append(run.lines[:kept])
         count += kept
@@ -52,10 +59,20 @@ def tokenise(corpus: Corpus, encode: Encode, budget: int) -> TokenisedText:
             left_out = _describe_cut(corpus, run, kept, line, budget)
             questions = _questions_before(corpus, run.document, line)
             break
-    if not ids:
+    if not count:
         raise corpus.no_text(corpus.name)
     files = [FileSpan(corpus.documents[index].name, start) for index, start in starts.items()]
-    return TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions))
+    spelling = "".join(texts), np.concatenate(ends, dtype=np.int32)
+    return TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions), *spelling)
+
+
+def _encode(text: str, encode: Encode) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
+    """Ids, starts and ends. Some tokenizers leave spaces out of their spans, so the ends are made to cover the text."""
+    ids, offsets = encode(text)
+    starts, ends = np.fromiter(itertools.chain.from_iterable(offsets), np.int64).reshape(-1, 2).T
+    ends = np.maximum.accumulate(ends)
+    ends[-1:] = len(text)
+    return np.array(ids, np.int32), starts, ends
 
 
 def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
@@ -64,8 +81,9 @@ def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
         for number, run in enumerate(_document_runs(index, document, encode)):
             # Only now is it known that the document holds text.
             if number == 0 and len(corpus.documents) > 1:
-                ids = np.array(encode(f"{gap}=== {document.name} ===\n")[0], np.int32)
-                yield _Run(index, ids, np.zeros_like(ids), np.zeros(len(ids), np.int64))
+                heading = f"{gap}=== {document.name} ===\n"
+                ids, starts, ends = _encode(heading, encode)
+                yield _Run(index, ids, np.zeros_like(ids), np.zeros_like(starts), ends, heading)
             yield run
             gap = "\n" if run.text.endswith("\n") else "\n\n"
 
@@ -73,12 +91,11 @@ def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
 def _document_runs(index: int, document: Document, encode: Encode) -> Iterator[_Run]:
     line, bytes_before = 1, 0
     for text in pieces(document.blocks()):
-        ids, offsets = encode(text)
-        starts = np.array([start for start, _ in offsets], np.int64)
+        ids, starts, ends = _encode(text, encode)
         line_ends = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
         lines = (line + np.searchsorted(line_ends, starts)).astype(np.int32)
-        if ids:
-            yield _Run(index, np.array(ids, np.int32), lines, starts, text, bytes_before)
+        if len(ids):
+            yield _Run(index, ids, lines, starts, ends, text, bytes_before)
         line += len(line_ends)
         bytes_before += len(text.encode())
 

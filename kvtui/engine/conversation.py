@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvtui.engine.open_cache import OpenCache
-from kvtui.engine.shelf import running_name
+from kvtui.engine.steps import StepMaker
 from kvtui.job import Job
-from kvtui.messages import Answered, AnswerStarted, Settings, Step, Tokens, Traffic
+from kvtui.messages import Answered, AnswerStarted, Settings, Tokens, Traffic
 from kvtui.model.decoder import Mode, Sampled
 from kvtui.model.live import capacity_for
 from kvtui.model.sampling import Sampling
+from kvtui.model.watching import Watching
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.stream import Stream
 
@@ -30,7 +31,7 @@ class Run:
 
 
 @dataclass
-class LastAnswer:
+class Turn:
     start: int  # the index, among the live tokens, of the one whose logits gave the answer's first token
     tokens: list[int]  # with the one that ended it
     retrievers: list[str]
@@ -38,9 +39,10 @@ class LastAnswer:
 
 @dataclass
 class _Answer:
-    """One being generated: it times the tokens and coalesces their events."""
+    """One being generated: it times the tokens and sends each at once."""
 
     cache: OpenCache
+    steps: StepMaker
     job: Job
     asked: float = field(default_factory=time.perf_counter)
     tokens: list[int] = field(default_factory=list)
@@ -56,13 +58,13 @@ class _Answer:
         if isinstance(retriever, Stream) and retriever not in self.streams:
             self.streams[retriever] = retriever.traffic()
 
-    def add(self, sampled: Sampled, name: str, keys_read: int, ends: bool) -> None:
+    def add(self, sampled: Sampled, settings: Settings, retriever: Retriever, ends: bool) -> None:
         self.times.append(time.perf_counter())
         self.tokens.append(sampled.token)
-        self.keys_read += keys_read
-        if self.retrievers[-1:] != [name]:
-            self.retrievers.append(name)
-        step = Step(sampled.token, "" if ends else self._piece(sampled.token), name)
+        self.keys_read += retriever.facts.keys_read
+        step = self.steps.make(sampled, "" if ends else self._piece(sampled.token), settings, retriever)
+        if self.retrievers[-1:] != [step.retriever]:
+            self.retrievers.append(step.retriever)
         self.job.emit(Tokens([step], self.tokens_per_s, self.traffic))
 
     @property
@@ -86,16 +88,20 @@ class _Answer:
 
 class Conversation:
     def __init__(self, cache: OpenCache) -> None:
-        self._cache = cache
+        self._cache, self._steps = cache, StepMaker(cache)
         self.decoder = cache.new_decoder()
         self.reset()
 
     def reset(self) -> None:
         self.decoder.live.return_to(self._cache.beginning)
         self.runs: list[Run] = []
-        self.last: LastAnswer | None = None
+        self.turns: list[Turn] = []
         self._unread: list[int] = []  # an answer's last token, where it was cut short before the model read it
         self._random: tuple[int | None, random.Random] | None = None
+
+    @property
+    def last(self) -> Turn | None:
+        return self.turns[-1] if self.turns else None
 
     def make_ready(self, settings: Settings, watching: bool, job: Job) -> None:
         """Fails now if the next step could not run with these settings."""
@@ -114,7 +120,7 @@ class Conversation:
     def ask(self, prompt: str, current: Current, job: Job, to_the_limit: bool = False) -> Answered:
         """A stop keeps the answer so far. A failure, or a stop before the first token, leaves no trace of the turn."""
         cache, live, (settings, _) = self._cache, self.decoder.live, current()
-        answer = _Answer(cache, job)
+        answer = _Answer(cache, self._steps, job)
         ids = self._unread + cache.chat.turn(prompt, live.count == 0, settings.thinking)
         cache.require_room(live.count, ids)
         self._require_arena_room(live.count + len(ids), settings, job)
@@ -127,7 +133,7 @@ class Conversation:
             job.emit(answer.result(prompt, "undone"))
             raise
         self.runs += runs
-        self.last = LastAnswer(mark.tokens + len(ids) - 1, answer.tokens, answer.retrievers)
+        self.turns.append(Turn(mark.tokens + len(ids) - 1, answer.tokens, answer.retrievers))
         self._unread = [] if finish == "end" else answer.tokens[-1:]
         job.emit(result := answer.result(prompt, finish))
         return result
@@ -155,7 +161,7 @@ class Conversation:
                 runs.append(Run(settings, []))
             runs[-1].ids += ids
             ends = sampled.token in cache.chat.end_tokens and not to_the_limit
-            answer.add(sampled, running_name(settings, retriever), retriever.facts.keys_read, ends)
+            answer.add(sampled, settings, retriever, ends)
             del retriever  # a change of retriever may need its memory
             if ends:
                 return "end"
@@ -173,4 +179,6 @@ class Conversation:
 
 
 def _mode(settings: Settings, watching: bool) -> Mode:
-    return Mode(Sampling(settings.temperature, settings.top_p), watching)
+    watched = watching or settings.record is not None or settings.record_indices
+    wanted = Watching(settings.n_retrieved, settings.record_indices) if watched else None
+    return Mode(Sampling(settings.temperature, settings.top_p), wanted)

@@ -58,7 +58,7 @@ def make_plan(settings: Settings, card: ModelCard, job: Job) -> Plan:
     skipped: list[tuple[str, str]] = []
     if settings.synthetic:
         blank = np.zeros(settings.context or built_in_context(device), np.int32)
-        name, text, yarn_factor = "synthetic", TokenisedText(blank, blank, [], "", []), None
+        name, text, yarn_factor = "synthetic", TokenisedText(blank, blank, [], "", [], "", blank), None
     else:
         limit = settings.context or (built_in_context(device) if built_in else card.native_window)
         name, text, skipped = _read_text(settings, card, limit, cache_dir, job)
@@ -108,11 +108,14 @@ def _read_text(
     text = tokenise(corpus, encode, budget)
     if refuses_more and text.left_out:
         raise too_long
-    front = np.array(opening, np.int32)
+    front, pieces = np.array(opening, np.int32), list(map(card.chat.piecewise_decoder(special=True), opening))
+    template, template_ends = "".join(pieces), np.cumsum(list(map(len, pieces)), dtype=np.int32)
     text = replace(
         text,
         ids=np.concatenate([front, text.ids]),
         lines=np.concatenate([np.zeros_like(front), text.lines]),
         files=[FileSpan(file.name, file.start + len(front)) for file in text.files],
+        characters=template + text.characters,
+        ends=np.concatenate([template_ends, text.ends + len(template)]),
     )
     return corpus.name, text, corpus.skipped

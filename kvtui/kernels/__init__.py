@@ -6,9 +6,19 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from kvtui.kernels.partial import Partial
+    from kvtui.kernels.digest import Digest
+    from kvtui.kernels.partial import Partial, Picks
     from kvtui.kernels.reference import Tail
     from kvtui.kernels.sketch import Sketch
+
+
+class Tracker(Protocol):
+    """Exact attention over one run of keys after another, which remembers the last query's strongest."""
+
+    def attend(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: int, /) -> "Partial": ...
+
+    def result(self) -> "tuple[Picks, Tensor]":
+        """The picks [heads, 1, n], and the scores [heads, 1, opening] of the first keys."""
 
 
 class Kernels(Protocol):
@@ -26,6 +36,13 @@ class Kernels(Protocol):
 
     def attend_causal(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float) -> "Partial":
         """A chunk of tokens attending to itself."""
+
+    def tracker(self, heads: int, n: int, opening: int) -> Tracker:
+        """It must be given at least n keys, and at least `opening`."""
+
+    def digest(
+        self, picks: "Picks", context: "Tensor", live: "Tensor", previous: "Tensor", text_start: int, position: "Tensor"
+    ) -> "Digest": ...
 
     def top_n(self, query: "Tensor", keys: "Tensor", values: "Tensor", n: int, scale: float) -> "Partial": ...
 

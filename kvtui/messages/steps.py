@@ -5,14 +5,15 @@ from msgspec import Struct
 STRONGEST = 8
 WEIGHT_CODES_PER_HALVING, NO_WEIGHT = 16, 255  # a weight is 2 ** (-code / 16)
 # What `Step.metrics` holds for each head, in order. One that a retriever cannot know is nan.
+# `full` and `stream` read every key, and their picks are the n strongest.
 METRICS = (
     "text",  # the share of its attention that went to picks in the text; under `full` and `stream`, to all of the text
     "sink",  # the share that went to the sink and the template
-    "kept",  # the picks' share of the context's mass: by the tail's estimate, nan without one, and 1 where exact
-    "tail",  # the share of its attention that went to the tail's estimate
+    "kept",  # the picks' share of the context's mass: by the tail's estimate, nan where a head has none, 1 where exact
+    "tail",  # the share of its attention that went to the tail's estimate; 0 without one
     "entropy",  # in bits, of its attention among its picks
-    "distance",  # log2 of the mean number of tokens that it looked back, among its picks in the text
-    "new",  # the share of its picks that it did not pick at the step before
+    "distance",  # log2 of the tokens that it looked back: the mean over its picks in the text, weighted by attention
+    "new",  # the share of its picks that it did not pick at the step before; nan at an answer's first
 )
 
 
@@ -40,5 +41,5 @@ class Step(Struct, frozen=True):
     alternatives: list[Alternative] = []  # the five likeliest tokens, likeliest first
     metrics: bytes = b""  # float16 [METRICS, layers, heads]
     positions: bytes = b""  # int32 [layers, heads, up to STRONGEST]: its strongest picks past the sink and the template
-    weights: bytes = b""  # uint8 codes, shaped alike: their share of that head's attention
+    weights: bytes = b""  # uint8 codes, shaped alike: their share of that head's attention, strongest first
     indices: Indices | None = None

@@ -28,6 +28,7 @@ _FIXED_DATE = datetime.date(2025, 1, 1)
 class Chat:
     def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
         self._tokenizer = tokenizer
+        self._letter = self.encode("a")[0]
         self.has_template = bool(tokenizer.chat_template)
         self.end_tokens = end_tokens | {tokenizer.eos_token_id} - {None}
         closing = self._markup(self._between_turns(False))[:1]
@@ -43,16 +44,21 @@ class Chat:
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True))
 
-    def piecewise_decoder(self) -> Callable[[int], str]:
+    def spell(self, token: int) -> str:
+        """As it reads in the middle of a text: alone, some lose their leading space. A special one shows its name."""
+        backend = self._tokenizer.backend_tokenizer
+        return str(backend.decode([*self._letter, token], False).removeprefix(backend.decode(self._letter, False)))
+
+    def piecewise_decoder(self, special: bool = False) -> Callable[[int], str]:
         """Gives each token's text in turn; one that ends inside a character gives it with the next."""
-        stream = DecodeStream(skip_special_tokens=True)
+        stream = DecodeStream(skip_special_tokens=not special)
 
         def piece(token: int) -> str:
             nonlocal stream
             try:
                 return stream.step(self._tokenizer.backend_tokenizer, token) or ""
             except Exception:  # a bare one, when a stray byte token spoils the characters before it
-                stream = DecodeStream(skip_special_tokens=True)
+                stream = DecodeStream(skip_special_tokens=not special)
                 return self.decode([token])
 
         return piece

@@ -2,19 +2,18 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvtui.job import Job
 from kvtui.kernels import memory
+from kvtui.kernels.digest import UNKNOWN
 from kvtui.kernels.partial import Partial
-from kvtui.model.live import LiveTokens, capacity_for
+from kvtui.model.live import AttendContext, LiveTokens, capacity_for
 from kvtui.model.sampling import Sampling, sample
-from kvtui.model.watching import Watcher
+from kvtui.model.watching import Summary, Watcher, Watching
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.stream import Stream
 
@@ -24,25 +23,31 @@ _STREAMED_PROMPT_CHUNK = 512  # each chunk sends the whole context over the bus
 
 class Sampled(NamedTuple):
     token: int
-    watched: list[np.ndarray]  # as `Watcher.summary`; empty unless someone watches
+    summary: Summary | None  # if someone watches; on the host, and good until the next step
 
 
 class Mode(NamedTuple):
     sampling: Sampling = Sampling()
-    watching: bool = False
+    watching: Watching | None = None
+
+
+class _Results(NamedTuple):
+    for_host: list[Tensor]  # the token, then a `Summary`, flattened
+    picked: Tensor | None  # stays on the device, to tell what is new at the next step
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     mode: Mode
     layout: int
-    results: list[Tensor]  # pinned; the graph's last nodes copy into them
+    previous: Tensor | None  # read by the graph: the picks of the step before
+    results: _Results  # those for the host are pinned, and the graph's last nodes copy into them
 
 
-def stoppable(retriever: Retriever, job: Job) -> Callable[[int, Tensor], Partial]:
+def stoppable(context: Retriever | Watcher, job: Job) -> AttendContext:
     def attend(layer: int, query: Tensor) -> Partial:
         job.check()
-        return retriever.attend(layer, query)
+        return context.attend(layer, query)
 
     return attend
 
@@ -54,6 +59,7 @@ class Decoder:
         self._uniform = torch.zeros(1, dtype=torch.float64, device=self._device)
         self._graphs: weakref.WeakKeyDictionary[Retriever, _Graph] = weakref.WeakKeyDictionary()
         self._waits_for_host = False
+        self._picked: Tensor | None = None  # at the last real step: the trial runs of a capture leave it alone
 
     def captures(self, retriever: Retriever) -> bool:
         return self._device.type == "cuda" and retriever.facts.capturable and not self._waits_for_host
@@ -83,19 +89,24 @@ class Decoder:
         *earlier, last = torch.tensor(ids, device=self._device).split(size)
         for chunk in earlier:
             self.live.forward(chunk, stoppable(retriever, job))
-        return _to_host(self._run(last, stoppable(retriever, job), mode))
+        return self._finish(self._run(last, retriever, mode, job=job))
 
     def step(self, token: int, retriever: Retriever, mode: Mode, uniform: float) -> Sampled:
         self.prepare(retriever, mode)
         self._token.fill_(token)
         self._uniform.fill_(uniform)
         if not self.captures(retriever):
-            return _to_host(self._run(self._token, retriever.attend, mode))
+            return self._finish(self._run(self._token, retriever, mode, self._picked))
         captured = self._graphs[retriever]
+        if captured.previous is not None:
+            if self._picked is not None and self._picked.shape == captured.previous.shape:
+                captured.previous.copy_(self._picked)
+            else:
+                captured.previous.fill_(UNKNOWN)
         captured.graph.replay()
         self.live.count += 1
         torch.cuda.current_stream().synchronize()
-        return _to_host(captured.results)
+        return self._finish(captured.results)
 
     def prepare(self, retriever: Retriever, mode: Mode) -> None:
         """Make the next step ready to run, capturing it if need be."""
@@ -108,27 +119,46 @@ class Decoder:
         captured = self._graphs.get(retriever)
         return captured is not None and (captured.mode, captured.layout) == (mode, _layout(retriever))
 
-    def _run(self, ids: Tensor, context: Callable[[int, Tensor], Partial], mode: Mode) -> list[Tensor]:
-        watcher = Watcher(self._text_start) if mode.watching else None
-        logits = self.live.forward(ids, context, watcher)
-        return [sample(logits[-1], mode.sampling, self._uniform), *(watcher.summary() if watcher else ())]
+    def _run(
+        self, ids: Tensor, retriever: Retriever, mode: Mode, previous: Tensor | None = None, job: Job | None = None
+    ) -> _Results:
+        watcher = Watcher(self.live, retriever, mode.watching, self._text_start) if mode.watching else None
+        context = watcher or retriever
+        logits = self.live.forward(ids, stoppable(context, job) if job else context.attend, watcher)[-1]
+        token = sample(logits, mode.sampling, self._uniform)
+        if watcher is None:
+            return _Results([token], None)
+        summary, picked = watcher.summary(logits, token, previous)
+        return _Results([token, *summary[:-1], *summary.indices], picked)
+
+    def _finish(self, results: _Results) -> Sampled:
+        self._picked = results.picked
+        token, *seen = (each.cpu() for each in results.for_host)
+        if not seen:
+            return Sampled(int(token), None)
+        brief, indices = seen[: len(Summary._fields) - 1], seen[len(Summary._fields) - 1 :]
+        if indices:
+            indices[-1] = indices[-1][..., : self.live.count]
+        return Sampled(int(token), Summary._make([*brief, tuple(indices)]))
 
     def _capture(self, retriever: Retriever, mode: Mode) -> None:
         mark = self.live.mark()
         try:
-            like = self._run(self._token, retriever.attend, mode)  # compiles the kernels
+            like = self._run(self._token, retriever, mode)  # compiles the kernels
             self.live.return_to(mark)
             self._waits_for_host = self._synchronises(retriever, mode)
             self.live.return_to(mark)
             if self._waits_for_host:
                 return
-            results = [memory.pinned_empty(each.shape, each.dtype) for each in like]
+            results = [memory.pinned_empty(each.shape, each.dtype) for each in like.for_host]
+            previous = None if like.picked is None else torch.full_like(like.picked, UNKNOWN)
             memory.release(self._device)  # unpinning by the garbage collector would spoil a capture
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                for result, value in zip(results, self._run(self._token, retriever.attend, mode), strict=True):
+                found = self._run(self._token, retriever, mode, previous)
+                for result, value in zip(results, found.for_host, strict=True):
                     result.copy_(value, non_blocking=True)
-            self._graphs[retriever] = _Graph(graph, mode, _layout(retriever), results)
+            self._graphs[retriever] = _Graph(graph, mode, _layout(retriever), previous, _Results(results, found.picked))
         finally:
             self.live.return_to(mark)
 
@@ -137,7 +167,7 @@ class Decoder:
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
-            self._run(self._token, retriever.attend, mode)
+            self._run(self._token, retriever, mode)
         except RuntimeError as error:
             if "synchronizing" not in str(error):
                 raise
@@ -150,7 +180,3 @@ class Decoder:
 def _layout(retriever: Retriever) -> int:
     """Changes whenever the addresses that a graph holds do."""
     return retriever.pager.arrangements if isinstance(retriever, Stream) else 0
-
-
-def _to_host(results: list[Tensor]) -> Sampled:
-    return Sampled(int(results[0]), [each.cpu().numpy().copy() for each in results[1:]])

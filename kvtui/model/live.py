@@ -80,6 +80,18 @@ class LiveTokens:
         self.start, self.count = start, count
         self._place.copy_(torch.tensor([[count], [start + count]]))
 
+    def newest(self) -> Tensor:
+        """The last token's position [1], worked out on the device."""
+        return self._place[1] - 1
+
+    def copy_first(self, other: "LiveTokens", count: int) -> None:
+        """Begin as `other` did. That is all it takes only where a mark holds no state."""
+        self.move_to(other.start, 0)
+        self.resize(other.capacity)
+        for mine, theirs in zip(self.rows, other.rows, strict=True):
+            mine.between(0, count).copy_(theirs.between(0, count))
+        self.move_to(other.start, count)
+
     def forward(self, ids: Tensor, context: AttendContext, observe: Observer | None = None, keep: int = 1) -> Tensor:
         """Add tokens [tokens], and return the logits of the last `keep`."""
         if self.count + len(ids) > self.capacity:

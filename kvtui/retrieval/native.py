@@ -14,6 +14,7 @@ from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, Sketch, sketch_width
 from kvtui.retrieval.contract import Facts, Supplies
 from kvtui.retrieval.packed import middle_length, packed_layers
 from kvtui.retrieval.tiers import require_room
+from kvtui.retrieval.watched import Watched
 from kvtui.retrieval.window import end_positions
 from kvtui.store.manifest import Shape
 
@@ -54,14 +55,18 @@ class Native:
         return self._tiers.kernels.prepare(sketch)
 
     def attend(self, layer: int, query: Tensor) -> Partial:
+        return self.watch(layer, query).context
+
+    def watch(self, layer: int, query: Tensor, n: int = 0, opening: int = 0) -> Watched:
         kernels, scale = self._tiers.kernels, self._tiers.shape.scale
         tail = self._tails[layer] if self._tails else None
         if not self._packed:
-            return kernels.search(query, self._sketches[layer], *self._rows[layer], self._n, scale, tail)
+            return Watched(kernels.search(query, self._sketches[layer], *self._rows[layer], self._n, scale, tail))
         packed = self._packed[layer]
         found = kernels.search(packed.map_query(query), self._sketches[layer], *packed.middle, self._n, scale, None)
         kept, picks = self._with_ends(packed.restore(found, query, scale), query, *packed.ends)
-        return (kept if tail is None else kernels.add_tail(kept, query, tail, scale))._replace(picks=picks)
+        found = kept if tail is None else kernels.add_tail(kept, query, tail, scale)
+        return Watched(found._replace(picks=picks), read=kept.lse)
 
     def _with_ends(self, middle: Partial, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Partial, Picks]:
         """Add the end keys that beat the weakest pick, so that the tail is still all that lies below that one.

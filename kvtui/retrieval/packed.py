@@ -32,10 +32,13 @@ class PackedLayer(NamedTuple):
     def map_query(self, query: Tensor) -> Tensor:
         return (by_group(query, len(self.query_map)).float() @ self.query_map).view(query.shape)
 
+    def shift(self, query: Tensor, scale: float) -> Tensor:
+        """[heads, queries]: what centring took from every score."""
+        return (by_group(query, len(self.key_mean)).float() * self.key_mean).sum(-1).view(query.shape[:2]) * scale
+
     def restore(self, found: Partial, query: Tensor, scale: float) -> Partial:
         """A partial over the packed rows -> the same partial in the model's coordinates and positions."""
-        kv_heads = len(self.key_mean)
-        shift = (by_group(query, kv_heads).float() * self.key_mean).sum(-1).view(found.lse.shape) * scale
+        kv_heads, shift = len(self.key_mean), self.shift(query, scale)
         out = (by_group(found.out, kv_heads) @ self.value_map.T + self.value_mean).view(query.shape)
         picks = found.picks and Picks(found.picks.positions + FIRST_KEYS, found.picks.scores + shift[..., None])
         return Partial(out, found.lse + shift, picks)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvtui.kernels import kernels_for, memory
+from kvtui.kernels import Tracker, kernels_for, memory
 from kvtui.kernels.partial import Partial, empty_partial, merge
 from kvtui.retrieval.arena import Split
 from kvtui.retrieval.lanes import Copies, CudaLane, Lane, ThreadLane
@@ -90,7 +90,7 @@ class Pager:
             self.lane.fill(slot, self._copies(page, self._ring[slot]))
             self._in_flight.append((page, slot))
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, tracker: Tracker | None = None) -> Partial:
         """The ring runs ahead into later layers, and is empty again after the last."""
         if layer == 0:
             self.lane.count_pass()
@@ -100,16 +100,12 @@ class Pager:
             self._coming = self._pages(layer, self._layers - 1)
             for slot in range(len(self._ring)):
                 self._fill(slot)
-        resident = min(self.length, self.split.resident)
-        found = (
-            self._kernels.attend(query, *self._resident[layer], self._scale, resident)
-            if resident
-            else empty_partial(query)
-        )
+        attend, resident = (tracker or self._kernels).attend, min(self.length, self.split.resident)
+        found = attend(query, *self._resident[layer], self._scale, resident) if resident else empty_partial(query)
         for page in pages:
             _, slot = self._in_flight.popleft()
             self.lane.wait(slot)
-            part = self._kernels.attend(query, *self._ring[slot], self._scale, page.stop - page.start)
+            part = attend(query, *self._ring[slot], self._scale, page.stop - page.start)
             self._fill(slot)
             found = merge(found, part)
         return found

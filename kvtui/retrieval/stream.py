@@ -5,14 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvtui.kernels import memory
-from kvtui.kernels.partial import Partial, merge
+from kvtui.kernels import Tracker, memory, reference
+from kvtui.kernels.partial import Partial, Picks, merge
+from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS
 from kvtui.messages import Paging, Traffic
 from kvtui.retrieval.arena import Split, split_arena
 from kvtui.retrieval.contract import Facts, Supplies
 from kvtui.retrieval.packed import PackedLayer, middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.pager import Pager
 from kvtui.retrieval.tiers import DoesNotFit, Tiers
+from kvtui.retrieval.watched import Watched
+from kvtui.retrieval.window import end_positions
 from kvtui.store.context import Rows
 from kvtui.store.manifest import Shape
 
@@ -52,6 +55,7 @@ class Stream:
             self._source, spans = "mapped file", self._read_source(tiers, supplies, in_file=True)
         self._layout = Layout.of(tiers.shape, tiers.context.dtype, tiers.context.length, supplies.spec.packing)
         self.pager = Pager(spans, self._layout.paged_tokens, tiers.shape.scale, tiers.device)
+        self._end_positions = end_positions(tiers.context.length, FIRST_KEYS, LAST_KEYS).to(tiers.device)
         self._ram_bytes = sum(rows.nbytes for rows in spans[0]) if self._source == "pinned RAM" else 0
         spare = memory.spare_bytes(tiers.device)
         self._arena = supplies.arena if supplies.arena is not None else spare
@@ -108,9 +112,36 @@ class Stream:
     def traffic(self) -> Traffic:
         return self.pager.lane.traffic()
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, tracker: Tracker | None = None) -> Partial:
         if not self._packed:
-            return self.pager.attend(layer, query)
+            return self.pager.attend(layer, query, tracker)
         packed, scale = self._packed[layer], self._tiers.shape.scale
-        middle = packed.restore(self.pager.attend(layer, packed.map_query(query)), query, scale)
+        middle = packed.restore(self.pager.attend(layer, packed.map_query(query), tracker), query, scale)
         return merge(middle, self._tiers.kernels.attend(query, *packed.ends, scale))
+
+    def watch(self, layer: int, query: Tensor, n: int, opening: int) -> Watched:
+        paged = self.pager.length
+        paged_opening = min(paged, max(0, opening - FIRST_KEYS)) if self._packed else opening
+        tracker = self._tiers.kernels.tracker(len(query), min(n, paged), paged_opening)
+        out, lse, _ = self.attend(layer, query, tracker)
+        if self._packed:
+            middle = tracker.result() if paged else None
+            picks, scores = self._with_ends(self._packed[layer], query[:, -1:], middle, n, opening - paged_opening)
+        else:
+            picks, scores = tracker.result()
+        return Watched(Partial(out, lse, picks), scores)
+
+    def _with_ends(
+        self, packed: PackedLayer, query: Tensor, middle: tuple[Picks, Tensor] | None, n: int, opening_ends: int
+    ) -> tuple[Picks, Tensor]:
+        """A tracker's result for the packed middle -> the same for the whole context."""
+        scale = self._tiers.shape.scale
+        scores = reference.scores(query, packed.ends.keys, scale)
+        positions, opening = self._end_positions.expand_as(scores), scores[..., :opening_ends]
+        if middle:
+            (picks, middle_opening), shift = middle, packed.shift(query, scale)[..., None]
+            positions = torch.cat([positions, picks.positions + FIRST_KEYS], -1)
+            scores = torch.cat([scores, picks.scores + shift], -1)
+            opening = torch.cat([opening, middle_opening + shift], -1)
+        best, slots = scores.topk(min(n, scores.shape[-1]), sorted=False)
+        return Picks(positions.gather(-1, slots), best), opening

@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvtui.kernels import reference
-from kvtui.kernels.cpu import dense, linear, scan
+from kvtui.kernels.cpu import dense, linear, scan, strongest
+from kvtui.kernels.cpu import digest as digesting
 from kvtui.kernels.cpu import search as searching
+from kvtui.kernels.digest import Digest
 from kvtui.kernels.packing import unpack
 from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial, merge
 from kvtui.kernels.reference import Tail
 from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, Sketch
+from kvtui.messages import METRICS, STRONGEST
 
 SEARCH = "numba 4-bit scan"
 TOP_N = "torch.topk"
@@ -71,6 +74,40 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     keys, values = (rows.float().repeat_interleave(len(query) // len(rows), dim=0)[None] for rows in (keys, values))
     out, lse = _flash(query.float()[None], keys, values, is_causal=True, scale=scale)
     return Partial(out[0], lse[0])
+
+
+class _Tracker:
+    def __init__(self, heads: int, n: int, opening: int) -> None:
+        size, self._seen = (_threads(), heads, n), 0
+        self._best = np.full(size, -np.inf, np.float32), np.zeros(size, np.int64)
+        self._opening = np.empty((heads, opening), np.float32)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
+        if query.shape[1] > 1:
+            self.attend(query[:, -1:], keys, values, scale, length)
+            return attend(query, keys, values, scale, length)
+        heads, _, dim = query.shape
+        rows, tracked = np.ascontiguousarray(query.float().numpy()), (*self._best, self._opening)
+        out, lse = strongest.attend(
+            rows.reshape(len(keys), -1, dim), scale, as_array(keys), as_array(values), length, self._seen, tracked
+        )
+        self._seen += length
+        return Partial(torch.from_numpy(out.reshape(heads, 1, dim)), torch.from_numpy(lse.reshape(heads, 1)))
+
+    def result(self) -> tuple[Picks, Tensor]:
+        picks = Picks(*map(torch.from_numpy, strongest.join_threads(*self._best)))
+        return picks, torch.from_numpy(self._opening[:, None])
+
+
+tracker = _Tracker
+
+
+def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_start: int, position: Tensor) -> Digest:
+    size = *context.shape, min(STRONGEST, picks.scores.shape[-1])
+    into = np.empty((len(METRICS), *context.shape), np.float32), np.empty(size, np.int32), np.empty(size, np.uint8)
+    arrays = [part.contiguous().numpy() for part in (*picks, context, live, previous)]
+    digesting.digest(tuple(arrays[:2]), tuple(arrays[2:4]), arrays[4], text_start, int(position), into)
+    return Digest(*map(torch.from_numpy, into))
 
 
 def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> Partial:

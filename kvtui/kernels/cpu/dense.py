@@ -70,10 +70,10 @@ def _add_values(weights: ndarray, decay: ndarray, values: ndarray, first: int, c
 
 
 @kernel
-def _attend_part(
-    rows: ndarray, scale: float, keys: ndarray, values: ndarray, start: int, stop: int, out: ndarray, lse: ndarray
+def attend_part(
+    rows: ndarray, scale: float, keys: ndarray, values: ndarray, span: range, out: ndarray, lse: ndarray, kept: ndarray
 ) -> None:
-    """Up to four rows over keys[start:stop], by an online softmax."""
+    """Up to four rows over a span of keys, by an online softmax. Unless it is empty, kept [keys, 4] gets the scores."""
     dim = rows.shape[1]
     quad, sums = np.zeros((QUAD, dim), np.float32), np.zeros((QUAD, dim), np.float32)
     for row in range(len(rows)):
@@ -81,9 +81,11 @@ def _attend_part(
             quad[row, column] = rows[row, column] * scale
     scores, lanes = np.empty((_BLOCK + 2, QUAD), np.float32), np.empty(2 * LANES, np.float32)
     peak, mass = splat(-np.inf), splat(0)
-    for first in range(start, stop, _BLOCK):
-        count = min(_BLOCK, stop - first)
+    for first in range(span.start, span.stop, _BLOCK):
+        count = min(_BLOCK, span.stop - first)
         new_peak = maximum(peak, _score_block(quad, keys, values, first, count, scores))
+        for at in range(0, count * QUAD if len(kept) else 0, LANES):
+            store(kept, (first - span.start) * QUAD + at, load(scores, at))
         decay = exp(peak - new_peak)
         peak, mass = new_peak, mass * decay
         for at in range(0, count * QUAD, LANES):
@@ -115,30 +117,40 @@ def _attend_parts(
     rows: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, out: ndarray, lse: ndarray
 ) -> None:
     parts, kv_heads, count = lse.shape
-    quads = -(-count // QUAD)
+    quads, unkept = -(-count // QUAD), np.empty((0, QUAD), np.float32)
     for index in prange(kv_heads * parts * quads):
         task = np.int64(index)
         head, part, first = task // (parts * quads), task // quads % parts, task % quads * QUAD
-        start, stop = length * part // parts, length * (part + 1) // parts
-        quad = rows[head][first : first + QUAD]
-        _attend_part(
-            quad, scale, keys[head], values[head], start, stop, out[part, head][first:], lse[part, head][first:]
+        span, quad = range(length * part // parts, length * (part + 1) // parts), rows[head][first : first + QUAD]
+        attend_part(
+            quad, scale, keys[head], values[head], span, out[part, head][first:], lse[part, head][first:], unkept
         )
+
+
+@kernel
+def new_parts(rows: ndarray, length: int, threads: int) -> tuple[ndarray, ndarray]:
+    """Room for out and lse. The keys are split, in at most `threads` parts, when rows alone leave threads idle."""
+    kv_heads, count, dim = rows.shape
+    tasks = kv_heads * -(-count // QUAD)
+    parts = 1 if tasks >= 8 * threads else max(1, min(threads // np.gcd(tasks, threads), length // _MIN_PART))
+    return np.empty((parts, kv_heads, count, dim), np.float32), np.empty((parts, kv_heads, count), np.float32)
+
+
+@kernel
+def merge_parts(out: ndarray, lse: ndarray) -> tuple[ndarray, ndarray]:
+    for part in range(1, len(out)):
+        for head, row in np.ndindex(lse.shape[1:]):
+            lse[0, head, row] = merge_row(
+                out[0, head, row], lse[0, head, row], out[part, head, row], lse[part, head, row]
+            )
+    return out[0], lse[0]
 
 
 @kernel
 def attend(
     rows: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, threads: int
 ) -> tuple[ndarray, ndarray]:
-    """rows [kv_heads, rows, dim] over the first `length` keys, which are split when rows alone leave threads idle."""
-    kv_heads, count, dim = rows.shape
-    tasks = kv_heads * -(-count // QUAD)
-    parts = 1 if tasks >= 8 * threads else max(1, min(threads // np.gcd(tasks, threads), length // _MIN_PART))
-    out, lse = np.empty((parts, kv_heads, count, dim), np.float32), np.empty((parts, kv_heads, count), np.float32)
+    """rows [kv_heads, rows, dim] over the first `length` keys."""
+    out, lse = new_parts(rows, length, threads)
     _attend_parts(rows, scale, keys, values, length, out, lse)
-    for part in range(1, parts):
-        for head, row in np.ndindex(kv_heads, count):
-            lse[0, head, row] = merge_row(
-                out[0, head, row], lse[0, head, row], out[part, head, row], lse[part, head, row]
-            )
-    return out[0], lse[0]
+    return merge_parts(out, lse)

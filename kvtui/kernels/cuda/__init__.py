@@ -9,7 +9,9 @@ from kvtui.kernels import reference
 from kvtui.kernels.cuda import dense, flash
 from kvtui.kernels.cuda.search import SCAN_ROWS, attend_picks, scan, score_rows
 from kvtui.kernels.cuda.select import largest
+from kvtui.kernels.cuda.strongest import Tracker
 from kvtui.kernels.cuda.tail import add_tail
+from kvtui.kernels.digest import digest as digest
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial
 from kvtui.kernels.reference import Tail
@@ -41,6 +43,10 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     keys, values = (rows.repeat_interleave(len(query) // len(rows), dim=0)[None] for rows in (keys, values))
     out, lse = flash.library(keys.dtype).attend(query[None].to(keys.dtype), keys, values, True, scale)
     return Partial(out[0].float(), lse[0])
+
+
+def tracker(heads: int, n: int, opening: int) -> Tracker:
+    return Tracker(n, opening, attend)
 
 
 def _best_positions(query: Tensor, keys: Tensor, best: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Exact attention in Triton, for what a library's kernel cannot do: a length known only on the device, packed rows."""
+"""Exact attention in Triton, for what a library's kernel cannot do: a length on the device, packed rows, scores."""
 
 import torch
 import triton
@@ -37,9 +37,10 @@ def load_rows(
 @triton.jit(do_not_specialize=["length", "rows", "key_count"])
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, length: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
+    kept: tl.tensor, kept_width: tl.tensor, scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
+    KEEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     part, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
     count = tl.load(length).to(tl.int32) if LENGTH_ON_DEVICE else length
@@ -54,6 +55,8 @@ def _attend(
         v = load_rows(values, (head * key_count + key) * VALUE_WIDTH, key < count, DIM, PADDED, VALUE_BITS)
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
         scores = tl.where((key < count)[None, :], scores, float("-inf"))
+        if KEEPS:
+            tl.store(kept + ((head * rows + row) * kept_width)[:, None] + key[None, :], scores, (row < rows)[:, None])
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
@@ -97,7 +100,10 @@ def merge_parts(parts_out: Tensor, parts_lse: Tensor) -> Partial:
     return Partial(out, lse)
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor) -> Partial:
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor, kept: Tensor | None = None
+) -> Partial:
+    """kept [heads, queries, width] gets the scores. Its width is a multiple of 64, and at least `length`."""
     (heads, queries, dim), (kv_heads, key_count, _) = query.shape, keys.shape
     query = query.to(torch.float16 if bits_of(keys) else keys.dtype)  # bfloat16 would round an 8-bit level away
     rows, padded = heads // kv_heads * queries, triton.next_power_of_2(dim)
@@ -107,8 +113,8 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     out, lse = new_parts(query, parts)
     keys_at_once = max(16, min(64, 2**14 // (padded * query.element_size())))  # fits 64 KB of shared memory
     _attend[tiles, parts, kv_heads](
-        query.contiguous(), keys, values, length, out, lse, scale, rows, key_count,
-        keys.shape[2], values.shape[2], bits_of(keys), bits_of(values),
-        dim, padded, 16, keys_at_once, isinstance(length, Tensor), num_stages=2,
+        query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
+        key_count, keys.shape[2], values.shape[2], bits_of(keys), bits_of(values),
+        dim, padded, 16, keys_at_once, isinstance(length, Tensor), kept is not None, num_stages=2,
     )  # fmt: skip
     return merge_parts(out, lse)
