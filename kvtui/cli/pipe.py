@@ -3,12 +3,14 @@
 import codecs
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from kvtui.cli.console import Reporter, headless, print_json
 from kvtui.corpus.files import decode_text
 from kvtui.errors import KvtuiError
-from kvtui.messages import Answered, Event, Settings, Status, TailChecked, Tokens
+from kvtui.messages import Answered, Done, Event, NewConversation, Settings, Status, TailChecked, Tokens
+from kvtui.recording.run import RunRecorder
 from kvtui.units import printable
 
 
@@ -55,7 +57,8 @@ class _Printer:
 def run_pipe(settings: Settings, as_json: bool) -> None:
     reporter = Reporter()
     printer = _Printer(reporter, as_json)
-    with headless(reporter, printer) as (session, job):
+    with closing(RunRecorder(settings)) as recorder, headless(reporter, recorder.before(printer)) as (session, job):
+        session.watching = recorder.wanted
         session.open(settings, job, strict=True)
         plan, failures = session.cache.plan, 0
         reporter.say(
@@ -63,6 +66,7 @@ def run_pipe(settings: Settings, as_json: bool) -> None:
         )
         for prompt in _prompts():
             session.conversation.reset()
+            job.emit(Done(NewConversation()))
             printer.begin()
             try:
                 answered = session.ask(prompt, job)
@@ -88,8 +92,11 @@ def run_pipe(settings: Settings, as_json: bool) -> None:
                         "model": plan.card.name,
                         "random_weights": plan.card.folder is None,
                         "device": str(plan.device),
+                        **({"recording": str(recorder.path)} if recorder.path else {}),
                         **printer.details,
                     }
                 )
         if failures:
             raise KvtuiError(f"{failures} of the prompts could not be answered; the reasons are above.")
+        if recorder.failure:
+            raise KvtuiError("Every prompt was answered, but the recording is not whole; the reason is above.")

@@ -43,6 +43,8 @@ def _check_passage(passage: Passage, ready: Ready) -> None:
     count = len(passage.ends) // 4
     _require(count and len(passage.ends) == len(passage.lines), "a passage is misshapen")
     _require(0 <= passage.start <= ready.context_tokens - count, "a passage lies outside the context")
+    ends = np.frombuffer(passage.ends, "<u4")
+    _require((ends[1:] >= ends[:-1]).all() and ends[-1] <= len(passage.text), "a passage's tokens overlap")
     _require(np.frombuffer(passage.lines, "<u4").max() < 2**31 - 1, "a line's number is out of range")
 
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from kvtui.messages import Command, Done, Event, Indices, Passage, Step, Tokens
+from kvtui.messages import Command, Done, Event, Indices, Notice, Passage, Step, Tokens
 
 SUFFIX = ".kvrec"
 MAGIC, VERSION = b"\x89kvtui recording\r\n", 1
@@ -23,6 +23,7 @@ INFLATION, SPARE_BYTES = 20, 32 * 2**20
 # The bytes in one value of each array
 _PICK_WIDTHS = {"metrics": 2, "positions": 4, "weights": 1}
 _INDEX_WIDTHS = {"positions": 4, "scores": 4, "queries": 2, "live_scores": 2}
+_MAY_QUOTE_A_URL = ("error", "obstacle", "remedy", "report", "summary")
 
 
 class Header(NamedTuple):
@@ -64,7 +65,10 @@ def _encode(event: Event) -> bytes:
             return msgspec.msgpack.encode(event)
         except UnicodeEncodeError:
             pass
-    return msgspec.msgpack.encode(_cleaned(msgspec.to_builtins(event, builtin_types=(bytes,))))
+    fields = _cleaned(msgspec.to_builtins(event, builtin_types=(bytes,)))
+    if isinstance(event, Notice):
+        fields["text"] = _cleaned(event.text, "error")
+    return msgspec.msgpack.encode(fields)
 
 
 def _cleaned(value: Any, name: str = "") -> Any:
@@ -77,6 +81,8 @@ def _cleaned(value: Any, name: str = "") -> Any:
         return value
     if name == "url":  # a password, or a token in the query
         value = re.sub(r"[^/]*@|[?#].*", "", value)
+    elif name in _MAY_QUOTE_A_URL:
+        value = re.sub(r"(?<=://)[^/\s]*@", "", value)
     return re.sub(r"[\ud800-\udfff]", "\ufffd", value)
 
 

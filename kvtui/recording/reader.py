@@ -101,6 +101,11 @@ class Recording:
             raise KvtuiError(f"{self.path} was cut short before a cache was open, so it holds nothing. Record again.")
         return self.ready
 
+    def holds(self, index: int) -> tuple[bool, bool]:
+        """Whether that step has picks, and whether it has indices, without reading."""
+        header = self._stored[index].header
+        return bool(header.picks), bool(header.indices)
+
     def bare_step(self, index: int) -> Step:
         """Without its arrays, and without reading."""
         return self._stored[index].step

@@ -38,7 +38,26 @@ def sources(positions: np.ndarray, weights: np.ndarray, text: ContextText, limit
 
     Weights are squared: a head that reads one line says more than many that each brush the same few recent tokens.
     """
-    picked, sums, squares = by_position(positions, weights, text.length)
+    return _ranked(*by_position(positions, weights, text.length), text, limit)
+
+
+class Tally:
+    """The sources of many steps together, in memory that does not grow with their number."""
+
+    def __init__(self, text: ContextText) -> None:
+        self._text, self._sums, self._squares = text, np.zeros(text.length), np.zeros(text.length)
+
+    def add(self, positions: np.ndarray, weights: np.ndarray) -> None:
+        picked, sums, squares = by_position(positions, weights, self._text.length)
+        self._sums[picked] += sums
+        self._squares[picked] += squares
+
+    def sources(self, limit: int = 8) -> list[Source]:
+        picked = np.flatnonzero(self._sums > 0)
+        return _ranked(picked, self._sums[picked], self._squares[picked], self._text, limit)
+
+
+def _ranked(picked: np.ndarray, sums: np.ndarray, squares: np.ndarray, text: ContextText, limit: int) -> list[Source]:
     lines = text.lines_at(picked)
     picked, sums, squares, lines = (values[lines > 0] for values in (picked, sums, squares, lines))
     if not len(picked):

@@ -1,0 +1,99 @@
+"""npz: every number of the recording, for `numpy.load`. Nothing is pickled, and no large array is held whole."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from kvtui.messages import METRICS
+from kvtui.recording.export.transcript import Transcript
+from kvtui.recording.steps import AllPicks, Reading, unpack_indices
+
+
+class _PerStep(NamedTuple):
+    dtype: str
+    fill: float  # where a step has less than the others, or nothing
+    take: Callable[..., np.ndarray]  # [layers, heads, any]
+
+
+_OF_READINGS = {
+    "metrics": _PerStep("<f2", np.nan, lambda reading: np.stack(list(reading.metrics.values()), -1)),
+    "positions": _PerStep("<i4", -1, lambda reading: np.where(reading.weights > 0, reading.positions, -1)),
+    "weights": _PerStep("<f4", 0, lambda reading: reading.weights),
+}
+_OF_INDICES = {
+    "all_positions": _PerStep("<i4", -1, lambda picks: np.where(picks.scores > -np.inf, picks.positions, -1)),
+    "all_scores": _PerStep("<f4", -np.inf, lambda picks: picks.scores),
+    "queries": _PerStep("<f2", np.nan, lambda picks: picks.queries),
+    "live_scores": _PerStep("<f2", -np.inf, lambda picks: picks.live_scores),
+}
+
+
+class _Passes:
+    """A zip file takes one array after the other, so each is a pass over the steps."""
+
+    def __init__(self, transcript: Transcript, archive: zipfile.ZipFile, count: int) -> None:
+        self._transcript, self._archive, self._count, self._done = transcript, archive, count, 0
+        self._heads = len(transcript.ready.layers), transcript.ready.heads
+
+    def _each(self, indices: bool) -> Iterator[Reading | AllPicks | None]:
+        recording, steps = self._transcript.recording, self._transcript.steps
+        for number in steps:
+            self._transcript.progress(self._done / (self._count * len(steps)))
+            self._done += 1
+            yield unpack_indices(recording.step(number), *self._heads) if indices else recording.reading(number)
+
+    def write(self, arrays: dict[str, _PerStep], indices: bool) -> None:
+        widths = dict.fromkeys(arrays, 0)
+        for read in filter(None, self._each(indices)):
+            widths = {name: max(widths[name], array.take(read).shape[-1]) for name, array in arrays.items()}
+        for name, array in arrays.items():
+            shape = (len(self._transcript.steps), *self._heads, len(METRICS) if name == "metrics" else widths[name])
+            header = {"descr": array.dtype, "fortran_order": False, "shape": shape}
+            with self._archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                for read in self._each(indices):
+                    padded = np.full(shape[1:], array.fill, array.dtype)
+                    if read:
+                        values = array.take(read)
+                        padded[..., : values.shape[-1]] = values
+                    member.write(padded.tobytes())
+
+
+def _small(transcript: Transcript) -> dict[str, np.ndarray]:
+    recording, ready, text, turns = transcript.recording, transcript.ready, transcript.text, transcript.turns
+    steps = [recording.bare_step(number) for number in transcript.steps]
+    lines = text.lines_at(np.arange(text.length))
+    pieces = [piece for piece in text.pieces(0, text.length) if piece is not None]
+    return {
+        "tokens": np.array([step.token for step in steps], np.int64),
+        "texts": np.array([step.text for step in steps], str),
+        "retrievers": np.array([step.retriever for step in steps], str),
+        "probabilities": np.array([step.probability for step in steps], np.float32),
+        "seconds": np.array([recording.seconds(number) for number in transcript.steps]),
+        "turns": np.repeat(np.arange(len(turns)), np.array([turn.count for turn in turns], int)),
+        "prompts": np.array([turn.prompt for turn in turns], str),
+        "conversations": np.array([turn.conversation for turn in turns], np.int64),
+        "metric_names": np.array(METRICS),
+        "layers": np.array(ready.layers),
+        "context_tokens": np.array(ready.context_tokens),
+        "file_names": np.array([file.name for file in ready.files], str),
+        "file_starts": np.array([file.start for file in ready.files], np.int64),
+        "context_positions": np.flatnonzero(lines >= 0),
+        "context_lines": lines[lines >= 0],
+        "context_ends": np.cumsum([len(piece) for piece in pieces], dtype=np.int64),
+        "context_text": np.array("".join(pieces)),
+        "cut": np.array(recording.cut),
+    }
+
+
+def write(transcript: Transcript, file: BinaryIO) -> None:
+    groups = [(_OF_READINGS, False), *([(_OF_INDICES, True)] if transcript.recording.has_indices else [])]
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in _small(transcript).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+        passes = _Passes(transcript, archive, sum(len(arrays) + 1 for arrays, _ in groups))
+        for arrays, indices in groups:
+            passes.write(arrays, indices)

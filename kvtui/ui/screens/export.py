@@ -1,0 +1,164 @@
+"""Saving the conversation so far, in a format of the user's choice."""
+
+import re
+import threading
+import time
+from pathlib import Path
+
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import HorizontalGroup, VerticalGroup
+from textual.message import Message
+from textual.widgets import Button, Input, Static
+
+from kvtui.engine.failures import explain
+from kvtui.errors import Interrupted, KvtuiError
+from kvtui.recording.export import HOLDS_TEXT, Exists, export, writing
+from kvtui.recording.reader import Recording
+from kvtui.ui.phrases import plain
+from kvtui.ui.screens.dialog import Dialog, Offer
+from kvtui.ui.widgets.choice import Choice
+from kvtui.ui.widgets.fields import Field, Tick, labelled
+from kvtui.units import format_bytes
+
+FORMATS = {
+    "html": "One page for any browser: point at a token to see what it read.",
+    "md": "Markdown: the questions, the answers and their sources.",
+    "json": "Every token with its sources and alternatives, for scripts.",
+    "csv": "One row for each token, for spreadsheets.",
+    "npz": "Every head's picks and metrics, for notebooks.",
+    "kvrec": "The whole recording, for `kvtui replay` and `kvtui analyze`.",
+    "svg": "A picture of the screen behind this box.",
+}
+_WEB_FONTS = re.compile(r',\s+url\("https://[^"]+"\) format\("woff2?"\)')  # Rich's SVG would fetch them when opened
+_UNWIND_S = 0.3
+
+
+class ExportScreen(Dialog[Path]):
+    """`recording` is None before a cache is open. With `live`, it is still being written."""
+
+    AUTO_FOCUS = "#format"
+    DEFAULT_CSS = """
+    ExportScreen #about { height: auto; margin: 1 0; color: $text-muted; }
+    ExportScreen #privacy { margin-top: 1; }
+    """
+
+    class Ended(Message):
+        def __init__(self, path: Path, error: Exception | None) -> None:
+            super().__init__()
+            self.path, self.error = path, error
+
+    def __init__(self, recording: Path | None, svg: str, live: bool = True) -> None:
+        super().__init__()
+        self.recording, self.svg, self.live = recording, svg, live
+        first = "svg" if recording is None else "html"
+        self.format = Choice({name: name for name in FORMATS}, first, id="format")
+        self.file = Field(f"{time.strftime('kvtui-%Y%m%d-%H%M%S')}.{first}", id="file")
+        self.earlier = Tick("Earlier conversations too", False, id="earlier")
+        self.outcome = Static(id="outcome")
+        self.outcome.display = False
+        self.share: float | None = None  # of a running export
+        self.cancelled = threading.Event()
+        self.writer: threading.Thread | None = None
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as box:
+            box.border_title, box.border_subtitle = "Export", "← → format · Enter exports · Esc closes"
+            yield self.format
+            yield Static(id="about")
+            yield labelled("File", self.file)
+            yield labelled("Include", self.earlier)
+            yield Static(f"{HOLDS_TEXT} Look through it before you share it.", id="privacy", classes="warning")
+            yield self.outcome
+            with HorizontalGroup(classes="buttons"):
+                yield Button("Export", id="export", variant="primary", compact=True)
+                yield Button("Close", compact=True, action="screen.close")
+
+    def on_mount(self) -> None:
+        self.earlier.value = not self.live
+        self.follow_format()
+        self.set_interval(0.2, self.show_progress)
+
+    def on_unmount(self) -> None:
+        self.cancelled.set()
+        if self.writer:
+            self.writer.join(_UNWIND_S)  # so that its draft is removed, even if the app is quitting
+
+    @on(Choice.Changed)
+    def follow_format(self) -> None:
+        chosen = str(self.format.value)
+        self.query_one("#about", Static).update(plain(FORMATS[chosen]))
+        self.earlier.query_ancestor(".row").display = chosen not in ("kvrec", "svg")
+        stem, _, extension = self.file.entered.rpartition(".")
+        if extension in FORMATS:
+            self.file.fill(f"{stem}.{chosen}")
+
+    @on(Input.Changed)
+    def follow_name(self) -> None:
+        extension = self.file.entered.rpartition(".")[2]
+        if extension in FORMATS and extension != self.format.value:
+            self.format.action_choose(self.format.values.index(extension))
+
+    def say(self, text: str, failed: bool = False) -> None:
+        self.outcome.update(plain(f"✗ {text}" if failed else text))
+        self.outcome.set_class(failed, "error").display = True
+
+    def show_progress(self) -> None:
+        if self.share is not None:
+            self.say(f"Writing: {self.share:.0%}. Esc cancels.")
+
+    @on(Input.Submitted)
+    @on(Choice.Submitted)
+    @on(Button.Pressed, "#export")
+    def submit(self) -> None:
+        if self.file.entered:
+            self.start(overwrite=False)
+        else:
+            self.say("The file has no name. Type one.", failed=True)
+            self.file.focus()
+
+    def start(self, overwrite: bool) -> None:
+        if self.share is None:
+            self.share = 0.0
+            choices = self.file.entered, str(self.format.value), overwrite, not self.earlier.value
+            # Not one of Textual's workers: quitting would wait for it.
+            self.writer = threading.Thread(target=self.write, args=choices, name="kvtui-export", daemon=True)
+            self.writer.start()
+
+    def write(self, name: str, to: str, overwrite: bool, last_conversation: bool) -> None:
+        """On a thread of its own."""
+        path = Path(name)
+        try:
+            path = path.expanduser().absolute()
+            if to == "svg":
+                with writing(path, overwrite) as file:
+                    file.write(_WEB_FONTS.sub("", self.svg).encode())
+            elif self.recording is None:
+                raise KvtuiError("Nothing is recorded, because no text is open. Open one with Ctrl+O, or choose svg.")
+            else:
+                with Recording(self.recording, self.live) as recording:
+                    export(recording, to, path, overwrite, last_conversation, self.advance)
+        except Exception as error:
+            self.post_message(self.Ended(path, error))
+        else:
+            self.post_message(self.Ended(path, None))
+
+    def advance(self, share: float) -> None:
+        if self.cancelled.is_set():
+            raise Interrupted
+        self.share = share
+
+    @on(Ended)
+    def conclude(self, ended: Ended) -> None:
+        self.share, self.outcome.display = None, False
+        if isinstance(ended.error, Exists):
+            question = Offer("The file exists", f"{ended.path} exists. Overwrite it?", "Overwrite")
+            question.AUTO_FOCUS = "Button:last-child"  # a second Enter must not be taken for a yes
+            self.app.push_screen(question, lambda agreed: self.start(overwrite=True) if agreed else None)
+        elif ended.error:
+            self.say(explain(ended.error), failed=True)
+        else:
+            wrote = f"Wrote {ended.path} ({format_bytes(ended.path.stat().st_size)})"
+            self.app.notify(plain(wrote).plain, markup=False, timeout=8)
+            if self.app.screen is self:
+                self.dismiss(ended.path)
