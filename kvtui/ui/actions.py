@@ -24,6 +24,7 @@ ACTIONS = {
         Action("help", "Help", "List the keys and commands", "f1"),
         Action("next", "Retriever", "Go to the next retriever, also in mid-answer", "ctrl+r"),
         Action("view", "View", "Go to the next view", "ctrl+t"),
+        Action("inspect", "Inspect", "Put a cursor on the answer's tokens", "f3"),
         Action("prefill", "Prefill", "Choose a model and a text to read", "ctrl+o"),
         Action("tailm", "tailM", "Build or inspect the tail correction", "f4"),
         Action("compare", "Compare", "Score the last answer against full", "f8"),
@@ -32,6 +33,10 @@ ACTIONS = {
         Action("new", "New", "Start a new conversation", "ctrl+n"),
         Action("settings", "Settings", "Change retrieval, streaming and sampling", "f2"),
         Action("stop", "Stop", "Stop the answer or job; close a screen", "escape"),
+        Action("metric", "Next metric", "Colour the heads by kept, tail, entropy, …", argument="NAME"),
+        Action("pin", "Pin heads", "Pin a head or a layer; alone, all heads", argument="L H"),
+        Action("exact", "Exact mass and recall", "Hold the token against exact attention"),
+        Action("watch", "Inspector on or off", "Collect picks, or answer without sources"),
         Action("live", "Live rendering", "Render while generating, or at the end"),
         Action("thinking", "Thinking", "Turn reasoning on or off"),
         Action("tailm-check", "tailM check", "Report attention error after each answer"),
@@ -44,6 +49,9 @@ ACTIONS = {
         Action("quit", "Quit", "Leave kvtui", "ctrl+q"),
     )
 }
+REPLAY_ACTIONS = {
+    name: ACTIONS[name] for name in ("help", "view", "inspect", "export", "analyze", "stop", "metric", "exact", "quit")
+} | {"stop": Action("stop", "Back", "Drop the cursor; close a screen", "escape")}
 
 
 class Invocation(NamedTuple):

@@ -4,60 +4,86 @@ The other screens are imported when first opened, so that the window appears soo
 """
 
 import gc
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import ClassVar, Protocol
 
 from msgspec.structs import replace
-from textual.app import App, SystemCommand
-from textual.binding import Binding, BindingType
+from textual.app import SystemCommand
+from textual.binding import BindingType
 from textual.message import Message
 from textual.screen import Screen
 
 from kvtui.errors import UsageError
-from kvtui.messages import EngineLink, Event, NewConversation, NotPrefilled, Open, RetrieverChoice, Settings, Status
-from kvtui.ui.actions import ACTIONS, key_label
+from kvtui.messages import (
+    EngineLink,
+    Event,
+    NewConversation,
+    NotPrefilled,
+    Open,
+    RetrieverChoice,
+    Settings,
+    Status,
+    Step,
+    Tokens,
+    Watch,
+)
+from kvtui.ui.actions import ACTIONS
+from kvtui.ui.inbox import FRAME_S, Inbox
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
+from kvtui.ui.shell import Shell, bindings
 from kvtui.ui.sizes import parse_arena, parse_resident
 from kvtui.ui.specs import TAIL, canonical, has_beam, next_that_runs, with_tail, without_tail
 
-MAIN_SCREEN_ONLY = ("next", "view", "new", "stop")
+
+class Recorded(Protocol):
+    """The recording of the open cache, while it is being written."""
+
+    @property
+    def path(self) -> Path | None: ...
+
+    def step(self, index: int) -> Step: ...
 
 
 class Heard(Message):
-    """An event on its way from the engine's thread."""
+    """Events wait in the inbox."""
 
-    def __init__(self, event: Event) -> None:
+    def __init__(self, urgent: bool) -> None:
         super().__init__()
-        self.event = event
+        self.urgent = urgent
 
 
-class KvtuiApp(App[None]):
-    TITLE = "kvtui"
-    CSS_PATH = "kvtui.tcss"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        # Esc has no priority: every other screen gives it a meaning of its own.
-        Binding(action.key, f"perform('{action.name}')", action.title, priority=action.key != "escape", id=action.name)
-        for action in ACTIONS.values()
-        if action.key
-    ]
+class KvtuiApp(Shell):
+    ACTIONS, LIVE = ACTIONS, True
+    BINDINGS: ClassVar[list[BindingType]] = bindings(ACTIONS)
+    main: MainScreen
 
-    def __init__(self, engine: EngineLink, settings: Settings, first_run: bool) -> None:
+    def __init__(
+        self, engine: EngineLink, settings: Settings, first_run: bool, recorder: Recorded | None = None
+    ) -> None:
         super().__init__()
         self.link = Link(engine, settings)
-        self.first_run = first_run
+        self.first_run, self.recorder = first_run, recorder
+        self.inbox, self.next_frame = Inbox(), 0.0
 
     def get_default_screen(self) -> Screen:
-        self.main = MainScreen(self.link, covered=self.first_run)
+        self.main = MainScreen(self.link, self.recorder.step if self.recorder else None, covered=self.first_run)
         return self.main
+
+    @property
+    def recording_path(self) -> Path | None:
+        return self.recorder.path if self.recorder else None
 
     def on_load(self) -> None:
         if not self.is_headless:
             gc.disable()  # nearly everything made before the first frame is there to stay
 
     def on_mount(self) -> None:
+        self.link.send(Watch(True))  # so that an export has sources, whichever panes were in sight
         if self.first_run:
             self.do_prefill()
         else:
@@ -75,12 +101,21 @@ class KvtuiApp(App[None]):
         self.link.start(self.listen)
 
     def listen(self, event: Event) -> None:
-        self.post_message(Heard(event))
+        if self.inbox.put(event):
+            self.post_message(Heard(urgent=not isinstance(event, Tokens)))
 
     def on_heard(self, message: Heard) -> None:
-        self.link.receive(message.event)
-        if isinstance(message.event, NotPrefilled):
-            self.offer_prefill(message.event.settings)
+        if message.urgent or (wait := self.next_frame - time.monotonic()) <= 0:
+            self.read_inbox()
+        else:
+            self.set_timer(wait, self.read_inbox)
+
+    def read_inbox(self) -> None:
+        self.next_frame = time.monotonic() + FRAME_S
+        for event in self.inbox.take():
+            self.link.receive(event)
+            if isinstance(event, NotPrefilled):
+                self.offer_prefill(event.settings)
 
     def on_main_screen_open_failed(self, message: MainScreen.OpenFailed) -> None:
         self.offer_prefill(message.settings, message.error)
@@ -88,35 +123,11 @@ class KvtuiApp(App[None]):
     def on_main_screen_invoked(self, message: MainScreen.Invoked) -> None:
         self.action_perform(*message.invocation)
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "command_palette" or (action == "perform" and parameters[0] in MAIN_SCREEN_ONLY):
-            return self.screen is self.main
-        return True
-
     def get_system_commands(self, screen: Screen) -> Iterable[SystemCommand]:
-        for action in ACTIONS.values():
-            ways = ", ".join(filter(None, (key_label(action.key), action.usage)))
-            yield SystemCommand(action.title, f"{action.help} ({ways})", partial(self.action_perform, action.name))
+        yield from super().get_system_commands(screen)
         for choice in self.link.status.choices if self.link.status else []:
             use = partial(self.action_perform, "remedy" if choice.obstacle else "retriever", choice.spec)
             yield SystemCommand(f"Use {choice.spec}", one_line(choice.obstacle or choice.summary), use)
-        yield SystemCommand("Theme", "Change the colours", self.action_change_theme)
-
-    def action_perform(self, name: str, argument: str = "") -> None:
-        """Where keys, slash commands and the palette all end up."""
-        try:
-            getattr(self, f"do_{name.replace('-', '_')}")(*filter(None, [argument]))
-        except UsageError as error:
-            self.main.complain(str(error))
-
-    def visit(self, screen: Screen, then: Callable[[Any], None] | None = None) -> None:
-        """Open a screen in place of the one that is open, unless that is in the middle of a job."""
-        if any(open_screen.has_class("-working") for open_screen in self.screen_stack):
-            self.notify("A job is running. Wait for it, or press Esc to cancel it.", markup=False)
-        elif type(screen) is not type(self.screen):
-            while self.screen is not self.main:
-                self.pop_screen()
-            self.push_screen(screen, then)
 
     def offer_prefill(self, settings: Settings, error: str = "") -> None:
         from kvtui.ui.screens.prefill import PrefillScreen
@@ -127,14 +138,6 @@ class KvtuiApp(App[None]):
         if self.link.status is None:
             raise UsageError("The cache is not open yet. Wait for it." if self.link.opening else NOTHING_OPEN)
         return self.link.status
-
-    def do_help(self) -> None:
-        from kvtui.ui.screens.help import HelpScreen
-
-        if isinstance(self.screen, HelpScreen):
-            self.screen.dismiss()
-        else:
-            self.push_screen(HelpScreen())
 
     def do_prefill(self) -> None:
         self.offer_prefill(self.link.wanted)
@@ -243,11 +246,10 @@ class KvtuiApp(App[None]):
             self.main.stop()
         self.link.send(NewConversation())
 
-    def do_view(self) -> None:
-        self.main.next_view()
-
-    def do_stop(self) -> None:
-        self.main.stop()
+    def do_watch(self) -> None:
+        self.main.watching = not self.main.watching
+        self.link.send(Watch(self.main.watching))
+        self.main.show_switches()
 
     def do_live(self) -> None:
         self.link.live = not self.link.live

@@ -8,10 +8,12 @@ from rich.segment import Segment
 from rich.style import Style
 from textual.app import App
 from textual.color import Color, Gradient
+from textual.content import Content
 
 LEVELS = 12  # level 0 is "below the scale"
 EMPTY = -1  # nothing was measured here
 MARKED = -2
+UNKNOWN = -3  # a head whose figure is not known
 SHADES = "·░░░▒▒▒▓▓▓██"
 
 # Lightness runs away from the background in both, so the order survives colour blindness.
@@ -36,7 +38,21 @@ class Ramp:
 
     def ink(self, index: int) -> Color:
         """A colour in which text reads on that level."""
-        return Color(0, 0, 0) if self.colours[index].brightness > 0.5 else Color(255, 255, 255)
+        return Color(0, 0, 0) if self.colours[index].brightness > 0.46 else Color(255, 255, 255)
+
+    def tint(self, index: int) -> str:
+        """A style for text. The lowest level leaves it as it is."""
+        if index <= 0:
+            return ""
+        if not self.coloured:
+            return ("underline", "bold underline", "bold reverse")[(index - 1) * 3 // (LEVELS - 1)]
+        return f"{self.ink(index).hex} on {self.colours[index].hex}"
+
+    def scale(self, low: str, high: str) -> Content:
+        """A legend for a frame."""
+        steps = range(1, LEVELS, 2)
+        cells = [("█", self.colours[index].hex) if self.coloured else SHADES[index] for index in steps]
+        return Content.assemble(f"{low} ", *cells, f" {high}")
 
     def mark(self, index: int, glyph: str) -> Segment:
         if not self.coloured:
@@ -59,13 +75,15 @@ class Ramp:
         return [Segment(f"{low} ", Style(dim=True)), *self.row(levels), Segment(f" {high} log", Style(dim=True))]
 
     def _cell(self, upper: int, lower: int) -> tuple[str, Style]:
-        if upper == EMPTY:
-            return " ", Style()
+        if upper in (EMPTY, UNKNOWN) and lower in (EMPTY, UNKNOWN):
+            return "–" if UNKNOWN in (upper, lower) else " ", Style(dim=True)
         if not self.coloured:
             return SHADES[max(upper, lower)], Style()
         if upper == lower:
             return " ", Style(bgcolor=self.colours[upper].rich_color)
-        below = None if lower == EMPTY else self.colours[lower].rich_color
+        if upper in (EMPTY, UNKNOWN):
+            return "▄", Style(color=self.colours[lower].rich_color)
+        below = None if lower in (EMPTY, UNKNOWN) else self.colours[lower].rich_color
         return "▀", Style(color=self.colours[upper].rich_color, bgcolor=below)
 
 

@@ -49,8 +49,9 @@ class Sent(NamedTuple):
 class Link:
     """Lives on the UI thread."""
 
-    def __init__(self, engine: EngineLink, settings: Settings) -> None:
+    def __init__(self, engine: EngineLink, settings: Settings, rationed: bool = True) -> None:
         self.engine = engine
+        self.rationed = rationed  # frames are, where drawing takes time from a model
         self.launched_with = settings
         self.settings = settings
         self.machine: Machine | None = None

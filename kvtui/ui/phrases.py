@@ -11,6 +11,8 @@ from kvtui.messages import Progress, Usage
 from kvtui.units import NOT_MEASURED, format_bytes, format_duration, printable
 
 MUTED = "$foreground 60%"  # inside `Content`, $text-muted comes out at full strength
+FAINT = "$foreground 25%"
+CURSOR = "bold reverse $text-primary"
 
 
 def plain(text: str, style: str = "") -> Content:
@@ -20,6 +22,11 @@ def plain(text: str, style: str = "") -> Content:
 
 def one_line(text: str) -> str:
     return re.sub(r"\s", " ", printable(text))
+
+
+def token_label(piece: str) -> str:
+    """A token by itself, with what would be invisible made visible."""
+    return one_line(piece.replace("\n", "↵").replace("\t", "→")).replace(" ", "␣") or "∅"
 
 
 def keep_end(text: str, width: int) -> str:
@@ -69,7 +76,7 @@ def speed(tokens_per_s: float | None) -> str:
 def bar(share: float, width: int, style: str = "$primary") -> Content:
     """Anything above nothing fills a cell. The two glyphs differ, so that it reads without colour."""
     filled = min(width, max(round(share * width), share > 0))
-    return Content.assemble(("━" * filled, style), ("─" * (width - filled), "$foreground 25%"))
+    return Content.assemble(("━" * filled, style), ("─" * (width - filled), FAINT))
 
 
 def usage_bar(usage: Usage, width: int) -> Content:

@@ -10,6 +10,15 @@ from kvtui.ui.app import KvtuiApp
 
 WIDE, SMALL = (120, 40), (80, 24)
 PIECES = ["The", " vault", "'s", " code", " is", " 7", "3", "9", "1", "."]
+FILLER = [
+    piece
+    for line in (
+        "The keeper wound the clock at dusk and wrote the weather down in the log",
+        "A ferry passed the point with all its lamps lit and sounded its horn twice",
+        "Supplies came by boat and were carried up the steps before the tide turned again",
+    )
+    for piece in (*(f" {word}" for word in line.split()), ".\n")
+]
 SUGGESTIONS = ["What is the vault's code?", "Who keeps the lighthouse?", "When does the last ferry leave?"]
 MACHINE = m.Machine(
     "8 cores, 16 GB of RAM, no GPU",
@@ -43,14 +52,16 @@ class FakeEngine:
         self.paging = paging
         self.hold, self.fail = hold, fail or {}
         self.shape, self.tokens, self.prefilled = (layers, heads), tokens, prefilled
-        self.needle_head, self.needle = (layers // 2, 3), tokens * 7 // 10
+        self.needle_head, self.needle = (layers // 2, min(3, heads - 1)), min(tokens * 7 // 160 * 16 + 5, tokens - 1)
+        self.files = [m.FileSpan("log.md", 0), m.FileSpan("notes.md", max(self.needle - 5 - 211 * 16, 0))]
+        self.needle_line, self.watching = PIECES, False  # it is notes.md:212
         self.tails = {n: tail_map(n, layers=layers) for n in tails}
         self.settings = m.Settings()
         self.sent, self.held, self.stops = [], [], 0
-        self.listener = None
+        self.listener = self.recorder = None
 
     def start(self, listener):
-        self.listener = listener
+        self.listener = self.recorder.before(listener) if self.recorder else listener
         self.emit(m.Progress("start", "Loading torch"))
         if m.Machine not in self.hold:
             self.emit(MACHINE)
@@ -89,7 +100,13 @@ class FakeEngine:
                 self.emit(m.NotPrefilled(command.settings))
             case m.Open():
                 self.settings = command.settings if self.tails else replace(command.settings, retriever="native")
-                self.emit(self.ready(), self.status(), m.Notice("native runs on the numba kernel; attention is SDPA."))
+                self.emit(self.ready(), self.passage(), self.status())
+                self.emit(m.Notice("native runs on the numba kernel; attention is SDPA."))
+            case m.Watch():
+                self.watching = command.on
+            case m.Examine():
+                grids = (np.full(self.shape, share, "<f4").tobytes() for share in (0.81, 0.97))
+                self.emit(m.Examined(command.turn, command.step, *grids))
             case m.Configure(settings=settings):
                 if settings.retriever not in [choice.spec for choice in self.status().choices]:
                     return f"There is no retriever {settings.retriever}."
@@ -116,7 +133,7 @@ class FakeEngine:
 
     def ready(self):
         layers, heads = self.shape
-        files = [m.FileSpan("notes.md", 0)]
+        files = self.files
         model, dataset = self.settings.model, self.settings.dataset
         return m.Ready(
             model, dataset, self.tokens, 0, "cache", "cpu", "float32", list(range(layers)), heads, 4, files, SUGGESTIONS
@@ -140,17 +157,36 @@ class FakeEngine:
         kernel = "Triton on packed rows, paged" if self.paging else "numba, 8 threads"
         return m.Status(self.settings, kernel, "SDPA", choices, None, ram, disk, tail, sorted(self.tails), self.paging)
 
+    def passage(self):
+        """Lines of 16 tokens. The needle begins one, and its " 7" is at `self.needle`."""
+        pieces = (FILLER * (self.tokens // len(FILLER) + 1))[: self.tokens]
+        start = self.needle - 5
+        if start >= 0:
+            pieces[start : start + 16] = self.needle_line + [""] * (15 - len(self.needle_line)) + ["\n"]
+        ends, lines = np.cumsum(list(map(len, pieces))), np.arange(self.tokens) // 16 + 1
+        for file in self.files:
+            lines[file.start :] -= lines[file.start] - 1
+        return m.Passage(0, "".join(pieces), ends.astype("<i4").tobytes(), lines.astype("<i4").tobytes())
+
     def step(self, index, text):
-        """Dull, repeatable attention everywhere, and one head that reads the needle."""
+        """Dull, repeatable attention everywhere, and one head that reads the needle from the fifth token on."""
+        retriever = self.settings.retriever
+        if not self.watching:
+            return m.Step(index, text, retriever)
         cells = np.arange(self.shape[0] * self.shape[1]).reshape(self.shape)
-        focus = (0.004 * 1.5 ** ((cells * cells // 7 + index % 2) % 11)).astype("<f4")
-        focus[self.needle_head] = 0.9
-        if self.settings.retriever == "full":
-            return m.Step(index, text, "full", focus.tobytes())
-        positions = ((cells[..., None] * 977 + np.arange(4) * 7919 + index * 4513) % (self.tokens // 2)).astype("<i4")
-        weights = np.full(positions.shape, 0.004, "<f4")
-        positions[(*self.needle_head, 0)], weights[(*self.needle_head, 0)] = self.needle, 0.8 if index > 3 else 0.05
-        return m.Step(index, text, self.settings.retriever, focus.tobytes(), positions.tobytes(), weights.tobytes())
+        on_text = 0.004 * 1.5 ** ((cells * cells // 7 + index % 2) % 11)
+        on_text[self.needle_head] = 0.9
+        known = {"text": on_text, "sink": 0.625, "entropy": cells % 7, "distance": 12, "new": 0.25}
+        known |= {"kept": 0.75, "tail": 0.125} if "+tailm" in retriever else {"tail": 0}
+        metrics = np.stack([np.broadcast_to(known.get(name, np.nan), self.shape) for name in m.METRICS])
+        positions = (cells[..., None] * 977 + np.arange(4) * 7919 + index * 4513) % max(self.tokens // 2, 1)
+        weights = np.full(positions.shape, 2**-8)
+        weights[(*self.needle_head, 1)] = 0.25 if index < 4 else 2**-8
+        positions[(*self.needle_head, 0)], weights[(*self.needle_head, 0)] = self.needle, 2**-5 if index < 4 else 0.5
+        arrays = metrics.astype("<f2"), positions.astype("<i4"), np.rint(-16 * np.log2(weights)).astype("u1")
+        sure = 0.5 if index == 5 else 0.875
+        others = [m.Alternative(text, sure), m.Alternative(" 8", 0.0625), m.Alternative("\n", 0.03125)]
+        return m.Step(index, text, retriever, sure, others, *(array.tobytes() for array in arrays))
 
     def stream(self, pieces):
         return m.Tokens([self.step(index, text) for index, text in enumerate(pieces)], 21.4, self.paging and TRAFFIC)
@@ -161,7 +197,7 @@ class FakeEngine:
 
 
 def make_app(engine, first_run=False, **settings):
-    app = KvtuiApp(engine, m.Settings(**settings), first_run)
+    app = KvtuiApp(engine, m.Settings(**settings), first_run, engine.recorder)
     app.animation_level = "none"
     return app
 

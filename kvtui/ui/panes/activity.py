@@ -3,10 +3,12 @@
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.messages import AnswerStarted, Ask, Done, Estimate, Event, Open, Tokens
+from kvtui.messages import AnswerStarted, Ask, Done, Estimate, Event, Examine, Open, Tokens
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, bar, counted, one_line, progress_figures, spinner
 from kvtui.ui.widgets.pace import Pace
+
+DOING: dict[type, str] = {Open: "Opening the cache", Examine: "Running exact attention"}
 
 
 class Activity(Widget):
@@ -52,5 +54,5 @@ class Activity(Widget):
                 line += Content(" ") + bar(progress.done / progress.total, 8, "$accent")
             line += Content.styled(f" {one_line(progress_figures(progress))}".rstrip(), MUTED)
         else:
-            line += "Opening the cache" if isinstance(jobs[0], Open) else "Working"
+            line += DOING.get(type(jobs[0]), "Working")
         return line + Content.styled(" · Esc stops", MUTED)

@@ -35,7 +35,7 @@ class CachePane(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="pane")
         self.link = link
-        self.pace = Pace(self, self.update)
+        self.pace = Pace(self, self.update, link.rationed)
         self.traffic: Traffic | None = None
         self.latest: Traffic | None = None  # runs ahead of what is drawn
         self.measured_with: object = None

@@ -1,5 +1,6 @@
-"""The layer × head grid, and the choice of the head that the trace shows."""
+"""The layer × head grid, and the choice of the heads that the other panes show."""
 
+import math
 from bisect import bisect_right
 from typing import TYPE_CHECKING, ClassVar
 
@@ -9,20 +10,21 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from kvtui.messages import Answered, AnswerStarted, Ask, Closed, Done, Event, NewConversation, Ready, Tokens
-from kvtui.ui.colours import EMPTY, MARKED, Ramp, level
-from kvtui.ui.link import Link
-from kvtui.ui.panes.trace import TracePane
-from kvtui.ui.phrases import percent
-from kvtui.ui.widgets.pace import Pace
-from kvtui.ui.widgets.picture import DIM, Line, Picture, axis, bin_starts, remark
+from kvtui.ui.colours import EMPTY, MARKED, UNKNOWN, Ramp
+from kvtui.ui.inspector.metrics import EXACT, METRICS, Metric
+from kvtui.ui.inspector.state import View
+from kvtui.ui.inspector.turn import Scope
+from kvtui.ui.panes.inspecting import Inspecting
+from kvtui.ui.phrases import MUTED, lines
+from kvtui.ui.specs import TAIL
+from kvtui.ui.widgets.key_bar import Key
+from kvtui.ui.widgets.picture import DIM, Line, axis, bin_starts, remark, segments
+from kvtui.units import NOT_MEASURED
 
 if TYPE_CHECKING:
-    from kvtui.ui.picks import AnswerPicks, Summary
+    import numpy as np
 
-FLOOR = 0.01
 GUTTER = 3
-TITLES = {"now": "focus now", "mean": "mean focus of the answer", "peak": "peak focus of the answer"}
 
 
 def cells_of(starts: list[int], item: int) -> list[int]:
@@ -30,155 +32,161 @@ def cells_of(starts: list[int], item: int) -> list[int]:
     return [cell for cell, start in enumerate(starts) if start == first]
 
 
-class HeadsPane(Picture, can_focus=True):
+def label(view: View, metric: Metric) -> str:
+    estimated = metric.from_tail and any(TAIL in name for name in view.digest.retrievers)
+    return metric.title + " (estimated)" * estimated
+
+
+class HeadsPane(Inspecting, can_focus=True):
     BORDER_TITLE = "Heads"
+    PURPOSE = "Ask a question, and each head lights up by its attention on the text."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "move(-1, 0)"),
         Binding("right", "move(1, 0)"),
         Binding("up", "move(0, -1)"),
         Binding("down", "move(0, 1)"),
-        Binding("f", "follow"),
-        Binding("m", "summary"),
     ]
+    KEYS: ClassVar[list[Key]] = [
+        ("↑↓←→", "Pin", ""),
+        ("m", "Metric", "screen.metric(1)"),
+        ("l", "Layer", "screen.layer"),
+        ("a", "All", "screen.all"),
+        ("f", "Strongest", "screen.strongest"),
+        ("x", "Exact", "app.perform('exact')"),
+        ("p", "Peak", "screen.peak"),
+        (", .", "Token", "screen.token(1)"),
+    ]
+    # As last drawn: the first layer of each column, the first head of each row, and rows per line.
+    columns: list[int] | None = None
+    rows: list[int]
+    density = 1
 
-    def __init__(self, link: Link, trace: TracePane) -> None:
-        super().__init__(classes="pane")
-        self.link, self.trace = link, trace
-        self.picks: AnswerPicks | None = None
-        self.pinned: tuple[int, int] | None = None
-        self.pace = Pace(self, self.update)
-        self.streaming = False
-        self.after_answer: Summary = "mean"
-        # As last drawn: the first layer of each column, the first head of each row, and rows per line.
-        self.columns: list[int] = []
-        self.rows: list[int] = []
-        self.density = 1
+    def values(self, view: View, name: str) -> "np.ndarray":
+        return view.digest.metric(name, self.inspector.peak, view.exact)
 
-    def on_mount(self) -> None:
-        self.link.follow(self)
+    def metric(self, view: View) -> Metric:
+        from kvtui.ui.inspector.digest import largest_in_bins
 
-    def hear(self, event: Event) -> None:
-        match event:
-            case Ready():
-                self.pinned = None
-                self.styles.height = max(event.heads, 4) + 4
-                self.begin()
-            case Closed() | Done(command=NewConversation(), outcome="ok"):
-                self.begin()
-            case AnswerStarted():
-                self.begin()
-                self.streaming = True
-            case Tokens() if self.picks:
-                if self.link.live:
-                    self.pace.request()
-                return
-            case Answered() | Done(command=Ask()) if self.streaming:
-                self.streaming = False
-            case _:
-                return
-        self.update()
-
-    def begin(self) -> None:
-        from kvtui.ui.picks import AnswerPicks
-
-        ready = self.link.ready
-        self.picks = AnswerPicks(len(ready.layers), ready.heads, ready.context_tokens) if ready else None
-
-    @property
-    def summary(self) -> "Summary":
-        return "now" if self.streaming else self.after_answer
-
-    @property
-    def head(self) -> tuple[int, int]:
-        return self.pinned or (self.picks.strongest() if self.picks else (0, 0))
+        metric = METRICS[self.inspector.metric]
+        if metric is METRICS["distance"] and self.inspector.ready:
+            metric = metric.reaching(math.log2(self.inspector.ready.context_tokens))
+        return metric.reaching(largest_in_bins(self.values(view, self.inspector.metric), [0], [0])[0][0])
 
     def update(self) -> None:
-        watched = self.picks and self.picks.watched
-        title = f"Heads: {TITLES[self.summary]}" if watched else "Heads"
-        if title != self.border_title:
-            self.border_title = Content(title)
-        self.trace.show(self.picks, self.head, pinned=self.pinned is not None)
-        self.redraw()
+        # Half blocks hold two heads a line. Other views give this pane its height themselves.
+        if (ready := self.inspector.ready) and self.styles.height != (height := max(-(-ready.heads // 2), 4) + 4):
+            self.styles.height = height
+        super().update()
 
-    def draw(self, ramp: Ramp, width: int, height: int) -> list[Line]:
-        picks, ready, room = self.picks, self.link.ready, height - 2
-        self.columns = []
-        if self.streaming and not self.link.live:
-            return remark("Drawn when the answer ends. /live draws as it goes.", width, height)
-        if picks is None or ready is None or not picks.watched:
-            unwatched = picks is not None and picks.steps > 0
-            hint = "Ask a question, and each head lights up by its attention on the text."
-            return remark("This answer was made while the heads were hidden." if unwatched else hint, width, height)
-        if room < 1 or width <= GUTTER:
+    def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
+        metric = self.metric(view)
+        scale = ramp.scale(metric.text(metric.low), metric.text(metric.high) + " log" * metric.log)
+        return f"Heads: {label(view, metric)} ▸", scale
+
+    def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
+        from kvtui.ui.inspector.digest import largest_in_bins
+
+        ready, room, scope = self.inspector.ready, height - 2, self.inspector.scope
+        self.columns = None
+        if ready is None or room < 1 or width <= GUTTER:
             return []
-        layers, heads = picks.shape
+        layers, heads = self.inspector.shape
         self.density = 2 if heads > room and ramp.coloured else 1
-        self.columns = bin_starts(layers, width - GUTTER, stretch=4)
+        self.columns = columns = bin_starts(layers, width - GUTTER, stretch=4)
         self.rows = bin_starts(heads, room * self.density, stretch=1)
-        values = picks.grid(self.summary, self.columns, self.rows)
-        labels = [(x, str(ready.layers[self.columns[x]])) for x in range(0, len(self.columns), 4)]
-        marker = Style(color=ramp.colours[MARKED].rich_color)
-        focus = percent(float(picks.focus(self.summary)[self.head]))
-        return [
-            [Segment("L→ " + axis(labels, len(self.columns)), DIM)],
-            *self.grid(ramp, [[level(value, FLOOR) for value in row] for row in values]),
-            [Segment(" " * GUTTER), *ramp.legend("1%", "100%", width - GUTTER - 8), Segment(f"  ◆ {focus}", marker)],
-        ]
+        metric, grid = self.metric(view), self.values(view, self.inspector.metric)
+        levels = [[metric.level(value) for value in row] for row in largest_in_bins(grid, columns, self.rows)]
+        if all(level == UNKNOWN for row in levels for level in row):
+            self.columns = None
+            return remark(f"{NOT_MEASURED} {self.absence(view, metric)}", width, height)
+        apart = 4 if len(columns) <= layers else 2 * columns.count(0)
+        numbers = axis([(x, str(ready.layers[columns[x]])) for x in range(0, len(columns), apart)], len(columns))
+        top = [Segment("L→ " + numbers, DIM)]
+        if scope.layer is not None:
+            x, name = cells_of(columns, scope.layer)[0], f"▾{ready.layers[scope.layer]}"
+            x = max(min(x, width - GUTTER - len(name)), 0)
+            before, after = numbers[:x].ljust(x).rstrip("0123456789").ljust(x), numbers[x + len(name) :]
+            after = after.lstrip("0123456789").rjust(len(after))
+            chosen = Style(bold=True, color=ramp.colours[MARKED].rich_color)
+            top = [Segment("L→ " + before, DIM), Segment(name, chosen), Segment(after, DIM)]
+        return [top, *self.grid(ramp, levels, columns), segments(self, self.readout(view, metric, grid, width))]
 
-    def grid(self, ramp: Ramp, levels: list[list[int]]) -> list[Line]:
-        xs, y = cells_of(self.columns, self.head[0]), cells_of(self.rows, self.head[1])[0]
-        x = xs[(len(xs) - 1) // 2]
-        if self.density == 2:
-            levels[y][x] = MARKED  # a glyph would cover two heads
-            levels.append([EMPTY] * len(self.columns))
-        lines = []
+    def absence(self, view: View, metric: Metric) -> str:
+        whole = self.inspector.metric in EXACT and view.step is None
+        return "This is for one token. Choose one, then press x." if whole else metric.absent
+
+    def readout(self, view: View, metric: Metric, grid: "np.ndarray", width: int) -> Content:
+        scope, ready = self.inspector.scope, self.inspector.ready
+        name = scope.name(ready.layers if ready else [])
+        when = view.when if view.step else "peak" if self.inspector.peak else "mean"
+        value = metric.text(view.digest.mean(grid, scope))
+        row = Content.assemble(f"{name} ", (value, "bold $text-accent"), (f" · {when}", MUTED))
+        return Content(" " * GUTTER * (row.cell_length + GUTTER <= width)) + row
+
+    def grid(self, ramp: Ramp, levels: list[list[int]], columns: list[int]) -> list[Line]:
+        layer, head = self.inspector.scope
+        x = y = -1
+        if layer is not None and head is not None:
+            xs, y = cells_of(columns, layer), cells_of(self.rows, head)[0]
+            x = xs[(len(xs) - 1) // 2]
+            if self.density == 2:
+                levels[y][x] = MARKED  # a glyph would cover two heads
+        levels.append([EMPTY] * len(columns))
+        found = []
         for top in range(0, len(self.rows), self.density):
             row = levels[top]
             if self.density == 2:
                 cells = ramp.row(row, levels[top + 1])
             elif top == y:
-                cells = [*ramp.row(row[:x]), ramp.mark(row[x], "◆"), *ramp.row(row[x + 1 :])]
+                cells = [*ramp.row(row[:x]), ramp.mark(max(row[x], 0), "◆"), *ramp.row(row[x + 1 :])]
             else:
                 cells = ramp.row(row)
             chosen = top <= y < top + self.density
-            label = Segment(f"{self.head[1] if chosen else self.rows[top]:>2} ", Style(bold=True) if chosen else DIM)
-            lines.append([label, *cells])
-        return lines
-
-    def pin(self, head: tuple[int, int] | None) -> None:
-        self.pinned = head
-        self.update()
+            found.append(
+                [Segment(f"{head if chosen else self.rows[top]:>2} ", Style(bold=chosen, dim=not chosen)), *cells]
+            )
+        return found
 
     def action_move(self, across: int, down: int) -> None:
-        if self.picks:
-            (layer, head), (layers, heads) = self.head, self.picks.shape
-            self.pin((min(max(layer + across, 0), layers - 1), min(max(head + down, 0), heads - 1)))
+        if view := self.view:
+            (layer, head), (layers, heads) = self.inspector.scope, self.inspector.shape
+            if layer is None:
+                self.inspector.pin(view.digest.strongest_head())
+                return
+            head = (0 if down else None) if head is None else min(max(head + down, 0), heads - 1)
+            self.inspector.pin(Scope(min(max(layer + across, 0), layers - 1), head))
 
-    def action_follow(self) -> None:
-        self.pin(None)
-
-    def action_summary(self) -> None:
-        self.after_answer = "peak" if self.after_answer == "mean" else "mean"
-        self.update()
-
-    def on_focus(self) -> None:
-        self.border_subtitle = "arrows pin · f follow · m peak"
-
-    def on_blur(self) -> None:
-        self.border_subtitle = ""
-
-    def on_click(self, event: events.Click) -> None:
-        """A cell can hold several heads: the click takes the one that lit it."""
-        offset = event.get_content_offset(self)
-        if offset is None or self.picks is None:
-            return
+    def under(self, view: View, event: events.MouseEvent) -> Scope | None:
+        """A cell can hold several heads: this is the one that lit it. The numbers on top stand for their layers."""
+        offset, columns = event.get_content_offset(self), self.columns
+        if offset is None or columns is None:
+            return None
         x, y = offset.x - GUTTER, (offset.y - 1) * self.density
-        if not (0 <= x < len(self.columns) and 0 <= y < len(self.rows)):
-            return
-        layers, heads = self.picks.shape
-        last_layer = next((start for start in self.columns if start > self.columns[x]), layers)
+        if not (0 <= x < len(columns) and y < len(self.rows)):
+            return Scope()
+        if y < 0:
+            return Scope(columns[x])
+        layers, heads = self.inspector.shape
+        last_layer = next((start for start in columns if start > columns[x]), layers)
         last_head = self.rows[y + self.density] if y + self.density < len(self.rows) else heads
         inside = [
-            (layer, head) for layer in range(self.columns[x], last_layer) for head in range(self.rows[y], last_head)
+            Scope(layer, head) for layer in range(columns[x], last_layer) for head in range(self.rows[y], last_head)
         ]
-        self.pin(max(inside, key=self.picks.focus(self.summary).item))
+        grid = self.values(view, self.inspector.metric)
+        return max(inside, key=lambda scope: -math.inf if math.isnan(value := grid[scope.key]) else float(value))
+
+    async def on_click(self, event: events.Click) -> None:
+        if event.y == 0:
+            await self.run_action("screen.metric(1)")
+        elif (view := self.view) and (scope := self.under(view, event)) is not None:
+            self.inspector.pin(Scope() if scope == self.inspector.scope else scope)
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        view, ready = self.view, self.inspector.ready
+        self.tooltip = None
+        if view and ready and (scope := self.under(view, event)) is not None:
+            rows = [
+                Content(f"{label(view, metric):<23}{metric.text(view.digest.mean(self.values(view, name), scope)):>9}")
+                for name, metric in METRICS.items()
+            ]
+            self.tooltip = lines(Content.styled(f"{scope.name(ready.layers)} · {view.when}", "bold"), *rows)

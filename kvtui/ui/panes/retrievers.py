@@ -21,6 +21,7 @@ class RetrieverPane(OptionList):
         super().__init__(classes="pane")
         self.link = link
         self.choices: list[RetrieverChoice] = []
+        self.running = ""
 
     def on_mount(self) -> None:
         self.link.follow(self)
@@ -29,9 +30,11 @@ class RetrieverPane(OptionList):
         if isinstance(event, Status):
             running = event.settings.retriever
             listed = any(choice.spec == running for choice in event.choices)
-            self.choices = event.choices if listed else [*event.choices, RetrieverChoice(running, "")]
-            self.list_choices()
-            self.highlighted = [choice.spec for choice in self.choices].index(running)
+            choices = event.choices if listed else [*event.choices, RetrieverChoice(running, "")]
+            if (choices, running) != (self.choices, self.running):  # every answer ends with a status
+                self.choices, self.running = choices, running
+                self.list_choices()
+                self.highlighted = [choice.spec for choice in choices].index(running)
         elif isinstance(event, Closed):
             self.choices = []
             self.list_choices()
@@ -61,6 +64,9 @@ class RetrieverPane(OptionList):
             name = Content.styled(f"● {spec}", "bold $text-accent")
         else:
             name = Content.styled(f"○ {spec}", MUTED if choice.obstacle else "")
+        gap = self.size.width - name.cell_length - len(choice.obstacle)
+        if choice.obstacle and gap > 0:
+            return name + " " * gap + Content.styled(one_line(choice.obstacle), MUTED)
         if not noted:
             return name + Content.styled(" !" if choice.obstacle else "", "$text-warning")
         note = Content(one_line(choice.obstacle or choice.summary)).wrap(max(self.size.width - 3, 8))

@@ -1,60 +1,124 @@
-"""The lines of the text that the answer has attended to most."""
+"""The lines of the text that got the most attention."""
 
+from typing import TYPE_CHECKING, ClassVar
+
+from textual import events
+from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widget import Widget
 
-from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, NewConversation, Ready, Tokens
-from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, keep_end, lines, one_line, percent
-from kvtui.ui.widgets.pace import Pace
+from kvtui.ui.colours import Ramp
+from kvtui.ui.inspector.state import View
+from kvtui.ui.panes.inspecting import Inspecting
+from kvtui.ui.phrases import CURSOR, MUTED, keep_end, one_line, percent
+from kvtui.ui.widgets.key_bar import Key
+from kvtui.ui.widgets.picture import Line, remark, segments
+from kvtui.ui.widgets.tinted import tinted
+
+if TYPE_CHECKING:
+    from kvtui.recording.sources import Source
+
+INDENT = 5
 
 
-class SourcesPane(Widget):
+def excerpt(view: View, source: "Source", ramp: Ramp, room: int, rows: int) -> list[Content]:
+    """As much of the line as fits, around its strongest token."""
+    strongest = max(float(each.weights.max()) for each in view.digest.sources)
+    tokens = tinted(view.digest.text.pieces(source.start, source.stop), source.weights.tolist(), strongest, ramp)
+    line, peak = Content("").join(tokens), sum(map(len, tokens[: source.peak - source.start + 1]))
+    first, last = len(line) - len(line.plain.lstrip()), len(line.plain.rstrip())
+    fits = room * rows - 6 * (rows - 1)  # wrapping loses a few cells a row
+    start = first
+    if last - first > fits and peak - first > fits - 4:
+        start = min(peak - fits * 2 // 3, last - fits + 1)
+        start = line.plain.find(" ", start, start + 8) + 1 or start  # at a word, if one is near
+    line = Content.styled("…", MUTED) + line[start:last] if start > first else line[start : max(last, start)]
+    if rows == 1 or line.cell_length <= room:
+        return [line.truncate(room, ellipsis=True)]
+    wrapped = line.wrap(room)
+    if len(wrapped) > rows:
+        wrapped[rows - 1] = wrapped[rows - 1].truncate(room - 1) + Content.styled("…", MUTED)
+    return wrapped[:rows]
+
+
+class SourcesPane(Inspecting, can_focus=True):
     BORDER_TITLE = "Sources"
-
-    def __init__(self, link: Link) -> None:
-        super().__init__(classes="pane")
-        self.link = link
-        self.sources: list = []
-        self.latest: list = []  # runs ahead of what is drawn
-        self.answered = False
-        self.pace = Pace(self, self.update)
-
-    def on_mount(self) -> None:
-        self.link.follow(self)
-
-    def hear(self, event: Event) -> None:
-        match event:
-            case Closed() | Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
-                self.latest, self.answered = [], False
-            case Tokens():
-                if self.link.live and self.latest != self.sources:
-                    self.pace.request()
-                return
-            case Answered():
-                self.answered = True
-            case _:
-                return
-        self.update()
+    PURPOSE = "The lines of the text that an answer draws on."
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "move(-1)"),
+        Binding("down", "move(1)"),
+        Binding("left", "screen.token(-1)"),
+        Binding("right", "screen.token(1)"),
+        Binding("enter", "open"),
+    ]
+    KEYS: ClassVar[list[Key]] = [
+        ("↑↓", "Source", ""),
+        ("Enter", "Open", "focused.open"),
+        ("←→", "Token", "screen.token(1)"),
+        ("a", "All heads", "screen.all"),
+    ]
+    chosen = top = 0
+    owners: tuple[int, ...] = ()  # the source on each line, as last drawn
 
     def update(self) -> None:
-        self.sources = self.latest
-        self.refresh()
+        self.chosen = self.top = 0
+        super().update()
 
-    def render(self) -> Content:
-        if not self.sources:
-            empty = "This answer has no picks to trace." if self.answered else "The lines an answer draws on."
-            return Content.styled(empty, MUTED)
-        width, height = self.size
-        rows = []
-        room = max(width - 6, 4) if width < 60 else 28
-        places = [keep_end(f"{one_line(source.file)}:{source.line}", room) for source in self.sources]
-        for source, place in zip(self.sources, places, strict=True):
-            head = Content.assemble((f"{percent(source.share):>4} ", "bold $text-accent"), (place, "$text-primary"))
-            text = Content(one_line(source.text).strip())
-            rows += (
-                [head, Content("     ") + text]
-                if width < 60
-                else [head + " " * (max(map(len, places)) - len(place) + 2) + text]
+    def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
+        digest = view.digest
+        sink = percent(digest.mean(digest.metric("sink"), digest.scope))
+        heads = "" if digest.scope.layer is None else f"{self.scope_name.lower()} · "
+        return f"Sources: {heads}{view.when}", Content(f"apart: sink and template {sink}")
+
+    def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
+        sources = view.digest.sources
+        self.owners = ()
+        if not sources:
+            return remark("These heads read nothing but the sink and the template.", width, height)
+        abreast = width >= 70 and height < 8
+        shown = max(height if abreast else height // 2, 1)
+        self.top = min(max(self.top, self.chosen - shown + 1), self.chosen)
+        sources = sources[self.top : self.top + shown]
+        room = 28 if abreast else max(width - INDENT, 4)
+        places = [keep_end(f"{one_line(source.file)}:{source.line}", room) for source in sources]
+        column = max(map(len, places)) + INDENT + 2
+        rows: list[tuple[int, Content]] = []
+        for index, (source, place) in enumerate(zip(sources, places, strict=True), self.top):
+            style = CURSOR if self.has_focus and index == self.chosen else "$text-primary"
+            head = Content.assemble(
+                (f"{percent(source.share) if source.share >= 0.001 else '<.1%':>4} ", "bold $text-accent"),
+                (place, style),
             )
-        return lines(*rows[: height - height % 2 if width < 60 and height > 1 else height])
+            if abreast:
+                text = excerpt(view, source, ramp, max(width - column, 4), 1)[0]
+                rows.append((index, head.truncate(column, pad=True) + text))
+            elif len(rows) + 2 <= max(height, 2):
+                spare = index == 0 == self.chosen and height >= 7  # the first source is worth a second line
+                text_rows = excerpt(view, source, ramp, room, 1 + spare)
+                rows += [(index, head), *((index, Content(" " * INDENT) + row) for row in text_rows)]
+        self.owners = tuple(index for index, _ in rows)
+        return [segments(self, row) for _, row in rows]
+
+    def on_focus(self) -> None:
+        self.redraw()
+
+    def on_blur(self) -> None:
+        self.redraw()
+
+    def action_move(self, by: int) -> None:
+        if view := self.view:
+            self.chosen = max(min(self.chosen + by, len(view.digest.sources) - 1), 0)
+            self.redraw()
+
+    async def action_open(self) -> None:
+        await self.run_action(f"screen.open_source({self.chosen})")
+
+    async def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) is not None and offset.y < len(self.owners):
+            self.chosen = self.owners[offset.y]
+            await self.action_open()
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(min(self.top - 1 - self.chosen, 0))
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(max(self.owners, default=0) + 1 - self.chosen)

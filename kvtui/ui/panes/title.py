@@ -20,7 +20,7 @@ class TitleLine(Widget):
     def __init__(self, link: Link) -> None:
         super().__init__(classes="title")
         self.link = link
-        self.pace = Pace(self, self.refresh)
+        self.pace = Pace(self, self.refresh, link.rationed)
         self.tokens_per_s: float | None = None
 
     def on_mount(self) -> None:

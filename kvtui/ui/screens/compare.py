@@ -7,7 +7,7 @@ from textual.content import Content
 from textual.widgets import Button, Static
 
 from kvtui.messages import Compare, Compared, CompareIsSlow, Event
-from kvtui.ui.colours import LEVELS, Ramp, level, ramp_for
+from kvtui.ui.colours import level, ramp_for
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, counted, lines, one_line, plain
 from kvtui.ui.screens.job import JobScreen
@@ -15,14 +15,6 @@ from kvtui.units import format_duration
 
 FLOOR = 0.001  # nats; the scale ends at 1
 WORST = 3
-
-
-def tint(ramp: Ramp, index: int) -> str:
-    if index == 0:
-        return ""
-    if not ramp.coloured:
-        return ("underline", "bold underline", "bold reverse")[(index - 1) * 3 // (LEVELS - 1)]
-    return f"{ramp.ink(index).hex} on {ramp.colours[index].hex}"
 
 
 def nats(value: float) -> str:
@@ -95,9 +87,9 @@ class CompareScreen(JobScreen):
         self.figures.border_title = Content(f"{retrievers} against full, over {counted(len(compared.kl), 'token')}")
         self.figures.update(figures(compared))
         pieces = zip(compared.pieces, compared.kl, strict=False)
-        self.tinted.update(Content("").join(plain(piece, tint(ramp, level(kl, FLOOR))) for piece, kl in pieces))
+        self.tinted.update(Content("").join(plain(piece, ramp.tint(level(kl, FLOOR))) for piece, kl in pieces))
         self.exact.update(plain(compared.full_answer))
-        scale = [(f" {kl:g} ", tint(ramp, level(kl, FLOOR))) for kl in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)]
+        scale = [(f" {kl:g} ", ramp.tint(level(kl, FLOOR))) for kl in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)]
         self.legend.update(Content.assemble(("KL per token, in nats  ", MUTED), "less ", *scale))
         same = "".join(compared.pieces).strip() == compared.full_answer.strip()
         self.query_one("#ours").border_title = Content(retrievers)

@@ -5,7 +5,7 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
-from kvtui.ui.actions import ACTIONS, key_label
+from kvtui.ui.actions import Action, key_label
 from kvtui.ui.phrases import lines
 from kvtui.ui.screens.dialog import Dialog
 
@@ -13,7 +13,7 @@ MORE_COMMANDS = [
     ("/SPEC", "Use a retriever: /full, /topk+tailm, …"),
     ("//TEXT", "Send a prompt that begins with a slash"),
 ]
-SECTIONS = {
+PROMPT = {
     "Prompt": [
         ("Enter, Ctrl+J", "Send; start a new line"),
         ("↑ ↓", "Earlier prompts; ↓ when empty: suggestions"),
@@ -21,10 +21,34 @@ SECTIONS = {
         ("PgUp, PgDn", "Scroll the conversation"),
         ("Ctrl+P", "Command palette, with the themes"),
     ],
-    "Heads: layers across, heads down, lit by attention on the text": [
-        ("Arrows, click", "Pin a head, to see where it looked"),
-        ("f", "Follow the strongest head again"),
-        ("m", "Mean or peak over the answer"),
+}
+PLAYER = {
+    "Replay": [
+        ("Space", "Play or pause"),
+        ("← →", "Step by a token; with Shift, by 25"),
+        ("[ ]", "The previous or the next answer"),
+        ("0 to 9, Home, End", "Seek; or drag along the timeline"),
+        ("↑ ↓, < >", "Change the speed"),
+        ("Tab", "Go to the next pane"),
+        ("Ctrl+P", "Command palette, with the themes"),
+    ],
+}
+INSPECTOR = {
+    "In any pane of the inspector (F3, Tab or a click)": [
+        (", .", "The previous or the next token"),
+        ("[ ]", "The previous or the next answer"),
+        ("m, M", "Colour the heads by another metric"),
+        ("x", "Exact mass, then recall, for this token"),
+        ("f, l, a", "The strongest head; its layer; all heads"),
+        ("p", "Mean or peak over the answer"),
+        ("+ -, z", "Zoom; z goes to single tokens and back"),
+        ("Esc", "Drop the cursor: the whole answer again"),
+    ],
+    "Arrows and the mouse": [
+        ("Conversation", "Choose a token; Enter opens its first source"),
+        ("Heads", "Pin a head; a layer's number pins the layer"),
+        ("Step × position", "Move along; the wheel zooms; Enter opens"),
+        ("Sources", "Choose one; Enter opens it in its surroundings"),
     ],
 }
 
@@ -34,10 +58,15 @@ def row(key: str, command: str, meaning: str) -> Content:
 
 
 class HelpScreen(Dialog[None]):
+    def __init__(self, actions: dict[str, Action], live: bool) -> None:
+        super().__init__()
+        self.actions, self.live = actions, live
+
     def compose(self) -> ComposeResult:
-        rows = [row(key_label(action.key), action.usage, action.help) for action in ACTIONS.values()]
-        rows += [row("", command, meaning) for command, meaning in MORE_COMMANDS]
-        for title, keys in SECTIONS.items():
+        actions = [action for action in self.actions.values() if self.live or action.key]
+        rows = [row(key_label(action.key), action.usage * self.live, action.help) for action in actions]
+        rows += [row("", command, meaning) for command, meaning in MORE_COMMANDS if self.live]
+        for title, keys in ((PROMPT if self.live else PLAYER) | INSPECTOR).items():
             rows += [Content(""), Content.styled(title, "bold $text-primary")]
             rows += [row(key, "", meaning) for key, meaning in keys]
         with VerticalScroll(classes="dialog") as box:

@@ -1,46 +1,32 @@
-"""The main screen: arranges the panes, and turns what is typed into commands."""
+"""The main screen: the panes with a prompt, which turns what is typed into commands."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
-from textual.containers import Container
-from textual.content import Content
 from textual.message import Message
-from textual.style import Style
-from textual.widgets import Static
 
 from kvtui.errors import UsageError
-from kvtui.messages import Ask, Done, Estimate, Open, Settings, Watch
+from kvtui.messages import Ask, Done, Estimate, Examine, Open, Settings, Step
 from kvtui.ui.actions import Invocation, parse
 from kvtui.ui.link import Link
 from kvtui.ui.panes.activity import Activity
-from kvtui.ui.panes.cache import CachePane
 from kvtui.ui.panes.conversation import ConversationPane
-from kvtui.ui.panes.heads import HeadsPane
 from kvtui.ui.panes.retrievers import RetrieverPane
-from kvtui.ui.panes.sources import SourcesPane
-from kvtui.ui.panes.title import TitleLine
-from kvtui.ui.panes.trace import TracePane
-from kvtui.ui.phrases import MUTED
-from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.screens.panes import TABS, PaneScreen
 from kvtui.ui.sizes import exact_size
-from kvtui.ui.widgets.key_bar import KeyBar, key_for
+from kvtui.ui.widgets.key_bar import Key, key_for
 from kvtui.ui.widgets.prompt import Hints, Prompt
 from kvtui.units import printable
 
-WIDE_VIEWS = ("all", "heads", "chat")
-TABS = ("chat", "heads", "cache")
 NOTHING_OPEN = "No text is open. Press Ctrl+O to choose one."
+_IN_THE_BAR = ("help", "next", "view", "inspect", "prefill", "tailm", "compare", "export", "analyze", "new", "settings")
 
 
-class MainScreen(StyledOnce):
+class MainScreen(PaneScreen):
     AUTO_FOCUS = "#prompt"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("pageup", "page(-1)", priority=True),
-        Binding("pagedown", "page(1)", priority=True),
-    ]
+    KEYS: ClassVar[list[Key]] = [*map(key_for, _IN_THE_BAR), ("^P", "Palette", "app.command_palette")]
 
     class Invoked(Message):
         def __init__(self, invocation: Invocation) -> None:
@@ -52,32 +38,17 @@ class MainScreen(StyledOnce):
             super().__init__()
             self.settings, self.error = settings, error
 
-    def __init__(self, link: Link, covered: bool) -> None:
-        super().__init__()
-        self.link = link
+    def __init__(self, link: Link, read: Callable[[int], Step] | None, covered: bool) -> None:
+        super().__init__(link, read)
         self.postponed = covered  # the screen on top is painted sooner without these panes
-        self.conversation = ConversationPane(link)
         self.activity = Activity(link)
-        self.prompt = Prompt(link, Hints())
-        self.tabs = Static(id="tabs")
-        self.tabs.auto_links = False
-        self.views: tuple[str, ...] = ()
-        self.view = ""
-        self.watching = False
+        self.controls = self.prompt = Prompt(link, Hints())
+        self.watching = True
 
     def compose(self) -> ComposeResult:
         self.on_resize()  # a class set later would style every pane twice
-        if self.postponed:
-            return
-        trace = TracePane(self.link)
-        yield TitleLine(self.link)
-        yield self.tabs
-        with Container(id="body"):
-            yield Container(CachePane(self.link), RetrieverPane(self.link), id="left")
-            yield Container(self.conversation, self.activity, self.prompt.hints, self.prompt, id="centre")
-            yield Container(HeadsPane(self.link, trace), trace, SourcesPane(self.link), id="right")
-        names = ("help", "next", "view", "prefill", "tailm", "compare", "new", "settings")
-        yield KeyBar(*map(key_for, names), ("^P", "Palette", "app.command_palette"))
+        if not self.postponed:
+            yield from self.panes(self.activity, self.prompt.hints, self.prompt)
 
     def on_mount(self) -> None:
         self.link.fallback = self
@@ -88,41 +59,14 @@ class MainScreen(StyledOnce):
             await self.recompose()
             self.set_focus(self.prompt)
 
-    def on_resize(self) -> None:
-        width, height = self.app.size
-        views = WIDE_VIEWS if width >= 110 and height >= 28 else TABS
-        if views != self.views:
-            self.views = views
-            self.action_show(views[0])
-
-    def next_view(self) -> None:
-        self.action_show(self.views[(self.views.index(self.view) + 1) % len(self.views)])
-
-    def action_show(self, view: str) -> None:
-        self.view = view
-        tabbed = self.views == TABS
-        self.set_classes([f"-{view}", "-tabs" if tabbed else "-columns"])
-        self.tabs.update(Content("").join(self.tab(name) for name in TABS))
-        if self.prompt.is_mounted:
-            self.prompt.focus()
-        # With tabs the heads are one key away, and should have the last answer to show when it is pressed.
-        if (watching := tabbed or view != "chat") != self.watching:
-            self.watching = watching
-            self.link.send(Watch(watching))
-
-    def tab(self, name: str) -> Content:
-        label = Content.styled(f" {name.title()} ", "bold reverse $text-primary" if name == self.view else MUTED)
-        return label.stylize(Style.from_meta({"@click": f"screen.show('{name}')"}))
-
-    def action_page(self, by: int) -> None:
-        scroll = self.conversation.scroll_page_down if by > 0 else self.conversation.scroll_page_up
-        scroll(animate=False)
-
     def on_key(self, event: events.Key) -> None:
-        """Typing after a look at the conversation or the suggestions lands in the prompt."""
-        if event.character and event.is_printable and self.conversation.has_focus_within:
-            self.set_focus(self.prompt)
-            self.prompt.insert(event.character)
+        """Typing after a look at the conversation or the suggestions lands in the prompt, as does any slash."""
+        if event.character and event.is_printable and not self.prompt.has_focus:
+            browsing = self.inspector.cursor is None and event.character not in "[]"
+            if event.character == "/" or (browsing and self.conversation.has_focus_within):
+                event.stop()
+                self.set_focus(self.prompt)
+                self.prompt.insert(event.character)
 
     def on_editor_submitted(self, event: Prompt.Submitted) -> None:
         try:
@@ -174,12 +118,12 @@ class MainScreen(StyledOnce):
             self.activity.refresh()
             self.link.stop()
         else:
-            self.prompt.focus()
+            super().stop()
 
     def complain(self, error: str) -> None:
         self.conversation.note(error, "error")
         if not self.conversation.display or self.app.screen is not self:
-            self.notify(printable(error), severity="error", markup=False)
+            super().complain(error)
 
     def show_switches(self) -> None:
         """The prompt's frame names whatever is switched away from its default."""
@@ -191,6 +135,7 @@ class MainScreen(StyledOnce):
             "kv-stream off": not settings.kv_stream,
             f"arena {exact_size(settings.arena)}": settings.arena is not None,
             f"resident {settings.resident_tokens}": settings.resident_tokens is not None,
+            "inspector off": not self.watching,
             "live off": not self.link.live,
         }
         self.prompt.border_subtitle = " · ".join(name for name, on in switches.items() if on)
@@ -205,6 +150,9 @@ class MainScreen(StyledOnce):
         self.show_switches()
         match done:
             case Done(command=Estimate()):
+                return
+            case Done(command=Examine(), outcome="failed"):
+                super().complain(done.error)
                 return
             case Done(command=Open(build=False) as command, outcome="failed"):
                 self.post_message(self.OpenFailed(command.settings, done.error))

@@ -1,98 +1,123 @@
-"""One answer as it streams in."""
+"""The conversation's entries as wrapped rows: notes, questions, and answers as they stream in."""
 
-from textual.containers import VerticalGroup
-from textual.content import Content
-from textual.geometry import Size
-from textual.reactive import Reactive
-from textual.widget import Widget
-from textual.widgets import Static
+from functools import lru_cache
+from typing import NamedTuple
+
+from rich.cells import cell_len, chop_cells
 
 from kvtui.messages import Answered, TailChecked
-from kvtui.ui.phrases import counted, flow, lines, one_line, percent, plain, speed
-from kvtui.units import format_bytes, format_duration
+from kvtui.ui.inspector.turn import Turn
+from kvtui.ui.phrases import MUTED, counted, flow, one_line, percent, speed
+from kvtui.units import format_bytes, format_duration, printable
 
-BLOCK_CHARACTERS = 1200
 ENDINGS = {
     "undone": "cut short; the model has forgotten this turn",
     "stopped": "stopped",
     "length": "cut at the limit on new tokens (F2 raises it)",
     "window": "the model's window is full (Ctrl+N starts anew)",
 }
+REASONING, WARNING = f"italic {MUTED}", "$text-warning"
+OPENS, CLOSES = "<think>", "</think>"
 
 
-class Figures(Widget):
-    """An answer's footer. Its lines break between the figures, never inside one."""
+class Row(NamedTuple):
+    text: str = ""
+    style: str = ""
+    lead: str = ""  # a sign in front of the text
+    turn: Turn | None = None
+    start: int | None = None  # where the text begins in that turn's
 
-    def __init__(self, parts: list[str]) -> None:
+
+@lru_cache(maxsize=2048)
+def _wrap_line(line: str, width: int) -> list[tuple[int, int]]:
+    spans, start = list[tuple[int, int]](), 0
+    while True:
+        head = line[start : start + width]
+        stop = start + (len(head) if cell_len(head) <= width else max(len(chop_cells(head, width)[0]), 1))
+        if stop >= len(line):
+            return [*spans, (start, len(line))]
+        space = line.rfind(" ", start + 1, stop + 1)
+        spans.append((start, space if space > 0 else stop))
+        start = space + 1 if space > 0 else stop
+
+
+def wrap(text: str, width: int, offset: int = 0) -> list[tuple[int, str]]:
+    """Each row with its place in the text, which a cursor needs and `textwrap` forgets."""
+    rows = []
+    *closed, last = text.split("\n")
+    for number, line in enumerate([*closed, last]):
+        # A long line that is still growing would fill the cache with its own beginnings.
+        spans = _wrap_line if number < len(closed) or len(line) < 2000 else _wrap_line.__wrapped__
+        rows += [(offset + start, line[start:stop]) for start, stop in spans(line, max(width, 1))]
+        offset += len(line) + 1
+    return rows
+
+
+@lru_cache(maxsize=1024)
+def _figures(parts: tuple[str, ...], width: int) -> list[Row]:
+    return [Row(row.plain, MUTED) for row in flow(parts, width)]
+
+
+class Entry:
+    """A note or a question."""
+
+    def __init__(self, text: str = "", style: str = "", lead: str = "") -> None:
+        self.text, self.style, self.lead = printable(text).expandtabs(4), style, lead
+        self.turn: Turn | None = None
+        self._wrapped: tuple[int, list[Row]] | None = None
+
+    def rows(self, width: int) -> list[Row]:
+        if self._wrapped is None or self._wrapped[0] != width:
+            self._wrapped = width, self.wrap(width)
+        return self._wrapped[1]
+
+    def changed(self) -> None:
+        self._wrapped = None
+
+    def wrap(self, width: int) -> list[Row]:
+        rows = [
+            Row(text, self.style, " " * len(self.lead) if start else self.lead, self.turn)
+            for start, text in wrap(self.text, width - len(self.lead))
+        ]
+        return rows if self.lead else [*rows, Row()]  # an answer follows its question directly
+
+
+class Answer(Entry):
+    def __init__(self, turn: Turn, thinking: bool) -> None:
         super().__init__()
-        self.parts = parts
+        self.turn, self.thinking = turn, thinking
+        self.figures: tuple[str, ...] = ()
+        self.remarks: list[tuple[str, str]] = []
 
-    def get_content_height(self, container: object, viewport: object, width: int) -> int:
-        return len(flow(self.parts, width))
+    def catch_up(self) -> None:
+        assert self.turn is not None
+        self.text = "".join(self.turn.pieces)
+        self.changed()
 
-    def render(self) -> Content:
-        return lines(*flow(self.parts, self.size.width))
+    def parts(self) -> list[tuple[int, int, bool]]:
+        """Start, stop, and whether it is reasoning."""
+        text, start, thinking = self.text, 0, self.thinking
+        if text.lstrip().startswith(OPENS):
+            start, thinking = text.index(OPENS) + len(OPENS), True
+        elif self.turn and self.turn.running and OPENS.startswith(text.lstrip()):
+            return []
+        if thinking and (end := text.find(CLOSES, start)) >= 0:
+            return [(start, end, True), (end + len(CLOSES), len(text), False)]
+        return [(start, len(text), thinking)]
 
-
-class Block(Static):
-    # Textual answers a change of this, which a layout makes, with a second layout of the whole screen.
-    virtual_size = Reactive(Size(0, 0), repaint=False)
-
-
-class Answer(VerticalGroup):
-    """Text goes into blocks, and only the last is wrapped again, so a frame costs the same however long it gets."""
-
-    virtual_size = Reactive(Size(0, 0), repaint=False)  # as for a block
-
-    def __init__(self, thinking: bool) -> None:
-        super().__init__()
-        self.thinking = thinking
-        self.tokens = 0
-        self.text = ""  # of the open block, and what is not drawn yet
-        self.block: Block | None = None
-        self.fresh = True  # nothing is drawn yet of the reasoning, or of the reply after it
-
-    def extend(self, pieces: list[str]) -> None:
-        self.tokens += len(pieces)
-        self.text += "".join(pieces)
-
-    def draw(self) -> None:
-        if self.fresh and self.text.lstrip().startswith("<think>"):
-            self.close_block("")
-            self.thinking, self.text = True, self.text.lstrip().removeprefix("<think>")
-        if self.thinking and "</think>" in self.text:
-            reasoning, self.text = self.text.split("</think>", 1)
-            self.close_block(reasoning.strip())
-            self.thinking, self.fresh = False, True
-        if self.fresh:
-            self.text = self.text.lstrip()
-            self.fresh = "<think>".startswith(self.text)
-        if len(self.text) > BLOCK_CHARACTERS and "\n" in self.text.strip():
-            cut = self.text.rstrip().rindex("\n")
-            self.close_block(self.text[:cut])
-            self.text = self.text[cut + 1 :]
-        self.write(self.text.rstrip())
-
-    def write(self, text: str) -> None:
-        content = plain(text)
-        if self.block:
-            # Laying the screen out is most of a frame's cost, and is needed only when a line is added.
-            width, height = self.block.size
-            self.block.update(content, layout=not width or content.get_height({}, width) != height)
-        elif text:
-            self.block = Block(content, classes="reasoning" if self.thinking else "reply")
-            self.mount(self.block)
-
-    def close_block(self, text: str) -> None:
-        if self.block and not text:
-            self.block.remove()
-        self.write(text)
-        self.block = None
+    def wrap(self, width: int) -> list[Row]:
+        rows = []
+        for start, stop, reasoning in self.parts():
+            text = self.text[start:stop].lstrip()
+            style, lead = (REASONING, "│ ") if reasoning else ("", "")
+            wrapped = wrap(text.rstrip(), width - len(lead), stop - len(text)) if text else []
+            rows += [Row(row, style, lead, self.turn, at) for at, row in wrapped]
+        rows += _figures(self.figures, width)
+        return [*rows, *(Row(row, style) for text, style in self.remarks for _, row in wrap(text, width)), Row()]
 
     def finish(self, answered: Answered) -> None:
-        if not self.tokens:
-            self.text = answered.answer
-        self.draw()
+        self.catch_up()
+        self.text = self.text or printable(answered.answer).expandtabs(4)
         parts = [
             one_line(" → ".join(answered.retrievers)),
             counted(answered.new_tokens, "token"),
@@ -101,13 +126,14 @@ class Answer(VerticalGroup):
             f"read {percent(answered.read_share if answered.new_tokens else None)}",
             f"streamed {format_bytes(answered.streamed_bytes)}" if answered.streamed_bytes > 0 else "",
         ]
-        self.mount(Figures([part for part in parts if part]))
+        self.figures = tuple(filter(None, parts))
         if answered.finish in ENDINGS:
-            self.mount(Static(Content(ENDINGS[answered.finish]), classes="ending"))
+            self.remarks.append((ENDINGS[answered.finish], WARNING))
 
     def add_check(self, check: TailChecked) -> None:
         text = (
             f"tailM check: attention is {percent(check.with_tail)} from exact with the tail, "
             f"{percent(check.without_tail)} without, over {counted(check.tokens, 'token')}"
         )
-        self.mount(Static(Content(text), classes="figures"))
+        self.remarks.append((text, MUTED))
+        self.changed()

@@ -24,6 +24,11 @@ class KeyBar(Widget):
         self.keys = keys
         self.auto_links = False
 
+    def show(self, *keys: Key) -> None:
+        if keys != self.keys:
+            self.keys = keys
+            self.refresh()
+
     def render(self) -> Content:
         items = [
             Content.assemble((f" {key}", "bold $footer-key-foreground"), f" {title} ").stylize(

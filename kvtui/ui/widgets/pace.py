@@ -12,15 +12,17 @@ INTERVAL_S = 3 * TEXT_INTERVAL_S  # a multiple, so that the panes join a frame o
 class Pace:
     """Draws on the first request of each interval, so that all panes share a frame, and never drops the last."""
 
-    def __init__(self, owner: Widget, draw: Callable[[], object], interval_s: float = INTERVAL_S) -> None:
-        self.owner, self.draw, self.interval_s = owner, draw, interval_s
+    def __init__(
+        self, owner: Widget, draw: Callable[[], object], rationed: bool = True, interval_s: float = INTERVAL_S
+    ) -> None:
+        self.owner, self.draw, self.rationed, self.interval_s = owner, draw, rationed, interval_s
         self._drawn_in = -1
         self._owed = False
         self._waiting = False
 
     def request(self) -> None:
         interval = int(time.monotonic() / self.interval_s)
-        self._owed = interval == self._drawn_in
+        self._owed = self.rationed and interval == self._drawn_in
         if not self._owed:
             self._drawn_in = interval
             self.draw()

@@ -4,6 +4,7 @@ import textwrap
 
 from rich.segment import Segment
 from rich.style import Style
+from textual.content import Content
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -35,6 +36,10 @@ def remark(text: str, width: int, height: int) -> list[Line]:
     rows = textwrap.wrap(text, max(width - 2, 1))
     blank: list[Line] = [[]] * ((height - len(rows)) // 2)
     return blank + [[Segment(row.center(width), DIM)] for row in rows]
+
+
+def segments(widget: Widget, content: Content) -> Line:
+    return content.render_segments(widget.visual_style)
 
 
 class Picture(Widget):

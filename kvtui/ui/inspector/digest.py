@@ -1,0 +1,139 @@
+"""What some heads read over some steps. Imported once a cache is open, as numpy is slow to load."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtui.messages import METRICS, Examined, Step
+from kvtui.recording.sources import Source, by_position, sources
+from kvtui.recording.steps import Reading, unpack
+from kvtui.recording.text import ContextText
+from kvtui.ui.inspector.turn import Scope
+from kvtui.ui.inspector.zoom import Zoom
+
+FAINTEST = 0.001  # a trace leaves out weaker picks
+SOURCES = 30
+
+
+class Picks(NamedTuple):
+    positions: np.ndarray  # distinct, in order
+    weights: np.ndarray  # over several heads, the root of the sum of squares: what sources are ranked by
+
+
+def picks_of(reading: Reading | None, scope: Scope, length: int) -> Picks:
+    if reading is None:
+        return Picks(np.zeros(0, np.int64), np.zeros(0, np.float32))
+    positions, _, squares = by_position(reading.positions[scope.key], reading.weights[scope.key], length)
+    return Picks(positions, np.sqrt(squares, dtype=np.float32))
+
+
+class Trace:
+    """Steps' picks as one sorted array, so that any zoom is one search and one pass."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._keys, self._weights = [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+
+    def add(self, picks: Picks) -> None:
+        strong = picks.weights >= FAINTEST
+        self._keys.append(picks.positions[strong].astype(np.int64) + (self.steps << 32))
+        self._weights.append(picks.weights[strong])
+        self.steps += 1
+
+    def seal(self) -> None:
+        # The last weight is there for `reduceat`, which takes no index past the end.
+        self.keys = np.concatenate(self._keys)
+        self.weights = np.concatenate([*self._weights, np.zeros(1, np.float32)])
+        del self._keys, self._weights
+
+    def _bounds(self, edges: np.ndarray) -> np.ndarray:
+        return self.keys.searchsorted((np.arange(self.steps)[:, None] << 32) + edges)  # [steps, edges]
+
+    def picture(self, zoom: Zoom, rows: int) -> np.ndarray:
+        """[rows, zoom.width]: the strongest pick in each cell, so that one needle in a million stays visible."""
+        bounds = self._bounds(np.array([zoom.edge(cell) for cell in range(zoom.bins + 1)]))
+        strongest = np.maximum.reduceat(self.weights, bounds.ravel()).reshape(bounds.shape)[:, :-1]
+        strongest[bounds[:, :-1] == bounds[:, 1:]] = 0
+        by_row = np.maximum.reduceat(strongest, np.arange(rows) * self.steps // rows, 0)
+        return by_row[:, np.arange(zoom.width) * zoom.bins // zoom.width]
+
+    def strongest(self, start: int, stop: int) -> tuple[int, float] | None:
+        """The position and weight of the strongest pick among these positions."""
+        bounds = self._bounds(np.array([start, stop]))
+        peaks = np.maximum.reduceat(self.weights, bounds.ravel())[::2] * (bounds[:, 0] < bounds[:, 1])
+        if not peaks.any():
+            return None
+        first, last = bounds[peaks.argmax()]
+        at = first + self.weights[first:last].argmax()
+        return int(self.keys[at] & 0xFFFFFFFF), float(self.weights[at])
+
+
+class Digest:
+    """Takes steps one at a time, so that a long answer can be read between two keys."""
+
+    def __init__(self, shape: tuple[int, int], scope: Scope, text: ContextText) -> None:
+        self.shape, self.scope, self.text = shape, scope, text
+        self.watched = 0
+        self.retrievers: set[str] = set()
+        self.trace = Trace()
+        self.sources: list[Source] = []
+        self._squares = np.zeros(text.length, np.float32)
+        self._sum, self._count = (np.zeros((len(METRICS), *shape), np.float32) for _ in range(2))
+        self._peak = np.full_like(self._sum, np.nan)
+
+    def add(self, step: Step) -> None:
+        reading = unpack(step, *self.shape)
+        self.trace.add(picks := picks_of(reading, self.scope, self.text.length))
+        if reading:
+            self.watched += 1
+            self.retrievers.add(step.retriever)
+            self._squares[picks.positions] += picks.weights**2
+            metrics = np.stack(list(reading.metrics.values()))
+            known = np.isfinite(metrics)
+            np.add(self._sum, metrics, out=self._sum, where=known)
+            np.fmax(self._peak, metrics, out=self._peak, where=known)
+            self._count += known
+
+    def seal(self) -> "Digest":
+        self.trace.seal()
+        positions = np.flatnonzero(self._squares > 0)
+        self.picks = Picks(positions, np.sqrt(self._squares[positions]))
+        self.sources = sources(*self.picks, self.text, SOURCES)
+        del self._squares
+        return self
+
+    def metric(self, name: str, peak: bool = False, exact: Examined | None = None) -> np.ndarray:
+        """[layers, heads], nan where it is not known: the mean over the steps, or the peak."""
+        unknown = np.full(self.shape, np.nan, np.float32)
+        if name not in METRICS:
+            return np.frombuffer(getattr(exact, name), "<f4").reshape(self.shape) if exact else unknown
+        at = METRICS.index(name)
+        return self._peak[at] if peak else np.divide(self._sum[at], self._count[at], unknown, where=self._count[at] > 0)
+
+    def mean(self, grid: np.ndarray, scope: Scope) -> float:
+        values = np.atleast_1d(grid[scope.key])
+        known = values[np.isfinite(values)]
+        return float(known.mean()) if len(known) else float("nan")
+
+    def strongest_head(self) -> Scope:
+        return Scope(*divmod(int(np.nan_to_num(self.metric("text")).argmax()), self.shape[1]))
+
+    def weights(self, start: int, stop: int) -> list[float]:
+        """Of each of these positions."""
+        inside = slice(*self.picks.positions.searchsorted((start, stop)))
+        found = np.zeros(stop - start, np.float32)
+        found[self.picks.positions[inside] - start] = self.picks.weights[inside]
+        return found.tolist()
+
+
+def trace_of(steps: list[Step], shape: tuple[int, int], scope: Scope, length: int) -> Trace:
+    trace = Trace()
+    for step in steps:
+        trace.add(picks_of(unpack(step, *shape), scope, length))
+    trace.seal()
+    return trace
+
+
+def largest_in_bins(grid: np.ndarray, layers: list[int], heads: list[int]) -> list[list[float]]:
+    """[len(heads)][len(layers)], given the bins' first layers and heads."""
+    return np.fmax.reduceat(np.fmax.reduceat(grid, layers, 0), heads, 1).T.tolist()

@@ -1,0 +1,236 @@
+"""What the inspector's panes show: which answer, which token, which heads and which metric."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from textual.widget import Widget
+
+from kvtui.errors import KvtuiError, UsageError
+from kvtui.messages import (
+    Answered,
+    AnswerStarted,
+    Ask,
+    Closed,
+    Done,
+    Event,
+    Examine,
+    Examined,
+    NewConversation,
+    Passage,
+    Ready,
+    Step,
+    Tokens,
+)
+from kvtui.ui.inspector.metrics import EXACT
+from kvtui.ui.inspector.steps import Steps
+from kvtui.ui.inspector.turn import Scope, Turn
+from kvtui.ui.link import Link
+from kvtui.ui.widgets.pace import Pace
+
+if TYPE_CHECKING:
+    from kvtui.recording.text import ContextText
+    from kvtui.ui.inspector.digest import Digest
+
+MAX_STEPS = 1024  # a longer answer is summed up by its end
+_AT_ONCE, _SLICE_S = 24, 0.01  # more steps than this are read in slices, with keys answered between them
+
+
+class View(NamedTuple):
+    """What is drawn. It lags behind the events, as frames are rationed."""
+
+    turn: Turn
+    length: int  # of the turn, when this was made
+    steps: range
+    step: Step | None  # None for a whole answer
+    digest: "Digest"
+
+    @property
+    def exact(self) -> Examined | None:
+        return self.turn.exact.get(self.steps[0]) if self.step else None
+
+    @property
+    def when(self) -> str:
+        if self.step:
+            return f"token {self.steps[0] + 1:,}"
+        return f"last {len(self.steps):,} tokens" if self.steps[0] else "whole answer"
+
+
+class Inspector:
+    def __init__(
+        self, owner: Widget, link: Link, read: Callable[[int], Step] | None, text: "ContextText | None" = None
+    ) -> None:
+        """`read` gives a step by its index since `Ready`. A replay gives the `text` that it holds."""
+        self.owner, self.link, self._read, self._recorded_text = owner, link, read, text
+        self.ready: Ready | None = None
+        self.text, self.steps, self.count = text, Steps(read), 0
+        self.turns: list[Turn] = []
+        self.turn: Turn | None = None
+        self.cursor: int | None = None  # without one: the newest token while it runs, and then the whole answer
+        self.scope, self.metric, self.peak = Scope(), "text", False
+        self.view: View | None = None
+        self.trouble = ""  # why there is no view, though there is an answer
+        self.listeners: list[Callable[[], object]] = []
+        self._pace = Pace(owner, self.invalidate, link.rationed)
+        self._stale = False
+        link.follow(self)
+
+    @property
+    def is_attached(self) -> bool:
+        return True
+
+    def hear(self, event: Event) -> None:
+        last = self.turns[-1] if self.turns else None
+        match event:
+            case Ready() | Closed() | Done(command=NewConversation(), outcome="ok"):
+                if not isinstance(event, Done) and self.link.ready is not self.ready:
+                    self._open(self.link.ready)
+                self.turns, self.turn, self.cursor = [], None, None
+            case Passage() if self.text:
+                self.text.add(event)
+            case AnswerStarted():
+                kept = next((turn.number + 1 for turn in reversed(self.turns) if turn.number is not None), 0)
+                self.turn, self.cursor = Turn(self.count, kept), None
+                self.turns.append(self.turn)
+            case Tokens() if last:
+                self._extend(last, event.steps)
+                return
+            case Answered() | Done(command=Ask()) if last and last.running:
+                last.running = False
+                if not isinstance(event, Answered) or event.finish == "undone":
+                    last.number = None
+            case Examined():
+                for turn in self.turns:
+                    if turn.number == event.turn:
+                        turn.exact[event.step] = event
+            case _:
+                return
+        self.invalidate()
+
+    def _open(self, ready: Ready | None) -> None:
+        from kvtui.recording.text import ContextText
+
+        self.ready, self.steps, self.count, self.scope, self.view = ready, Steps(self._read), 0, Scope(), None
+        self.text = (self._recorded_text or ContextText(ready.files, ready.context_tokens)) if ready else None
+
+    def _extend(self, turn: Turn, steps: list[Step]) -> None:
+        turn.extend(steps)
+        if self._recorded_text is None:  # a replay's events come without their picks
+            for index, step in enumerate(steps, self.count):
+                self.steps.keep(index, step)
+        self.count += len(steps)
+        if self.link.live and self.turn is turn and self.cursor is None:
+            self._pace.request()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.ready.layers), self.ready.heads) if self.ready else (0, 0)
+
+    @property
+    def step(self) -> int | None:
+        if self.cursor is None and self.turn and self.turn.running and len(self.turn):
+            return len(self.turn) - 1
+        return self.cursor
+
+    def choose(self, turn: Turn | None, cursor: int | None) -> None:
+        self.turn = turn
+        self.cursor = None if cursor is None or not (turn and len(turn)) else min(max(cursor, 0), len(turn) - 1)
+        self.invalidate()
+
+    def release(self) -> None:
+        self.choose(self.turns[-1] if self.turns else None, None)
+
+    def move(self, by: int) -> None:
+        """From the whole answer, forwards starts at its first token and backwards at its last."""
+        if self.turn:
+            self.choose(self.turn, self.step + by if self.step is not None else 0 if by > 0 else len(self.turn))
+
+    def move_turn(self, by: int) -> None:
+        if self.turn:
+            self.choose(self.turns[min(max(self.turns.index(self.turn) + by, 0), len(self.turns) - 1)], None)
+
+    def pin(self, scope: Scope) -> None:
+        self.scope = scope
+        self.invalidate()
+
+    def colour_by(self, metric: str) -> None:
+        self.metric = metric
+        self.tell()
+
+    def examine(self) -> None:
+        turn = self.turn
+        if turn is None or self.step is None:
+            raise UsageError("Exact mass and recall are for one token. Press F3, or click one, to choose it.")
+        if self.step not in turn.exact:
+            if self.link.answering:
+                raise UsageError("The answer is still running. Wait for it, or press Esc to stop it.")
+            if turn.number is None:
+                raise UsageError("The model has forgotten this turn, so it cannot be run again. Choose another.")
+            if (command := Examine(turn.number, self.step)) not in self.link.jobs:
+                self.link.send(command)
+        elif self.metric in EXACT:
+            self.metric = EXACT[self.metric == EXACT[0]]
+        self.colour_by(self.metric if self.metric in EXACT else EXACT[0])
+
+    def tell(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def invalidate(self) -> None:
+        """Many changes in a row, as in a seek, make one view."""
+        if not self._stale:
+            self._stale = True
+            self.owner.call_next(self._update)
+
+    def _update(self) -> None:
+        self._stale, self.trouble = False, ""
+        self.owner.workers.cancel_group(self.owner, "digest")
+        turn, step = self.turn, self.step
+        if turn and turn.running and self.cursor is None and not self.link.live:
+            self.view, self.trouble = None, "Drawn when the answer ends. /live draws as it goes."
+        elif turn is None or not len(turn):
+            self.view = None
+        elif step is not None:
+            self._show(turn, range(step, step + 1), whole=False)
+        elif len(turn) <= _AT_ONCE:
+            self._show(turn, range(len(turn)), whole=True)
+        else:
+            if not (self.view and self.view.turn is turn):
+                self._show(turn, range(len(turn) - 1, len(turn)), whole=False)  # until the rest is read
+            self.owner.run_worker(self._sum_up, group="digest")  # type: ignore[arg-type]
+        self.tell()
+
+    def _digest(self) -> "Digest":
+        from kvtui.ui.inspector.digest import Digest
+
+        assert self.text is not None
+        return Digest(self.shape, self.scope, self.text)
+
+    def _show(self, turn: Turn, steps: range, whole: bool) -> None:
+        digest = self._digest()
+        try:
+            for index in steps:
+                digest.add(step := self.steps[turn.first + index])
+        except KvtuiError as error:
+            self.view, self.trouble = None, str(error)
+        else:
+            self.view = View(turn, len(turn), steps, None if whole else step, digest.seal())
+
+    async def _sum_up(self) -> None:
+        if (turn := self.turn) is None:
+            return
+        digest, steps, rested = self._digest(), range(len(turn))[-MAX_STEPS:], time.perf_counter()
+        try:
+            for index in steps:
+                digest.add(self.steps[turn.first + index])
+                if time.perf_counter() - rested > _SLICE_S:
+                    await asyncio.sleep(0.001)
+                    if self._stale:
+                        return
+                    rested = time.perf_counter()
+        except KvtuiError as error:
+            self.view, self.trouble = None, str(error)
+        else:
+            self.view = View(turn, len(turn), steps, None, digest.seal())
+        self.tell()

@@ -1,0 +1,86 @@
+"""The token under the cursor with its alternatives, or an answer's least sure tokens."""
+
+import heapq
+
+from textual import events
+from textual.content import Content
+
+from kvtui.messages import Step
+from kvtui.ui.colours import Ramp
+from kvtui.ui.inspector.state import View
+from kvtui.ui.panes.inspecting import Inspecting
+from kvtui.ui.phrases import CURSOR, MUTED, bar, one_line, percent, token_label
+from kvtui.ui.widgets.picture import Line, segments
+
+ROWS = 5
+Candidate = tuple[str, float | None, bool]  # its text, its probability, and whether it was taken
+
+
+def candidates(step: Step) -> list[Candidate]:
+    """A sampled token that is not among the likeliest takes the last row."""
+    others = step.alternatives
+    alike = [at for at, other in enumerate(others) if abs(other.probability - (step.probability or -1)) < 1e-6]
+    # An end token has no text of its own, and neither has the first part of a character.
+    taken = next((at for at in alike if others[at].text == step.text), alike[0] if alike else None)
+    found: list[Candidate] = [(other.text, other.probability, at == taken) for at, other in enumerate(others)]
+    return found[:ROWS] if taken is not None else [*found[: ROWS - 1], (step.text, step.probability, True)]
+
+
+def least_sure(view: View) -> list[int]:
+    known = ((probability, at) for at, probability in enumerate(view.turn.probabilities) if probability is not None)
+    return [at for _, at in heapq.nsmallest(ROWS, known)]
+
+
+class TokenPane(Inspecting):
+    BORDER_TITLE = "Token"
+    PURPOSE = "Each token of an answer, and what the model might have said in its place."
+
+    def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
+        if view.step is None:
+            return "Least sure tokens", Content("F3 or a click picks a token")
+        return f"Token {view.steps[0] + 1:,} of {view.length:,}", Content(one_line(view.step.retriever))
+
+    def draw(self, ramp: Ramp, width: int, height: int) -> list[Line]:
+        return [] if height == 1 and not self.view else super().draw(ramp, width, height)
+
+    def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
+        if height == 1:
+            return [segments(self, self.in_one_line(view))]
+        if view.step:
+            rows = [("▸" if each[2] else "", each) for each in candidates(view.step)]
+        else:
+            turn = view.turn
+            rows = [(f"{at + 1:,}", (turn.pieces[at], turn.probabilities[at], False)) for at in least_sure(view)]
+        signs, names = max((len(sign) for sign, _ in rows), default=0), min(max(width // 3, 4), 16)
+        return [
+            segments(
+                self,
+                Content.assemble(
+                    (f"{sign:>{signs}} ", "$text-accent" if taken else MUTED),
+                    Content.styled(token_label(text), "bold" if taken else "").truncate(names, ellipsis=True, pad=True),
+                    " ",
+                    bar(
+                        round(min(chance or 0, 1), 2),
+                        max(width - signs - names - 9, 0),
+                        "$accent" if taken else "$primary",
+                    ),
+                    (f" {percent(chance):>6}", "bold" if taken else MUTED),
+                ),
+            )
+            for sign, (text, chance, taken) in rows
+        ]
+
+    def in_one_line(self, view: View) -> Content:
+        if view.step is None:
+            return Content.styled("F3 or a click picks a token of the answer", MUTED)
+        parts = [
+            Content.assemble((token_label(text), CURSOR if taken else ""), (f" {percent(chance)}", MUTED))
+            for text, chance, taken in candidates(view.step)
+        ]
+        return Content.styled(f"Token {view.steps[0] + 1:,} of {view.length:,}  ", "bold") + Content("  ").join(parts)
+
+    def on_click(self, event: events.Click) -> None:
+        view, offset = self.view, event.get_content_offset(self)
+        if view and view.step is None and offset is not None:
+            for at in least_sure(view)[offset.y : offset.y + 1]:
+                self.inspector.choose(view.turn, at)

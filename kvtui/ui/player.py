@@ -1,0 +1,131 @@
+"""Plays a recording into a `Link`, in the engine's place."""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
+
+from kvtui.messages import (
+    Answered,
+    AnswerStarted,
+    Command,
+    Done,
+    Event,
+    Examine,
+    Examined,
+    Listener,
+    NewConversation,
+    Passage,
+    Ready,
+    Status,
+    Tokens,
+)
+from kvtui.recording.reader import Recording
+from kvtui.ui.inbox import joined
+
+LONGEST_WAIT_S = 1.0  # nobody wants to watch the next question being thought up
+ANSWER_STAYS_S = 2.0
+SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 64)
+NOT_RECORDED = "Exact mass and recall need the model, and were not asked for at this token while it was recorded."
+
+
+def _begins_anew(event: Event) -> bool:
+    return isinstance(event, Done) and isinstance(event.command, NewConversation) and event.outcome == "ok"
+
+
+class Player:
+    """Its position is the number of events played. Its *stops* are the start, each token, and each whole answer."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.ready = recording.require_ready()
+        timed = [pair for pair in recording.events if not isinstance(pair[1], Passage | Ready)]
+        self.events = events = [event for _, event in timed]
+        self.steps = [at for at, event in enumerate(events) if isinstance(event, Tokens) and event.steps]
+        others = [(at, event) for at, event in enumerate(events) if not isinstance(event, Tokens)]
+        self.answers = [at for at, event in others if isinstance(event, AnswerStarted)]
+        self._conversations = [0, *(at for at, event in others if _begins_anew(event))]
+        self._statuses = [at for at, event in others if isinstance(event, Status)]
+        # An answer's stop takes in what follows it, up to the next question or conversation.
+        breaks = sorted([*self.answers, *self._conversations[1:], len(events)])
+        ends = [breaks[bisect_right(breaks, at)] for at, event in others if isinstance(event, Answered)]
+        start = self.answers[0] if self.answers else len(events)
+        self.stops = sorted({start, *(at + 1 for at in self.steps), *ends, len(events)})
+        waits = [0.0, *(min(late - early, LONGEST_WAIT_S) for (early, _), (late, _) in pairwise(timed))]
+        waits[:start] = [0.0] * start
+        for at in ends:
+            waits[at : at + 1] = [ANSWER_STAYS_S] * (at < len(events))
+        self.times = list(accumulate(waits))
+        self.position, self.clock, self.speed, self.playing = 0, 0.0, 1.0, False
+        self._listener: Listener = lambda event: None
+
+    def start(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def stop(self) -> None:
+        """Nothing runs."""
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Examine):
+            later = bisect_left(self._conversations, max(self.position, 1))
+            stop = self._conversations[later] if later < len(self._conversations) else None
+            for event in self.events[self._conversations[later - 1] : stop]:
+                if isinstance(event, Examined) and (event.turn, event.step) == (command.turn, command.step):
+                    self._listener(event)
+                    self._listener(Done(command))
+                    return
+        self._listener(Done(command, "failed", NOT_RECORDED))
+
+    @property
+    def step(self) -> int:
+        """How many have been played."""
+        return bisect_left(self.steps, self.position)
+
+    @property
+    def ended(self) -> bool:
+        return self.position >= len(self.events)
+
+    @property
+    def seconds(self) -> float:
+        return self.times[-1] if self.times else 0.0
+
+    def first_step(self, position: int) -> int:
+        """Of the conversation that holds this position."""
+        return bisect_left(self.steps, self._conversation(position))
+
+    def _conversation(self, position: int) -> int:
+        return self._conversations[bisect_left(self._conversations, max(position, 1)) - 1]
+
+    def must_rewind(self, position: int) -> bool:
+        return not 0 < self.position <= position or self._conversation(position) > self.position
+
+    def move_to(self, position: int) -> list[Event]:
+        """The events that lead there: from here, or after a rewind from the start of that conversation."""
+        first, before = self.position, []
+        if self.must_rewind(position):
+            first = self._conversation(position)
+            before = [self.events[at] for at in self._statuses[: bisect_left(self._statuses, first)][-1:]]
+        self.position = position
+        return joined([*before, *self.events[first:position]])
+
+    def after(self, seconds: float) -> int:
+        """Let time pass, and say where that leads."""
+        self.clock = min(self.clock + seconds * self.speed, self.seconds)
+        return max(bisect_right(self.times, self.clock), self.position)
+
+    def stop_from_here(self, by: int) -> int:
+        at = bisect_right(self.stops, self.position) - 1 if by > 0 else bisect_left(self.stops, self.position)
+        return self.stops[min(max(at + by, 0), len(self.stops) - 1)]
+
+    def stop_at(self, share: float) -> int:
+        return self.stops[round(min(max(share, 0), 1) * (len(self.stops) - 1))]
+
+    def share(self, position: int) -> float:
+        return max(bisect_right(self.stops, position) - 1, 0) / max(len(self.stops) - 1, 1)
+
+    def answer_from_here(self, by: int) -> int:
+        """The first token of the next answer, or of this one, or from there of the one before."""
+        firsts = [self.stops[min(bisect_right(self.stops, at), len(self.stops) - 1)] for at in self.answers]
+        if by > 0:
+            return next((at for at in firsts if at > self.position), self.stops[-1])
+        return next((at for at in reversed(firsts) if at < self.position), self.stops[0])
+
+    def change_speed(self, by: int) -> None:
+        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + by, 0), len(SPEEDS) - 1)]

@@ -1,0 +1,173 @@
+"""The panes and the inspector's keys, which the live screen and the replay share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.content import Content
+from textual.style import Style
+from textual.widget import Widget
+from textual.widgets import Static
+
+from kvtui.errors import UsageError
+from kvtui.messages import Step
+from kvtui.ui.inspector.metrics import METRICS
+from kvtui.ui.inspector.state import Inspector
+from kvtui.ui.inspector.turn import Scope
+from kvtui.ui.link import Link
+from kvtui.ui.panes.cache import CachePane
+from kvtui.ui.panes.conversation import ConversationPane
+from kvtui.ui.panes.heads import HeadsPane
+from kvtui.ui.panes.retrievers import RetrieverPane
+from kvtui.ui.panes.sources import SourcesPane
+from kvtui.ui.panes.title import TitleLine
+from kvtui.ui.panes.token import TokenPane
+from kvtui.ui.panes.trace import TracePane
+from kvtui.ui.phrases import CURSOR, MUTED
+from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
+from kvtui.units import printable
+
+if TYPE_CHECKING:
+    from kvtui.recording.text import ContextText
+
+WIDE_VIEWS = ("all", "heads", "chat")
+TABS = ("chat", "heads", "cache")
+
+
+class PaneScreen(StyledOnce):
+    # The prompt takes every printable key, so these work only in a pane.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("pageup", "page(-1)", priority=True),
+        Binding("pagedown", "page(1)", priority=True),
+        Binding("comma", "token(-1)"),
+        Binding("full_stop", "token(1)"),
+        Binding("left_square_bracket", "answer(-1)"),
+        Binding("right_square_bracket", "answer(1)"),
+        Binding("m", "metric(1)"),
+        Binding("M", "metric(-1)"),
+        Binding("p", "peak"),
+        Binding("a", "all"),
+        Binding("l", "layer"),
+        Binding("f", "strongest"),
+        Binding("x", "app.perform('exact')"),
+        Binding("plus,equals_sign", "zoom(0.25)"),
+        Binding("minus", "zoom(4)"),
+        Binding("z", "zoom(0)"),
+    ]
+    KEYS: ClassVar[list[Key]]  # for the key bar, unless a pane of the inspector has the focus
+    controls: Widget  # below the conversation; it has the focus unless a pane was chosen
+
+    def __init__(self, link: Link, read: Callable[[int], Step] | None, text: "ContextText | None" = None) -> None:
+        super().__init__()
+        self.link = link
+        self.inspector = Inspector(self, link, read, text)
+        self.conversation = ConversationPane(self.inspector, suggesting=text is None)
+        self.trace = TracePane(self.inspector)
+        self.key_bar = KeyBar(*self.KEYS)
+        self.tabs = Static(id="tabs")
+        self.tabs.auto_links = False
+        self.views: tuple[str, ...] = ()
+        self.view = ""
+
+    def panes(self, *below: Widget) -> ComposeResult:
+        link, inspector = self.link, self.inspector
+        yield TitleLine(link)
+        yield self.tabs
+        with Container(id="body"):
+            yield Container(CachePane(link), RetrieverPane(link), id="left")
+            yield Container(self.conversation, TokenPane(inspector), *below, id="centre")
+            yield Container(HeadsPane(inspector), self.trace, SourcesPane(inspector), id="right")
+        yield self.key_bar
+
+    def on_resize(self) -> None:
+        width, height = self.app.size
+        views = WIDE_VIEWS if width >= 110 and height >= 28 else TABS
+        if views != self.views:
+            self.views = views
+            self.action_show(views[0])
+
+    def next_view(self) -> None:
+        self.action_show(self.views[(self.views.index(self.view) + 1) % len(self.views)])
+
+    def action_show(self, view: str) -> None:
+        self.view = view
+        self.set_classes([f"-{view}", "-tabs" if self.views == TABS else "-columns"])
+        self.tabs.update(Content("").join(self.tab(name) for name in TABS))
+        if self.controls.is_mounted:
+            self.set_focus(self.controls if self.inspector.cursor is None or view == "cache" else self.cursor_pane)
+
+    @property
+    def cursor_pane(self) -> Widget:
+        return self.trace if self.views == TABS and self.view == "heads" else self.conversation.transcript
+
+    def tab(self, name: str) -> Content:
+        label = Content.styled(f" {name.title()} ", CURSOR if name == self.view else MUTED)
+        return label.stylize(Style.from_meta({"@click": f"screen.show('{name}')"}))
+
+    def on_descendant_focus(self) -> None:
+        if keys := getattr(self.focused, "KEYS", None):
+            self.key_bar.show(("Esc", "Back", "app.perform('stop')"), *keys, key_for("view"), key_for("help"))
+        else:
+            self.key_bar.show(*self.KEYS)
+
+    def complain(self, error: str) -> None:
+        self.notify(printable(error), severity="error", markup=False)
+
+    def inspect(self) -> None:
+        inspector = self.inspector
+        if not (inspector.turn and len(inspector.turn)):
+            raise UsageError("There is no answer to inspect yet.")
+        inspector.choose(inspector.turn, inspector.step or 0)
+        if self.view == "cache" or (self.view == "chat" and self.views == WIDE_VIEWS):
+            self.action_show(self.views[0])
+        self.set_focus(self.cursor_pane)
+
+    def stop(self) -> None:
+        self.inspector.release()
+        self.set_focus(self.controls)
+
+    def action_page(self, by: int) -> None:
+        transcript = self.conversation.transcript
+        transcript.scroll_relative(y=by * transcript.size.height, animate=False)
+
+    def action_token(self, by: int) -> None:
+        self.inspector.move(by)
+
+    def action_answer(self, by: int) -> None:
+        self.inspector.move_turn(by)
+
+    def action_metric(self, by: int) -> None:
+        names = list(METRICS)
+        self.inspector.colour_by(names[(names.index(self.inspector.metric) + by) % len(names)])
+
+    def action_peak(self) -> None:
+        self.inspector.peak = not self.inspector.peak
+        self.inspector.tell()
+
+    def action_all(self) -> None:
+        self.inspector.pin(Scope())
+
+    def action_layer(self) -> None:
+        if view := self.inspector.view:
+            layer = self.inspector.scope.layer
+            self.inspector.pin(Scope(view.digest.strongest_head().layer if layer is None else layer))
+
+    def action_strongest(self) -> None:
+        if view := self.inspector.view:
+            self.inspector.pin(view.digest.strongest_head())
+
+    def action_zoom(self, factor: float) -> None:
+        self.trace.scale(factor)
+
+    def action_open_source(self, rank: int = 0) -> None:
+        for source in self.inspector.view.digest.sources[rank : rank + 1] if self.inspector.view else ():
+            self.action_open_passage(source.peak)
+
+    def action_open_passage(self, position: int) -> None:
+        from kvtui.ui.screens.passage import PassageScreen
+
+        if self.inspector.view and self.app.screen is self:
+            self.app.push_screen(PassageScreen(self.inspector.view, position))

@@ -1,0 +1,87 @@
+"""A passage of the text in its surroundings."""
+
+from typing import ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.geometry import Region
+from textual.widgets import Static
+
+from kvtui.ui.colours import ramp_for
+from kvtui.ui.inspector.state import View
+from kvtui.ui.phrases import FAINT, MUTED, keep_end, lines, one_line, percent
+from kvtui.ui.screens.dialog import Dialog
+from kvtui.ui.widgets.tinted import tinted
+
+REACH = 600  # tokens on each side
+NOT_HELD = "A recording holds only the passages that were attended to, and this is not among them."
+
+
+class PassageScreen(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "source(-1)", priority=True),
+        Binding("right", "source(1)", priority=True),
+        Binding("enter", "close"),
+    ]
+
+    def __init__(self, view: View, position: int) -> None:
+        super().__init__()
+        self.view, self.position = view, position
+        self.text = Static()
+        self.box = VerticalScroll(self.text, classes="dialog")
+
+    def compose(self) -> ComposeResult:
+        yield self.box
+
+    @property
+    def rank(self) -> int | None:
+        sources = self.view.digest.sources
+        return next((at for at, source in enumerate(sources) if source.start <= self.position < source.stop), None)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.show)
+
+    def show(self) -> None:
+        digest, rank, width = self.view.digest, self.rank, self.box.scrollable_content_region.width
+        place = digest.text.place(self.position)
+        where = (digest.text.file_at(self.position) or "template") + (f":{place.line}" if place and place.line else "")
+        share = "" if rank is None else f" · source {rank + 1}, {percent(digest.sources[rank].share)}"
+        after = f"{share} · {self.view.when}"
+        self.box.border_title = Content(keep_end(one_line(where), max(width - len(after), 12)) + after)
+        self.box.border_subtitle = "← → other sources · ↑ ↓ scroll · Esc closes"
+        rows, at = self.rows(width)
+        self.text.update(lines(*rows) if rows else Content.styled(NOT_HELD, MUTED))
+        self.call_after_refresh(self.box.scroll_to_region, Region(0, at, 1, 1), center=True, animate=False)
+
+    def rows(self, width: int) -> tuple[list[Content], int]:
+        """With the row that holds the position."""
+        digest, ramp = self.view.digest, ramp_for(self.app)
+        around = digest.text.surroundings(self.position, REACH)
+        strongest = max((float(source.weights.max()) for source in digest.sources), default=1.0)
+        digits = len(str(max((line.line for line in around), default=0)))
+        rows: list[Content] = []
+        at, expected = 0, around[0].start if around else 0
+        for line in around:
+            stop = line.start + len(line.pieces)
+            if line.start != expected:
+                rows.append(Content.styled(f"  {'⋮':>{digits}}", MUTED))
+            tokens = tinted(line.pieces, digest.weights(line.start, stop), strongest, ramp)
+            room, chosen, expected = max(width - digits - 5, 8), line.start <= self.position < stop, stop
+            if chosen:
+                at = len(rows) + sum(map(len, tokens[: self.position - line.start])) // room
+            for index, row in enumerate(Content("").join(tokens).rstrip().wrap(room) or [Content("")]):
+                number = f"{'▸' if chosen and not index else ' '} {'' if index else line.line or '':>{digits}}"
+                rows.append(Content.assemble((number, "bold $text-accent" if chosen else MUTED), (" │ ", FAINT), row))
+        return rows, at
+
+    def action_source(self, by: int) -> None:
+        if sources := self.view.digest.sources:
+            self.position = sources[0 if self.rank is None else (self.rank + by) % len(sources)].peak
+            self.show()
+
+    def on_click(self, event: events.Click) -> None:
+        if event.widget is self:
+            self.action_close()
