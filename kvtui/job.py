@@ -21,6 +21,9 @@ class Job:
     def stopped(self) -> bool:
         return self._stop.is_set()
 
+    def stop(self) -> None:
+        self._stop.set()
+
     def check(self) -> None:
         if self.stopped:
             raise Interrupted

@@ -3,7 +3,9 @@
 import torch
 
 from kvtui.job import Job
+from kvtui.messages import Settings
 from kvtui.retrieval.contract import Supplies, build_retriever
+from kvtui.retrieval.index import index_type
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail_fit import TailFit
 from kvtui.retrieval.tiers import Tiers
@@ -73,8 +75,10 @@ def random_query(context, device, queries=1):
 
 def retriever_for(spec, context, device, n=32, **options):
     spec, tiers, job = parse_spec(spec), Tiers(context, device), options.pop("job", Job())
-    tails = None
+    settings, tails = options.pop("settings", Settings()), None
+    if spec.entry.index:
+        index_type(spec)(context, spec, settings).build(job)
     if spec.tail:
-        selector = build_retriever(Supplies(spec._replace(tail=False), tiers, job, n))
+        selector = build_retriever(Supplies(spec._replace(tail=False), tiers, job, n, settings=settings))
         tails = [TailFit(tiers, selector, layer).solve() for layer in tiers.layers]
-    return build_retriever(Supplies(spec, tiers, job, n, tails, **options))
+    return build_retriever(Supplies(spec, tiers, job, n, tails, settings=settings, **options))

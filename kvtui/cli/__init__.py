@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 
-from kvtui.cli.surroundings import default_cache_dir, is_interactive
+from kvtui.cli.surroundings import default_cache_dir, is_interactive, server_from_environment
 from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
@@ -15,7 +15,7 @@ def _start(arguments: list[str]) -> None:
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
 
-        run_app(Settings(cache_dir=default_cache_dir()), resume=True, debug=False)
+        run_app(Settings(cache_dir=default_cache_dir(), **server_from_environment()), resume=True, debug=False)
     else:
         from kvtui.cli.commands import dispatch
 

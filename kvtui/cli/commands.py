@@ -5,10 +5,13 @@ from typing import Literal
 from cyclopts import App, CycloptsError
 from msgspec.structs import replace
 
+from kvtui.cli.analyze import analyze
 from kvtui.cli.options import Options, Switch
+from kvtui.cli.recordings import export, replay
 from kvtui.cli.surroundings import is_interactive
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
+from kvtui.retrieval.registry import SERVER
 from kvtui.store.manifest import Origin
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
@@ -16,13 +19,42 @@ _EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
 
 
 @commands.default
-def chat(*, options: Options | None = None) -> None:
-    """Chat with a very long text. With input from a pipe or a file, each line is a question of its own."""
+def chat(
+    *,
+    options: Options | None = None,
+    record: str | None = None,
+    record_indices: Switch = False,
+    skip_prefill: Switch = False,
+    edge_only: str | None = None,
+    edge_check: Switch = False,
+) -> None:
+    """Chat with a very long text. With input from a pipe or a file, each line is a question of its own.
+
+    Parameters
+    ----------
+    record
+        Record into this file, keeping each head's strongest picks.
+    record_indices
+        Record every pick, with queries and live scores, for analyze. Without --record, into the cache's folder.
+    skip_prefill
+        Build the indexes of -r from the saved cache, without loading the model, and exit.
+    edge_only
+        Build only these shards of edge anew, and exit: layer03_head3,layer04_head0.
+    edge_check
+        List the shards of edge that are damaged or stale, and exit.
+    """
     options = options or Options()
+    if record == "":
+        raise UsageError("--record is empty. Give a file's name, or leave it out.")
+    if skip_prefill or edge_check or edge_only is not None:
+        if record or record_indices:
+            raise UsageError("There is no chat to record while indexes are built or checked. Leave out --record.")
+        _without_the_model(options, edge_only, edge_check)
+        return
     specs, _ = options.specs(Settings().retriever)
     if len(specs) > 1:
         raise UsageError("A chat takes one retriever. To compare several, use `kvtui eval` or `kvtui bench`.")
-    settings = options.settings(specs[0])
+    settings = replace(options.settings(specs[0]), record=record, record_indices=record_indices)
     if is_interactive() and not options.json:
         from kvtui.cli.screen import run_app
 
@@ -32,6 +64,28 @@ def chat(*, options: Options | None = None) -> None:
         from kvtui.cli.pipe import run_pipe
 
         run_pipe(settings, options.json)
+
+
+def _without_the_model(options: Options, edge_only: str | None, edge_check: bool) -> None:
+    about_shards = edge_check or edge_only is not None
+    specs, _ = options.specs("edge" if about_shards else SERVER if options.upsert else "native")
+    only = [name.strip() for name in (edge_only or "").split(",") if name.strip()]
+    if edge_only is not None and (edge_check or not only):
+        raise UsageError("--edge-only takes names like layer03_head3, and goes without --edge-check.")
+    for spec in specs:
+        if about_shards and spec.name != "edge":
+            raise UsageError(f"--edge-only and --edge-check have no effect with {spec}. Use -r edge.")
+        if not spec.entry.index:
+            raise UsageError(f"--skip-prefill builds indexes, and {spec} has none. Use -r hnsw, edge or qdrant.")
+        if spec.name == SERVER and not options.upsert:
+            raise UsageError("qdrant's index is the cache on the server. Add --upsert to upload it.")
+    from kvtui.cli import indexes
+
+    each = [options.settings(spec) for spec in specs]
+    if edge_check:
+        indexes.check_shards(each[0], options.json)
+    else:
+        indexes.build_indexes(each, only, options.json)
 
 
 @commands.command(name="eval")
@@ -107,6 +161,11 @@ def bench(*, options: Options | None = None, synthetic: Switch = False, repeats:
     from kvtui.cli import measuring
 
     measuring.run_bench(base, each, bool(peers), options.json, repeats)
+
+
+commands.command(replay)
+commands.command(export)
+commands.command(analyze)
 
 
 def _require_at_least(least: int, **values: int | None) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from rich.console import Console
 
 from kvtui.job import Job
-from kvtui.messages import Event, Listener, Notice, Progress, TailBuilt
+from kvtui.messages import Event, IndexBuilt, Listener, Notice, Progress, TailBuilt
 from kvtui.units import format_bytes, format_duration, printable
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ class Reporter:
             self.say(f"Warning: {event.text}" if event.warning else event.text)
         elif isinstance(event, TailBuilt):
             self.say(f"Built tailM for n={event.tail.n_retrieved} in {format_duration(event.tail.seconds)}.")
+        elif isinstance(event, IndexBuilt):
+            self.say(f"{event.spec}: {event.report}")
         elif isinstance(event, Progress) and sys.stderr.isatty():
             line = printable(describe_progress(event))[: self._console.width - 1]
             print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

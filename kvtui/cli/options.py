@@ -1,15 +1,15 @@
 """The flags that all commands share, and how they become `Settings`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 from msgspec.structs import replace
 
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.cli.surroundings import default_cache_dir, server_from_environment
 from kvtui.errors import UsageError
-from kvtui.messages import Settings
-from kvtui.retrieval.registry import TAIL, Spec, parse_spec
+from kvtui.messages import Secret, Settings
+from kvtui.retrieval.registry import GRAPH, SERVER, TAIL, Spec, parse_spec
 from kvtui.units import parse_bytes, parse_tokens
 
 _DEFAULT = Settings()
@@ -61,6 +61,22 @@ class Options:
     """Device memory for streamed K and V: 512MiB, 8G. Default: fitted to free memory."""
     resident_tokens: str | None = None
     """Force all of the context past this token off the device."""
+    exact: Annotated[bool, Parameter(name="--retriever.exact", negative="--no-retriever.exact")] = True
+    """Without it, search a graph: native becomes hnsw, and edge and qdrant get +hnsw."""
+    hnsw_ef: Annotated[int | None, Parameter(name="--retriever.hnsw-ef")] = None
+    """The beam of a graph search. Default: 128."""
+    proj: Switch = False
+    """Add +proj, query-aware edges, to hnsw."""
+    url: str | None = None
+    """The Qdrant server. Also QDRANT_URL; there is no default."""
+    api_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = field(default=None, repr=False)
+    """Its key. Also QDRANT_API_KEY, which other users of this machine cannot read."""
+    upsert: Switch = False
+    """Upload the cache to the Qdrant server, or what is missing of it."""
+    qdrant_shards: int | None = None
+    """Shards of each new collection. Default: the server's."""
+    qdrant_replicas: int | None = None
+    """Replicas of each new collection. Default: the server's."""
     json: Switch = False
     """One JSON object per line on stdout, and nothing else there."""
     debug: Switch = False
@@ -69,30 +85,47 @@ class Options:
     def specs(self, default: str, peers: tuple[str, ...] = ()) -> tuple[list[Spec], list[str]]:
         """The retrievers and the peers that -r names. An option that none of them would use is an error."""
         names = [name.strip() for name in (default if self.retriever is None else self.retriever).split(",")]
-        specs = [parse_spec(name) for name in names if name not in peers]
-        takes_tail = [TAIL in spec.entry.modifiers for spec in specs]
-        specs = [
-            spec._replace(tail=spec.tail or (self.tailm and takes))
-            for spec, takes in zip(specs, takes_tail, strict=True)
-        ]
-        selects, has_tail = any(not spec.entry.exact for spec in specs), any(spec.tail for spec in specs)
+        specs = [self._modified(parse_spec(name)) for name in names if name not in peers]
+        has_tail, has_beam = any(spec.tail for spec in specs), any(spec.has_beam for spec in specs)
+        named = {spec.name for spec in specs}
         for flag, given, used, fix in (
-            ("--tailm", self.tailm, any(takes_tail), "native or topk"),
-            ("-n", self.n_retrieved is not None, selects, "native, topk or window"),
+            ("--tailm", self.tailm, has_tail, "a retriever that selects, such as native"),
+            ("-n", self.n_retrieved is not None, any(not spec.entry.exact for spec in specs), "native, topk or hnsw"),
             ("--tailm-dir", self.tailm_dir is not None, has_tail, "a retriever with +tailm"),
             ("--tailm-check", self.tailm_check, has_tail, "a retriever with +tailm"),
-            (
-                "--resident-tokens",
-                self.resident_tokens is not None,
-                any(spec.name == "stream" for spec in specs),
-                "stream",
-            ),
+            ("--resident-tokens", self.resident_tokens is not None, "stream" in named, "stream"),
+            ("--no-retriever.exact", not self.exact, has_beam, "native, edge or qdrant"),
+            ("--retriever.hnsw-ef", self.hnsw_ef is not None, has_beam, "hnsw, or a retriever with +hnsw"),
+            ("--proj", self.proj, GRAPH in named, "hnsw"),
+            ("--url", self.url is not None, SERVER in named, SERVER),
+            ("--api-key", self.api_key is not None, SERVER in named, SERVER),
+            ("--upsert", self.upsert, SERVER in named, SERVER),
         ):
             if given and not used:
                 raise UsageError(f"{flag} has no effect with {', '.join(names)}. Leave it out, or use {fix}.")
+        if SERVER in named and not self._server()["url"]:
+            raise UsageError("qdrant has no default address. Give --url, or set QDRANT_URL.")
+        if not self.upsert and (self.qdrant_shards, self.qdrant_replicas) != (None, None):
+            raise UsageError("--qdrant-shards and --qdrant-replicas apply when collections are made. Add --upsert.")
         if not self.temperature and self.top_p != 1:
             raise UsageError("--top-p has no effect while answers are greedy. Add a --temperature above 0.")
         return list(dict.fromkeys(specs)), [name for name in peers if name in names]
+
+    def _modified(self, spec: Spec) -> Spec:
+        """By the flags that stand for modifiers. Parsing it again refuses what cannot be combined."""
+        if not self.exact and spec.name == "native":
+            spec = spec._replace(name=GRAPH)
+        takes = spec.entry.modifiers
+        spec = spec._replace(
+            tail=spec.tail or (self.tailm and TAIL in takes),
+            graph=spec.graph or (not self.exact and GRAPH in takes),
+            proj=spec.proj or (self.proj and spec.entry.index is not None),
+        )
+        return parse_spec(str(spec))
+
+    def _server(self) -> dict[str, Any]:
+        given = {"url": self.url, "api_key": Secret(self.api_key) if self.api_key else None}
+        return server_from_environment() | {name: value for name, value in given.items() if value}
 
     def settings(self, spec: Spec | None, max_new_tokens: int = _DEFAULT.max_new_tokens) -> Settings:
         if self.dataset == "" or self.model == "":
@@ -122,4 +155,9 @@ class Options:
             kv_stream=self.kv_stream,
             arena=None if self.arena is None else parse_bytes(self.arena),
             resident_tokens=None if resident is None else 0 if resident.strip() == "0" else parse_tokens(resident),
+            hnsw_ef=_DEFAULT.hnsw_ef if self.hnsw_ef is None else self.hnsw_ef,
+            upsert=self.upsert,
+            qdrant_shards=self.qdrant_shards,
+            qdrant_replicas=self.qdrant_replicas,
+            **self._server(),
         )

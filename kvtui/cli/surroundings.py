@@ -3,12 +3,21 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_dir
+
+from kvtui.messages import Secret
 
 
 def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def server_from_environment() -> dict[str, Any]:
+    """As fields of `Settings`."""
+    key = os.environ.get("QDRANT_API_KEY")
+    return {"url": os.environ.get("QDRANT_URL") or None, "api_key": Secret(key) if key else None}
 
 
 def default_cache_dir() -> str:

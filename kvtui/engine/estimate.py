@@ -1,5 +1,6 @@
 """What a prefill will take in memory, disk and time, said before it starts."""
 
+import contextlib
 import functools
 import math
 import shutil
@@ -12,16 +13,17 @@ from kvtui.engine.plan import Plan
 from kvtui.engine.tail_build import FIT_TOKENS, GATE_TOKENS
 from kvtui.job import Job
 from kvtui.kernels import memory
-from kvtui.messages import Estimated, Settings, Usage
+from kvtui.messages import INDEXES, Estimated, IndexOffer, Settings, Usage
 from kvtui.model import hub
 from kvtui.model.prefill import CALIBRATION_POSITIONS, prefill_work
 from kvtui.model.weights import weight_bytes
+from kvtui.retrieval.index import IndexRefused, index_type
 from kvtui.retrieval.native import sketch_bytes
 from kvtui.retrieval.packed import packed_row_bytes
-from kvtui.retrieval.registry import parse_spec
+from kvtui.retrieval.registry import SERVER, parse_spec
 from kvtui.retrieval.tiers import CPU
-from kvtui.store.context import resumable_segments
-from kvtui.store.manifest import SEGMENT_TOKENS
+from kvtui.store.context import SavedContext, is_whole, resumable_segments
+from kvtui.store.manifest import SEGMENT_TOKENS, read_manifest
 from kvtui.units import format_bytes
 
 # The share of a bare matrix product's speed that a whole prefill reaches, as measured on two EPYC cores and an H100.
@@ -98,8 +100,26 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     download = hub.missing_bytes(card.name, card.folder, job) if card.folder else 0
     return Estimated(
         settings, plan.length, saved, len(plan.text.files), plan.text.left_out, download,
-        on_device, in_ram, disk, prefill_s, build_s, warnings,
+        on_device, in_ram, disk, prefill_s, build_s, warnings, index_offers(plan, settings),
     )  # fmt: skip
+
+
+def index_offers(plan: Plan, settings: Settings) -> list[IndexOffer]:
+    context, offers = saved_context(plan), []
+    for spec in map(parse_spec, INDEXES):
+        kind, built = index_type(spec), False
+        if context and spec.name != SERVER:  # only the server knows what it holds
+            with contextlib.suppress(IndexRefused):
+                kind(context, spec, settings).require()
+                built = True
+        obstacle = "no --url" if spec.name == SERVER and not settings.url else ""
+        offers.append(IndexOffer(str(spec), *kind.cost(plan.shape, plan.length, spec), built, obstacle))
+    return offers
+
+
+def saved_context(plan: Plan) -> SavedContext | None:
+    manifest = read_manifest(plan.folder) if is_whole(plan.folder, plan.segments) else None
+    return SavedContext(plan.folder, manifest) if manifest else None
 
 
 def yarn_notice(plan: Plan) -> str:

@@ -1,17 +1,13 @@
 """Getting a plan's context: from its folder, prefilling first whatever is not there."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
-from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_tokens
+from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context, saved_tokens
 from kvtui.engine.plan import Plan
 from kvtui.errors import KvtuiError
-from kvtui.job import FRAME_S, Job
+from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.kernels.partial import empty_partial
 from kvtui.messages import Settings
@@ -19,14 +15,14 @@ from kvtui.model.live import LiveTokens
 from kvtui.model.loaded import Model
 from kvtui.model.prefill import Prefill, plan_prefill
 from kvtui.retrieval.arena import Split
-from kvtui.store.context import TEXT_FILE, Context, SavedContext, is_whole, segment_path
+from kvtui.store.context import TEXT_FILE, Context, is_whole, segment_path
+from kvtui.store.locks import sole_writer
 from kvtui.store.manifest import (
     FORMAT_VERSION,
     SEGMENT_TOKENS,
     Manifest,
     Segment,
-    cannot_write,
-    read_manifest,
+    appearing,
     write_manifest,
 )
 from kvtui.store.synthetic import SyntheticContext
@@ -48,35 +44,13 @@ def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tupl
         ), 0
     computed = 0
     if not is_whole(plan.folder, plan.segments):
-        with _sole_writer(plan.folder, job):
+        with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
                 computed = _prefill(plan, model, settings, job)
-    manifest = read_manifest(plan.folder)
-    assert manifest is not None
-    context = SavedContext(plan.folder, manifest)
+    context = saved_context(plan)
+    assert context is not None
     context.mark_used()
     return context, computed
-
-
-@contextmanager
-def _sole_writer(folder: Path, job: Job) -> Iterator[None]:
-    lock = FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder.parent / "CACHEDIR.TAG").write_text(_CACHE_TAG)
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=FRAME_S)
-            except Timeout:
-                job.progress("prefill", "Waiting for another kvtui that is prefilling this text")
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
-        for draft in folder.glob(".*.draft"):  # left by a process that was killed
-            draft.unlink()
-        yield
-    finally:
-        lock.release()
 
 
 def _fit_arena(plan: Plan, model: Model, settings: Settings) -> tuple[int, Split]:
@@ -99,6 +73,8 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
             f"The cache needs {format_bytes(needed)} more in {folder}, and {format_bytes(free)} is free. "
             "Make room, lower --context, or choose another --cache-dir."
         )
+    with appearing(folder.parent / "CACHEDIR.TAG") as draft:
+        draft.write_text(_CACHE_TAG)
     ids, computed = torch.from_numpy(plan.text.ids), 0
     if saved_tokens(plan) < plan.length:
         computed = Prefill(model, ids, folder, plan.segments, *_fit_arena(plan, model, settings), job).run()

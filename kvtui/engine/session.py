@@ -1,17 +1,18 @@
 """The engine without its thread: it carries out one command at a time, and reports in events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine import reports, review
+from kvtui.engine import indexing, reports, review
 from kvtui.engine.conversation import Conversation
 from kvtui.engine.estimate import estimate
 from kvtui.engine.open_cache import OpenCache
 from kvtui.engine.opening import open_context
 from kvtui.engine.plan import Plan, make_plan
 from kvtui.engine.shelf import require_workable_arena, with_retriever
+from kvtui.engine.sources import passage
 from kvtui.engine.tail_build import build_tail, describe_heads
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
@@ -19,6 +20,7 @@ from kvtui.kernels import memory
 from kvtui.messages import (
     Answered,
     Ask,
+    BuildIndex,
     BuildTail,
     Closed,
     Command,
@@ -26,6 +28,7 @@ from kvtui.messages import (
     CompareIsSlow,
     Configure,
     Estimate,
+    Examine,
     NewConversation,
     NotPrefilled,
     Open,
@@ -35,12 +38,14 @@ from kvtui.messages import (
 )
 from kvtui.model.card import ModelCard, read_card
 from kvtui.model.loaded import Model, load_model
-from kvtui.retrieval.registry import TAIL, parse_spec
+from kvtui.retrieval.index import IndexRefused
+from kvtui.retrieval.registry import SERVER, TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tail_files import TailRefused
 from kvtui.store.context import is_whole
 
 _CHOOSE_THE_CACHE = ("model", "dataset", "context", "system", "device", "dtype", "weights", "cache_dir", "synthetic")
+_FIXED_WHILE_OPEN = (*_CHOOSE_THE_CACHE, "record", "record_indices")
 
 
 class Session:
@@ -70,8 +75,8 @@ class Session:
         match command:
             case Estimate(settings):
                 job.emit(estimate(self.plan(settings, job), settings, job))
-            case Open(settings, build):
-                self.open(settings, job, build)
+            case Open(settings, build, indexes):
+                self.open(settings, job, build, indexes=indexes)
             case Configure(settings):
                 self.configure(settings, job)
             case Watch(on):
@@ -84,6 +89,11 @@ class Session:
                 self.conversation.reset()
             case BuildTail():
                 self._build_tail(command, job)
+            case BuildIndex(spec):
+                self.build_index(parse_spec(spec), self.settings, job)
+                self.announce(job, start_up=False)
+            case Examine():
+                job.emit(review.examine(*self._opened(), command, job))
             case Compare(confirmed):
                 if not confirmed and (seconds := review.compare_seconds(*self._opened())) > review.SLOW_S:
                     job.emit(CompareIsSlow(seconds))
@@ -122,31 +132,65 @@ class Session:
         self._open = self._model = None
         memory.release(device)
 
-    def open(self, settings: Settings, job: Job, build: bool = True, strict: bool = False) -> None:
-        """Unless `strict`, a tailM that is refused is left out with a warning, so that the app can still be used."""
-        spec = parse_spec(settings.retriever)
-        settings = with_retriever(settings, spec)
+    def open(
+        self, settings: Settings, job: Job, build: bool = True, strict: bool = False, indexes: Sequence[str] = ()
+    ) -> None:
+        """Unless `strict`, a refused tailM or index gives way with a warning, so that the app can be used."""
+        settings = with_retriever(settings, parse_spec(settings.retriever))
         if not self.load(settings, job, build):
             job.emit(NotPrefilled(settings))
             return
-        refusal = None
         try:
-            try:
-                self.prepare(settings, job, build)
-            except TailRefused as error:
-                if strict:
-                    raise
-                refusal, settings = error, with_retriever(settings, spec._replace(tail=False))
-                self.prepare(settings, job)
+            if build and indexes:
+                self._build_missing_tail(settings, job)  # first, as it records the answers that check a graph
+                for spec in map(parse_spec, indexes):
+                    self.build_index(spec, settings, job)
+            refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
             self._open = None
             raise
         job.emit(reports.ready(self.cache, self.prefilled))
+        if text := passage(self.cache):
+            job.emit(text)
         self.announce(job)
-        if refusal:
-            job.notice(f"{refusal} Running {settings.retriever} without it.", warning=True)
+        if refusals:
+            job.notice(f"{' '.join(refusals)} Running {self.settings.retriever} without it.", warning=True)
+
+    def _prepare_nearest(self, settings: Settings, job: Job, build: bool, strict: bool) -> list[str]:
+        """Gives the reasons why what runs is not what was asked for."""
+        spec = parse_spec(settings.retriever)
+        try:
+            self.prepare(settings, job, build)
+        except (TailRefused, IndexRefused) as error:
+            if strict:
+                raise
+            nearest = spec._replace(tail=False) if isinstance(error, TailRefused) else Spec("native", tail=spec.tail)
+            return [str(error), *self._prepare_nearest(with_retriever(settings, nearest), job, False, strict)]
+        return []
+
+    def build_index(self, spec: Spec, settings: Settings, job: Job) -> None:
+        self.cache.shelf.forget(spec.name)
+        indexing.build_with_model(self.cache, spec, settings, job)
 
     def build_missing(self, settings: Settings, job: Job) -> None:
+        """An upload is never implied: sending a text's cache to a server takes the user's word."""
+        spec = parse_spec(settings.retriever)
+        if spec.name == SERVER:  # before a tailM build that may take minutes
+            if settings.upsert:
+                self.build_index(spec, settings, job)
+            self.cache.shelf.get(with_retriever(settings, spec._replace(tail=False)), job)
+        self._build_missing_tail(settings, job)
+        if spec.entry.index and spec.name != SERVER:
+            try:
+                self.cache.shelf.get(settings, job)
+            except IndexRefused as error:
+                if not error.missing:
+                    raise
+                if error.obstacle in ("damaged", "stale"):
+                    job.notice(f"{error} Building it again.", warning=True)
+                self.build_index(spec, settings, job)
+
+    def _build_missing_tail(self, settings: Settings, job: Job) -> None:
         if not parse_spec(settings.retriever).tail:
             return
         try:
@@ -159,7 +203,7 @@ class Session:
 
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""
-        if build:
+        if build or settings.upsert:
             self.build_missing(settings, job)
         self.conversation.warm_up(settings, self.watching, job)
         self.settings = settings
@@ -172,7 +216,7 @@ class Session:
 
     def configure(self, wanted: Settings, job: Job) -> None:
         cache, before = self.cache, self.settings
-        wanted = replace(wanted, **{name: getattr(before, name) for name in _CHOOSE_THE_CACHE})
+        wanted = replace(wanted, **{name: getattr(before, name) for name in _FIXED_WHILE_OPEN})
         spec, note = parse_spec(wanted.retriever), ""
         if spec.tail and str(spec) == before.retriever:  # a new n must be possible before its tailM can be built
             try:
@@ -181,7 +225,11 @@ class Session:
                 spec = spec._replace(tail=False)
                 note = f"{error} Running {spec} without it."
         wanted = with_retriever(wanted, spec)
-        self.conversation.make_ready(wanted, self.watching, job)
+        try:
+            self.conversation.make_ready(wanted, self.watching, job)
+        except IndexRefused:
+            self.announce(job, start_up=False)  # its choice now says what opening it showed
+            raise
         self.settings = wanted
         self.announce(job, start_up=False)
         if note:

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
-from kvtui.messages import RetrieverChoice, Settings, TailMap
+from kvtui.messages import RetrieverChoice, Secret, Settings, TailMap
 from kvtui.model.live import capacity_for
 from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
-from kvtui.retrieval.registry import RETRIEVERS, TAIL, Spec, parse_spec
+from kvtui.retrieval.index import IndexRefused, index_type
+from kvtui.retrieval.registry import LISTED, SERVER, TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Layout, Stream
 from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
 from kvtui.retrieval.tiers import HOLD_LESS, DoesNotFit, Tiers
@@ -29,13 +30,20 @@ class _Key(NamedTuple):
     n: int | None
     tailm_dir: str | None
     paging: tuple[bool, int | None, int | None] | None
+    beam: int | None
+    server: tuple[str | None, Secret | None] | None
 
 
 def _key(settings: Settings) -> _Key:
     spec = parse_spec(settings.retriever)
     paging = (settings.kv_stream, settings.arena, settings.resident_tokens) if spec.entry.exact else None
     return _Key(
-        spec, None if spec.entry.exact else settings.n_retrieved, settings.tailm_dir if spec.tail else None, paging
+        spec,
+        None if spec.entry.exact else settings.n_retrieved,
+        settings.tailm_dir if spec.tail else None,
+        paging,
+        settings.hnsw_ef if spec.has_beam else None,
+        (settings.url, settings.api_key) if spec.name == SERVER else None,
     )
 
 
@@ -65,15 +73,18 @@ class Shelf:
         self._built: dict[_Key, Retriever] = {}
         self._room = memory.spare_bytes(tiers.device)  # with nothing on the shelf
         self._unsaved_tails: dict[int, TailBuild] = {}  # a synthetic cache has no folder
+        self._refused: dict[str, tuple[str, str]] = {}  # by name: what only opening an index shows, such as damage
 
     def get(self, settings: Settings, job: Job) -> Retriever:
         key = _key(settings)
         if key not in self._built:
+            self.require_index(key.spec, settings)
             if key.spec.tail:
                 self.require_tail(settings)
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
                 del self._built[old]  # its arena would stand beside the new one
             self._built[key] = self._build(key.spec, settings, job)
+            self._refused.pop(key.spec.name, None)
         return self._built[key]
 
     def clear(self, keep: Settings | None = None) -> None:
@@ -85,7 +96,7 @@ class Shelf:
     def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
         tails = self.tail_build(settings).gated_tails() if spec.tail else None
         sizes = settings.arena, settings.resident_tokens, capacity_for(1, self.tiers.device)
-        supplies = Supplies(spec, self.tiers, job, settings.n_retrieved, tails, *sizes)
+        supplies = Supplies(spec, self.tiers, job, settings.n_retrieved, tails, *sizes, settings)
         if spec.name == "stream":
             require_workable_arena(
                 self.tiers.shape, self.tiers.context.dtype, self.tiers.context.length, self.tiers.device, settings
@@ -94,6 +105,10 @@ class Shelf:
                 self.clear()  # the default arena is whatever is free
         try:
             return build_retriever(supplies)
+        except IndexRefused as error:
+            if error.missing:
+                self._refused[spec.name] = error.obstacle, str(error)
+            raise
         except DoesNotFit as error:
             if self._built and (error.device != self.tiers.device or error.needed <= self._room):
                 self.clear()
@@ -102,6 +117,16 @@ class Shelf:
                 raise
             job.notice(f"{error.shortfall} `full` is served by `stream`, which is exact too.", warning=True)
         return self._build(Spec("stream"), settings, job)
+
+    def require_index(self, spec: Spec, settings: Settings) -> None:
+        if spec.entry.index:
+            index_type(spec)(self.tiers.context, spec, settings).require()
+
+    def forget(self, name: str) -> None:
+        """Before its index changes under it."""
+        self._built = {key: each for key, each in self._built.items() if key.spec.name != name}
+        self._refused.pop(name, None)
+        memory.release(self.tiers.device)
 
     def tail_folder(self, settings: Settings) -> TailFolder:
         context = self.tiers.context
@@ -136,22 +161,24 @@ class Shelf:
             return None
 
     def choices(self, settings: Settings) -> list[RetrieverChoice]:
-        specs = [
-            Spec(name, tail=tail)
-            for name, entry in RETRIEVERS.items()
-            for tail in ((True, False) if TAIL in entry.modifiers else (False,))
-        ]
+        specs = [parse_spec(text) for text in LISTED]
         if (current := parse_spec(settings.retriever)) not in specs:
             specs.append(current)
         return [self._choice(spec, settings) for spec in specs]
 
     def _choice(self, spec: Spec, settings: Settings) -> RetrieverChoice:
-        choice = RetrieverChoice(str(spec), spec.entry.summary + "; corrected for the rest" * spec.tail)
+        choice = RetrieverChoice(str(spec), spec.summary)
         on_cpu, size = self.tiers.device.type == "cpu", self.tiers.nbytes
         holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
         if holds_all.get(spec.name) and size > self._room:
             sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"
             return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")
+        try:
+            self.require_index(spec, settings)
+            if refused := self._refused.get(spec.name):
+                return replace(choice, obstacle=refused[0], remedy=refused[1], needs_index=True)
+        except IndexRefused as error:
+            return replace(choice, obstacle=error.obstacle, remedy=str(error), needs_index=error.missing)
         try:
             if spec.tail:
                 self.require_tail(settings)

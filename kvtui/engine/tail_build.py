@@ -19,11 +19,13 @@ from kvtui.retrieval.contract import Retriever, WithTail
 from kvtui.retrieval.registry import Spec, parse_spec
 from kvtui.retrieval.tail_files import TailBuild
 from kvtui.retrieval.tail_fit import TailFit
+from kvtui.store.answer_queries import save_answer_queries
 
 FIT_TOKENS, GATE_TOKENS = 192, 160
 _ANSWER_IMPORTANCE = 2.0  # against a calibration query
 _MAX_USER_GATE_TOKENS = 2048  # the queries of every layer are held at once
 _ANSWER_TOKENS = 32
+_PURPOSES = {"fit": "fit", "record": "gate", "index": "recall check"}
 
 
 def selector_for(cache: OpenCache, settings: Settings, job: Job) -> Retriever:
@@ -75,13 +77,7 @@ def record_answers(
     """The queries of the questions and of their answers: retrieval serves both."""
     recorder, decoder, count = QueryRecorder(len(cache.tiers.layers)), cache.new_decoder(), 0
     for question in questions:
-        job.progress(
-            stage,
-            f"Recording answers for the {'fit' if stage == 'fit' else 'gate'}",
-            min(count, wanted),
-            wanted,
-            "tokens",
-        )
+        job.progress(stage, f"Recording answers for the {_PURPOSES[stage]}", min(count, wanted), wanted, "tokens")
         if count >= wanted:
             break
         prompt = cache.chat.turn(question, first=True, thinking=False)
@@ -101,6 +97,8 @@ def _gate(
         job.notice(f"Gating stops after {wanted:,} tokens of answers, so the file's last questions may go unasked.")
     asked = questions or built_in_questions(GATING, cache.lines)
     recorder = record_answers(cache, WithTail(selector, fitted, tiers), asked, wanted, "record", job)
+    if cache.context.saved:
+        save_answer_queries(cache.context, recorder.queries())
     gates = []
     for layer in tiers.layers:
         job.progress("gate", "Gating each head", layer, len(tiers.layers), "layers")

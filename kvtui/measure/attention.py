@@ -27,6 +27,9 @@ class QueryRecorder:
     def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
         self._chunks[layer].append((query.clone(), live.out, live.lse))
 
+    def queries(self) -> list[Tensor]:
+        return [self.layer(layer).query for layer in range(len(self._chunks))]
+
     def layer(self, layer: int) -> Recorded:
         query, out, lse = (torch.cat(parts, dim=1) for parts in zip(*self._chunks[layer], strict=True))
         return Recorded(query, Partial(out, lse))

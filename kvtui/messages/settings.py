@@ -9,6 +9,7 @@ from kvtui.errors import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 BUILT_IN_DATASETS = {"niah": "Needles hidden in Python's documentation", "squad": "SQuAD v1.1 paragraphs (a download)"}
+INDEXES = ("hnsw", "hnsw+proj", "edge", "qdrant")  # as a prefill offers them
 MAX_RETRIEVED = 8192
 MAX_BEAM = 65536
 
@@ -49,6 +50,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     hnsw_ef: int = 128  # a graph search's beam; it is never narrower than n
     url: str | None = None
     api_key: Secret | None = None
+    upsert: bool = False  # upload the cache when it is opened
     qdrant_shards: int | None = None  # of each new collection; None leaves it to the server
     qdrant_replicas: int | None = None
 

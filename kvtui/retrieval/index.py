@@ -10,6 +10,8 @@ from kvtui.retrieval.registry import Spec
 from kvtui.store.context import Context
 from kvtui.store.manifest import Shape
 
+NOT_BUILT = "not built"
+
 
 class IndexRefused(KvtuiError):
     """`obstacle` is a few words for a list. Where it is `missing`, a build removes it and loses nothing."""
@@ -17,6 +19,12 @@ class IndexRefused(KvtuiError):
     def __init__(self, obstacle: str, message: str, missing: bool = False) -> None:
         super().__init__(message)
         self.obstacle, self.missing = obstacle, missing
+
+
+def not_built(spec: Spec) -> IndexRefused:
+    spec = spec._replace(tail=False)
+    way_out = f"Choose it in the retriever pane, or run `kvtui -r {spec} --skip-prefill` with this cache's options."
+    return IndexRefused(NOT_BUILT, f"The index of {spec} is not built for this cache. {way_out}", missing=True)
 
 
 class Cost(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvtui.errors import UsageError
 
 PACKINGS = {"q8": (8, 8), "q4": (4, 4), "q8q4": (8, 4)}  # bits of keys and of values
-TAIL, GRAPH, PROJ = "tailm", "hnsw", "proj"
+TAIL, GRAPH, PROJ, SERVER = "tailm", "hnsw", "proj", "qdrant"
 
 
 class Entry(NamedTuple):
@@ -44,6 +44,13 @@ RETRIEVERS = {
 }
 
 
+# What the retriever pane lists. Any other spec is one slash command away.
+LISTED = (
+    *("native+tailm", "native", "topk+tailm", "topk", "full", "stream", "window"),
+    *("hnsw+proj+tailm", "hnsw", "edge+tailm", "edge+hnsw", "qdrant+tailm"),
+)
+
+
 class Spec(NamedTuple):
     name: str
     packing: str | None = None
@@ -54,6 +61,15 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         parts = self.name, self.packing, GRAPH * self.graph, PROJ * self.proj, TAIL * self.tail
         return "+".join(filter(None, parts))
+
+    @property
+    def summary(self) -> str:
+        extras = {
+            ", by graph": self.graph,
+            ", with query-aware edges": self.proj,
+            "; corrected for the rest": self.tail,
+        }
+        return self.entry.summary + "".join(text for text, applies in extras.items() if applies)
 
     @property
     def has_beam(self) -> bool:

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from kvtui.cli import run
 from kvtui.units import parse_bytes, parse_tokens
+from tests.qdrant_server import qdrant_server
 from tests.tiny import prose
 
 KL_FIELDS = {"mean", "stderr", "max", "p999", "p99", "p95", "p90", "median", "p10", "p5", "p1", "p01", "min"}
@@ -17,6 +19,7 @@ def kvtui(tiny, tmp_path, capsys, monkeypatch):
     """Runs the command line on a tiny model; gives the exit status, stdout and stderr."""
     (text := tmp_path / "notes [1].txt").write_text(prose(700))
     monkeypatch.setenv("KVTUI_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("QDRANT_URL", raising=False)
 
     def call(*arguments, stdin=b"", dataset=text):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
@@ -70,6 +73,10 @@ def test_plain_answers_carry_no_control_characters(kvtui):
     (["--device", "tpu"], "cpu, cuda"), (["--dtype", "int3"], "bfloat16"), (["--bogus"], "--bogus"),
     (["eval", "--task", "needles", "--text", "x"], "one of"), (["eval", "--tokens", "0"], "1 or more"),
     (["bench", "-g", "1"], "2 or more"), (["bench", "--synthetic"], "no text"),
+    (["-r", "edge+proj"], "Use hnsw+proj"), (["-r", "edge", "--proj"], "Use hnsw+proj"), (["--proj"], "no effect"),
+    (["-r", "topk", "--no-retriever.exact"], "no effect"), (["-r", "edge", "--retriever.hnsw-ef", "9"], "no effect"),
+    (["-r", "hnsw", "--retriever.hnsw-ef", "0"], "ef is 0"), (["-r", "qdrant"], "no default address"),
+    (["--upsert"], "no effect"), (["--skip-prefill"], "has none"), (["--edge-only", "a", "-r", "hnsw"], "-r edge"),
 ])  # fmt: skip
 def test_wrong_usage_exits_2_with_the_way_out(kvtui, arguments, message):
     status, out, err = kvtui(*arguments)
@@ -136,10 +143,43 @@ def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, t
     assert "synthetic cache" in kvtui(*arguments, "-r", "window", dataset=None)[1]
 
 
+def test_flags_stand_for_modifiers(kvtui):
+    flags = "--no-retriever.exact", "--proj", "--retriever.hnsw-ef", 200, "--json"
+    (answer,) = lines(kvtui("-r", "native", *flags, stdin=b"One?")[1])
+    assert (answer["retriever"], answer["kernel"]) == ("hnsw+proj", "hnswlib on the CPU, ef 200")
+
+
+def test_indexes_are_built_checked_and_repaired_without_the_model(kvtui, tmp_path, monkeypatch):
+    assert "no saved cache" in kvtui("-r", "hnsw", "--skip-prefill")[2]
+    kvtui()
+    monkeypatch.setattr("kvtui.engine.session.load_model", None)
+    graphs, shards = lines(kvtui("-r", "hnsw+proj,edge", "--skip-prefill", "--json")[1])
+    assert ("after projection edges" in graphs["report"], "Built 4 of 4" in shards["report"]) == (True, True)
+    assert kvtui("--edge-check")[:2] == (0, "Every shard is whole.\n")
+    shutil.rmtree(next(tmp_path.glob("cache/*/*/*/edge/layer01_head0")))
+    status, out, _ = kvtui("--edge-check", "--json")
+    assert (status, list(lines(out)[0]["faults"])) == (1, ["layer01_head0"])
+    assert "Built 1 of 4" in kvtui("--edge-only", "layer01_head0")[2]
+    assert kvtui("--edge-only", "layer99_head0")[0] == 2
+
+
+def test_a_cache_goes_to_a_server_only_when_asked_and_its_key_is_written_nowhere(kvtui, tmp_path):
+    with qdrant_server("hunter2") as server:
+        flags = "--url", server.url, "--api-key", "hunter2", "--dtype", "float32", "--json", "--debug"
+        refused = kvtui("-r", "qdrant", *flags)
+        assert (refused[0], "--upsert" in refused[2]) == (1, True)
+        record = "--record", tmp_path / "run.kvrec"
+        answered = kvtui("-r", "qdrant", "--upsert", *flags, *record, stdin=b"One?")
+        scored = kvtui("eval", "-r", "topk,qdrant,edge", "--tokens", 6, *flags)
+    topk, *others = (each["kl"]["mean"] for each in lines(scored[1]))
+    assert (answered[0], others) == (0, [pytest.approx(topk, rel=0.01)] * 2)
+    assert "hunter2" not in f"{refused} {answered} {scored}"
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
 def test_the_window_does_not_wait_for_torch():
-    code = (
-        "import sys, kvtui.cli.commands, kvtui.cli.screen; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
-    )
+    heavy = {"torch", "transformers", "numba", "plotext", "matplotlib", "qdrant_client", "hnswlib"}
+    code = f"import sys, kvtui.cli.commands, kvtui.cli.screen; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
 
 

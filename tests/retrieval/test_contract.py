@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from kvtui.messages import Settings
 from kvtui.retrieval.registry import RETRIEVERS, parse_spec
 from tests.attention import assert_partial, exact_scores, random_context, random_query, recall_of, retriever_for
+from tests.qdrant_server import qdrant_server
 
 pytestmark = pytest.mark.usefixtures("inference")
 N = 32
@@ -13,14 +15,26 @@ SPECS = [
 ]
 SHAPES = [(1, 4, 64), (N - 5, 7, 64), (1000, 1, 64), (1000, 4, 128), (700, 7, 256)]  # keys, group, dim
 PACKING_ERROR = {None: 0.0, "q8": 0.02, "q8q4": 0.15, "q4": 0.3}
+DTYPES = [torch.float32, torch.bfloat16]
+# An index takes a while to build, and its dtype matters only to how values are stored: those take turns.
+CASES = [
+    (text, dtype, *shape)
+    for turn, text in enumerate([*SPECS, "native+q8+tailm"])
+    for place, shape in enumerate(SHAPES)
+    for dtype in ([DTYPES[(turn + place) % 2]] if parse_spec(text).entry.index else DTYPES)
+]
 
 
-@pytest.mark.parametrize(("length", "group", "dim"), SHAPES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("text", [*SPECS, "native+q8+tailm"])
-def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, dim, device, tmp_path):
+@pytest.fixture(scope="module")
+def settings():
+    with qdrant_server() as server:
+        yield Settings(url=server.url)
+
+
+@pytest.mark.parametrize(("text", "dtype", "length", "group", "dim"), CASES, ids=str)
+def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, dim, device, settings, tmp_path):
     spec, context = parse_spec(text), random_context(tmp_path, length, group, dim, dtype, samples=600)
-    retriever = retriever_for(text, context, device, N, resident_tokens=length // 3)
+    retriever = retriever_for(text, context, device, N, resident_tokens=length // 3, settings=settings)
     tolerance = PACKING_ERROR[spec.packing] + (1e-2 if dtype != torch.float32 and device.type == "cuda" else 2e-5)
     for layer, queries in ((0, 1), (1, 1), (1, 5)):
         query = random_query(context, device, queries)
@@ -37,7 +51,7 @@ def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, 
         assert (scores - expected).abs().max() < 1e-4 + 2 * PACKING_ERROR[spec.packing]
         kept = context.exact(layer, query, positions)
         if spec.name != "window":
-            floor = 1.0 if spec.name == "topk" else 0.8 if spec.packing == "q4" else 0.95
+            floor = 1.0 if spec.name != "native" and not spec.has_beam else 0.8 if spec.packing == "q4" else 0.95
             assert recall_of(positions, query, context.keys[layer]) >= floor
         if spec.tail and length > N:
             assert (found.out.cpu() - whole[0]).norm() < (kept[0] - whole[0]).norm() / 2
@@ -48,7 +62,7 @@ def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, 
             assert_partial(found, kept, tolerance)
 
 
-@pytest.mark.parametrize("text", ["native", "native+tailm", "topk", "native+q8"])
+@pytest.mark.parametrize("text", ["native", "native+tailm", "topk", "native+q8", "hnsw+proj+tailm"])
 def test_equal_keys_give_n_distinct_picks(text, device, tmp_path):
     context = random_context(tmp_path, 900)
     context.keys[:] = context.keys[:, :, :1]
@@ -58,7 +72,7 @@ def test_equal_keys_give_n_distinct_picks(text, device, tmp_path):
 
 
 @pytest.mark.parametrize("position", [0, 4, 450, 835, 836, 899])
-@pytest.mark.parametrize("text", ["native", "native+q8", "stream+q4"])
+@pytest.mark.parametrize("text", ["native", "native+q8", "stream+q4", "hnsw"])
 def test_a_planted_key_decides_the_output_wherever_it_stands(text, position, device, tmp_path):
     context = random_context(tmp_path, 900, group=1)
     query = random_query(context, device)

@@ -1,0 +1,52 @@
+"""`--skip-prefill`: build or check indexes from a saved cache, without loading the model."""
+
+from collections.abc import Sequence
+
+from kvtui.cli.console import Reporter, headless, print_json
+from kvtui.engine.estimate import saved_context
+from kvtui.engine.indexing import build_index
+from kvtui.engine.session import Session
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.messages import Event, IndexBuilt, Settings
+from kvtui.retrieval.edge.index import ShardIndex
+from kvtui.retrieval.registry import Spec, parse_spec
+from kvtui.store.context import Context
+
+
+def _context(session: Session, settings: Settings, job: Job) -> Context:
+    plan = session.plan(settings, job)
+    if (context := saved_context(plan)) is None:
+        raise KvtuiError(
+            f"This model and text have no saved cache in {plan.folder}. "
+            "Give the options that it was prefilled with, or prefill it first."
+        )
+    return context
+
+
+def build_indexes(each: list[Settings], only: Sequence[str], as_json: bool) -> None:
+    reporter = Reporter()
+
+    def listen(event: Event) -> None:
+        reporter(event)
+        if isinstance(event, IndexBuilt) and as_json:
+            print_json({"retriever": event.spec, "report": event.report})
+
+    with headless(reporter, listen) as (session, job):
+        context = _context(session, each[0], job)
+        for settings in each:
+            spec = parse_spec(settings.retriever)
+            build_index(context, spec, settings, job, only)
+            if spec.tail:
+                job.notice(f"tailM needs the model, so it is left to the first run of {spec}.")
+
+
+def check_shards(settings: Settings, as_json: bool) -> None:
+    with headless(Reporter()) as (session, job):
+        faults = ShardIndex(_context(session, settings, job), Spec("edge"), settings).check(job)
+    if as_json:
+        print_json({"faults": faults})
+    else:
+        print("\n".join(f"{name}: {fault}" for name, fault in faults.items()) or "Every shard is whole.")
+    if faults:
+        raise KvtuiError(f"{len(faults)} shards are not usable. `-r edge --skip-prefill` builds just those again.")

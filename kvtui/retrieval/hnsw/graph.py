@@ -1,0 +1,95 @@
+"""One KV head's graph: its links as plain arrays, and hnswlib's index assembled from them and the keys.
+
+hnswlib has no call that adds a link, so this goes through its serialised state. A level-0 record there is, in 32-bit
+words: the count of links, 2M links, the vector, and a 64-bit label. A test holds that layout for the pinned version.
+"""
+
+from typing import NamedTuple
+
+import hnswlib
+import numpy as np
+
+from kvtui.job import Job
+
+M, BUILD_BEAM = 32, 100
+_KEYS_AT_ONCE = 2048  # between two checks for a stop
+_LINKS_PER_M = 2
+
+
+class Graph(NamedTuple):
+    """All int32. Nodes are numbered in the order of insertion. A list of links begins with its count."""
+
+    positions: np.ndarray  # [nodes]: each one's key
+    links: np.ndarray  # [nodes, 1 + 2M] on level 0
+    levels: np.ndarray  # [nodes]: the highest that each is on
+    upper: np.ndarray  # [sum of levels, 1 + M]: by node, then by level
+    entry: np.ndarray  # [1]
+
+    @property
+    def nodes(self) -> np.ndarray:
+        """[keys]: each one's node."""
+        return np.argsort(self.positions).astype(np.int32)
+
+
+def _empty_index(keys: np.ndarray, m: int) -> hnswlib.Index:
+    index = hnswlib.Index("ip", keys.shape[1])
+    index.init_index(len(keys), M=m, ef_construction=BUILD_BEAM)
+    return index
+
+
+def build_graph(keys: np.ndarray, threads: int, job: Job) -> Graph:
+    """From centred float32 keys [keys, dim]. With one thread the result is always the same."""
+    index = _empty_index(keys, M)
+    order = np.random.default_rng(0).permutation(len(keys))
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        job.check()
+        chunk = order[start : start + _KEYS_AT_ONCE]
+        index.add_items(keys[chunk], chunk, num_threads=threads)
+    state = index.__getstate__()[0]
+    records = state["data_level0"].view(np.int32).reshape(len(keys), -1)
+    return Graph(
+        records[:, -2].copy(),
+        records[:, : 1 + _LINKS_PER_M * M].copy(),
+        state["element_levels"].astype(np.int32),
+        state["link_lists"].view(np.int32).reshape(-1, 1 + M).copy(),
+        np.array([state["enterpoint_node"]], np.int32),
+    )
+
+
+def with_edges(graph: Graph, edges: np.ndarray) -> Graph:
+    """Add level-0 edges [nodes, an even number]; a row's unused places are at its end, and hold -1."""
+    counts, extra = graph.links[:, :1], edges.shape[1]
+    links = np.pad(graph.links, ((0, 0), (0, extra)))
+    np.put_along_axis(links, 1 + counts + np.arange(extra), edges.clip(min=0), axis=1)
+    links[:, 0] += (edges >= 0).sum(1, dtype=np.int32)
+    return graph._replace(links=links, upper=np.pad(graph.upper, ((0, 0), (0, extra // _LINKS_PER_M))))
+
+
+def assemble(graph: Graph, keys: np.ndarray) -> hnswlib.Index:
+    """A searchable index, whose labels are positions."""
+    labels = graph.positions.astype(np.uint64)
+    parts = graph.links, keys[graph.positions].view(np.int32), labels[:, None].view(np.int32)
+    state = _empty_index(keys, graph.upper.shape[1] - 1).__getstate__()[0] | {
+        "ep_added": True,
+        "cur_element_count": len(keys),
+        "max_level": int(graph.levels[graph.entry[0]]),
+        "enterpoint_node": int(graph.entry[0]),
+        "label_lookup_external": labels,
+        "label_lookup_internal": np.arange(len(keys), dtype=np.uint32),
+        "element_levels": graph.levels,
+        "data_level0": np.concatenate(parts, axis=1).view(np.int8).ravel(),
+        "link_lists": graph.upper.view(np.int8).ravel(),
+    }
+    return hnswlib.Index(params=state)
+
+
+def find(index: hnswlib.Index, rows: np.ndarray, n: int, beam: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Positions and inner products [rows, n], or None where a search reaches fewer than n keys."""
+    index.set_ef(beam)
+    try:
+        labels, distances = index.knn_query(rows, n, num_threads=1)
+    except RuntimeError as error:
+        if "contiguous 2D array" not in str(error):
+            raise
+        return None
+    return labels.astype(np.int64), 1 - distances
