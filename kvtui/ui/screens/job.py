@@ -1,4 +1,4 @@
-"""What the prefill, tailM and compare screens share: one command at a time, its progress, and Esc."""
+"""What the prefill, index, tailM and compare screens share: one command at a time, its progress, and Esc."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -25,6 +25,7 @@ class JobScreen(StyledOnce):
         self.job: Command | None = None
         self.stopping = False
         self.leaving = False
+        self.answer: bool | None = None  # what the screen is dismissed with
         self.stages = Stages()
         self.outcome = Static(id="outcome")
         self.outcome.display = False
@@ -90,11 +91,11 @@ class JobScreen(StyledOnce):
         else:
             self.leave()
 
-    def leave(self) -> None:
-        self.leaving = True
+    def leave(self, answer: bool | None = None) -> None:
+        self.leaving, self.answer = True, answer
         self.on_screen_resume()
 
     def on_screen_resume(self) -> None:
         # The help may lie on top when the job ends.
         if self.leaving and self.app.screen is self:
-            self.dismiss()
+            self.dismiss(self.answer)

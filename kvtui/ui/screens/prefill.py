@@ -17,6 +17,7 @@ from kvtui.ui.specs import TAIL, with_tail, without_tail
 from kvtui.ui.widgets.choice import Choice
 from kvtui.ui.widgets.estimate import describe
 from kvtui.ui.widgets.fields import Editor, Field, Tick, labelled
+from kvtui.ui.widgets.index_offers import IndexOffers
 from kvtui.ui.widgets.picker import Picker
 from kvtui.units import parse_tokens
 
@@ -40,6 +41,7 @@ class PrefillScreen(JobScreen):
         launched = link.launched_with.retriever
         wanted = TAIL in settings.retriever or (TAIL in launched and settings.retriever == without_tail(launched))
         self.tail = Tick("Build it too, to stay closer to full attention", wanted, id="tail")
+        self.indexes = IndexOffers()
         self.start = Button("Start", id="start", variant="primary", compact=True)
         self.estimate = Static(id="estimate")
         self.asked: Settings | None = None  # what the estimate on screen, or on its way, is for
@@ -55,6 +57,7 @@ class PrefillScreen(JobScreen):
                 yield labelled("Context", self.context, hint="tokens at most: 8192, 128k, 1m")
                 yield labelled("System prompt", self.system)
                 yield labelled("tailM", self.tail)
+                yield self.indexes
             with VerticalScroll(self.estimate, id="cost", classes="pane") as cost:
                 cost.border_title = "Estimate"
             yield self.progress_panel()
@@ -115,6 +118,7 @@ class PrefillScreen(JobScreen):
             pass  # said once the typing pauses
         self.asked = None
         self.tell("")
+        self.indexes.show([])
         self.estimate.update(Content.styled("Estimating…", MUTED))
         if self.timer:
             self.timer.stop()
@@ -146,6 +150,7 @@ class PrefillScreen(JobScreen):
             self.list_models()
         elif isinstance(event, Estimated) and event.settings == self.asked:
             self.estimate.update(describe(event))
+            self.indexes.show(event.indexes)
             self.add_class("-estimated")
             self.start.label = "Open" if event.saved_tokens >= event.context_tokens else "Start"
 
@@ -190,8 +195,9 @@ class PrefillScreen(JobScreen):
         if self.link.jobs:
             self.link.stop()
         tail = TAIL_STAGES if TAIL in settings.retriever else ()
-        plan: list[Stage] = ["read", "download", "load", "prefill", "sketch", *tail, "open"]
-        self.begin(Open(settings, build=True), f"{settings.model} · {settings.dataset}", plan)
+        index: list[Stage] = ["index"] if self.indexes.chosen else []
+        plan: list[Stage] = ["read", "download", "load", "prefill", "sketch", *tail, *index, "open"]
+        self.begin(Open(settings, True, self.indexes.chosen), f"{settings.model} · {settings.dataset}", plan)
 
     def ended(self, done: Done) -> None:
         if done.outcome == "ok":
@@ -199,5 +205,7 @@ class PrefillScreen(JobScreen):
             return
         if done.outcome == "stopped" and self.stages.current and self.stages.current.stage in TAIL_STAGES:
             self.tell("Stopped. The prefill is saved: untick tailM and start again to chat without it.", "warning")
+        elif done.outcome == "stopped" and self.stages.current and self.stages.current.stage == "index":
+            self.tell("Stopped. The prefill is saved, and so is what was finished of the index.", "warning")
         self.start.focus()
         self.request_estimate()  # some of it may be saved by now

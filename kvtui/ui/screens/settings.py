@@ -11,7 +11,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Button, Input, Static
 
 from kvtui.errors import UsageError
-from kvtui.messages import Done, Settings
+from kvtui.messages import Done, Secret, Settings
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line, plain
 from kvtui.ui.screens.dialog import Dialog
@@ -37,11 +37,14 @@ class SettingsScreen(Dialog[None]):
             retriever.suggester = SuggestFromList([one_line(choice.spec) for choice in self.link.status.choices])
         arena = Field(exact_size(given.arena), id="arena", placeholder="fit free memory")
         resident = Field(given.resident_tokens, id="resident", placeholder="all that fit")
+        key = Field(None, id="key", placeholder="set; type to replace it" if given.api_key else "none")
+        key.password = True
         with VerticalGroup(classes="dialog") as box:
             box.border_title, box.border_subtitle = "Settings", "Enter saves · Esc closes"
             with VerticalScroll(can_focus=False):
-                yield labelled("Retriever", retriever, hint="add +q8, +q4, +q8q4 or +tailm")
+                yield labelled("Retriever", retriever, hint="a name, and +tailm, +q8, +proj…")
                 yield labelled("Keys kept (n)", Field(given.n_retrieved, id="n"), hint="per query head")
+                yield labelled("Graph beam (ef)", Field(given.hnsw_ef, id="ef"), hint="wider finds more, more slowly")
                 yield labelled("KV streaming", Tick("Stream a full that does not fit", given.kv_stream, id="stream"))
                 yield labelled("Arena", arena, hint="for streamed KV: 512MiB, 8G")
                 yield labelled("Resident tokens", resident, hint="stream all past these: 0, 8k")
@@ -50,6 +53,8 @@ class SettingsScreen(Dialog[None]):
                 yield labelled("Top-p", Field(given.top_p, id="top-p"), hint="1 keeps every token")
                 yield labelled("Seed", Field(given.seed, id="seed", placeholder="random"))
                 yield labelled("tailM folder", Field(given.tailm_dir, id="folder", placeholder="inside the cache"))
+                yield labelled("Qdrant server", Field(given.url, id="url", placeholder="its URL"))
+                yield labelled("Qdrant API key", key)
                 yield labelled("System prompt", self.system)
                 yield labelled("Thinking", Tick("Reason first, on models that can", given.thinking, id="thinking"))
                 yield labelled("tailM check", Tick("Report attention error", given.tailm_check, id="check"))
@@ -72,6 +77,9 @@ class SettingsScreen(Dialog[None]):
         return {
             "retriever": self.field("retriever").entered.lower(),
             "n_retrieved": self.field("n").whole_number("n"),
+            "hnsw_ef": self.field("ef").whole_number("ef"),
+            "url": self.field("url").entered or None,
+            "api_key": Secret(key) if (key := self.field("key").entered) else self.given.api_key,
             "kv_stream": self.ticked("stream"),
             "arena": self.field("arena").parsed(parse_arena),
             "resident_tokens": self.field("resident").parsed(parse_resident),

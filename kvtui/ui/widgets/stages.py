@@ -21,6 +21,7 @@ TITLES: dict[Stage, str] = {
     "gate": "tailM: gate",
     "write": "tailM: write",
     "open": "Open the cache",
+    "index": "Build the index",
     "score": "Score",
 }
 
