@@ -1,0 +1,1 @@
+"""Embedded Qdrant shards on disk, one for each layer and KV head."""
