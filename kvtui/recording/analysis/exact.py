@@ -33,12 +33,10 @@ def strongest(scores: np.ndarray, count: int) -> np.ndarray:
     return np.take_along_axis(best, np.argsort(-np.take_along_axis(scores, best, 1)), 1)
 
 
-def recall(top: np.ndarray, stand_in: np.ndarray, fetched: np.ndarray) -> np.ndarray:
-    """[queries, fetched]: the share of the positions `top` among so many of the best by the scores `stand_in`."""
-    wanted = np.zeros(stand_in.shape, bool)
-    np.put_along_axis(wanted, top, True, 1)
-    found = np.take_along_axis(wanted, strongest(stand_in, fetched[-1]), 1).cumsum(1)
-    return found[:, fetched - 1] / top.shape[1]
+def recall(wanted: np.ndarray, order: np.ndarray, fetched: np.ndarray) -> np.ndarray:
+    """[queries, fetched]: the share of the mask `wanted` [queries, tokens] among the first so many of `order`."""
+    found = np.take_along_axis(wanted, order[:, : fetched[-1]], 1).cumsum(1)
+    return found[:, fetched - 1] / wanted.sum(1, keepdims=True)
 
 
 def errors(scores: np.ndarray, values: np.ndarray, orders: Sequence[np.ndarray], sizes: np.ndarray) -> np.ndarray:
@@ -53,7 +51,9 @@ def errors(scores: np.ndarray, values: np.ndarray, orders: Sequence[np.ndarray],
             # A few random keys may all lie so far below the best that their weights beside it would be 0.
             earlier, top = top, kept[:, :stop].max(1, keepdims=True)
             added, shrink = np.exp(kept[:, start:stop] - top), np.exp(earlier - top)
-            out = out * shrink + (added[:, None] @ values[order[:, start:stop]])[:, 0]
+            # A query at a time, so that its rows stay in the processor's cache.
+            mixed = [each @ values.take(at, 0) for each, at in zip(added, order[:, start:stop], strict=True)]
+            out = out * shrink + mixed
             mass = mass * shrink + added.sum(1, keepdims=True)
             distances[which, :, column] = np.linalg.norm(out / mass - exact, axis=1)
     return distances / np.maximum(np.linalg.norm(exact, axis=1, keepdims=True), 1e-12)
@@ -68,22 +68,27 @@ class Exact:
         self._fetched = np.minimum(MULTIPLES * n, grid.tokens)
         self._sizes = np.unique(np.minimum(2 ** np.arange(MOST_KEYS.bit_length()), grid.tokens))
         self._random = np.random.default_rng(0)
-        self._by_layer, self._by_step = np.zeros((2, len(grid.layers), len(MULTIPLES)))  # sums of recall
+        self._by_layer, self._by_step, self._by_ranking = np.zeros((3, len(grid.layers), len(MULTIPLES)))  # sums
+        self._rankings: dict[int, np.ndarray] = {}  # of the layer before, by KV head
         self._error = np.zeros((2, len(self._sizes)))  # sums, for the top n and for random keys
 
     def add(self, layer: int, kv_head: int) -> None:
-        grid, keys = self._grid, self._cache.rows("keys", layer, kv_head)
+        """Layers come in order."""
+        grid, keys, fetched = self._grid, self._cache.rows("keys", layer, kv_head), self._fetched
 
         def score(queries: np.ndarray) -> np.ndarray:
             group = queries[kv_head * grid.group :][: grid.group]  # [group, steps, dim]
             return group.reshape(-1, keys.shape[1]).astype(np.float32) * self._cache.shape.scale @ keys.T
 
         scores, most = score(self._own[layer]), self._sizes[-1]
-        best = strongest(scores, max(self._n, most))
-        top, follows = best[:, : self._n], np.tile(self._follows, grid.group)
-        self._by_step[layer] += recall(top, score(self._before[layer]), self._fetched)[follows].sum(0)
+        best, top = strongest(scores, max(fetched[-1], most)), np.zeros(scores.shape, bool)
+        np.put_along_axis(top, best[:, : self._n], True, 1)
+        by_step = recall(top, strongest(score(self._before[layer]), fetched[-1]), fetched)
+        self._by_step[layer] += by_step[np.tile(self._follows, grid.group)].sum(0)
         if layer:
-            self._by_layer[layer] += recall(top, score(self._own[layer - 1]), self._fetched).sum(0)
+            self._by_layer[layer] += recall(top, strongest(score(self._own[layer - 1]), fetched[-1]), fetched).sum(0)
+            self._by_ranking[layer] += recall(top, self._rankings[kv_head], fetched).sum(0)
+        self._rankings[kv_head] = best
         drawn = np.stack([self._random.choice(grid.tokens, most, replace=False) for _ in scores])
         self._error += errors(scores, self._cache.rows("values", layer, kv_head), [best, drawn], self._sizes).sum(1)
 
@@ -91,13 +96,14 @@ class Exact:
         if len(self._grid.layers) < 2:
             return Missing(topics.STAND_IN, ONE_LAYER)
         columns = [f"{count:,} keys" for count in MULTIPLES * self._n]
-        return Table(topics.STAND_IN, columns, self._grid.layers[1:], self._layer_recall(), self._note)
+        return Table(topics.STAND_IN, columns, self._grid.layers[1:], self._past_the_first(self._by_layer), self._note)
 
     def recall_plot(self) -> Curves:
         grid = self._grid
         by_step = ratio(self._by_step.mean(0), grid.heads * self._follows.sum())
         series = [
-            Series("the previous layer's query", self._layer_recall()[0]),
+            Series("the previous layer's query", self._past_the_first(self._by_layer)[0]),
+            Series("the previous layer's top keys", self._past_the_first(self._by_ranking)[0]),
             Series("the previous step's query", by_step),
             Series("random keys", self._fetched / grid.tokens, baseline=True),
         ]
@@ -115,8 +121,8 @@ class Exact:
         named = tuple((int(size), f"{size:,}") for size in sizes)
         x_axis = Axis("n, the keys kept", 1, max(2, int(sizes[-1])), log=True, named=named)
         series = [Series("the top n", mean[0]), Series("n random keys", mean[1])]
-        y_axis = log_share_axis("mean relative error", mean, decades=6)
+        y_axis = log_share_axis("mean relative error", mean, decades=6, rounded_up=True)
         return Curves(topics.ERROR, x_axis, y_axis, sizes, series, self._note)
 
-    def _layer_recall(self) -> np.ndarray:
-        return pooled(self._by_layer[1:], np.array(self._own[0, ..., 0].size))
+    def _past_the_first(self, sums: np.ndarray) -> np.ndarray:
+        return pooled(sums[1:], np.array(self._own[0, ..., 0].size))

@@ -10,11 +10,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from kvtui.recording.analysis.report import Axis, Curves, Heatmap, Plot, one_line
 
-# Okabe and Ito's blue and vermilion, which colour-blind readers tell apart; the dashes and markers differ too.
-LOOKS = (("#0072b2", "-", "o"), ("#d55e00", "--", "s"))
+# Okabe and Ito's blue, vermilion and green, which colour-blind readers tell apart; the dashes and markers differ too.
+LOOKS = (("#0072b2", "-", "o"), ("#d55e00", "--", "s"), ("#009e73", "-.", "^"))
 BASELINE = ("#6b6b6b", ":", "")
 MOST_MARKERS, MOST_FILES, FILE_NAME_CHARACTERS = 40, 8, 18
 STYLE: dict[Any, Any] = {
@@ -32,7 +33,7 @@ def save_image(plot: Plot, caption: str, path: Path) -> None:
 
 
 def draw(plot: Plot, caption: str) -> Figure:
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    figure = Figure(figsize=(9, 5.6), layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1))
     axes = figure.subplots()
     about = textwrap.fill(f"{plot.topic.about} {plot.note}", 125)
     figure.suptitle(plot.topic.title, x=0.012, ha="left", fontsize=14, fontweight="bold")
@@ -63,7 +64,7 @@ def _curves(axes: Axes, plot: Curves) -> None:
     axes.set(xlim=(plot.x_axis.low, plot.x_axis.high), ylim=(plot.y_axis.low, plot.y_axis.high))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=len(plot.series), borderaxespad=0)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=len(plot.series), borderaxespad=0, fontsize=9)
 
 
 def _heatmap(figure: Figure, axes: Axes, plot: Heatmap) -> None:

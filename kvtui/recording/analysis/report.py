@@ -58,7 +58,7 @@ class Axis:
         return [(value, self.spell(value)) for value in values]
 
     def spell(self, value: float) -> str:
-        return f"{np.format_float_positional(100 * value, 6, trim='-')}%" if self.percent else f"{value:,.0f}"
+        return f"{100 * value:,f}".rstrip("0").rstrip(".") + "%" if self.percent else f"{value:,.0f}"
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def one_line(text: str) -> str:
 def percent(share: float) -> str:
     if math.isnan(share):
         return NOT_MEASURED
-    return "<0.001%" if 0 < share < 1e-5 else f"{share:.{3 if 0 < share < 0.01 else 1}%}"
+    return "<0.001%" if 0 < share < 1e-5 else f"{share:.{1 + (0 < share < 0.01) + (0 < share < 0.001)}%}"
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -164,9 +164,10 @@ def share_axis(label: str, *values: np.ndarray) -> Axis:
     return Axis(label, 0, min(1.0, 1.08 * top) or 1.0, percent=True)
 
 
-def log_share_axis(label: str, values: np.ndarray, decades: int) -> Axis:
+def log_share_axis(label: str, values: np.ndarray, decades: int, rounded_up: bool = False) -> Axis:
     """Down to the smallest value above 0, but over no more than so many powers of ten."""
     shown = values[values > 0]
     top = float(shown.max()) if shown.size else 1.0
+    top = 10.0 ** math.ceil(math.log10(top)) if rounded_up else top
     low = max(float(shown.min(initial=top)), top / 10**decades)
     return Axis(label, min(10.0 ** math.floor(math.log10(low)), top / 10), top, log=True, percent=True)

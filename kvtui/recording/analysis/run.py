@@ -1,19 +1,22 @@
 """From a recording to its report, a step at a time."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.messages import STRONGEST, Ready, Settings, Status, Tokens
+from kvtui.messages import STRONGEST, Settings, Status, Tokens
 from kvtui.recording.analysis import scores, topics
 from kvtui.recording.analysis.cache import Cache, find_cache
 from kvtui.recording.analysis.exact import Exact, Queries, affordable_steps
 from kvtui.recording.analysis.hit_rate import HitRate
 from kvtui.recording.analysis.overlap import HeadOverlap, LayerOverlap
 from kvtui.recording.analysis.picks import EMPTY, Grid, Picks, as_sets
-from kvtui.recording.analysis.report import Curves, Missing, Report, Section, Table
+from kvtui.recording.analysis.report import Missing, Plot, Report, Section, Table
 from kvtui.recording.analysis.reuse import Reuse
 from kvtui.recording.analysis.timeline import Timeline, sampled, spread
 from kvtui.recording.analysis.trace import Trace
@@ -21,6 +24,13 @@ from kvtui.recording.reader import Recording
 from kvtui.recording.steps import AllPicks, unpack_indices
 
 RECORD_AGAIN = "Record again with --record-indices."
+PENDING = "This waits until every key has been scored."
+
+
+class Setting(NamedTuple):
+    retriever: str
+    n: int
+    indices: bool  # whether its steps have what `--record-indices` adds
 
 
 def locate_cache(recording: Recording, cache_dir: Path | None) -> Cache | str:
@@ -32,7 +42,10 @@ def locate_cache(recording: Recording, cache_dir: Path | None) -> Cache | str:
         return str(error)
 
 
-def analyse(recording: Recording, cache: Cache | str, job: Job) -> Report:
+def analyse(
+    recording: Recording, cache: Cache | str, job: Job, early: Callable[[Report], None] | None = None
+) -> Report:
+    """`early` gets all that needs no cache, which is quick, before the rest is begun."""
     ready, by_setting = recording.require_ready(), _steps_by_setting(recording)
     if not by_setting:
         cause = "holds no picks" if len(recording) else "was cut short before any answer" if recording.cut else ""
@@ -42,13 +55,16 @@ def analyse(recording: Recording, cache: Cache | str, job: Job) -> Report:
         notes.append(f"Left out: {unwatched:,} of {len(recording):,} steps, which hold no picks.")
     if len(by_setting) > 1:
         notes.append("Each retriever and n is analysed by itself, and counts its own steps.")
-    sections = [_section(recording, *setting, steps, cache, job) for setting, steps in by_setting.items()]
-    return Report(f"{ready.model} on {ready.dataset}, {ready.context_tokens:,} tokens", notes, sections)
+    subject = f"{ready.model} on {ready.dataset}, {ready.context_tokens:,} tokens"
+    grid = Grid(ready.layers, ready.heads, ready.kv_heads, ready.context_tokens)
+    read = [_section(recording, grid, setting, steps, cache, job) for setting, steps in by_setting.items()]
+    if early:
+        early(Report(subject, notes, [section for section, _ in read]))
+    return Report(subject, notes, [_scored(section, grid, samples, cache, job) for section, samples in read])
 
 
-def _steps_by_setting(recording: Recording) -> dict[tuple[str, int, bool], list[int]]:
-    """By retriever, n, and whether they have what `--record-indices` adds."""
-    found: dict[tuple[str, int, bool], list[int]] = {}
+def _steps_by_setting(recording: Recording) -> dict[Setting, list[int]]:
+    found: dict[Setting, list[int]] = {}
     n, index = (recording.settings or Settings()).n_retrieved, 0
     for _, event in recording.events:
         if isinstance(event, Status):
@@ -56,13 +72,13 @@ def _steps_by_setting(recording: Recording) -> dict[tuple[str, int, bool], list[
         for step in event.steps if isinstance(event, Tokens) else ():
             picks, indices = recording.holds(index)
             if picks or indices:
-                found.setdefault((step.retriever, n, indices), []).append(index)
+                found.setdefault(Setting(step.retriever, n, indices), []).append(index)
             index += 1
     return found
 
 
-def _everything(recording: Recording, ready: Ready, index: int) -> AllPicks | None:
-    return unpack_indices(recording.step(index), len(ready.layers), ready.heads)
+def _everything(recording: Recording, grid: Grid, index: int) -> AllPicks | None:
+    return unpack_indices(recording.step(index), len(grid.layers), grid.heads)
 
 
 def _picked(whole: AllPicks) -> np.ndarray:
@@ -77,11 +93,11 @@ def _strongest(recording: Recording, grid: Grid, index: int) -> np.ndarray:
 
 
 def _section(
-    recording: Recording, retriever: str, n: int, indices: bool, steps: list[int], cache: Cache | str, job: Job
-) -> Section:
-    ready, label = recording.require_ready(), f"{retriever}, n={n}"
-    grid, timeline = Grid(ready.layers, ready.heads, ready.kv_heads, ready.context_tokens), Timeline(len(steps))
-    first = _everything(recording, ready, steps[0])
+    recording: Recording, grid: Grid, setting: Setting, steps: list[int], cache: Cache | str, job: Job
+) -> tuple[Section, list[Queries]]:
+    """All that one pass over the steps gives, and a sample of their queries for the rest."""
+    (retriever, n, indices), timeline = setting, Timeline(len(steps))
+    first = _everything(recording, grid, steps[0])
     width = 0 if first is None else first.positions.shape[-1]
     reuse, hit_rate, trace = Reuse(grid, timeline), HitRate(grid, width or STRONGEST), Trace(grid.tokens, timeline)
     heads, layers, scored = HeadOverlap(grid), LayerOverlap(grid), scores.Scores()
@@ -91,10 +107,10 @@ def _section(
     opening = {turn.first for turn in recording.turns}
     before: tuple[Picks, np.ndarray | None] | tuple[None, None] = None, None
     for step, index in enumerate(steps):
-        job.progress("read", f"Reading the picks of {label}", step, len(steps), "steps")
+        job.progress("read", f"Reading the picks of {retriever}, n={n}", step, len(steps), "steps")
         if index in opening or steps[step - 1] != index - 1:
             before = None, None
-        whole = _everything(recording, ready, index) if indices else None
+        whole = _everything(recording, grid, index) if indices else None
         picks = as_sets(_picked(whole) if whole and width else _strongest(recording, grid, index), grid)
         reuse.add(step, picks, before[0])
         hit_rate.add(picks.of_groups)
@@ -106,32 +122,45 @@ def _section(
         if whole and step in for_exact:
             samples.append(Queries(whole.queries, before[1]))
         before = picks, whole.queries if whole else None
-    recall, recall_plot, error = _exact(grid, n, cache, samples, sampled(len(samples), len(steps)), label, job)
+    recall, recall_plot, error = _unscored(_obstacles(samples, cache) or PENDING)
     no_scores = Missing(topics.SCORES, f"This needs the scores of picks and live tokens. {RECORD_AGAIN}")
     score_plot = scored.plot(sampled(len(for_scores), len(steps))) if indices else no_scores
     tables = [reuse.touched(), hit_rate.table(), reuse.kept(), heads.table(), layers.table(), recall]
-    plots = [layers.plot(), recall_plot, trace.plot(ready.files), score_plot, reuse.new_positions(), error]
+    files = recording.require_ready().files
+    plots = [layers.plot(), recall_plot, trace.plot(files), score_plot, reuse.new_positions(), error]
     seen = f"each head's {width:,} picks" if width else f"only each head's {STRONGEST} strongest picks in the text"
-    return Section(retriever, n, len(steps), seen, tables, plots)
+    return Section(retriever, n, len(steps), seen, tables, plots), samples
 
 
-def _exact(
-    grid: Grid, n: int, cache: Cache | str, samples: list[Queries], note: str, label: str, job: Job
-) -> tuple[Table | Missing, Curves | Missing, Curves | Missing]:
+def _filled_in(section: Section, table: Table | Missing, *plots: Plot | Missing) -> Section:
+    """The section with these in place of the ones on the same topics."""
+    tables = [table if each.topic == table.topic else each for each in section.tables]
+    by_topic = {plot.topic: plot for plot in plots}
+    return replace(section, tables=tables, plots=[by_topic.get(each.topic, each) for each in section.plots])
+
+
+def _unscored(reason: str) -> tuple[Missing, Missing, Missing]:
+    return Missing(topics.STAND_IN, reason), Missing(topics.STAND_IN_CURVES, reason), Missing(topics.ERROR, reason)
+
+
+def _obstacles(samples: list[Queries], cache: Cache | str) -> str:
     obstacles = [] if samples else [f"This needs each step's queries. {RECORD_AGAIN}"]
     if isinstance(cache, str):
         obstacles.append(f"This {'also ' * len(obstacles)}needs keys and values. {cache}")
     elif samples and (dim := samples[0].own.shape[-1]) != cache.shape.dim:
         obstacles.append(f"The queries have {dim} dimensions, but the cache's keys {cache.shape.dim}. {RECORD_AGAIN}")
-    elif samples:
-        exact = Exact(grid, n, cache, samples, note)
-        try:
-            for done, (layer, kv_head) in enumerate(np.ndindex(len(grid.layers), grid.kv_heads)):
-                total = len(grid.layers) * grid.kv_heads
-                job.progress("score", f"Scoring every key for {label}", done, total, "KV heads")
-                exact.add(layer, kv_head)
-            return exact.recall_table(), exact.recall_plot(), exact.error_plot()
-        except KvtuiError as error:
-            obstacles.append(f"This needs keys and values. {error}")
-    why = " ".join(obstacles)
-    return Missing(topics.STAND_IN, why), Missing(topics.STAND_IN_CURVES, why), Missing(topics.ERROR, why)
+    return " ".join(obstacles)
+
+
+def _scored(section: Section, grid: Grid, samples: list[Queries], cache: Cache | str, job: Job) -> Section:
+    if isinstance(cache, str) or _obstacles(samples, cache):
+        return section
+    exact = Exact(grid, section.n, cache, samples, sampled(len(samples), section.steps))
+    heads = list(np.ndindex(len(grid.layers), grid.kv_heads))
+    try:
+        for done, (layer, kv_head) in enumerate(heads):
+            job.progress("score", f"Scoring every key for {section.title}", done, len(heads), "KV heads")
+            exact.add(layer, kv_head)
+    except KvtuiError as error:
+        return _filled_in(section, *_unscored(f"This needs keys and values. {error}"))
+    return _filled_in(section, exact.recall_table(), exact.recall_plot(), exact.error_plot())

@@ -40,12 +40,12 @@ STAND_IN = Topic(
 LAYER_PAIRS = Topic(
     "layer-overlap",
     "Overlap of layers",
-    "The share of a row's picks that a column's layer also picked at the same step.",
+    "The share of a layer's picks that the other layer also picked at the same step.",
 )
 STAND_IN_CURVES = Topic(
     "stand-in-recall",
     "Stand-in recall",
-    "The share of a head's exact top n that another query finds among the same keys, as more keys are fetched.",
+    "The share of a head's exact top n that is found by something known earlier, as more keys are fetched.",
 )
 TRACE = Topic(
     "step-position",

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalScroll
 from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button, OptionList, Static
@@ -30,7 +31,8 @@ from kvtui.ui.widgets.analysis_table import TableView
 from kvtui.ui.widgets.key_bar import KeyBar, key_for
 
 PAGES = len(topics.TABLES) + len(topics.PLOTS)
-LIST_FROM_WIDTH, BAR_WIDTH = 100, 40
+LIST_FROM_WIDTH = 100
+Change = Callable[[], None]
 
 
 class AnalysisScreen(StyledOnce):
@@ -46,6 +48,7 @@ class AnalysisScreen(StyledOnce):
     AnalysisScreen {
         #analysis-progress, #findings { display: none; }
         #analysis-progress { padding: 0 1; }
+        #analysis-progress Static { width: 1fr; text-wrap: nowrap; text-overflow: ellipsis; }
         #contents { width: 31; height: 1fr; max-height: 100%; }
         #contents > .option-list--option-highlighted { text-style: bold; }
         #finding { width: 1fr; }
@@ -59,11 +62,11 @@ class AnalysisScreen(StyledOnce):
     """
 
     class Heard(Message):
-        """From the working thread: progress, or what to do now that the work is over."""
+        """From the working thread: something to do on the screen."""
 
-        def __init__(self, news: Event | Callable[[], None]) -> None:
+        def __init__(self, change: Change) -> None:
             super().__init__()
-            self.news = news
+            self.change = change
 
     def __init__(self, path: Path, live: bool = False, cache_dir: Path | None = None) -> None:
         """With `live`, the recording is still being written. `cache_dir` is searched if its cache has moved."""
@@ -72,6 +75,7 @@ class AnalysisScreen(StyledOnce):
         self.report: Report | None = None
         self.folder = Path()
         self.section = self.page = 0
+        self.saving = False
         self._stop = threading.Event()
         self.heading, self.progress, self.remarks = Static(classes="title"), Static(), Static(id="remarks")
         self.contents, self.about = OptionList(id="contents", classes="pane"), Static(id="about")
@@ -83,7 +87,7 @@ class AnalysisScreen(StyledOnce):
     def compose(self) -> ComposeResult:
         yield self.heading
         yield Horizontal(self.contents, self.finding, id="findings")
-        with VerticalGroup(self.progress, id="analysis-progress"), HorizontalGroup(classes="buttons"):
+        with HorizontalGroup(self.progress, id="analysis-progress"):
             yield Button("Cancel", compact=True, action="screen.back")
         yield self.remarks
         yield self.keys
@@ -108,20 +112,23 @@ class AnalysisScreen(StyledOnce):
         self.remarks.set_classes(kind)
         self.remarks.display = bool(text)
 
-    def begin(self, work: Callable[[Job], Callable[[], None]], label: str) -> None:
-        """`work` runs on a thread, and returns what is then to be done on the screen."""
+    def soon(self, change: Change) -> None:
+        """Safe on any thread, also once the screen is closed."""
+        self.post_message(self.Heard(change))
 
-        def post(news: Event | Callable[[], None]) -> None:
-            self.post_message(self.Heard(news))
+    @on(Heard)
+    def hear(self, message: Heard) -> None:
+        message.change()
 
+    def begin(self, work: Callable[[Job], None], label: str) -> None:
         def run() -> None:
             try:
-                post(work(Job(post, self._stop)))
+                work(Job(lambda event: self.soon(partial(self.advance, event)), self._stop))
             except Interrupted:
-                post(lambda: self.tell("Stopped. The files written so far are whole.", "warning"))
+                self.soon(partial(self.tell, "Stopped. The files written so far are whole.", "warning"))
             except Exception as error:
-                cause = explain(error)
-                post(lambda: self.tell(cause, "error"))
+                self.soon(partial(self.tell, explain(error), "error"))
+            self.soon(self.finish)
 
         self._stop.clear()
         self.tell("")
@@ -129,21 +136,22 @@ class AnalysisScreen(StyledOnce):
         self.add_class("-working")
         self.run_worker(run, thread=True)
 
-    @on(Heard)
-    def hear(self, message: Heard) -> None:
-        if isinstance(news := message.news, Progress):
-            figures = plain(f"  {progress_figures(news)}", MUTED)
-            done = bar(news.done / (news.total or 1), min(BAR_WIDTH, self.size.width // 3))
-            self.progress.update(Content.assemble(plain(one_line(news.label)), "\n", done, figures))
-        elif callable(news):
-            self.remove_class("-working")
-            news()
+    def advance(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            done = bar(event.done / (event.total or 1), self.size.width // 8)
+            self.progress.update(done + plain(f" {one_line(event.label)}  ") + plain(progress_figures(event), MUTED))
 
-    def compute(self, job: Job) -> Callable[[], None]:
+    def finish(self) -> None:
+        self.saving = False
+        self.remove_class("-working")
+
+    def compute(self, job: Job) -> None:
+        def present(report: Report) -> None:
+            self.soon(partial(self.present, report, files.default_folder(self.path, cache)))
+
         with Recording(self.path, live=self.live) as recording:
             cache = locate_cache(recording, self.cache_dir)
-            report = analyse(recording, cache, job)
-        return lambda: self.present(report, files.default_folder(self.path, cache))
+            present(analyse(recording, cache, job, early=present))
 
     def present(self, report: Report, folder: Path) -> None:
         self.report, self.folder = report, folder
@@ -173,8 +181,7 @@ class AnalysisScreen(StyledOnce):
     @on(OptionList.OptionHighlighted)
     def choose(self, message: OptionList.OptionHighlighted) -> None:
         if message.option_index == self.contents.highlighted and self.page != int(message.option_id or 0):
-            self.page = int(message.option_id or 0)
-            self.show()
+            self.action_turn(int(message.option_id or 0) - self.page)
 
     def show(self) -> None:
         if self.report is None:
@@ -191,12 +198,13 @@ class AnalysisScreen(StyledOnce):
         self.table.show(item if isinstance(item, Table) else None)
         self.plot.show(None if isinstance(item, Table | Missing) else item)
         self.rows.display = isinstance(item, Table)
-        self.rows.scroll_home(animate=False)
         self.set_focus((self.rows if self.rows.display else None) if self.has_class("-narrow") else self.contents)
 
     def action_turn(self, pages: int) -> None:
         if self.report:
             self.page = (self.page + pages) % PAGES
+            if pages:
+                self.rows.scroll_home(animate=False)
             self.contents.highlighted = self.contents.get_option_index(str(self.page))
             self.show()
 
@@ -207,15 +215,17 @@ class AnalysisScreen(StyledOnce):
 
     def action_save(self) -> None:
         if self.report is None or self.has_class("-working"):
+            self.notify("There is nothing to save until the work is done.", markup=False)
             return
         report = self.report
 
-        def write(job: Job) -> Callable[[], None]:
+        def write(job: Job) -> None:
             written = files.write_report(report, self.folder, job)
-            return lambda: self.tell(f"Wrote {counted(len(written), 'file')} to {self.folder}")
+            self.soon(partial(self.tell, f"Wrote {counted(len(written), 'file')} to {self.folder}"))
 
         def proceed(agreed: bool | None) -> None:
             if agreed:
+                self.saving = True
                 self.begin(write, "Writing tables and plots")
 
         if existing := files.in_the_way(report, self.folder):
@@ -226,5 +236,5 @@ class AnalysisScreen(StyledOnce):
 
     def action_back(self) -> None:
         self._stop.set()
-        if not (self.report and self.has_class("-working")):  # a save is stopped first, and the report stays
+        if not self.saving:  # a save is only stopped: the report stays
             self.dismiss()

@@ -4,6 +4,7 @@ plotext changes a figure's data as it builds it, so each drawing starts from a n
 """
 
 import numpy as np
+from rich.color import Color
 from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
@@ -14,12 +15,13 @@ from kvtui.recording.analysis.report import Axis, Curves, Heatmap, Plot
 from kvtui.ui.colours import LEVELS, SHADES, Ramp
 from kvtui.ui.widgets.picture import DIM, Line, Picture, remark
 
-# Okabe and Ito's blues and oranges, which colour-blind readers tell apart, and a grey for a baseline.
-DARK = ((86, 180, 233), (230, 159, 0), (140, 140, 140))
-LIGHT = ((0, 114, 178), (213, 94, 0), (120, 120, 120))
-MARKERS = "●×·"
+# Okabe and Ito's colours, which colour-blind readers tell apart, and a grey for a baseline.
+DARK = ((86, 180, 233), (230, 159, 0), (0, 158, 115), (140, 140, 140))
+LIGHT = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (120, 120, 120))
+MARKERS = "●×▲·"
 MOST_MARKERS, FILE_NAME_CELLS = 20, 16
-SMALLEST = (30, 8)
+SMALLEST = (36, 11)
+DOTS_ACROSS, DOTS_DOWN = 2, 4  # in a braille cell
 FRAME_COLUMNS, FRAME_ROWS = 2, 3  # what plotext takes beside its canvas and the y ticks: a frame, and the x ticks
 
 
@@ -56,32 +58,35 @@ class PlotView(Picture):
         return self._heatmap(self.plot, ramp, width, height)
 
     def _curves(self, plot: Curves, ramp: Ramp, width: int, height: int) -> list[Line]:
+        colours, marked = DARK if self.app.current_theme.dark else LIGHT, len(plot.x) <= MOST_MARKERS
+        looks = [-1 if series.baseline else index for index, series in enumerate(plot.series)]
+        dotted = marked or ramp.coloured  # otherwise only its glyph can tell one line from another
         legend: list[Line] = [[Segment(f"↑ {plot.y_axis.label}", DIM)]]
+        for series, look in zip(plot.series, looks, strict=True):
+            glyph, style = MARKERS[look] if marked or not dotted else "━", Style(color=Color.from_rgb(*colours[look]))
+            legend.append([Segment(glyph, style), Segment(f" {series.label}")])
+        above = _flowed(legend, width)
+        rows = height - len(above) - 1 - FRAME_ROWS
+        x_ticks, y_ticks = plot.x_axis.ticks(width // 8), plot.y_axis.ticks(rows // 2 + 1)
+        columns = width - max(len(label) for _, label in y_ticks) - FRAME_COLUMNS
         figure, x = _figure(), along(plot.x_axis, plot.x)
-        for index, series in reversed(list(enumerate(plot.series))):  # the first is drawn last, on top
-            look = -1 if series.baseline else index
-            colour = (DARK if self.app.current_theme.dark else LIGHT)[look]
+        for series, look in reversed(list(zip(plot.series, looks, strict=True))):  # the first is drawn last, on top
             y = along(plot.y_axis, series.y)
             shown = np.flatnonzero(y >= 0)
             for run in np.split(shown, np.flatnonzero(np.diff(shown) > 1) + 1) if shown.size else ():
-                # Without colour, only its glyph can tell one line from another.
-                line = "braille" if ramp.coloured or len(x) <= MOST_MARKERS else MARKERS[look]
-                figure.plot(x[run].tolist(), y[run].tolist(), marker=line, color=colour)
-                if len(x) <= MOST_MARKERS:
-                    figure.scatter(x[run].tolist(), y[run].tolist(), marker=MARKERS[look], color=colour)
-            entry = [Segment(MARKERS[look], Style(color="rgb({},{},{})".format(*colour))), Segment(f" {series.label}")]
-            legend.insert(1, entry)
-        above = _flowed(legend, width)
-        room = height - len(above) - 1
-        for axis, set_ticks, most in (
-            (plot.x_axis, figure.xticks, width // 8),
-            (plot.y_axis, figure.yticks, room // 2),
+                marker = "braille" if dotted else MARKERS[look]
+                figure.plot(x[run].tolist(), y[run].tolist(), marker=marker, color=colours[look])
+            if marked and shown.size:
+                points = _snapped(x[shown], columns, DOTS_ACROSS), _snapped(y[shown], rows, DOTS_DOWN)
+                figure.scatter(*points, marker=MARKERS[look], color=colours[look])
+        for set_ticks, axis, ticks, cells, dots in (
+            (figure.xticks, plot.x_axis, x_ticks, columns, DOTS_ACROSS),
+            (figure.yticks, plot.y_axis, y_ticks, rows, DOTS_DOWN),
         ):
-            values, labels = zip(*axis.ticks(most), strict=True)
-            set_ticks(along(axis, list(values)).tolist(), list(labels))
+            set_ticks(_snapped(along(axis, [value for value, _ in ticks]), cells, dots), [label for _, label in ticks])
         figure.xlim(0, 1)
         figure.ylim(0, 1)
-        return [*above, *_built(figure, width, room), _x_label(plot.x_axis, width)]
+        return [*above, *_built(figure, width, rows + FRAME_ROWS), _x_label(plot.x_axis, width)]
 
     def _heatmap(self, plot: Heatmap, ramp: Ramp, width: int, height: int) -> list[Line]:
         scale = plot.scale
@@ -92,7 +97,7 @@ class PlotView(Picture):
         rows = height - len(above) - bool(plot.marks) - 1 - FRAME_ROWS
         if len(plot.cells) <= rows:
             rows -= rows % len(plot.cells)  # so that every row is as high
-        y_ticks = plot.y_axis.ticks(rows if plot.y_axis.named else rows // 2)
+        y_ticks = plot.y_axis.ticks(rows if plot.y_axis.named and len(plot.cells) <= rows else rows // 2)
         margin = max(len(label) for _, label in y_ticks)
         columns = width - margin - FRAME_COLUMNS
         if plot.x_axis.named and plot.cells.shape[1] <= columns:
@@ -121,6 +126,11 @@ class PlotView(Picture):
             above.append([Segment(names.plain)])
         width = margin + columns + FRAME_COLUMNS
         return [*above, *_built(figure, width, rows + FRAME_ROWS), _x_label(plot.x_axis, width)]
+
+
+def _snapped(shares: np.ndarray, cells: int, dots: int) -> list[float]:
+    """Moved to the cell in which a braille dot at that place falls. plotext rounds the two kinds of mark apart."""
+    return (np.floor(shares * (cells * dots - 1) + 0.5) // dots / (cells - 1)).tolist()
 
 
 def _figure() -> Figure:

@@ -47,7 +47,7 @@ class TableView(Widget):
             return Content()
         width, length = self._widths(self.table)
         rows: list[Content] = []
-        for (label, *figures), shares in zip(self.table.cells(), self.table.shares, strict=True):
+        for (label, *figures), shares in zip(self.table.cells(), self.table.shares.tolist(), strict=True):
             style = "" if rows else "bold"
             cells = [Content.styled(label.rjust(LABEL), style or MUTED)]
             for figure, share in zip(figures, shares, strict=True):

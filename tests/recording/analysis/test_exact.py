@@ -44,21 +44,20 @@ def error(query, keys, values, kept):
 def test_recall_of_a_stand_in_query(case):
     section, queries, keys, _ = case
 
-    def recall(steps, layers, steps_back, layers_back, fetched):
-        return fmean(
-            len(
-                set(ranked(queries[step, layer, head], keys[layer, head // 2])[:N])
-                & set(ranked(queries[step - steps_back, layer - layers_back, head], keys[layer, head // 2])[:fetched])
-            )
-            / N
-            for step, layer, head in itertools.product(steps, layers, range(HEADS))
-        )
+    def recall(steps, layers, steps_back, layers_back, fetched, keys_back=0):
+        shares = []
+        for step, layer, head in itertools.product(steps, layers, range(HEADS)):
+            top = ranked(queries[step, layer, head], keys[layer, head // 2])[:N]
+            found = ranked(queries[step - steps_back, layer - layers_back, head], keys[layer - keys_back, head // 2])
+            shares.append(len(set(top) & set(found[:fetched])) / N)
+        return fmean(shares)
 
     fetched = [N, 2 * N, 4 * N, 8 * N]
     rows = [[recall(range(STEPS), layers, 0, 1, count) for count in fetched] for layers in ([1, 2], [1], [2])]
     assert_allclose(named(section.tables, "stand-in-recall").shares, rows)
-    by_layer, by_step, by_chance = named(section.plots, "stand-in-recall").series
+    by_layer, by_ranking, by_step, by_chance = named(section.plots, "stand-in-recall").series
     assert_allclose(by_layer.y, rows[0])
+    assert_allclose(by_ranking.y, [recall(range(STEPS), [1, 2], 0, 1, count, keys_back=1) for count in fetched])
     assert_allclose(by_step.y, [recall([1, 3], range(LAYERS), 1, 0, count) for count in fetched])
     assert_allclose(by_chance.y, [3 / 21, 6 / 21, 12 / 21, 1])
 

@@ -234,14 +234,14 @@ def test_a_cut_recording_is_analysed_up_to_the_cut(tmp_path):
 
 
 def test_a_long_recording_is_pooled_and_never_held(tmp_path):
-    steps, live = 801, np.zeros((801, 1, 1, 20_000), np.float16)  # 32 MB
-    path = Picked(np.arange(steps).reshape(-1, 1, 1, 1), 1025, live=live).write(tmp_path / "a.kvrec")
+    steps, live = 402, np.zeros((402, 1, 1, 30_000), np.float16)  # 24 MB
+    path = Picked(np.arange(steps).reshape(-1, 1, 1, 1), 1000, live=live).write(tmp_path / "a.kvrec")
     tracemalloc.start()
     (section,) = report_of(path).sections
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8e6
     trace = named(section.plots, "step-position")
-    assert trace.note == "Positions are summed 3 at a time. Pooled over 3 steps at a time."
-    assert_allclose(trace.cells, np.eye(267, 342))
-    assert "From 256 of 801 steps" in named(section.plots, "scores").note
+    assert trace.note == "Positions are summed 2 at a time. Pooled over 2 steps at a time."
+    assert_allclose(trace.cells, np.eye(201, 500))
+    assert "From 256 of 402 steps" in named(section.plots, "scores").note
