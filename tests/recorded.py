@@ -150,3 +150,12 @@ class MadeUp:
             recorder(event)
         recorder.close()
         return path
+
+
+ODD = ("=SUM(A1)", "<script>alert(1)</script>", "[b]x[/b](y)", "\x1b[2J\x9b", " | *a* `b` &lt;", "{{ 1 }}")
+
+
+def odd() -> MadeUp:
+    """With markup, formulas and escape codes in the text, a file's name, the question and the answer."""
+    joined = "".join(ODD)
+    return MadeUp(names=("a", joined), needle=(*ODD, ".", "\n"), prompt=joined, answer=ODD, turns=1)

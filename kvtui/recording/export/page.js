@@ -49,9 +49,9 @@ function legend(target, scale, top) {
 
 function showSources(sources) {
   const rows = sources.map((source) => {
-    const [passage, share, weights] = source;
+    const [passage, share, weights] = source, strength = 0.3 + 0.6 * Math.sqrt(share / sources[0][1]);
     const pieces = data.passages[passage].pieces.map((piece, at) => weights[at]
-      ? styled(element("mark", weights[at] === 100 ? "peak" : "", piece), { "--weight": Math.sqrt(weights[at] / 100) * 0.9 })
+      ? styled(element("mark", weights[at] === 100 ? "peak" : "", piece), { "--weight": Math.sqrt(weights[at] / 100) * strength })
       : piece);
     const text = element("code", "", element("span", "place", place(source)), element("span", "passage", ...pieces));
     return element("li", "", element("span", "share", percent(share)), bar(share), text);
@@ -165,12 +165,13 @@ async function load() {
   data.scales.entropy.top = planes.entropy.reduce((top, code) => code === UNKNOWN ? top : Math.max(top, code), 1);
 }
 
-/** Underlines each token by the attention that went to the text, and returns the first answer's strongest. */
+/** Underlines each token by the attention that went to the text, against its answer's most, and returns the first answer's strongest. */
 function underline() {
   const share = (code) => code === 0 || code === UNKNOWN ? 0 : 1000 ** ((code - 1) / (LEVELS - 2) - 1);
   const read = data.tokens.map((token) => row("text", token)?.reduce((sum, code) => sum + share(code), 0) ?? 0);
-  const most = read.reduce((a, b) => Math.max(a, b), 1e-9), { first, count } = data.turns[data.tokens[0].turn];
-  spans.forEach((span, index) => styled(span, { "--read": ((read[index] / most) ** 2).toFixed(2) }));
+  const most = data.turns.map(({ first, count }) => read.slice(first, first + count).reduce((a, b) => Math.max(a, b), 1e-9));
+  const { first, count } = data.turns[data.tokens[0].turn];
+  spans.forEach((span, index) => styled(span, { "--read": ((read[index] / most[data.tokens[index].turn]) ** 3).toFixed(2) }));
   return read.slice(first, first + count).reduce((best, value, at) => value > read[best] ? first + at : best, first);
 }
 

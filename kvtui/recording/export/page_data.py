@@ -55,7 +55,9 @@ def _scales(context_tokens: int) -> dict[str, Scale]:
     return {
         "text": _log_share("Text", "The share of each head's attention that went to its picks in the text."),
         "sink": _share("Sink", "The share that went to the attention sink and the template."),
-        "kept": _share("Kept", "The picks' share of the context's mass. With tailM, this is its estimate."),
+        "kept": _share(
+            "Kept", "The picks' share of the context's mass. By tailM's estimate; 100% where attention is exact."
+        ),
         "tail": _log_share("Tail", "The share of each head's attention that went to tailM's estimate."),
         "entropy": Scale("Entropy", "How widely each head spread among its picks.", bits, "{:.1f} bits".format),
         "distance": Scale("Distance", "How many tokens each head looked back, on average.", back, tokens, log=True),

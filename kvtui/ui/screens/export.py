@@ -34,6 +34,10 @@ _WEB_FONTS = re.compile(r',\s+url\("https://[^"]+"\) format\("woff2?"\)')  # Ric
 _UNWIND_S = 0.3
 
 
+class Overwrite(Offer):
+    AUTO_FOCUS = "Button:last-child"  # a second Enter must not be taken for a yes
+
+
 class ExportScreen(Dialog[Path]):
     """`recording` is None before a cache is open. With `live`, it is still being written."""
 
@@ -101,7 +105,8 @@ class ExportScreen(Dialog[Path]):
 
     def say(self, text: str, failed: bool = False) -> None:
         self.outcome.update(plain(f"✗ {text}" if failed else text))
-        self.outcome.set_class(failed, "error").display = True
+        self.outcome.set_class(failed, "error")
+        self.outcome.display = True
 
     def show_progress(self) -> None:
         if self.share is not None:
@@ -152,8 +157,7 @@ class ExportScreen(Dialog[Path]):
     def conclude(self, ended: Ended) -> None:
         self.share, self.outcome.display = None, False
         if isinstance(ended.error, Exists):
-            question = Offer("The file exists", f"{ended.path} exists. Overwrite it?", "Overwrite")
-            question.AUTO_FOCUS = "Button:last-child"  # a second Enter must not be taken for a yes
+            question = Overwrite("The file exists", f"{ended.path} exists. Overwrite it?", "Overwrite")
             self.app.push_screen(question, lambda agreed: self.start(overwrite=True) if agreed else None)
         elif ended.error:
             self.say(explain(ended.error), failed=True)

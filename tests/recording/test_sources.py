@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from kvtui.messages import METRICS, FileSpan, Passage, Step
+from kvtui.recording.sources import Tally, apart_share, sources
+from kvtui.recording.steps import unpack
+from kvtui.recording.text import ContextText
+
+
+def passage(pieces, lines, start=0):
+    ends = np.cumsum([len(piece) for piece in pieces])
+    return Passage(start, "".join(pieces), ends.astype("<i4").tobytes(), np.array(lines, "<i4").tobytes())
+
+
+@pytest.fixture
+def text():
+    """The second file's first line has the number of the first file's last."""
+    text = ContextText([FileSpan("a", 1), FileSpan("b", 3)], 10)
+    text.add(passage(["<t>", "one", "\n", "🙂", "", "\n", "two", "\n"], [0, 1, 1, 1, 1, 1, 2, 2]))
+    return text
+
+
+def test_a_step_unpacks_by_layer_and_head():
+    metrics = np.arange(len(METRICS) * 2, dtype="<f2")
+    step = Step(
+        0, "", "", None, [], metrics.tobytes(), np.array([5, 6, 7, 0], "<i4").tobytes(), bytes([0, 16, 32, 255])
+    )
+    reading = unpack(step, layers=2, heads=1)
+    assert reading.weights.tolist() == [[[1, 0.5]], [[0.25, 0]]]
+    assert reading.positions[1, 0, 0] == 7
+    assert reading.metrics[METRICS[1]].tolist() == [[2], [3]]
+    assert unpack(Step(0, "", ""), 2, 1) is None
+
+
+def test_positions_lead_to_text_files_and_lines(text):
+    assert text.pieces(2, 9) == ["\n", "🙂", "", "\n", "two", "\n", None]
+    assert [text.place(at) for at in (0, 2, 3, 6, 8, 10, -1)] == [("", 0), ("a", 1), ("b", 1), ("b", 2), *[None] * 3]
+    assert [text.line_span(at) for at in (2, 4, 7, 9)] == [(1, 3), (3, 6), (6, 8), None]
+    assert text.surroundings(6) == [("b", 1, 3, ["🙂", "", "\n"]), ("b", 2, 6, ["two", "\n"])]
+    assert text.surroundings(6, reach=1)[0] == ("b", 1, 5, ["\n"])
+    text.add(passage(["x", "yz"], [3, 3], start=8))
+    assert text.excerpt(6, 10) == "two\nxyz"
+
+
+def test_sources_share_out_squared_weights_and_leave_the_template_apart(text):
+    positions, weights = np.array([0, 1, 3, 3, 5, 6]), np.array([0.8, 0.4, 0.1, 0.1, 0.2, 0.0])
+    first, second = sources(positions, weights, text)
+    assert (first.file, first.line, first.start, first.stop, first.peak) == ("a", 1, 1, 3, 1)
+    assert (second.file, second.line, second.peak) == ("b", 1, 5)
+    assert [first.share, second.share] == pytest.approx([0.16 / 0.22, 0.06 / 0.22])
+    assert second.weights == pytest.approx([0.2, 0, 0.2])
+    assert apart_share(positions, weights, text) == pytest.approx(0.5)
+    assert sources(positions[:1], weights[:1], text) == sources(positions[:0], weights[:0], text) == []
+
+    tally = Tally(text)
+    tally.add(positions[:3], weights[:3])
+    tally.add(positions[3:], weights[3:])
+    assert [source.share for source in tally.sources()] == pytest.approx([0.16 / 0.22, 0.06 / 0.22])
+
+
+def test_a_text_of_one_long_line_has_several_short_sources():
+    text = ContextText([FileSpan("log", 0)], 5000)
+    text.add(passage(["x"] * 5000, [1] * 5000))
+    found = sources(np.array([100, 101, 4000]), np.array([0.1, 0.2, 0.5]), text)
+    assert [(source.line, source.peak) for source in found] == [(1, 4000), (1, 101)]
+    assert all(source.start < source.peak < source.stop < source.start + 100 for source in found)
