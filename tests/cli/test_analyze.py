@@ -57,7 +57,10 @@ def test_the_terminal_csv_markdown_and_json_agree(small, tmp_path, capsys):
     assert "all 31.2% 50.0% 50.0%" in " ".join(printed.split())
     assert "Not computed: Stand-in recall, Attention error" in printed and "/nowhere/0123" in printed
     with (folder / "touched.csv").open() as file:
-        assert list(csv.reader(file))[:2] == [["layer", "head", "group", "layer"], ["all", "0.3125", "0.5", "0.5"]]
+        assert list(csv.reader(file))[:2] == [
+            ["layer", "by a head", "by a group", "by a layer"],
+            ["all", "0.3125", "0.5", "0.5"],
+        ]
     assert "| all | 31.2% | 50.0% | 50.0% |" in (folder / "report.md").read_text()
     assert run(["analyze", small, "--json", "-o", str(tmp_path / "other")]) == 0
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -96,7 +99,7 @@ def test_scoring_the_saved_keys_finds_what_the_engine_picked(settings_for, tmp_p
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert not any(line["missing"] for line in lines)
     kept = lines[2]["all"][0]
-    assert 0 < kept < 1 and lines[7]["series"]["the previous step's query"][0] == pytest.approx(kept, abs=0.005)
+    assert 0 < kept < 1 and lines[7]["series"]["previous step's query"][0] == pytest.approx(kept, abs=0.005)
 
 
 def test_cache_dir_finds_a_moved_cache(tmp_path, unpainted):

@@ -8,11 +8,11 @@ from textual.app import App
 
 import kvtui.ui
 from kvtui.recording.analysis import exact, images
-from kvtui.recording.analysis.report import Axis, Curves, Heatmap, Series, Topic
+from kvtui.recording.analysis.report import Axis, Curves, Heatmap, Missing, Series, Topic
 from kvtui.ui.colours import Ramp
 from kvtui.ui.screens.analysis import AnalysisScreen
-from kvtui.ui.widgets.analysis_plot import PlotView, fitted
-from tests.picked import Picked, with_cache
+from kvtui.ui.widgets.analysis_plot import SMALLEST, PlotView, fitted
+from tests.picked import Picked, report_of, with_cache, write_cache
 from tests.recorded import MadeUp
 from tests.ui.fake_engine import screen_text, until
 
@@ -110,11 +110,12 @@ def test_a_missing_end_is_a_cut_unless_it_is_still_written(tmp_path, live):
         assert ("was cut short" in screen_text(pilot.app)) != live
 
 
-def test_a_recording_without_an_answer_says_so(tmp_path):
-    @drive(MadeUp(turns=0).write(tmp_path / "a.kvrec"), size=(200, 24))
+@pytest.mark.parametrize(("live", "said"), [(False, "holds no answer"), (True, "no answer to analyze yet")])
+def test_a_recording_without_an_answer_says_so(tmp_path, live, said):
+    @drive(MadeUp(turns=0).write(tmp_path / "a.kvrec"), size=(200, 24), live=live)
     async def _(screen, pilot):
         await pilot.press("right", "r", "s")
-        await until(pilot, "holds no answer")
+        await until(pilot, said)
 
 
 def drawn(plot, sizes):
@@ -146,6 +147,20 @@ def test_a_curves_point_lies_at_its_ticks():
     for lines in drawn(plot, [(40, 12), (81, 30), (300, 70)]):
         points = [(line.split("┤")[0].strip(), lines[-2][line.index("●")]) for line in lines[1:] if "●" in line]
         assert points == [("100%", "a"), ("10%", "b")]
+
+
+@pytest.mark.parametrize("picks", [[[0, 1]], [[0, 1], [0, 1]], [[-1, -1], [-1, -1]]], ids=["once", "alike", "none"])
+def test_the_smallest_recordings_are_drawn_at_any_size(tmp_path, picks):
+    cache = write_cache(tmp_path / "0123", *np.ones((2, 2, 1, 2, 4)), heads=1)
+    positions = np.tile(np.reshape(picks, (-1, 1, 1, 2)), (1, 2, 1, 1))
+    (section,) = report_of(Picked(positions, 2, folder=str(cache)).write(tmp_path / "a.kvrec")).sections
+    plots = [plot for plot in section.plots if not isinstance(plot, Missing)]
+    assert len(plots) >= 5
+    for plot in plots:
+        tiny, least = drawn(plot, [(20, 5), SMALLEST])
+        assert "too small" in " ".join(" ".join(tiny).split())
+        assert len(least) <= SMALLEST[1] and ("┘" in least[-3] or "No value" in " ".join(least))
+        assert np.isfinite(images.draw(plot, "").axes[0].axis()).all()
 
 
 def test_shrinking_a_heatmap_loses_no_peak():

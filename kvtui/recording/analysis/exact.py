@@ -102,9 +102,9 @@ class Exact:
         grid = self._grid
         by_step = ratio(self._by_step.mean(0), grid.heads * self._follows.sum())
         series = [
-            Series("the previous layer's query", self._past_the_first(self._by_layer)[0]),
-            Series("the previous layer's top keys", self._past_the_first(self._by_ranking)[0]),
-            Series("the previous step's query", by_step),
+            Series("previous layer's query", self._past_the_first(self._by_layer)[0]),
+            Series("previous layer's top keys", self._past_the_first(self._by_ranking)[0]),
+            Series("previous step's query", by_step),
             Series("random keys", self._fetched / grid.tokens, baseline=True),
         ]
         named = tuple((int(multiple), f"{multiple}n".removeprefix("1")) for multiple in MULTIPLES)

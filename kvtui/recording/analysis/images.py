@@ -64,7 +64,7 @@ def _curves(axes: Axes, plot: Curves) -> None:
     axes.set(xlim=(plot.x_axis.low, plot.x_axis.high), ylim=(plot.y_axis.low, plot.y_axis.high))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=len(plot.series), borderaxespad=0, fontsize=9)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=len(plot.series), borderaxespad=0, fontsize=9)
 
 
 def _heatmap(figure: Figure, axes: Axes, plot: Heatmap) -> None:

@@ -7,7 +7,7 @@ from kvtui.recording.analysis.picks import Grid, Picks
 from kvtui.recording.analysis.report import Curves, Missing, Series, Table, pooled, ratio, share_axis
 from kvtui.recording.analysis.timeline import Timeline
 
-COLUMNS = ["head", "group", "layer"]
+COLUMNS = ["by a head", "by a group", "by a layer"]
 NO_PAIR = "This needs two steps in a row of one answer. Record a longer answer."
 
 

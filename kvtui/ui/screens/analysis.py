@@ -16,7 +16,7 @@ from textual.widgets import Button, OptionList, Static
 from textual.widgets.option_list import Option
 
 from kvtui.engine.failures import explain
-from kvtui.errors import Interrupted
+from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Progress
 from kvtui.recording.analysis import files, topics
@@ -150,6 +150,8 @@ class AnalysisScreen(StyledOnce):
             self.soon(partial(self.present, report, files.default_folder(self.path, cache)))
 
         with Recording(self.path, live=self.live) as recording:
+            if self.live and not len(recording):
+                raise KvtuiError("There is no answer to analyze yet. Close this screen and ask a question.")
             cache = locate_cache(recording, self.cache_dir)
             present(analyse(recording, cache, job, early=present))
 

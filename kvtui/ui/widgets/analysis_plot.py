@@ -53,6 +53,8 @@ class PlotView(Picture):
             return []
         if width < SMALLEST[0] or height < SMALLEST[1]:
             return remark("The window is too small for this plot.", width, height)
+        if _is_blank(self.plot):  # plotext would leave out the axes too
+            return remark("No value lies on this plot's scale.", width, height)
         if isinstance(self.plot, Curves):
             return self._curves(self.plot, ramp, width, height)
         return self._heatmap(self.plot, ramp, width, height)
@@ -126,6 +128,12 @@ class PlotView(Picture):
             above.append([Segment(names.plain)])
         width = margin + columns + FRAME_COLUMNS
         return [*above, *_built(figure, width, rows + FRAME_ROWS), _x_label(plot.x_axis, width)]
+
+
+def _is_blank(plot: Plot) -> bool:
+    if isinstance(plot, Heatmap):
+        return bool(np.isnan(plot.cells).all())
+    return not any((series.y >= plot.y_axis.low).any() for series in plot.series)
 
 
 def _snapped(shares: np.ndarray, cells: int, dots: int) -> list[float]:

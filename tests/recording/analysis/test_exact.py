@@ -127,4 +127,4 @@ def test_one_layer_has_no_layer_to_stand_in(tmp_path):
     (section,) = report_of(with_cache(tmp_path, layers=1, needle_head=(0, 0))).sections
     assert isinstance(named(section.tables, "stand-in-recall"), Missing)
     labels = [series.label for series in named(section.plots, "stand-in-recall").series]
-    assert labels == ["the previous step's query", "random keys"]
+    assert labels == ["previous step's query", "random keys"]
