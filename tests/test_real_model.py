@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -9,7 +10,11 @@ from safetensors.torch import load_file
 
 from kvtui.engine import tasks
 from kvtui.engine.evaluation import evaluate
+from kvtui.engine.sources import passage
 from kvtui.messages import Settings, Tokens
+from kvtui.recording.sources import sources
+from kvtui.recording.steps import unpack
+from kvtui.recording.text import ContextText
 from tests.attention import TensorContext, assert_partial, recall_of, retriever_for
 from tests.capture import capture
 from tests.tiny import Driven
@@ -62,15 +67,38 @@ def test_native_finds_the_needles_that_full_finds_and_window_does_not(driven):
     assert scores == {"full": 100, "native": 100, "window": 0}
 
 
-def test_the_needle_s_line_is_the_first_source(driven, monkeypatch):
-    session, needle = driven.session, driven.session.cache.plan.text.questions[0]
+@pytest.mark.parametrize("retriever", ["native", "full"])
+def test_the_needle_s_line_is_the_first_source_at_the_answer_s_tokens(retriever, driven, monkeypatch):
+    session, cache = driven.session, driven.session.cache
+    needle, shape = cache.plan.text.questions[0], cache.model.shape
     monkeypatch.setattr(session, "watching", True)
-    monkeypatch.setattr(session, "settings", replace(session.settings, retriever="native"))
+    monkeypatch.setattr(session, "settings", replace(session.settings, retriever=retriever))
     session.conversation.reset()
-    assert needle.answers[0] in session.ask(needle.text, driven.job).answer
-    first = driven.of(Tokens)[-1].sources[0]
-    assert (first.file, first.line) == (needle.document, needle.line)
-    assert needle.answers[0] in first.text
+    driven.events.clear()
+    start = session.ask(needle.text, driven.job).answer.index(needle.answers[0])
+    steps = [event.steps[0] for event in driven.of(Tokens)]
+    ends = np.cumsum([len(step.text) for step in steps])
+    first, last = np.searchsorted(ends, [start + 1, start + len(needle.answers[0])])
+    text = ContextText(cache.plan.text.files, cache.context.length)
+    text.add(passage(cache))
+    readings = [unpack(step, len(shape.layers), shape.heads) for step in steps]
+    for chosen in (readings, *([reading] for reading in readings[first : last + 1])):
+        source = sources(np.stack([r.positions for r in chosen]), np.stack([r.weights for r in chosen]), text)[0]
+        assert (source.file, source.line) == (needle.document, needle.line)
+        assert needle.answers[0] in text.excerpt(source.start, source.stop)
+
+
+def test_the_passage_is_the_text_that_the_tokens_spell(driven):
+    from kvtui.corpus.text import Corpus, Document
+    from kvtui.corpus.tokens import tokenise
+
+    chat, written = driven.session.cache.chat, "  def f():\n\t日本語の𠮷 👩‍👩‍👧 naïve\n"
+    found = tokenise(Corpus("a", [Document("a", 1, lambda: written)]), chat.encode, 100)
+    assert found.characters == written
+    assert (np.diff(found.ends) == 0).any()  # some characters are split
+    for count, end in enumerate(found.ends, 1):
+        spelled = chat.decode(found.ids[:count].tolist())
+        assert (len(spelled), spelled.rstrip("\ufffd")) == (end, written[: len(spelled.rstrip("\ufffd"))])
 
 
 def test_tailm_wins_back_what_retrieval_loses(driven):

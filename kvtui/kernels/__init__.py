@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 
 class Tracker(Protocol):
-    """Exact attention over one run of keys after another, which remembers the last query's strongest."""
+    """Exact attention over each layer's keys, one run after another, which remembers the last query's strongest."""
 
-    def attend(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: int, /) -> "Partial": ...
+    def attend(
+        self, layer: int, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: int
+    ) -> "Partial": ...
 
     def result(self) -> "tuple[Picks, Tensor]":
-        """The picks [heads, 1, n], and the scores [heads, 1, opening] of the first keys."""
+        """The picks [layers, heads, n], and the scores [layers, heads, opening] of the first keys."""
 
 
 class Kernels(Protocol):
@@ -37,8 +39,11 @@ class Kernels(Protocol):
     def attend_causal(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float) -> "Partial":
         """A chunk of tokens attending to itself."""
 
-    def tracker(self, heads: int, n: int, opening: int) -> Tracker:
-        """It must be given at least n keys, and at least `opening`."""
+    def tracker(self, layers: int, heads: int, n: int, opening: int) -> Tracker:
+        """Each layer must be given at least n keys, and at least `opening`."""
+
+    def likeliest(self, logits: "Tensor", token: "Tensor", count: int) -> "tuple[Tensor, Tensor, Tensor]":
+        """The probability [1] of the token [1], then the likeliest tokens [count] in order, and theirs."""
 
     def digest(
         self, picks: "Picks", context: "Tensor", live: "Tensor", previous: "Tensor", text_start: int, position: "Tensor"

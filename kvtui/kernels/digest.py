@@ -22,6 +22,13 @@ class Digest(NamedTuple):
     weights: Tensor  # uint8 codes
 
 
+def likeliest(logits: Tensor, token: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    odds = (logits.float() - logits.max()).exp_()  # `softmax` on CUDA gives a whole row to one block of threads
+    shares = odds.div_(odds.sum())
+    best = shares.topk(count)
+    return shares.gather(0, token), best.indices, best.values
+
+
 def _share_of_new(positions: Tensor, previous: Tensor) -> Tensor:
     known = previous.sort().values
     nearest = known.gather(-1, torch.searchsorted(known, positions).clamp_(max=known.shape[-1] - 1))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kvtui.kernels.partial import Partial
 from kvtui.retrieval.contract import Facts, Supplies
-from kvtui.retrieval.watched import Watched
+from kvtui.retrieval.watched import Seen, Watch
 
 
 class Full:
@@ -16,9 +16,11 @@ class Full:
     def attend(self, layer: int, query: Tensor) -> Partial:
         return self._tiers.kernels.attend(query, *self._rows[layer], self._tiers.shape.scale)
 
-    def watch(self, layer: int, query: Tensor, n: int, opening: int) -> Watched:
-        tiers, rows = self._tiers, self._rows[layer]
-        tracker = tiers.kernels.tracker(len(query), min(n, rows.tokens), opening)
-        out, lse, _ = tracker.attend(query, *rows, tiers.shape.scale, rows.tokens)
-        picks, opening_scores = tracker.result()
-        return Watched(Partial(out, lse, picks), opening_scores)
+    def watch(self, n: int, opening: int) -> Watch:
+        shape, length = self._tiers.shape, self._tiers.context.length
+        tracker = self._tiers.kernels.tracker(len(self._rows), shape.heads, min(n, length), opening)
+
+        def attend(layer: int, query: Tensor) -> Partial:
+            return tracker.attend(layer, query, *self._rows[layer], shape.scale, length)
+
+        return Watch(attend, lambda: Seen(*tracker.result()))

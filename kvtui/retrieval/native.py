@@ -14,7 +14,7 @@ from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, Sketch, sketch_width
 from kvtui.retrieval.contract import Facts, Supplies
 from kvtui.retrieval.packed import middle_length, packed_layers
 from kvtui.retrieval.tiers import require_room
-from kvtui.retrieval.watched import Watched
+from kvtui.retrieval.watched import Seen, Watch
 from kvtui.retrieval.window import end_positions
 from kvtui.store.manifest import Shape
 
@@ -54,19 +54,23 @@ class Native:
             sketch = Sketch(codes, scales, self._packed[layer].key_map.mT @ sketch.query_map)
         return self._tiers.kernels.prepare(sketch)
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
-        return self.watch(layer, query).context
+    def watch(self, n: int, opening: int) -> Watch:
+        if not self._packed:
+            return Watch(self.attend)
+        read: list[Tensor] = []
+        return Watch(functools.partial(self.attend, read=read), lambda: Seen(read=torch.stack(read)[..., -1]))
 
-    def watch(self, layer: int, query: Tensor, n: int = 0, opening: int = 0) -> Watched:
+    def attend(self, layer: int, query: Tensor, read: list[Tensor] | None = None) -> Partial:
         kernels, scale = self._tiers.kernels, self._tiers.shape.scale
         tail = self._tails[layer] if self._tails else None
         if not self._packed:
-            return Watched(kernels.search(query, self._sketches[layer], *self._rows[layer], self._n, scale, tail))
+            return kernels.search(query, self._sketches[layer], *self._rows[layer], self._n, scale, tail)
         packed = self._packed[layer]
         found = kernels.search(packed.map_query(query), self._sketches[layer], *packed.middle, self._n, scale, None)
         kept, picks = self._with_ends(packed.restore(found, query, scale), query, *packed.ends)
-        found = kept if tail is None else kernels.add_tail(kept, query, tail, scale)
-        return Watched(found._replace(picks=picks), read=kept.lse)
+        if read is not None:
+            read.append(kept.lse)
+        return (kept if tail is None else kernels.add_tail(kept, query, tail, scale))._replace(picks=picks)
 
     def _with_ends(self, middle: Partial, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Partial, Picks]:
         """Add the end keys that beat the weakest pick, so that the tail is still all that lies below that one.

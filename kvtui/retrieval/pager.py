@@ -1,5 +1,6 @@
 """Exact attention over rows that need not fit: a resident prefix, and the rest page by page through a ring."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -100,7 +101,8 @@ class Pager:
             self._coming = self._pages(layer, self._layers - 1)
             for slot in range(len(self._ring)):
                 self._fill(slot)
-        attend, resident = (tracker or self._kernels).attend, min(self.length, self.split.resident)
+        attend = functools.partial(tracker.attend, layer) if tracker else self._kernels.attend
+        resident = min(self.length, self.split.resident)
         found = attend(query, *self._resident[layer], self._scale, resident) if resident else empty_partial(query)
         for page in pages:
             _, slot = self._in_flight.popleft()

@@ -14,7 +14,7 @@ from kvtui.retrieval.contract import Facts, Supplies
 from kvtui.retrieval.packed import PackedLayer, middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.pager import Pager
 from kvtui.retrieval.tiers import DoesNotFit, Tiers
-from kvtui.retrieval.watched import Watched
+from kvtui.retrieval.watched import Seen, Watch
 from kvtui.retrieval.window import end_positions
 from kvtui.store.context import Rows
 from kvtui.store.manifest import Shape
@@ -119,29 +119,36 @@ class Stream:
         middle = packed.restore(self.pager.attend(layer, packed.map_query(query), tracker), query, scale)
         return merge(middle, self._tiers.kernels.attend(query, *packed.ends, scale))
 
-    def watch(self, layer: int, query: Tensor, n: int, opening: int) -> Watched:
-        paged = self.pager.length
+    def watch(self, n: int, opening: int) -> Watch:
+        tiers, paged = self._tiers, self.pager.length
         paged_opening = min(paged, max(0, opening - FIRST_KEYS)) if self._packed else opening
-        tracker = self._tiers.kernels.tracker(len(query), min(n, paged), paged_opening)
-        out, lse, _ = self.attend(layer, query, tracker)
-        if self._packed:
-            middle = tracker.result() if paged else None
-            picks, scores = self._with_ends(self._packed[layer], query[:, -1:], middle, n, opening - paged_opening)
-        else:
-            picks, scores = tracker.result()
-        return Watched(Partial(out, lse, picks), scores)
+        tracker = tiers.kernels.tracker(len(tiers.layers), tiers.shape.heads, min(n, paged), paged_opening)
+        queries: list[Tensor] = []
+
+        def attend(layer: int, query: Tensor) -> Partial:
+            queries.append(query)
+            return self.attend(layer, query, tracker)
+
+        def result() -> Seen:
+            if not self._packed:
+                return Seen(*tracker.result())
+            layers = [(packed, query[:, -1:]) for packed, query in zip(self._packed, queries, strict=True)]
+            return self._with_ends(layers, tracker.result() if paged else None, n, opening - paged_opening)
+
+        return Watch(attend, result)
 
     def _with_ends(
-        self, packed: PackedLayer, query: Tensor, middle: tuple[Picks, Tensor] | None, n: int, opening_ends: int
-    ) -> tuple[Picks, Tensor]:
-        """A tracker's result for the packed middle -> the same for the whole context."""
+        self, layers: list[tuple[PackedLayer, Tensor]], middle: tuple[Picks, Tensor] | None, n: int, opening_ends: int
+    ) -> Seen:
+        """Each layer with its query, and a tracker's result for the packed middle -> that of the whole context."""
         scale = self._tiers.shape.scale
-        scores = reference.scores(query, packed.ends.keys, scale)
+        scores = torch.stack([reference.scores(query, packed.ends.keys, scale) for packed, query in layers])[:, :, 0]
         positions, opening = self._end_positions.expand_as(scores), scores[..., :opening_ends]
         if middle:
-            (picks, middle_opening), shift = middle, packed.shift(query, scale)[..., None]
+            picks, middle_opening = middle
+            shift = torch.stack([packed.shift(query, scale) for packed, query in layers])
             positions = torch.cat([positions, picks.positions + FIRST_KEYS], -1)
             scores = torch.cat([scores, picks.scores + shift], -1)
             opening = torch.cat([opening, middle_opening + shift], -1)
         best, slots = scores.topk(min(n, scores.shape[-1]), sorted=False)
-        return Picks(positions.gather(-1, slots), best), opening
+        return Seen(Picks(positions.gather(-1, slots), best), opening)

@@ -77,36 +77,41 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
 
 
 class _Tracker:
-    def __init__(self, heads: int, n: int, opening: int) -> None:
-        size, self._seen = (_threads(), heads, n), 0
-        self._best = np.full(size, -np.inf, np.float32), np.zeros(size, np.int64)
-        self._opening = np.empty((heads, opening), np.float32)
+    def __init__(self, layers: int, heads: int, n: int, opening: int) -> None:
+        sizes = ((n, np.int64), (n, np.float32), (opening, np.float32))
+        self._tracked = tuple(np.empty((layers, heads, size), dtype) for size, dtype in sizes)
+        self._seen = [0] * layers
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
-        if query.shape[1] > 1:
-            self.attend(query[:, -1:], keys, values, scale, length)
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
+        shape = query.shape
+        if shape[1] > 1:
+            self.attend(layer, query[:, -1:], keys, values, scale, length)
             return attend(query, keys, values, scale, length)
-        heads, _, dim = query.shape
-        rows, tracked = np.ascontiguousarray(query.float().numpy()), (*self._best, self._opening)
+        rows, start = np.ascontiguousarray(query.float().numpy()), self._seen[layer]
         out, lse = strongest.attend(
-            rows.reshape(len(keys), -1, dim), scale, as_array(keys), as_array(values), length, self._seen, tracked
+            rows, scale, as_array(keys), as_array(values), length, _threads(), layer, start, *self._tracked
         )
-        self._seen += length
-        return Partial(torch.from_numpy(out.reshape(heads, 1, dim)), torch.from_numpy(lse.reshape(heads, 1)))
+        self._seen[layer] += length
+        return Partial(torch.from_numpy(out), torch.from_numpy(lse))
 
     def result(self) -> tuple[Picks, Tensor]:
-        picks = Picks(*map(torch.from_numpy, strongest.join_threads(*self._best)))
-        return picks, torch.from_numpy(self._opening[:, None])
+        positions, scores, opening = map(torch.from_numpy, self._tracked)
+        return Picks(positions, scores), opening
 
 
 tracker = _Tracker
+
+
+def likeliest(logits: Tensor, token: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    share, tokens, shares = digesting.likeliest(logits.float().contiguous().numpy(), int(token), count)
+    return torch.from_numpy(share), torch.from_numpy(tokens), torch.from_numpy(shares)
 
 
 def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_start: int, position: Tensor) -> Digest:
     size = *context.shape, min(STRONGEST, picks.scores.shape[-1])
     into = np.empty((len(METRICS), *context.shape), np.float32), np.empty(size, np.int32), np.empty(size, np.uint8)
     arrays = [part.contiguous().numpy() for part in (*picks, context, live, previous)]
-    digesting.digest(tuple(arrays[:2]), tuple(arrays[2:4]), arrays[4], text_start, int(position), into)
+    digesting.digest(tuple(arrays), text_start, int(position), into)
     return Digest(*map(torch.from_numpy, into))
 
 

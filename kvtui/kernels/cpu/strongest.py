@@ -7,38 +7,51 @@ from numpy import ndarray
 from kvtui.kernels.cpu.dense import attend_part, merge_parts, merge_row, new_parts
 from kvtui.kernels.cpu.linear import QUAD
 from kvtui.kernels.cpu.select import keep_best, threshold
-from kvtui.kernels.cpu.simd import LANES, at_least, count_bits, kernel, load, maximum, store, threaded_kernel
+from kvtui.kernels.cpu.simd import LANES, at_least, count_bits, kernel, load, maximum, splat, store, threaded_kernel
 
 _SEGMENT = 16384  # keys whose scores stay in the second-level cache
-_FAN = 16  # keys under one maximum; with four rows, their comparisons fill a 64-bit mask
+_FAN = 16  # keys whose comparisons, in four rows, fill a 64-bit mask
+_ABOVE_PADDING = np.finfo(np.float32).min
 
 
 @kernel
-def _bounds(scores: ndarray, best: ndarray) -> ndarray:
-    """For each row of scores [keys, 4], twice over: what its n best reach, counting those in `best` [rows, n]."""
-    blocks, n = len(scores) // _FAN, best.shape[1]
-    maxima, lanes = np.empty((QUAD, blocks), np.float32), np.empty(LANES, np.float32)
-    for block in range(blocks):
-        peak = load(scores, block * _FAN * QUAD)
-        for at in range(LANES, _FAN * QUAD, LANES):
-            peak = maximum(peak, load(scores, block * _FAN * QUAD + at))
-        store(lanes, 0, peak)
-        for row in range(QUAD):
-            maxima[row, block] = max(lanes[row], lanes[row + QUAD])
-    lanes[:] = np.inf
+def _bounds(scores: ndarray, count: int, best: ndarray) -> ndarray:
+    """For each row of scores [count, 4], twice over: what its n best reach, counting those in `best` [rows, n].
+
+    At least n keys reach the nth largest maximum of 2n groups. Strong keys stand together, so the groups interleave.
+    """
+    n = best.shape[1]
+    groups = min(2 * n, count)
+    peaks, maxima, bounds = (
+        np.empty(groups * QUAD, np.float32),
+        np.empty(groups, np.float32),
+        np.empty(LANES, np.float32),
+    )
+    for at in range(0, groups * QUAD, LANES):
+        store(peaks, at, splat(-np.inf))
+    for first in range(0, count * QUAD, groups * QUAD):
+        for at in range(0, min(groups * QUAD, count * QUAD - first), LANES):
+            store(peaks, at, maximum(load(scores, first + at), load(peaks, at)))
+    store(bounds, 0, splat(np.inf))
     for row in range(len(best)):
-        lanes[row] = lanes[row + QUAD] = max(best[row].min(), threshold(maxima[row], blocks, n))
-    return lanes
+        for group in range(groups):
+            maxima[group] = peaks[group * QUAD + row]
+        weakest = np.float32(np.inf)
+        for at in range(n):
+            weakest = min(weakest, best[row, at])
+        bounds[row] = bounds[row + QUAD] = max(weakest, threshold(maxima, groups, n), _ABOVE_PADDING)
+    return bounds
 
 
 @kernel
 def _sift(scores: ndarray, count: int, start: int, best: ndarray, places: ndarray) -> None:
     """Update `best` and `places` [rows, n] with the first `count` of scores [keys, 4], which stand from `start` on."""
-    scores, n = scores[: count + -count % _FAN], best.shape[1]
-    scores[count:] = -np.inf
-    bounds, held = load(_bounds(scores, best), 0), np.zeros(QUAD, np.int64)
-    found, found_places = np.empty((QUAD, len(scores) + n), np.float32), np.empty((QUAD, len(scores) + n), np.int64)
-    for first in range(0, len(scores), _FAN):
+    padded, n = count + -count % _FAN, best.shape[1]
+    for at in range(count * QUAD, padded * QUAD, LANES):
+        store(scores, at, splat(-np.inf))
+    bounds, held = load(_bounds(scores, padded, best), 0), np.zeros(QUAD, np.int64)
+    found, found_places = np.empty((QUAD, padded + n), np.float32), np.empty((QUAD, padded + n), np.int64)
+    for first in range(0, padded, _FAN):
         bits = 0
         for at in range(0, _FAN * QUAD, LANES):
             bits |= at_least(load(scores, first * QUAD + at), bounds) << at
@@ -63,7 +76,7 @@ def _track_part(
 ) -> None:
     """`start` is the position of keys[0]."""
     out, lse, best, places, opening = into
-    scores = np.empty((min(_SEGMENT, len(span)) + _FAN, QUAD), np.float32)
+    scores = np.empty((min(_SEGMENT, len(span)) + _FAN + 1, QUAD), np.float32)
     next_out, next_lse = np.empty_like(out), np.empty_like(lse)
     out[:], lse[:] = 0, -np.inf
     for first in range(span.start, span.stop, _SEGMENT):
@@ -86,42 +99,57 @@ def _track_parts(
     for index in prange(kv_heads * parts * quads):
         task = np.int64(index)
         head, part, first = task // (parts * quads), task // quads % parts, task % quads * QUAD
-        span, last = range(length * part // parts, length * (part + 1) // parts), first + QUAD
+        span, last = range(length * part // parts, length * (part + 1) // parts), min(first + QUAD, count)
+        low, high = head * count + first, head * count + last
         _track_part(
             rows[head][first:last], scale, keys[head], values[head], span, start,
             (
-                out[part, head][first:last], lse[part, head][first:last], best[part, head][first:last],
-                places[part, head][first:last], opening[head][first:last],
+                out[part, head][first:last], lse[part, head][first:last],
+                best[part][low:high], places[part][low:high], opening[low:high],
             ),
         )  # fmt: skip
 
 
 @kernel
-def attend(
-    rows: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, start: int, tracked: tuple
-) -> tuple[ndarray, ndarray]:
-    """`tracked` is the best scores and their places [threads, heads, n], and the opening's scores [heads, keys]."""
-    best, places, opening = tracked
-    (threads, _, n), (kv_heads, group, _) = best.shape, rows.shape
-    out, lse = new_parts(rows, length, threads)
-    shape = threads, kv_heads, group, n
-    into = out, lse, best.reshape(shape), places.reshape(shape), opening.reshape(kv_heads, group, opening.shape[1])
-    _track_parts(rows, scale, keys, values, length, start, into)
-    return merge_parts(out, lse)
+def _copy(source: ndarray, target: ndarray) -> None:
+    """Assigning to a slice takes numba seconds to compile."""
+    for row in range(len(source)):
+        for at in range(source.shape[1]):
+            target[row, at] = source[row, at]
 
 
 @kernel
-def join_threads(best: ndarray, places: ndarray) -> tuple[ndarray, ndarray]:
-    """[threads, heads, n] twice -> the positions and the scores [heads, 1, n] of the n best."""
-    threads, heads, n = best.shape
-    positions, scores = np.zeros((heads, 1, n), np.int64), np.full((heads, 1, n), -np.inf, np.float32)
-    found, found_places = np.empty(threads * n, np.float32), np.empty(threads * n, np.int64)
+def _join_parts(best: ndarray, places: ndarray) -> None:
+    """[parts, heads, n] twice: leave each head's n best in the first part."""
+    parts, heads, n = best.shape
+    found, found_places = np.empty(parts * n, np.float32), np.empty(parts * n, np.int64)
     for head in range(heads):
         total = 0
-        for thread in range(threads):
+        for part in range(parts):
             for at in range(n):
-                found[total], found_places[total] = best[thread, head, at], places[thread, head, at]
+                found[total], found_places[total] = best[part, head, at], places[part, head, at]
                 total += found[total] > -np.inf
-        for at in range(keep_best(found, found_places, total, n) if total > n else total):
-            positions[head, 0, at], scores[head, 0, at] = found_places[at], found[at]
-    return positions, scores
+        for at in range(keep_best(found, found_places, total, n)):
+            best[0, head, at], places[0, head, at] = found[at], found_places[at]
+
+
+@kernel
+def attend(
+    query: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, threads: int, layer: int, start: int,
+    positions: ndarray, scores: ndarray, opening: ndarray,
+) -> tuple[ndarray, ndarray]:  # fmt: skip
+    """query [heads, 1, dim] over keys that stand from `start` on. The last three are a tracker's, for all layers."""
+    (heads, _, dim), kv_heads, n = query.shape, len(keys), scores.shape[2]
+    rows = query.reshape(kv_heads, heads // kv_heads, dim)
+    out, lse = new_parts(rows, length, threads)
+    best, places = np.full((len(out), heads, n), -np.inf, np.float32), np.zeros((len(out), heads, n), np.int64)
+    if start:
+        _copy(scores[layer], best[0])
+        _copy(positions[layer], places[0])
+    _track_parts(rows, scale, keys, values, length, start, (out, lse, best, places, opening[layer]))
+    if len(out) > 1:
+        _join_parts(best, places)
+    _copy(best[0], scores[layer])
+    _copy(places[0], positions[layer])
+    merged, merged_lse = merge_parts(out, lse)
+    return merged.reshape(heads, 1, dim), merged_lse.reshape(heads, 1)

@@ -12,6 +12,7 @@ from kvtui.kernels.cuda.select import largest
 from kvtui.kernels.cuda.strongest import Tracker
 from kvtui.kernels.cuda.tail import add_tail
 from kvtui.kernels.digest import digest as digest
+from kvtui.kernels.digest import likeliest as likeliest
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial
 from kvtui.kernels.reference import Tail
@@ -45,8 +46,8 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     return Partial(out[0].float(), lse[0])
 
 
-def tracker(heads: int, n: int, opening: int) -> Tracker:
-    return Tracker(n, opening, attend)
+def tracker(layers: int, heads: int, n: int, opening: int) -> Tracker:
+    return Tracker(layers, n, opening, attend)
 
 
 def _best_positions(query: Tensor, keys: Tensor, best: Callable[[Tensor], Tensor]) -> Tensor:

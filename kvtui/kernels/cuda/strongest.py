@@ -29,37 +29,38 @@ def _pad_and_find_maxima(
 class Tracker:
     """It holds the scores of one run of keys at a time: four bytes for each head and key."""
 
-    def __init__(self, n: int, opening: int, attend: Callable[[Tensor, Tensor, Tensor, float, int], Partial]) -> None:
+    def __init__(self, layers: int, n: int, opening: int, attend: Callable[..., Partial]) -> None:
         self._n, self._opening, self._attend_many = n, opening, attend
-        self._picks: Picks | None = None
+        self._picks: dict[int, Picks] = {}
         self._opening_scores: Tensor | None = None
-        self._seen = 0
+        self._seen = [0] * layers
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
         if query.shape[1] > 1:  # a library's kernel is so much faster for a prompt that a second pass pays
-            self.attend(query[:, -1:], keys, values, scale, length)
+            self.attend(layer, query[:, -1:], keys, values, scale, length)
             return self._attend_many(query, keys, values, scale, length)
-        heads, programs = len(query), triton.cdiv(length, _BLOCKS * FAN)
-        scores = query.new_empty(heads, 1, programs * _BLOCKS * FAN, dtype=torch.float32)
-        maxima = query.new_empty(heads, 1, programs * _BLOCKS, dtype=torch.float32)
-        found = dense.attend(query, keys, values, scale, length, scores)
+        heads, programs, start = len(query), triton.cdiv(length, _BLOCKS * FAN), self._seen[layer]
+        scores = query.new_empty(heads, programs * _BLOCKS * FAN, dtype=torch.float32)
+        maxima = query.new_empty(heads, programs * _BLOCKS, dtype=torch.float32)
+        found = dense.attend(query, keys, values, scale, length, scores[:, None])
         _pad_and_find_maxima[programs, heads](scores, maxima, length, _BLOCKS, FAN)
         best = largest(scores, min(self._n, length), maxima)
-        self._keep(Picks(best + self._seen if self._seen else best, scores.gather(-1, best)))
+        self._keep(layer, Picks(best + start if start else best, scores.gather(-1, best)))
         if self._opening_scores is None:
-            self._opening_scores = scores.new_empty(heads, 1, self._opening)
-        if (count := min(length, self._opening - self._seen)) > 0:
-            self._opening_scores.narrow(-1, self._seen, count).copy_(scores[..., :count])
-        self._seen += length
+            self._opening_scores = scores.new_empty(len(self._seen), heads, self._opening)
+        if (count := min(length, self._opening - start)) > 0:
+            self._opening_scores[layer, :, start : start + count].copy_(scores[:, :count])
+        self._seen[layer] += length
         return found
 
-    def _keep(self, picks: Picks) -> None:
-        if self._picks is not None:
-            positions, scores = (torch.cat(both, -1) for both in zip(self._picks, picks, strict=True))
+    def _keep(self, layer: int, picks: Picks) -> None:
+        if layer in self._picks:
+            positions, scores = (torch.cat(both, -1) for both in zip(self._picks[layer], picks, strict=True))
             best = largest(scores, min(self._n, scores.shape[-1]))
             picks = Picks(positions.gather(-1, best), scores.gather(-1, best))
-        self._picks = picks
+        self._picks[layer] = picks
 
     def result(self) -> tuple[Picks, Tensor]:
-        assert self._picks is not None and self._opening_scores is not None
-        return self._picks, self._opening_scores
+        assert self._opening_scores is not None
+        layers = [self._picks[layer] for layer in range(len(self._seen))]
+        return Picks(*map(torch.stack, zip(*layers, strict=True))), self._opening_scores
