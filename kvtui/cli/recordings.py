@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from kvtui.cli.surroundings import is_interactive
+from kvtui.cli.surroundings import default_cache_dir, is_interactive
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.units import format_bytes, printable
 
@@ -17,13 +17,15 @@ def _say(text: str, end: str = "\n") -> None:
     print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
-def replay(file: Path, /, *, debug: Switch = False) -> None:
+def replay(file: Path, /, *, cache_dir: str | None = None, debug: Switch = False) -> None:
     """Play a recording in the app. It needs no model, cache or GPU.
 
     Parameters
     ----------
     file
         A recording, from --record or Ctrl+S.
+    cache_dir
+        Where the analysis looks for the recording's cache if it has moved. Also KVTUI_CACHE.
     debug
         Show a traceback on failure.
     """
@@ -35,7 +37,7 @@ def replay(file: Path, /, *, debug: Switch = False) -> None:
             raise UsageError("A replay needs a terminal. To read a recording without one, use `kvtui export`.")
         from kvtui.ui.replay import ReplayApp
 
-        app = ReplayApp(recording)
+        app = ReplayApp(recording, Path(cache_dir or default_cache_dir()).expanduser())
         app.run()
     if app.return_code:
         raise KvtuiError("The replay failed; the reason is above.")

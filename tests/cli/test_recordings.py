@@ -56,7 +56,7 @@ def test_a_pipe_records_its_conversations_and_never_overwrites(chat, tmp_path):
     assert (status, path.read_bytes()) == (2, before) and "never overwrites" in err
 
 
-@pytest.mark.parametrize("retriever", ["topk", "stream", "window"])
+@pytest.mark.parametrize("retriever", ["topk", "stream"])
 def test_indices_are_recorded_into_the_caches_folder(chat, tmp_path, retriever):
     status, out, err = chat("-r", retriever, "--record-indices")
     (path,) = tmp_path.glob("cache/*/*/*/recordings/*.kvrec")

@@ -17,7 +17,7 @@ from kvtui.recording.text import ContextText
 from kvtui.recording.writer import Recorder
 from tests.recorded import MadeUp
 
-SMALL = MadeUp(context=512, layers=2, heads=4, steps=2, indices=True, n=8, dim=2, needle_line=3)
+SMALL = MadeUp(context=128, layers=2, heads=4, steps=3, turns=1, indices=True, n=8, dim=2, needle_line=3)
 PREAMBLE = b"\x89kvtui recording\r\n\x01\x00"
 
 

@@ -46,8 +46,9 @@ class _Passes:
 
     def write(self, arrays: dict[str, _PerStep], indices: bool) -> None:
         widths = dict.fromkeys(arrays, 0)
-        for read in filter(None, self._each(indices)):
-            widths = {name: max(widths[name], array.take(read).shape[-1]) for name, array in arrays.items()}
+        for read in self._each(indices):
+            if read:
+                widths = {name: max(widths[name], array.take(read).shape[-1]) for name, array in arrays.items()}
         for name, array in arrays.items():
             shape = (len(self._transcript.steps), *self._heads, len(METRICS) if name == "metrics" else widths[name])
             header = {"descr": array.dtype, "fortran_order": False, "shape": shape}
