@@ -37,7 +37,7 @@ from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
 from kvtui.ui.shell import Shell, bindings
 from kvtui.ui.sizes import parse_arena, parse_resident
-from kvtui.ui.specs import TAIL, canonical, has_beam, next_that_runs, with_tail, without_tail
+from kvtui.ui.specs import TAIL, canonical, has_beam, has_index, next_that_runs, with_tail, without_tail
 
 
 class Recorded(Protocol):
@@ -204,7 +204,8 @@ class KvtuiApp(Shell):
     def do_retriever(self, spec: str) -> None:
         spec = canonical(spec)
         choice = self.choice(spec) or self.choice(without_tail(spec)) or self.choice(with_tail(spec))
-        if choice and choice.needs_index:
+        # Of a spec that is not listed nothing is known, and a build that finds its index whole ends at once.
+        if choice.needs_index if choice else has_index(spec):
             self.build_index(spec)
         else:
             self.link.configure(retriever=spec)
@@ -243,6 +244,7 @@ class KvtuiApp(Shell):
     def do_new(self) -> None:
         self.require_cache()
         if self.link.answering:
+            self.main.set_focus(self.main.prompt)
             self.main.stop()
         self.link.send(NewConversation())
 

@@ -32,10 +32,11 @@ def bindings(actions: dict[str, Action]) -> list[BindingType]:
 
 class Shell(App[None]):
     TITLE = "kvtui"
-    CSS_PATH = "kvtui.tcss"
+    CSS_PATH = Path(__file__).with_name("kvtui.tcss")
     ACTIONS: ClassVar[dict[str, Action]]
     LIVE: ClassVar[bool]
     main: PaneScreen
+    cache_dir: Path | None = None
 
     @property
     def recording_path(self) -> Path | None:
@@ -61,7 +62,7 @@ class Shell(App[None]):
         try:
             getattr(self, f"do_{name.replace('-', '_')}")(*filter(None, [argument]))
         except UsageError as error:
-            if name in ("inspect", "exact", "metric", "pin"):  # these leave no trace in the conversation
+            if name in ("inspect", "exact"):  # a key pressed too soon should leave no trace in the conversation
                 PaneScreen.complain(self.main, str(error))
             else:
                 self.main.complain(str(error))
@@ -100,7 +101,7 @@ class Shell(App[None]):
 
         if self.recording_path is None:
             raise UsageError("There is no recording to analyze yet. Open a text and ask a question.")
-        self.visit(AnalysisScreen(self.recording_path, live=self.LIVE))
+        self.visit(AnalysisScreen(self.recording_path, self.LIVE, self.cache_dir))
 
     def do_view(self) -> None:
         self.main.next_view()

@@ -12,6 +12,10 @@ def canonical(spec: str) -> str:
     return str(parse_spec(spec))
 
 
+def has_index(spec: str) -> bool:
+    return parse_spec(spec).entry.index is not None
+
+
 def has_beam(spec: str) -> bool:
     try:
         return parse_spec(spec).has_beam

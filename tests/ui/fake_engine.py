@@ -215,6 +215,17 @@ async def until(pilot, condition):
     raise AssertionError(f"Never came: {condition}\n{screen_text(pilot.app)}")
 
 
+async def click_on(pilot, text, within="Screen"):
+    area = (pilot.app.screen if within == "Screen" else pilot.app.screen.query_one(within)).region
+
+    def rows():
+        return [row[area.x : area.right] for row in screen_text(pilot.app).splitlines()[area.y : area.bottom]]
+
+    await until(pilot, lambda: any(text in row for row in rows()))
+    x, y = next((row.index(text), y) for y, row in enumerate(rows()) if text in row)
+    await pilot.click(offset=(area.x + x, area.y + y))
+
+
 async def send(pilot, text):
     pilot.app.main.prompt.put(text)
     await pilot.press("enter")

@@ -70,9 +70,15 @@ def test_slash_commands_complete_and_configure():
         await pilot.press("down", "tab", "enter")
         await send(pilot, "/n 64")
         await send(pilot, "/tailm-check")
-        await until(pilot, "topk n=64")
-        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, tailm_check=True)
-        for typed, error in (("/hnsw", "no retriever hnsw"), ("/n 0", "n is 0"), ("/n many", "not a number")):
+        await send(pilot, "/ef 256")
+        await until(pilot, "ef applies to graph search")
+        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, tailm_check=True, hnsw_ef=256)
+        for typed, error in (
+            ("/annoy", "no retriever 'annoy'"),
+            ("/ef 0", "ef is 0"),
+            ("/n 0", "n is 0"),
+            ("/n many", "not a number"),
+        ):
             await send(pilot, typed)
             await until(pilot, error)
 

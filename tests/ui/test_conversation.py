@@ -15,7 +15,9 @@ def test_a_typed_question_streams_in_and_ends_with_its_figures():
         engine.emit(m.AnswerStarted("a\nb"), engine.stream(["Half", " way"]))
         await until(pilot, "Half way")
         assert "21.4 tok/s" in screen_text(app).splitlines()[0]
-        assert "notes.md:212" in screen_text(app)
+        await until(pilot, "Sources: token 2")
+        await pilot.press("f3", "escape")  # this one only leaves the inspector
+        assert engine.stops == 0
         await pilot.press("escape")
         assert engine.stops == 1
 
@@ -67,8 +69,8 @@ def test_reasoning_is_set_apart_from_the_reply(opened_by_template):
         for piece in ([] if opened_by_template else ["<th", "ink>"]) + ["\nLet me see.", "\n</th", "ink>", "\n\nSo."]:
             engine.emit(engine.stream([piece]))
         await until(pilot, "So.")
-        assert [str(block.content) for block in app.query(".reasoning")] == ["Let me see."]
-        assert [str(block.content) for block in app.query(".reply")] == ["So."]
+        assert [row.lead + row.text for row in app.main.conversation.transcript.rows[-2:]] == ["│ Let me see.", "So."]
+        assert "think>" not in screen_text(app)
 
 
 def test_a_long_answer_is_kept_whole_and_its_end_stays_in_sight():
@@ -79,7 +81,7 @@ def test_a_long_answer_is_kept_whole_and_its_end_stays_in_sight():
     async def _(app, pilot):
         engine.emit(m.AnswerStarted("Go on"), *(engine.stream(rows[at : at + 10]) for at in range(0, 149, 10)))
         await until(pilot, "Line 148")
-        assert "\n".join(str(block.content) for block in app.query(".reply")) == "".join(rows).rstrip()
+        assert "\n".join(row.text for row in app.main.conversation.transcript.rows[3:]) == "".join(rows).rstrip()
         await pilot.press("pageup")
         engine.emit(engine.stream(["The end"]))
         await pilot.pause()
@@ -97,10 +99,10 @@ def test_without_live_rendering_the_answer_appears_at_the_end():
         engine.emit(m.AnswerStarted("Code?"), engine.stream(["Secret"]))
         await until(pilot, "Code?")
         assert "Secret" not in screen_text(app)
-        assert "notes.md" not in screen_text(app)
+        assert ".md" not in screen_text(app)
         engine.emit(engine.answered("Code?", "stopped"))
         await until(pilot, "Secret")
-        await until(pilot, "Layer 14, head 3")
+        await until(pilot, "notes.md:212")
 
 
 def test_up_and_down_walk_the_history_and_keep_the_draft():

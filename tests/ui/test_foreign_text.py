@@ -15,17 +15,24 @@ def times_shown(app):
 
 def test_markup_and_escape_codes_stay_text_on_the_main_screen():
     engine = FakeEngine(hold=(m.Ask,))
+    engine.files[1], engine.needle_line = replace(engine.files[1], name=ODD), [ODD, *"abcde"]
 
     @drive(engine, (200, 50), model=ODD, dataset=ODD)
     async def _(app, pilot):
-        engine.emit(replace(engine.ready(), suggestions=[ODD]), m.Notice(ODD))
+        engine.emit(replace(engine.ready(), suggestions=[ODD]), engine.passage(), m.Notice(ODD))
         await until(pilot, lambda: times_shown(app) == 4)  # model, dataset, suggestion, notice
         app.post_message(events.Paste(ODD))
         await until(pilot, lambda: times_shown(app) == 5)
         await send(pilot, ODD)
-        tokens = replace(engine.stream([ODD]), sources=[m.Source(ODD, 1, 0.5, ODD)])
-        engine.emit(m.AnswerStarted(ODD), tokens, m.Done(engine.held.pop(), "failed", ODD + "[/]"))
-        await until(pilot, lambda: times_shown(app) == 8)  # less the suggestion; question, answer, file, line, error
+        engine.emit(
+            m.AnswerStarted(ODD), engine.stream([""] * 5 + [ODD]), m.Done(engine.held.pop(), "failed", ODD + "[/]")
+        )
+        await until(pilot, lambda: times_shown(app) == 9)  # less the suggestion; question, answer, error, mark, and:
+        assert [SHOWN in line for line in screen_text(app).split("Sources")[1].splitlines()[1:3]] == [True, True]
+        await pilot.press("f3", "end", "z", "enter")
+        await until(pilot, f"{SHOWN}:212 · source 1")
+        await until(pilot, f"212 │ {SHOWN}")
+        assert times_shown(app)
 
 
 def test_markup_and_escape_codes_stay_text_on_the_other_screens():

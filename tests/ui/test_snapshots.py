@@ -3,17 +3,21 @@
 import pytest
 
 from kvtui import messages as m
+from kvtui.recording.reader import Recording
+from kvtui.ui.replay import ReplayApp
+from tests.recorded import MadeUp
 from tests.ui.fake_engine import PAGING, SMALL, WIDE, FakeEngine, make_app, until
 
 # The keys that lead from an answered question to each screen, and a text that shows it is complete.
 SCREENS = {
     "main": ([], "first token"),
-    "heads": (["ctrl+t"], "Layer 14"),
+    "heads": (["ctrl+t", "f3", *["full_stop"] * 5, "f"], "Layer 14, head 3: step"),
+    "passage": (["f3", "end", "enter"], "▸ 212"),
     "prefill": (["ctrl+o"], "705 MB"),
     "tailm": (["f4"], "Corrected heads"),
     "compare": (["f8"], "KL mean"),
     "settings": (["f2"], "Top-p"),
-    "help": (["f1"], "/quit"),
+    "help": (["f1"], "/help"),
 }
 SIZES = pytest.mark.parametrize("size", [WIDE, SMALL], ids=["120x40", "80x24"])
 
@@ -56,6 +60,18 @@ def test_streaming_looks_as_approved(snap_compare, size):
         await hold_still(pilot)
 
     assert snap_compare(make_app(FakeEngine(paging=PAGING), retriever="full"), terminal_size=size, run_before=reach)
+
+
+@SIZES
+def test_replay_looks_as_approved(snap_compare, size, tmp_path):
+    async def reach(pilot):
+        pilot.app.theme = "textual-light"
+        await until(pilot, "Replay of")
+        await pilot.press("ctrl+t", "3")
+        await until(pilot, "Sources: token 4")
+
+    with Recording(MadeUp().write(tmp_path / "run.kvrec")) as recording:
+        assert snap_compare(ReplayApp(recording, playing=False), terminal_size=size, run_before=reach)
 
 
 @SIZES

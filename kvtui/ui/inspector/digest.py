@@ -134,6 +134,7 @@ def trace_of(steps: list[Step], shape: tuple[int, int], scope: Scope, length: in
     return trace
 
 
-def largest_in_bins(grid: np.ndarray, layers: list[int], heads: list[int]) -> list[list[float]]:
-    """[len(heads)][len(layers)], given the bins' first layers and heads."""
-    return np.fmax.reduceat(np.fmax.reduceat(grid, layers, 0), heads, 1).T.tolist()
+def binned(grid: np.ndarray, layers: list[int], heads: list[int], lowest: bool = False) -> list[list[float]]:
+    """[len(heads)][len(layers)]: each bin's largest value or its lowest, given the bins' first layers and heads."""
+    extreme = np.fmin if lowest else np.fmax
+    return extreme.reduceat(extreme.reduceat(grid, layers, 0), heads, 1).T.tolist()

@@ -20,6 +20,7 @@ class Metric(NamedTuple):
     high: float = 1
     log: bool = False
     from_tail: bool = False  # an estimate, under a retriever with a tail
+    lowest: bool = False  # a cell of several heads shows the lowest, as that is the one to find
     absent: str = "This retriever does not report it."
 
     def text(self, value: float) -> str:
@@ -43,13 +44,13 @@ def _tokens(exponent: float) -> str:
 
 METRICS = {
     "text": Metric("attention on the text", "the share of a head's attention on the text", low=0.01, log=True),
-    "kept": Metric("mass kept", "the picks' share of the context's mass", from_tail=True, absent=NO_TAIL),
+    "kept": Metric("mass kept", "the picks' share of the context's mass", from_tail=True, lowest=True, absent=NO_TAIL),
     "tail": Metric("tail share", "the share that went to the tail", low=0.01, log=True, from_tail=True, absent=NO_TAIL),
     "entropy": Metric("entropy", "how evenly it attends among its picks", "{:.1f} bits".format, high=7),
     "distance": Metric("distance looked back", "how far back it looked, in tokens", _tokens, low=5, high=10),
     "new": Metric("new picks", "picks that the step before lacked", absent="No step before it to compare picks with."),
     "sink": Metric("sink and template", "the share that went to the sink and the template"),
-    "mass": Metric("exact mass kept", "the picks' exact share of the context's mass", absent=ON_REQUEST),
-    "recall": Metric("exact recall", "the share of the exact top n that was picked", absent=ON_REQUEST),
+    "mass": Metric("exact mass kept", "the picks' exact share of the context's mass", lowest=True, absent=ON_REQUEST),
+    "recall": Metric("exact recall", "the share of the exact top n that was picked", lowest=True, absent=ON_REQUEST),
 }
 EXACT = ("mass", "recall")

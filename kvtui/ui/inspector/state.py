@@ -93,6 +93,8 @@ class Inspector:
                 kept = next((turn.number + 1 for turn in reversed(self.turns) if turn.number is not None), 0)
                 self.turn, self.cursor = Turn(self.count, kept), None
                 self.turns.append(self.turn)
+                if self.metric in EXACT:  # it is not known for a new token
+                    self.metric = "text"
             case Tokens() if last:
                 self._extend(last, event.steps)
                 return
@@ -132,6 +134,11 @@ class Inspector:
         if self.cursor is None and self.turn and self.turn.running and len(self.turn):
             return len(self.turn) - 1
         return self.cursor
+
+    @property
+    def engaged(self) -> bool:
+        """A token or an earlier answer was chosen."""
+        return self.cursor is not None or (self.turn is not None and self.turn is not self.turns[-1])
 
     def choose(self, turn: Turn | None, cursor: int | None) -> None:
         self.turn = turn

@@ -61,30 +61,34 @@ class HeadsPane(Inspecting, can_focus=True):
     rows: list[int]
     density = 1
 
+    @property
+    def subject(self) -> object:
+        return super().subject, self.inspector.scope, self.inspector.metric, self.inspector.peak
+
     def values(self, view: View, name: str) -> "np.ndarray":
         return view.digest.metric(name, self.inspector.peak, view.exact)
 
     def metric(self, view: View) -> Metric:
-        from kvtui.ui.inspector.digest import largest_in_bins
+        from kvtui.ui.inspector.digest import binned
 
         metric = METRICS[self.inspector.metric]
         if metric is METRICS["distance"] and self.inspector.ready:
             metric = metric.reaching(math.log2(self.inspector.ready.context_tokens))
-        return metric.reaching(largest_in_bins(self.values(view, self.inspector.metric), [0], [0])[0][0])
+        return metric.reaching(binned(self.values(view, self.inspector.metric), [0], [0])[0][0])
 
     def update(self) -> None:
         # Half blocks hold two heads a line. Other views give this pane its height themselves.
-        if (ready := self.inspector.ready) and self.styles.height != (height := max(-(-ready.heads // 2), 4) + 4):
-            self.styles.height = height
+        if self.inspector.ready:
+            self.styles.height = max(-(-self.inspector.ready.heads // 2), 4) + 4
         super().update()
 
     def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
         metric = self.metric(view)
-        scale = ramp.scale(metric.text(metric.low), metric.text(metric.high) + " log" * metric.log)
+        scale = ramp.scale(metric.text(metric.low).replace(".0", ""), metric.text(metric.high) + " log" * metric.log)
         return f"Heads: {label(view, metric)} ▸", scale
 
     def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
-        from kvtui.ui.inspector.digest import largest_in_bins
+        from kvtui.ui.inspector.digest import binned
 
         ready, room, scope = self.inspector.ready, height - 2, self.inspector.scope
         self.columns = None
@@ -95,7 +99,7 @@ class HeadsPane(Inspecting, can_focus=True):
         self.columns = columns = bin_starts(layers, width - GUTTER, stretch=4)
         self.rows = bin_starts(heads, room * self.density, stretch=1)
         metric, grid = self.metric(view), self.values(view, self.inspector.metric)
-        levels = [[metric.level(value) for value in row] for row in largest_in_bins(grid, columns, self.rows)]
+        levels = [[metric.level(value) for value in row] for row in binned(grid, columns, self.rows, metric.lowest)]
         if all(level == UNKNOWN for row in levels for level in row):
             self.columns = None
             return remark(f"{NOT_MEASURED} {self.absence(view, metric)}", width, height)
@@ -172,7 +176,7 @@ class HeadsPane(Inspecting, can_focus=True):
         inside = [
             Scope(layer, head) for layer in range(columns[x], last_layer) for head in range(self.rows[y], last_head)
         ]
-        grid = self.values(view, self.inspector.metric)
+        grid = self.values(view, self.inspector.metric) * (-1 if METRICS[self.inspector.metric].lowest else 1)
         return max(inside, key=lambda scope: -math.inf if math.isnan(value := grid[scope.key]) else float(value))
 
     async def on_click(self, event: events.Click) -> None:

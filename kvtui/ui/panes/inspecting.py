@@ -21,10 +21,21 @@ class Inspecting(Picture):
         super().__init__(classes="pane")
         self.inspector = inspector
         self._frame = Content(self.BORDER_TITLE), Content("")
+        self._heard: object = None
 
     def on_mount(self) -> None:
-        self.inspector.listeners.append(self.update)
+        self.inspector.listeners.append(self.hear)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.update())
+
+    @property
+    def subject(self) -> object:
+        """All that the pane's picture depends on."""
+        return self.inspector.view, self.inspector.trouble, self.inspector.ready
+
+    def hear(self) -> None:
+        if (subject := self.subject) != self._heard:
+            self._heard = subject
+            self.update()
 
     @property
     def view(self) -> View | None:

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from kvtui.recording.sources import Source
 
 INDENT = 5
+NO_SOURCES = "These heads read nothing but the sink and the template."
+NO_TEXT = "There is no text behind these picks, as with a synthetic cache."
+
+
+def share_of(source: "Source") -> Content:
+    return Content.styled(f"{percent(source.share) if source.share >= 0.001 else '<.1%':>4} ", "bold $text-accent")
 
 
 def excerpt(view: View, source: "Source", ramp: Ramp, room: int, rows: int) -> list[Content]:
@@ -66,14 +72,20 @@ class SourcesPane(Inspecting, can_focus=True):
     def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
         digest = view.digest
         sink = percent(digest.mean(digest.metric("sink"), digest.scope))
-        heads = "" if digest.scope.layer is None else f"{self.scope_name.lower()} · "
+        heads = (
+            ""
+            if digest.scope.layer is None
+            else self.scope_name.replace("Layer ", "L").replace(", head ", " H") + " · "
+        )
         return f"Sources: {heads}{view.when}", Content(f"apart: sink and template {sink}")
 
     def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
         sources = view.digest.sources
         self.owners = ()
         if not sources:
-            return remark("These heads read nothing but the sink and the template.", width, height)
+            picked = view.digest.picks.positions
+            textless = len(picked) and not view.digest.text.holds(int(picked[0]))
+            return remark(NO_TEXT if textless else NO_SOURCES, width, height)
         abreast = width >= 70 and height < 8
         shown = max(height if abreast else height // 2, 1)
         self.top = min(max(self.top, self.chosen - shown + 1), self.chosen)
@@ -84,10 +96,7 @@ class SourcesPane(Inspecting, can_focus=True):
         rows: list[tuple[int, Content]] = []
         for index, (source, place) in enumerate(zip(sources, places, strict=True), self.top):
             style = CURSOR if self.has_focus and index == self.chosen else "$text-primary"
-            head = Content.assemble(
-                (f"{percent(source.share) if source.share >= 0.001 else '<.1%':>4} ", "bold $text-accent"),
-                (place, style),
-            )
+            head = share_of(source) + Content.styled(place, style)
             if abreast:
                 text = excerpt(view, source, ramp, max(width - column, 4), 1)[0]
                 rows.append((index, head.truncate(column, pad=True) + text))

@@ -9,7 +9,8 @@ from kvtui.messages import Step
 from kvtui.ui.colours import Ramp
 from kvtui.ui.inspector.state import View
 from kvtui.ui.panes.inspecting import Inspecting
-from kvtui.ui.phrases import CURSOR, MUTED, bar, one_line, percent, token_label
+from kvtui.ui.panes.sources import excerpt, share_of
+from kvtui.ui.phrases import CURSOR, MUTED, bar, keep_end, one_line, percent, token_label
 from kvtui.ui.widgets.picture import Line, segments
 
 ROWS = 5
@@ -45,7 +46,7 @@ class TokenPane(Inspecting):
 
     def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:
         if height == 1:
-            return [segments(self, self.in_one_line(view))]
+            return [segments(self, self.in_one_line(view, ramp, width))]
         if view.step:
             rows = [("▸" if each[2] else "", each) for each in candidates(view.step)]
         else:
@@ -60,7 +61,7 @@ class TokenPane(Inspecting):
                     Content.styled(token_label(text), "bold" if taken else "").truncate(names, ellipsis=True, pad=True),
                     " ",
                     bar(
-                        round(min(chance or 0, 1), 2),
+                        round(chance, 2) if chance and 0 < chance <= 1 else 0,
                         max(width - signs - names - 9, 0),
                         "$accent" if taken else "$primary",
                     ),
@@ -70,17 +71,25 @@ class TokenPane(Inspecting):
             for sign, (text, chance, taken) in rows
         ]
 
-    def in_one_line(self, view: View) -> Content:
+    def in_one_line(self, view: View, ramp: Ramp, width: int) -> Content:
+        """On a small screen. Beside the conversation there is no pane for sources, so the first one is named here."""
         if view.step is None:
-            return Content.styled("F3 or a click picks a token of the answer", MUTED)
+            if not (view.digest.sources and self.screen.has_class("-chat")):
+                return Content.styled("F3 picks a token of the answer", MUTED)
+            first = view.digest.sources[0]
+            place = Content.styled(keep_end(f"{one_line(first.file)}:{first.line}  ", 30), "$text-primary")
+            head = Content.styled("Source ", MUTED) + share_of(first) + place
+            return head + excerpt(view, first, ramp, max(width - head.cell_length, 4), 1)[0]
         parts = [
             Content.assemble((token_label(text), CURSOR if taken else ""), (f" {percent(chance)}", MUTED))
             for text, chance, taken in candidates(view.step)
         ]
         return Content.styled(f"Token {view.steps[0] + 1:,} of {view.length:,}  ", "bold") + Content("  ").join(parts)
 
-    def on_click(self, event: events.Click) -> None:
+    async def on_click(self, event: events.Click) -> None:
         view, offset = self.view, event.get_content_offset(self)
-        if view and view.step is None and offset is not None:
+        if view and view.step is None and self.size.height == 1:
+            await self.run_action("screen.open_source" if self.screen.has_class("-chat") else "app.perform('inspect')")
+        elif view and view.step is None and offset is not None:
             for at in least_sure(view)[offset.y : offset.y + 1]:
                 self.inspector.choose(view.turn, at)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kvtui.ui.inspector.digest import Trace
 
 AXES = 3  # lines below the picture: positions, files, and what is under the mark
-ONE_HEAD, MANY_HEADS = (0.001, 1.0), (0.04, 4.0)
+SCALES = ((0.04, 4.0), (0.01, 2.0), (0.001, 1.0))  # for all heads, a layer, and one head
 
 
 class TracePane(Inspecting, can_focus=True):
@@ -94,10 +94,9 @@ class TracePane(Inspecting, can_focus=True):
         return self._near[1]
 
     def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
-        if view.digest.scope.head is not None:
-            scale = ramp.scale("0.1%", "100% log")
-        else:
-            scale = ramp.scale(f"{MANY_HEADS[0]:g}", f"{MANY_HEADS[1]:g} log")
+        low, high = SCALES[len(view.digest.scope.key)]
+        pooled = view.digest.scope.head is None
+        scale = ramp.scale(f"pooled {low:g}", f"{high:g} log") if pooled else ramp.scale("0.1%", "100% log")
         closer = f"×{view.digest.text.length / self.stretch[1]:,.0f} · " if self.stretch else ""
         return f"{self.scope_name}: step × position", closer + scale
 
@@ -111,7 +110,7 @@ class TracePane(Inspecting, can_focus=True):
             picture = self.trace(view).picture(zoom, rows).tolist()
         except KvtuiError as error:
             return remark(one_line(str(error)), width, height)
-        floor, top = MANY_HEADS if view.digest.scope.head is None else ONE_HEAD
+        floor, top = SCALES[len(view.digest.scope.key)]
         levels = [[level(value, floor, top) for value in row] for row in picture] + [[EMPTY] * zoom.width]
         found = [
             [
@@ -169,13 +168,13 @@ class TracePane(Inspecting, can_focus=True):
         self.mark = found[0] if found else among[len(among) // 2]
         self.stretch = (zoom.start, zoom.span) if zoom.span < view.digest.text.length else None
 
-    def scale(self, factor: float) -> None:
+    def scale(self, factor: float, centred: bool = True) -> None:
         """0 goes all the way in, or from there all the way out."""
         if view := self.view:
             zoom, length, mark = self.zoom(view), view.digest.text.length, self.marked(view)
             closest = zoom.scaled(0, mark, length)
             zoom = zoom.scaled(length if not factor and closest.span == zoom.span else factor, mark, length)
-            if not factor:
+            if centred:
                 zoom = zoom._replace(start=mark - zoom.span // 2).within(length)
             self.stretch, self.mark = ((zoom.start, zoom.span), self.mark) if zoom.span < length else (None, None)
             self.update()
@@ -212,11 +211,11 @@ class TracePane(Inspecting, can_focus=True):
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         self.point(event)
-        self.scale(0.5)
+        self.scale(0.5, centred=False)
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
         self.point(event)
-        self.scale(2)
+        self.scale(2, centred=False)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         """Names the file under the pointer."""

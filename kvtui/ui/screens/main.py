@@ -62,7 +62,7 @@ class MainScreen(PaneScreen):
     def on_key(self, event: events.Key) -> None:
         """Typing after a look at the conversation or the suggestions lands in the prompt, as does any slash."""
         if event.character and event.is_printable and not self.prompt.has_focus:
-            browsing = self.inspector.cursor is None and event.character not in "[]"
+            browsing = not self.inspector.engaged and event.character not in "[],."
             if event.character == "/" or (browsing and self.conversation.has_focus_within):
                 event.stop()
                 self.set_focus(self.prompt)
@@ -113,7 +113,8 @@ class MainScreen(PaneScreen):
         self.prompt.give_back("/" * prompt.startswith("/") + printable(prompt))
 
     def stop(self) -> None:
-        if self.link.jobs or self.link.switching:
+        """In a pane of the inspector Esc only leads back, so that a look at a token does not cost the answer."""
+        if (self.link.jobs or self.link.switching) and not self.pane_keys:
             self.activity.stopping = True
             self.activity.refresh()
             self.link.stop()

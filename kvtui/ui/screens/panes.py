@@ -71,6 +71,7 @@ class PaneScreen(StyledOnce):
         self.tabs.auto_links = False
         self.views: tuple[str, ...] = ()
         self.view = ""
+        self.inspector.listeners.append(self.on_descendant_focus)
 
     def panes(self, *below: Widget) -> ComposeResult:
         link, inspector = self.link, self.inspector
@@ -107,9 +108,16 @@ class PaneScreen(StyledOnce):
         label = Content.styled(f" {name.title()} ", CURSOR if name == self.view else MUTED)
         return label.stylize(Style.from_meta({"@click": f"screen.show('{name}')"}))
 
+    @property
+    def pane_keys(self) -> list[Key]:
+        """Empty unless a pane of the inspector has the focus."""
+        if self.focused is self.conversation.transcript and not self.inspector.engaged:
+            return []
+        return getattr(self.focused, "KEYS", [])
+
     def on_descendant_focus(self) -> None:
-        if keys := getattr(self.focused, "KEYS", None):
-            self.key_bar.show(("Esc", "Back", "app.perform('stop')"), *keys, key_for("view"), key_for("help"))
+        if self.pane_keys:
+            self.key_bar.show(("Esc", "Back", "app.perform('stop')"), *self.pane_keys, key_for("view"), key_for("help"))
         else:
             self.key_bar.show(*self.KEYS)
 

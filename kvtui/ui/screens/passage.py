@@ -7,7 +7,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.content import Content
-from textual.geometry import Region
 from textual.widgets import Static
 
 from kvtui.ui.colours import ramp_for
@@ -54,7 +53,10 @@ class PassageScreen(Dialog[None]):
         self.box.border_subtitle = "← → other sources · ↑ ↓ scroll · Esc closes"
         rows, at = self.rows(width)
         self.text.update(lines(*rows) if rows else Content.styled(NOT_HELD, MUTED))
-        self.call_after_refresh(self.box.scroll_to_region, Region(0, at, 1, 1), center=True, animate=False)
+        # The text is not laid out yet, so `scroll_to` would clamp this to the old height.
+        top = max(min(at - self.box.size.height // 2, len(rows) - self.box.size.height), 0)
+        self.box.set_scroll(None, top)
+        self.call_after_refresh(self.box.scroll_to, y=top, animate=False, force=True)
 
     def rows(self, width: int) -> tuple[list[Content], int]:
         """With the row that holds the position."""
@@ -63,18 +65,22 @@ class PassageScreen(Dialog[None]):
         strongest = max((float(source.weights.max()) for source in digest.sources), default=1.0)
         digits = len(str(max((line.line for line in around), default=0)))
         rows: list[Content] = []
-        at, expected = 0, around[0].start if around else 0
+        at, expected, after = 0, around[0].start if around else 0, 0
         for line in around:
             stop = line.start + len(line.pieces)
             if line.start != expected:
                 rows.append(Content.styled(f"  {'⋮':>{digits}}", MUTED))
+            elif after:  # blank lines have no token of their own
+                blank = range(after, min(line.line, after + 3))
+                rows += [Content.assemble((f"  {number:>{digits}}", MUTED), (" │", FAINT)) for number in blank]
+            after = line.line and line.line + 1
             tokens = tinted(line.pieces, digest.weights(line.start, stop), strongest, ramp)
             room, chosen, expected = max(width - digits - 5, 8), line.start <= self.position < stop, stop
             if chosen:
                 at = len(rows) + sum(map(len, tokens[: self.position - line.start])) // room
             for index, row in enumerate(Content("").join(tokens).rstrip().wrap(room) or [Content("")]):
-                number = f"{'▸' if chosen and not index else ' '} {'' if index else line.line or '':>{digits}}"
-                rows.append(Content.assemble((number, "bold $text-accent" if chosen else MUTED), (" │ ", FAINT), row))
+                sign = f"{'▸' if chosen and not index else ' '} {'' if index else line.line or '':>{digits}}"
+                rows.append(Content.assemble((sign, "bold $text-accent" if chosen else MUTED), (" │ ", FAINT), row))
         return rows, at
 
     def action_source(self, by: int) -> None:

@@ -79,7 +79,7 @@ class ReplayScreen(PaneScreen):
         now, before = time.monotonic(), self.ticked
         self.ticked = now
         # What is under the cursor, or under another screen, must not be played away.
-        self.player.playing &= self.inspector.cursor is None and self.app.screen is self
+        self.player.playing &= not self.inspector.engaged and self.app.screen is self
         if self.player.playing and (position := self.player.after(now - before)) != self.player.position:
             self.go(position)
         if (state := (self.player.playing, int(self.player.clock))) != self._shown:

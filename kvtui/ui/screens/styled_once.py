@@ -1,10 +1,12 @@
 """A screen that appears sooner."""
 
+from typing import Any
+
 from textual import events, on
 from textual.screen import Screen
 
 
-class StyledOnce(Screen[None]):
+class StyledOnce(Screen[Any]):
     """Textual styles every widget again whenever a screen is shown, even just after mounting has styled them."""
 
     _shown_before = False

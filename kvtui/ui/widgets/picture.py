@@ -70,6 +70,6 @@ class Picture(Widget):
             rows = self.draw(ramp_for(self.app), width, height)[:height]
             self._strips = [
                 Strip(Segment.adjust_line_length(list(Segment.apply_style(row, style)), width, style), width)
-                for row in rows
+                for row in [*rows, []]
             ]
-        return self._strips[y] if y < len(self._strips) else Strip.blank(width, self.rich_style)
+        return self._strips[min(y, len(self._strips) - 1)]  # the last is blank

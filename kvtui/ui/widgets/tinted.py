@@ -4,17 +4,15 @@ from collections.abc import Iterable
 
 from textual.content import Content
 
-from kvtui.ui.colours import Ramp, level
+from kvtui.ui.colours import LEVELS, Ramp
 from kvtui.ui.phrases import one_line
-
-FLOOR = 0.05  # of the strongest token
 
 
 def tinted(pieces: Iterable[str | None], weights: Iterable[float], strongest: float, ramp: Ramp) -> list[Content]:
-    """One for each token, on one line."""
+    """One for each token, on one line. The scale is linear: on a log scale a quoted line would glare from end to end."""
     found = []
     for piece, weight in zip(pieces, weights, strict=True):
         text = one_line((piece or "").replace("\t", "    "))
-        style = ramp.tint(level(weight / strongest, FLOOR)) if strongest else ""
+        style = ramp.tint(min(int(weight / strongest * LEVELS), LEVELS - 1)) if strongest else ""
         found.append(Content.styled(text, style) if style and text else Content(text))
     return found

@@ -51,6 +51,11 @@ class Transcript(ScrollView, can_focus=True):
         self._stale = False
         inspector.listeners.append(self.show_cursor)
 
+    @property
+    def room(self) -> int:
+        """With or without a scroll bar, so that its coming wraps nothing anew."""
+        return self.size.width - 1
+
     def changed(self) -> None:
         if not self._stale:
             self._stale = True
@@ -61,7 +66,7 @@ class Transcript(ScrollView, can_focus=True):
 
     def lay_out(self) -> None:
         self._stale = False
-        if not (width := self.scrollable_content_region.width):
+        if (width := self.room) < 1:
             return
         before, following = self.rows, self.following
         self.rows = [row for entry in self.entries for row in entry.rows(width)]
@@ -121,7 +126,7 @@ class Transcript(ScrollView, can_focus=True):
         y, width = y + self.scroll_offset.y, self.size.width
         if y >= len(self.rows):
             return Strip.blank(width, self.rich_style)
-        content = self.content(y, self.scrollable_content_region.width)
+        content = self.content(y, self.room)
         if (selection := self.text_selection) and (span := selection.get_span(y)):
             content = content.stylize("reverse", span[0], None if span[1] < 0 else span[1])
         return Strip(segments(self, content)).crop_extend(0, width, self.rich_style).apply_offsets(0, y)
