@@ -79,6 +79,7 @@ def retriever_for(spec, context, device, n=32, **options):
     if spec.entry.index:
         index_type(spec)(context, spec, settings).build(job)
     if spec.tail:
-        selector = build_retriever(Supplies(spec._replace(tail=False), tiers, job, n, settings=settings))
+        fitter = parse_spec("topk") if spec.entry.index else spec._replace(tail=False)
+        selector = build_retriever(Supplies(fitter, tiers, job, n, settings=settings))
         tails = [TailFit(tiers, selector, layer).solve() for layer in tiers.layers]
     return build_retriever(Supplies(spec, tiers, job, n, tails, settings=settings, **options))

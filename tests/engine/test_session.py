@@ -64,7 +64,7 @@ def test_the_retriever_changes_between_two_tokens(device, settings_for):
     mixed = driven.answer("Why?")
     steps = [step for event in driven.of(Tokens) for step in event.steps]
     assert [step.retriever for step in steps] == ["full"] * 4 + ["window"] * 8
-    assert [len(step.positions) for step in steps[3:5]] == [0, 2 * 4 * 8 * 4]
+    assert {len(step.positions) for step in steps} == {2 * 4 * 8 * 4}
     exact = stock_greedy(settings.model, driven.ids("Why?"), 12)
     assert mixed[:4] == exact[:4]
     assert mixed != exact
