@@ -2,11 +2,15 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from kvtui.errors import Interrupted
 from kvtui.messages import Listener, Notice, Progress, Stage
 
 FRAME_S = 0.1
+_running: ContextVar["Job"] = ContextVar("running")
 
 
 class Job:
@@ -27,6 +31,15 @@ class Job:
     def check(self) -> None:
         if self.stopped:
             raise Interrupted
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile this thread's `check_running` asks this job."""
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
 
     def notice(self, text: str, warning: bool = False) -> None:
         self.emit(Notice(text, warning))
@@ -52,3 +65,9 @@ class Job:
         started, share_then = self._phase_start
         eta = (now - started) * (1 - share) / (share - share_then) if share > share_then else None
         self.emit(Progress(stage, label, done, total, unit, eta))
+
+
+def check_running() -> None:
+    """For a retriever that waits: it outlives the job that built it, and is handed no other."""
+    if job := _running.get(None):
+        job.check()

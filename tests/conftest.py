@@ -1,5 +1,10 @@
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # pools that each take every core would spin against each other
+    _THREADS = max(1, (os.cpu_count() or 1) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+    os.environ.setdefault("OMP_NUM_THREADS", str(_THREADS))
+    os.environ.setdefault("NUMBA_NUM_THREADS", str(_THREADS))
+
 import pytest
 import torch
 

@@ -10,7 +10,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, IndexBuilt, Settings
 from kvtui.retrieval.edge.index import ShardIndex
-from kvtui.retrieval.registry import Spec, parse_spec
+from kvtui.retrieval.registry import parse_spec
 from kvtui.store.context import Context
 
 
@@ -42,11 +42,12 @@ def build_indexes(each: list[Settings], only: Sequence[str], as_json: bool) -> N
 
 
 def check_shards(settings: Settings, as_json: bool) -> None:
+    spec = parse_spec(settings.retriever)._replace(tail=False)
     with headless(Reporter()) as (session, job):
-        faults = ShardIndex(_context(session, settings, job), Spec("edge"), settings).check(job)
+        faults = ShardIndex(_context(session, settings, job), spec, settings).check(job)
     if as_json:
         print_json({"faults": faults})
     else:
         print("\n".join(f"{name}: {fault}" for name, fault in faults.items()) or "Every shard is whole.")
     if faults:
-        raise KvtuiError(f"{len(faults)} shards are not usable. `-r edge --skip-prefill` builds just those again.")
+        raise KvtuiError(f"{len(faults)} shards are not usable. `-r {spec} --skip-prefill` builds just those again.")

@@ -11,13 +11,14 @@ import torch
 
 from kvtui.engine.plan import Plan
 from kvtui.engine.tail_build import FIT_TOKENS, GATE_TOKENS
+from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.messages import INDEXES, Estimated, IndexOffer, Settings, Usage
 from kvtui.model import hub
 from kvtui.model.prefill import CALIBRATION_POSITIONS, prefill_work
 from kvtui.model.weights import weight_bytes
-from kvtui.retrieval.index import IndexRefused, index_type
+from kvtui.retrieval.index import index_type
 from kvtui.retrieval.native import sketch_bytes
 from kvtui.retrieval.packed import packed_row_bytes
 from kvtui.retrieval.registry import SERVER, parse_spec

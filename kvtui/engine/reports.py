@@ -1,5 +1,7 @@
 """What the engine says of an open cache: the `Ready` and `Status` events, and the start-up message."""
 
+from pathlib import Path
+
 from kvtui.engine.estimate import disk_usage, yarn_notice
 from kvtui.engine.open_cache import OpenCache
 from kvtui.engine.questions import SUGGESTED
@@ -10,6 +12,7 @@ from kvtui.messages import Notice, Ready, Settings, Status, Usage
 from kvtui.model.card import TESTED
 from kvtui.model.decoder import Decoder
 from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.edge.shard import allocated_bytes
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tiers import CPU
@@ -43,10 +46,15 @@ def kernel_name(retriever: Retriever, decoder: Decoder) -> str:
     return f"{retriever.facts.kernel}, {'one CUDA graph' if decoder.captures(retriever) else 'no CUDA graph'}"
 
 
+def _saved_bytes(folder: Path) -> int:
+    tensors = (*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors"))
+    return sum(path.stat().st_size for path in tensors) + sum(map(allocated_bytes, folder.glob("edge/layer*")))
+
+
 def status(cache: OpenCache, settings: Settings, retriever: Retriever, decoder: Decoder) -> Status:
     facts, device, folder = retriever.facts, cache.model.device, cache.context.folder
     held, on_cpu = facts.device_bytes + decoder.live.nbytes, device.type == "cpu"
-    on_disk = sum(path.stat().st_size for path in folder.rglob("*.safetensors")) if cache.context.saved else 0
+    on_disk = _saved_bytes(folder) if cache.context.saved else 0
     return Status(
         settings=settings,
         kernel=kernel_name(retriever, decoder),

@@ -14,7 +14,7 @@ from kvtui.engine.plan import Plan, make_plan
 from kvtui.engine.shelf import require_workable_arena, with_retriever
 from kvtui.engine.sources import passage
 from kvtui.engine.tail_build import build_tail, describe_heads
-from kvtui.errors import Interrupted, KvtuiError
+from kvtui.errors import IndexRefused, Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.messages import (
@@ -38,7 +38,6 @@ from kvtui.messages import (
 )
 from kvtui.model.card import ModelCard, read_card
 from kvtui.model.loaded import Model, load_model
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.registry import SERVER, TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tail_files import TailRefused
@@ -142,9 +141,7 @@ class Session:
             return
         try:
             if build and indexes:
-                self._build_missing_tail(settings, job)  # first, as it records the answers that check a graph
-                for spec in map(parse_spec, indexes):
-                    self.build_index(spec, settings, job)
+                self._build_offered(indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
             self._open = None
@@ -156,6 +153,15 @@ class Session:
         if refusals:
             job.notice(f"{' '.join(refusals)} Running {self.settings.retriever} without it.", warning=True)
 
+    def _build_offered(self, indexes: Sequence[str], settings: Settings, job: Job) -> None:
+        """One that fails does not cost the chat."""
+        self._build_missing_tail(settings, job)  # first, as it records the answers that check a graph
+        for spec in map(parse_spec, indexes):
+            try:
+                self.build_index(spec, settings, job)
+            except KvtuiError as error:
+                job.notice(f"The index of {spec} is not finished. {error}", warning=True)
+
     def _prepare_nearest(self, settings: Settings, job: Job, build: bool, strict: bool) -> list[str]:
         """Gives the reasons why what runs is not what was asked for."""
         spec = parse_spec(settings.retriever)
@@ -165,7 +171,9 @@ class Session:
             if strict:
                 raise
             nearest = spec._replace(tail=False) if isinstance(error, TailRefused) else Spec("native", tail=spec.tail)
-            return [str(error), *self._prepare_nearest(with_retriever(settings, nearest), job, False, strict)]
+            instead = replace(settings, retriever=str(nearest), upsert=False)
+            still_build = build and isinstance(error, IndexRefused)
+            return [str(error), *self._prepare_nearest(instead, job, still_build, strict)]
         return []
 
     def build_index(self, spec: Spec, settings: Settings, job: Job) -> None:
@@ -206,7 +214,7 @@ class Session:
         if build or settings.upsert:
             self.build_missing(settings, job)
         self.conversation.warm_up(settings, self.watching, job)
-        self.settings = settings
+        self.settings = replace(settings, upsert=False)  # the word was given for this text, not for the next
 
     def announce(self, job: Job, start_up: bool = True) -> None:
         retriever = self.cache.shelf.get(self.settings, job)

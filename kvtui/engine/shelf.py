@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from kvtui.errors import KvtuiError
+from kvtui.errors import IndexRefused, KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.messages import RetrieverChoice, Secret, Settings, TailMap
 from kvtui.model.live import capacity_for
 from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
-from kvtui.retrieval.index import IndexRefused, index_type
+from kvtui.retrieval.index import index_type
 from kvtui.retrieval.registry import LISTED, SERVER, TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Layout, Stream
 from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
@@ -21,6 +21,7 @@ from kvtui.store.manifest import Identity, Shape
 from kvtui.units import format_bytes
 
 _QUESTION_TOKENS = 128
+_Server = tuple[str | None, Secret | None] | None
 
 
 class _Key(NamedTuple):
@@ -31,7 +32,11 @@ class _Key(NamedTuple):
     tailm_dir: str | None
     paging: tuple[bool, int | None, int | None] | None
     beam: int | None
-    server: tuple[str | None, Secret | None] | None
+    server: _Server
+
+
+def _server(spec: Spec, settings: Settings) -> _Server:
+    return (settings.url, settings.api_key) if spec.name == SERVER else None
 
 
 def _key(settings: Settings) -> _Key:
@@ -43,7 +48,7 @@ def _key(settings: Settings) -> _Key:
         settings.tailm_dir if spec.tail else None,
         paging,
         settings.hnsw_ef if spec.has_beam else None,
-        (settings.url, settings.api_key) if spec.name == SERVER else None,
+        _server(spec, settings),
     )
 
 
@@ -73,7 +78,8 @@ class Shelf:
         self._built: dict[_Key, Retriever] = {}
         self._room = memory.spare_bytes(tiers.device)  # with nothing on the shelf
         self._unsaved_tails: dict[int, TailBuild] = {}  # a synthetic cache has no folder
-        self._refused: dict[str, tuple[str, str]] = {}  # by name: what only opening an index shows, such as damage
+        # What only opening an index shows, such as damage or a server that is down: obstacle, message, `missing`.
+        self._refused: dict[tuple[str, _Server], tuple[str, str, bool]] = {}
 
     def get(self, settings: Settings, job: Job) -> Retriever:
         key = _key(settings)
@@ -84,7 +90,7 @@ class Shelf:
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
                 del self._built[old]  # its arena would stand beside the new one
             self._built[key] = self._build(key.spec, settings, job)
-            self._refused.pop(key.spec.name, None)
+            self._refused.pop((key.spec.name, key.server), None)
         return self._built[key]
 
     def clear(self, keep: Settings | None = None) -> None:
@@ -106,8 +112,7 @@ class Shelf:
         try:
             return build_retriever(supplies)
         except IndexRefused as error:
-            if error.missing:
-                self._refused[spec.name] = error.obstacle, str(error)
+            self._refused[spec.name, _server(spec, settings)] = error.obstacle, str(error), error.missing
             raise
         except DoesNotFit as error:
             if self._built and (error.device != self.tiers.device or error.needed <= self._room):
@@ -125,7 +130,7 @@ class Shelf:
     def forget(self, name: str) -> None:
         """Before its index changes under it."""
         self._built = {key: each for key, each in self._built.items() if key.spec.name != name}
-        self._refused.pop(name, None)
+        self._refused = {key: each for key, each in self._refused.items() if key[0] != name}
         memory.release(self.tiers.device)
 
     def tail_folder(self, settings: Settings) -> TailFolder:
@@ -175,8 +180,8 @@ class Shelf:
             return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")
         try:
             self.require_index(spec, settings)
-            if refused := self._refused.get(spec.name):
-                return replace(choice, obstacle=refused[0], remedy=refused[1], needs_index=True)
+            if refused := self._refused.get((spec.name, _server(spec, settings))):
+                return replace(choice, obstacle=refused[0], remedy=refused[1], needs_index=refused[2])
         except IndexRefused as error:
             return replace(choice, obstacle=error.obstacle, remedy=str(error), needs_index=error.missing)
         try:

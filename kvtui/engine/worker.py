@@ -95,7 +95,8 @@ class Engine:
         try:
             if not _overtakes(command):
                 job.check()
-            self._session.handle(command, job)
+            with job.running():
+                self._session.handle(command, job)
         except Interrupted:
             self._emit(Done(command, "stopped"))
         except Exception as error:

@@ -9,7 +9,7 @@ from kvtui.errors import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 BUILT_IN_DATASETS = {"niah": "Needles hidden in Python's documentation", "squad": "SQuAD v1.1 paragraphs (a download)"}
-INDEXES = ("hnsw", "hnsw+proj", "edge", "qdrant")  # as a prefill offers them
+INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill offers them
 MAX_RETRIEVED = 8192
 MAX_BEAM = 65536
 

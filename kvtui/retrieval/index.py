@@ -3,7 +3,7 @@
 import pkgutil
 from typing import NamedTuple, Protocol
 
-from kvtui.errors import KvtuiError
+from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import Spec
@@ -11,14 +11,6 @@ from kvtui.store.context import Context
 from kvtui.store.manifest import Shape
 
 NOT_BUILT = "not built"
-
-
-class IndexRefused(KvtuiError):
-    """`obstacle` is a few words for a list. Where it is `missing`, a build removes it and loses nothing."""
-
-    def __init__(self, obstacle: str, message: str, missing: bool = False) -> None:
-        super().__init__(message)
-        self.obstacle, self.missing = obstacle, missing
 
 
 def not_built(spec: Spec) -> IndexRefused:

@@ -1,6 +1,7 @@
 """The retrievers by name, and the specs that name them. No torch, so that a wrong spec is refused at once."""
 
 import difflib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvtui.errors import UsageError
@@ -9,7 +10,8 @@ PACKINGS = {"q8": (8, 8), "q4": (4, 4), "q8q4": (8, 4)}  # bits of keys and of v
 TAIL, GRAPH, PROJ, SERVER = "tailm", "hnsw", "proj", "qdrant"
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     factory: str  # "module:callable", taking `Supplies`
     summary: str
     modifiers: tuple[str, ...] = ()

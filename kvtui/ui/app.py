@@ -37,11 +37,13 @@ from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
 from kvtui.ui.shell import Shell, bindings
 from kvtui.ui.sizes import parse_arena, parse_resident
-from kvtui.ui.specs import TAIL, canonical, has_beam, has_index, next_that_runs, with_tail, without_tail
+from kvtui.ui.specs import TAIL, canonical, has_beam, has_index, is_remote, next_that_runs, with_tail, without_tail
 
 
 class Recorded(Protocol):
     """The recording of the open cache, while it is being written."""
+
+    failure: str  # why it stopped early
 
     @property
     def path(self) -> Path | None: ...
@@ -77,6 +79,10 @@ class KvtuiApp(Shell):
     @property
     def recording_path(self) -> Path | None:
         return self.recorder.path if self.recorder else None
+
+    @property
+    def recording_failure(self) -> str:
+        return self.recorder.failure if self.recorder else ""
 
     def on_load(self) -> None:
         if not self.is_headless:
@@ -216,6 +222,9 @@ class KvtuiApp(Shell):
         choice = self.choice(spec)
         if choice and choice.needs_index:
             self.build_index(spec)
+        elif choice and is_remote(spec) and self.link.wanted.url and not choice.needs_tail:
+            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy, "Try again")
+            self.push_screen(offer, lambda accepted: self.link.configure(retriever=spec) if accepted else None)
         elif choice:
             accept = "Open the tailM screen" if choice.needs_tail else ""
             offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy or choice.obstacle, accept)

@@ -39,6 +39,11 @@ class Shell(App[None]):
     cache_dir: Path | None = None
 
     @property
+    def recording_failure(self) -> str:
+        """Why the recording ends before the conversation does."""
+        return ""
+
+    @property
     def recording_path(self) -> Path | None:
         raise NotImplementedError
 
@@ -94,14 +99,16 @@ class Shell(App[None]):
 
         # Over whatever is open, since that is what the screenshot shows.
         if not any(isinstance(screen, ExportScreen) for screen in self.screen_stack):
-            self.push_screen(ExportScreen(self.recording_path, self.export_screenshot(), live=self.LIVE))
+            self.push_screen(
+                ExportScreen(self.recording_path, self.export_screenshot(), self.LIVE, self.recording_failure)
+            )
 
     def do_analyze(self) -> None:
         from kvtui.ui.screens.analysis import AnalysisScreen
 
         if self.recording_path is None:
             raise UsageError("There is no recording to analyze yet. Open a text and ask a question.")
-        self.visit(AnalysisScreen(self.recording_path, self.LIVE, self.cache_dir))
+        self.visit(AnalysisScreen(self.recording_path, self.LIVE and not self.recording_failure, self.cache_dir))
 
     def do_view(self) -> None:
         self.main.next_view()
@@ -132,9 +139,10 @@ class Shell(App[None]):
         layers, heads = list(map(str, ready.layers)), list(map(str, range(ready.heads)))
         if len(words) > 2 or any(word not in known for word, known in zip(words, (layers, heads), strict=False)):
             whole = ready.layers == list(range(len(layers)))
+            listed = f"0 to {layers[-1]}" if whole else ", ".join(layers)
             raise UsageError(
                 f"Write it like /pin {layers[-1]} 0, or /pin {layers[-1]} for a layer, or /pin for all heads. "
-                f"The layers are {f'0 to {layers[-1]}' if whole else ', '.join(layers)}, and the heads 0 to {heads[-1]}."
+                f"The layers are {listed}, and the heads 0 to {heads[-1]}."
             )
         self.main.inspector.pin(
             Scope(*(known.index(word) for word, known in zip(words, (layers, heads), strict=False)))

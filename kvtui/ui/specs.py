@@ -2,7 +2,7 @@
 
 from kvtui.errors import UsageError
 from kvtui.messages import RetrieverChoice, Settings, Status
-from kvtui.retrieval.registry import parse_spec
+from kvtui.retrieval.registry import SERVER, parse_spec
 
 TAIL = "+tailm"
 
@@ -14,6 +14,10 @@ def canonical(spec: str) -> str:
 
 def has_index(spec: str) -> bool:
     return parse_spec(spec).entry.index is not None
+
+
+def is_remote(spec: str) -> bool:
+    return parse_spec(spec).name == SERVER
 
 
 def has_beam(spec: str) -> bool:

@@ -34,7 +34,7 @@ def test_the_app_opens_without_a_missing_index_and_can_build_it(settings):
     assert not choice(driven, "hnsw").obstacle
     assert choice(driven, "hnsw+proj+tailm").needs_index
     offers = estimate(driven.session.cache.plan, settings, driven.job).indexes
-    assert [offer.built for offer in offers] == [True, False, False, False]
+    assert [offer.built for offer in offers] == [True, False, False, False, False]
     on_disk = sum(path.stat().st_size for path in driven.session.cache.context.folder.glob("hnsw/*"))
     assert offers[0].size == pytest.approx(on_disk, rel=0.1)
 
@@ -53,6 +53,8 @@ def test_damage_that_only_opening_shows_is_offered_for_repair(settings):
     driven = Driven(replace(settings, retriever="native"), indexes=("edge",))
     assert not choice(driven, "hnsw").obstacle
     assert choice(driven, "edge+tailm").needs_tail
+    tensors = sum(each.stat().st_size for each in path.parents[1].rglob("*.safetensors"))
+    assert driven.of(Status)[-1].disk.used > tensors + 4 * 500 * 16 * 4  # the shards' keys count too
     with pytest.raises(KvtuiError, match="layer00_head0"):
         driven.session.configure(settings, driven.job)
     assert (choice(driven, "hnsw").obstacle, choice(driven, "hnsw").needs_index) == ("damaged", True)

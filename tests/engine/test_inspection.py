@@ -95,8 +95,9 @@ def test_any_step_is_examined_under_the_retriever_that_made_it(architecture, dev
             continue
         close(mass, scores.softmax(-1).gather(-1, picks).sum(-1), 3e-3)
         margins = scores.gather(-1, picks) - scores.topk(picks.shape[-1]).values[..., -1:]
-        least, most = ((margins > slack).float().mean(-1) for slack in (3e-3, -3e-3))  # the queries were float16
-        assert ((least <= recall) & (recall <= most)).all()
+        least, most = ((margins > slack).sum(-1) for slack in (3e-3, -3e-3))  # the queries were float16
+        found = (recall * picks.shape[-1]).round()  # as counts: devices round a mean differently
+        assert ((least <= found) & (found <= most)).all()
     assert torch.equal(live_rows(driven), before)
 
 

@@ -12,14 +12,13 @@ import pytest
 import torch
 from filelock import FileLock
 
-from kvtui.errors import Interrupted, KvtuiError, UsageError
+from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import Notice, Progress, Settings
 from kvtui.retrieval.contract import Supplies, build_retriever
 from kvtui.retrieval.edge import build, search
 from kvtui.retrieval.edge.index import ShardIndex
 from kvtui.retrieval.edge.shard import LABEL, allocated_bytes
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tiers import CPU, Tiers
 from tests.attention import assert_partial, random_context, random_query, recall_of

@@ -3,14 +3,13 @@ import numpy as np
 import pytest
 import torch
 
-from kvtui.errors import Interrupted
+from kvtui.errors import IndexRefused, Interrupted
 from kvtui.job import Job
 from kvtui.messages import Notice, Progress, Settings
 from kvtui.retrieval.contract import Supplies, build_retriever
 from kvtui.retrieval.hnsw.graph import Graph, M, assemble, build_graph, find, with_edges
 from kvtui.retrieval.hnsw.index import GraphIndex
 from kvtui.retrieval.hnsw.projection import EDGES, TOP, projection_edges
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tiers import CPU, Tiers
 from tests.attention import assert_partial, random_context, random_query, recall_of, retriever_for

@@ -8,10 +8,9 @@ import pytest
 import torch
 from qdrant_client import QdrantClient, models
 
-from kvtui.errors import Interrupted
+from kvtui.errors import IndexRefused, Interrupted
 from kvtui.job import Job
 from kvtui.messages import Notice, Secret, Settings
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.qdrant import search, server, upload
 from kvtui.retrieval.qdrant.collection import Collection
 from kvtui.retrieval.tiers import CPU

@@ -9,10 +9,9 @@ import traceback
 import pytest
 import torch
 
-from kvtui.errors import Interrupted, KvtuiError
+from kvtui.errors import IndexRefused, Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Notice, Secret, Settings
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.qdrant import server, upload
 from kvtui.retrieval.qdrant.address import server_url
 from kvtui.retrieval.tiers import CPU

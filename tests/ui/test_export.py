@@ -137,3 +137,15 @@ def test_failures_are_shown_in_the_dialog(exporting):
             await save_as(app, pilot, name)
             await until(pilot, lambda words=words: words in screen_text(app))
         assert not list(folder.iterdir())
+
+
+def test_an_export_of_a_recording_that_stopped_says_so_and_is_marked_cut(exporting):
+    @exporting(MadeUp())
+    async def _(app, pilot, folder):
+        await pilot.press("escape")
+        app.recorder.failure = "Recording stopped."
+        await pilot.press("ctrl+s")
+        await until(pilot, "will lack the conversation's end")
+        await save_as(app, pilot, "part.json")
+        await until(pilot, lambda: not isinstance(app.screen, ExportScreen))
+        assert json.loads((folder / "part.json").read_text())["cut"] is True

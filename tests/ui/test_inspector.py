@@ -146,12 +146,23 @@ def test_a_cell_of_the_trace_is_the_largest_of_a_dense_picture(zoom):
     cells = [zoom.positions(column) for column in range(zoom.width)]
     assert sorted({at for cell in cells for at in cell}) == list(range(zoom.start, zoom.start + zoom.span))
     assert all(at in cells[zoom.column(at)] for cell in cells for at in cell)
-    assert trace.picture(zoom, 4).tolist() == [[dense[at : at + 3, cell].max() for cell in cells] for at in (0, 3, 6, 9)]
+    assert trace.picture(zoom, 4).tolist() == [
+        [dense[at : at + 3, cell].max() for cell in cells] for at in (0, 3, 6, 9)
+    ]
 
 
 def test_wrapped_rows_know_their_place_in_the_text():
     text = "one two three\n\n日本語のテキスト abcdefghij"
-    rows = [(0, "one two"), (8, "three"), (14, ""), (15, "日本語"), (18, "のテキ"), (21, "スト"), (24, "abcdefg"), (31, "hij")]
+    rows = [
+        (0, "one two"),
+        (8, "three"),
+        (14, ""),
+        (15, "日本語"),
+        (18, "のテキ"),
+        (21, "スト"),
+        (24, "abcdefg"),
+        (31, "hij"),
+    ]
     assert wrap(text, 7) == rows
 
 

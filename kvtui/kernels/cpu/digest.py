@@ -57,7 +57,7 @@ def _digest_layer(
             weights[at], peak = scores[at], max(peak, scores[at])
         for at in range(0, n, LANES):
             store(weights, at, exp(load(weights, at) - splat(peak)))
-        text = sink = surprise = looked_back = 0.0
+        text = sink = surprise = looked_back = np.float64(0)
         for at in range(n):
             in_text = weights[at] if positions[at] >= text_start else np.float32(0)
             text, sink = text + in_text, sink + (weights[at] - in_text)

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from kvtui.errors import KvtuiError, UsageError
+from kvtui.errors import IndexRefused, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval.edge import shard
 from kvtui.retrieval.edge.build import ShardBuild, remove_drafts
-from kvtui.retrieval.index import NOT_BUILT, Cost, IndexRefused, not_built
+from kvtui.retrieval.index import NOT_BUILT, Cost, not_built
 from kvtui.retrieval.points import encoded_width, heads_by_name
 from kvtui.retrieval.registry import Spec
 from kvtui.store.context import Context

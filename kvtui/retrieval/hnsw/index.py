@@ -8,13 +8,14 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.kernels.partial import by_group
 from kvtui.messages import Settings
 from kvtui.retrieval.hnsw.graph import Graph, M, assemble, build_graph, find, with_edges
 from kvtui.retrieval.hnsw.heads import Head, all_heads, centred_keys, for_each
 from kvtui.retrieval.hnsw.projection import EDGES, exact_top, projection_edges, query_count
-from kvtui.retrieval.index import Cost, IndexRefused, head_name, not_built
+from kvtui.retrieval.index import Cost, head_name, not_built
 from kvtui.retrieval.registry import Spec
 from kvtui.store.answer_queries import read_answer_queries
 from kvtui.store.context import Context
@@ -36,7 +37,7 @@ class _Header(Versioned, frozen=True):
 def _checksum(arrays: Iterable[np.ndarray]) -> int:
     checksum = 0
     for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).ravel(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).ravel().data, checksum)
     return checksum
 
 

@@ -2,8 +2,8 @@
 
 from urllib.parse import urlsplit
 
+from kvtui.errors import IndexRefused
 from kvtui.messages import Settings
-from kvtui.retrieval.index import IndexRefused
 
 DEFAULT_PORT = 6333  # as in Qdrant's own clients
 _EXAMPLE = f"like http://localhost:{DEFAULT_PORT}"
@@ -12,7 +12,8 @@ _EXAMPLE = f"like http://localhost:{DEFAULT_PORT}"
 def server_url(settings: Settings) -> str:
     """With its port, and safe to show."""
     if not settings.url:
-        raise IndexRefused("no --url", f"qdrant needs a server. Give its address with --url or QDRANT_URL, {_EXAMPLE}.")
+        ways = "in the settings (F2), in QDRANT_URL, or with -r qdrant --url"
+        raise IndexRefused("no --url", f"qdrant needs a server. Give its address {ways}, {_EXAMPLE}.")
     text = settings.url.strip()
     if any(mark in text for mark in "@?#"):
         raise IndexRefused(

@@ -9,11 +9,10 @@ import torch
 from qdrant_client import models
 from torch import Tensor
 
-from kvtui.errors import KvtuiError
+from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval import points
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.qdrant.server import RequestFailed, Server, is_too_large
 from kvtui.store.context import Context
 from kvtui.store.manifest import FORMAT_VERSION, Versioned
@@ -77,7 +76,7 @@ class Collection:
             if error.status != 404:
                 raise
             # `exists` is never a 404, so --upsert would not help.
-            raise KvtuiError(f"There is no Qdrant API at {self._server.url} (HTTP 404). Check --url.") from None
+            raise RequestFailed(f"There is no Qdrant API at {self._server.url} (HTTP 404). Check --url.", 404) from None
         if info is None:
             return None
         config, linked, busy = info.config, info.indexed_vectors_count or 0, info.status == "yellow"

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvtui.errors import IndexRefused
+from kvtui.job import check_running
 from kvtui.kernels.partial import Partial
 from kvtui.retrieval.contract import Facts, Supplies
-from kvtui.retrieval.index import IndexRefused
 from kvtui.retrieval.points import Hits, PointAttention, Queries
 from kvtui.retrieval.qdrant.collection import collections_of
 from kvtui.retrieval.qdrant.server import connect
 
 RECOUNT_S = 10  # a collection that has lost points still answers with n of them; only a count shows it
+HANGING_S = 1  # a stop within a step undoes the turn, so a server that answers in time is waited for
 
 
 class Qdrant:
@@ -60,7 +62,7 @@ class _Collections:
                 "incomplete" if any(counts) else "not uploaded",
                 f"Qdrant at {self.url} holds {sum(counts):,} points for {whose}, which has "
                 f"{len(counts) * self._length:,}; {wrong} of {len(counts)} collections do not match. "
-                "Upload with --upsert, which keeps what is there.",
+                "Choose it in the retriever pane, or upload with --upsert. What is there is kept.",
                 missing=True,
             )
 
@@ -72,7 +74,12 @@ class _Collections:
         ]
         if now - self._counted_at[layer] >= RECOUNT_S:
             tasks += [collection.count for collection in collections]
-        replies = self._server.together(tasks)
+
+        def stop_if_hanging(done: int) -> None:
+            if time.monotonic() - now > HANGING_S and done < len(tasks):
+                check_running()
+
+        replies = self._server.together(tasks, stop_if_hanging)
         if counts := replies[len(collections) :]:
             self._require_counts(counts, "one layer of this cache")
             self._counted_at[layer] = now

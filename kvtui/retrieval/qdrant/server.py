@@ -16,7 +16,7 @@ from qdrant_client import QdrantClient
 from qdrant_client.common.client_exceptions import QdrantException
 from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
 
-from kvtui.errors import Interrupted, KvtuiError
+from kvtui.errors import IndexRefused, Interrupted
 from kvtui.job import FRAME_S
 from kvtui.messages import Secret, Settings
 from kvtui.retrieval.qdrant.address import server_url
@@ -27,15 +27,15 @@ TIMEOUT_S = 20
 ATTEMPTS, FIRST_PAUSE_S = 4, 0.25  # each pause is twice the last
 PATIENCE_S = 30  # no attempt starts later than this after the first
 _CONNECTIONS = 32
-_TOO_MANY_REQUESTS, _TOO_LARGE = 429, 413
+_TOO_MANY_REQUESTS, _TOO_LARGE, _KEY_REFUSED = 429, 413, (401, 403)
 _QUOTED_CHARACTERS = 300
 _REPLY_LOGGERS = ("httpx", "httpcore.http11")  # they log a reply's status line and headers
 _IS_IT_UP = "Check that it is running and that --url is right, then try again."
 
 
-class RequestFailed(KvtuiError):
+class RequestFailed(IndexRefused):
     def __init__(self, message: str, status: int | None) -> None:
-        super().__init__(message)
+        super().__init__("key refused" if status in _KEY_REFUSED else "server failed", message)
         self.status = status
 
 
@@ -148,7 +148,7 @@ class Server:
         if "larger than allowed" in words:  # Qdrant says so with a 400, and a proxy with a 413
             status = _TOO_LARGE
         cause = f"HTTP {status}" + (f", {self.quoted(words)}" if words.strip() else "")
-        if status in (401, 403):
+        if status in _KEY_REFUSED:
             way_out = "Check the key in" if self._has_key else "Give its key with"
             return _Failure(cause, f"{way_out} --api-key or QDRANT_API_KEY.", status)
         if status == 404:

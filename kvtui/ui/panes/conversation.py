@@ -13,6 +13,7 @@ from kvtui.messages import (
     Closed,
     Done,
     Event,
+    IndexBuilt,
     NewConversation,
     Notice,
     Open,
@@ -73,9 +74,9 @@ class ConversationPane(Vertical):
             case Done(command=NewConversation(), outcome="ok"):
                 self.start_over(keep=[])
             case Notice():
-                note = self.note(event.text, "warning" if event.warning else "notice")
-                if any(isinstance(job, Open) for job in self.link.jobs[:1]):
-                    self.opening.append(note)
+                self.pass_on(event.text, "warning" if event.warning else "notice")
+            case IndexBuilt():
+                self.pass_on(f"{event.spec}: {event.report}", "notice")
             case Done(command=Open()):
                 self.opening = []
             case AnswerStarted():
@@ -98,6 +99,11 @@ class ConversationPane(Vertical):
                     self.draw_answer()
                 self.answer = None
                 self.suggest()
+
+    def pass_on(self, text: str, kind: str) -> None:
+        note = self.note(text, kind)
+        if any(isinstance(job, Open) for job in self.link.jobs[:1]):
+            self.opening.append(note)
 
     def draw_answer(self) -> None:
         if self.answer:

@@ -26,8 +26,8 @@ FORMATS = {
     "md": "Markdown: the questions, the answers and their sources.",
     "json": "Every token with its sources and alternatives, for scripts.",
     "csv": "One row for each token, for spreadsheets.",
-    "npz": "Every head's picks and metrics, for notebooks.",
-    "kvrec": "The whole recording, for `kvtui replay` and `kvtui analyze`.",
+    "npz": "Every head's picks, for notebooks. It may hold all of your text.",
+    "kvrec": "The whole recording, for `kvtui replay`. It may hold all of your text.",
     "svg": "A picture of the screen behind this box.",
 }
 _WEB_FONTS = re.compile(r',\s+url\("https://[^"]+"\) format\("woff2?"\)')  # Rich's SVG would fetch them when opened
@@ -39,7 +39,7 @@ class Overwrite(Offer):
 
 
 class ExportScreen(Dialog[Path]):
-    """`recording` is None before a cache is open. With `live`, it is still being written."""
+    """`recording` is None before a cache is open. With `live`, it is still being written, unless a `failure` cut it."""
 
     AUTO_FOCUS = "#format"
     DEFAULT_CSS = """
@@ -52,9 +52,9 @@ class ExportScreen(Dialog[Path]):
             super().__init__()
             self.path, self.error = path, error
 
-    def __init__(self, recording: Path | None, svg: str, live: bool = True) -> None:
+    def __init__(self, recording: Path | None, svg: str, live: bool = True, failure: str = "") -> None:
         super().__init__()
-        self.recording, self.svg, self.live = recording, svg, live
+        self.recording, self.svg, self.live, self.failure = recording, svg, live and not failure, failure
         first = "svg" if recording is None else "html"
         self.format = Choice({name: name for name in FORMATS}, first, id="format")
         self.file = Field(f"{time.strftime('kvtui-%Y%m%d-%H%M%S')}.{first}", id="file")
@@ -80,6 +80,8 @@ class ExportScreen(Dialog[Path]):
 
     def on_mount(self) -> None:
         self.earlier.value = not self.live
+        if self.failure:
+            self.say(f"An export will lack the conversation's end. {self.failure}", failed=True)
         self.follow_format()
         self.set_interval(0.2, self.show_progress)
 

@@ -1,14 +1,16 @@
-"""Build the index of one retriever, starting at once, and go on to use it."""
+"""Build the index of one retriever, and go on to use it. A build starts at once; an upload asks first."""
 
 from textual import on
 from textual.app import ComposeResult
 from textual.containers import HorizontalGroup, Vertical
 from textual.widgets import Button
 
+from kvtui.errors import IndexRefused
 from kvtui.messages import BuildIndex, Done, Event, IndexBuilt
+from kvtui.retrieval.qdrant.address import server_url
 from kvtui.ui.link import Link
 from kvtui.ui.screens.job import JobScreen
-from kvtui.ui.specs import without_tail
+from kvtui.ui.specs import is_remote, without_tail
 
 
 class IndexScreen(JobScreen):
@@ -29,7 +31,21 @@ class IndexScreen(JobScreen):
         yield self.key_bar(("Enter", "Go on", ""))
 
     def on_mount(self) -> None:
-        self.build()
+        if is_remote(self.spec):
+            self.ask_to_upload()
+        else:
+            self.build()
+
+    def ask_to_upload(self) -> None:
+        try:
+            url = server_url(self.link.wanted)
+        except IndexRefused as error:
+            self.tell(str(error), "error")
+        else:
+            sends = f"This sends the cache's keys and values to {url}, unless they are there already."
+            self.tell(f"{sends} Whoever can read them there can learn much of your text.", "warning")
+        self.go_on.label = "Upload"
+        self.go_on.focus()
 
     def build(self) -> None:
         self.begin(BuildIndex(self.spec), self.spec, ["index"])

@@ -9,7 +9,7 @@ from kvtui.ui.phrases import one_line
 
 
 def tinted(pieces: Iterable[str | None], weights: Iterable[float], strongest: float, ramp: Ramp) -> list[Content]:
-    """One for each token, on one line. The scale is linear: on a log scale a quoted line would glare from end to end."""
+    """One for each token, on one line. On a log scale a quoted line would glare from end to end, so it is linear."""
     found = []
     for piece, weight in zip(pieces, weights, strict=True):
         text = one_line((piece or "").replace("\t", "    "))
