@@ -18,7 +18,7 @@ from kvtui.model.stock import StockModel
 from kvtui.retrieval.stream import Stream
 from kvtui.store.context import Context
 
-_QUESTION = "What is the text about?"
+QUESTION = "What is the text about?"
 _WARM_UP_TOKENS = 2
 
 
@@ -27,7 +27,7 @@ class Timing(Struct, frozen=True):
     context_tokens: int
     tokens_per_s: float  # the median of `runs`
     first_token_s: float
-    peak_device_bytes: int  # torch's peak reservation, weights included; 0 on a CPU
+    peak_device_bytes: int | None  # torch's peak reservation, weights included; 0 on a CPU, None if not known
     peak_ram_bytes: int
     synthetic: bool
     random_weights: bool
@@ -43,6 +43,11 @@ class Timing(Struct, frozen=True):
     streamed_bytes: int = 0  # over all the timed runs
     traffic: Traffic | None = None
     paging: Paging | None = None
+
+    @property
+    def made_up(self) -> str:
+        """To follow the model's name."""
+        return ", synthetic cache" * self.synthetic + ", random weights" * self.random_weights
 
 
 class _Meter:
@@ -92,7 +97,7 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     for repeat in range(repeats):
         job.progress("score", f"Timing {settings.retriever}", repeat, repeats, "runs")
         session.conversation.reset()
-        answers.append(session.ask(_QUESTION, meter.job, to_the_limit=True))
+        answers.append(session.ask(QUESTION, meter.job, to_the_limit=True))
     details: dict[str, Any] = {}
     if isinstance(retriever, Stream) and before:
         traffic = retriever.traffic().since(before)
@@ -108,7 +113,7 @@ def time_transformers(plan: Plan, context: Context, settings: Settings, repeats:
     """On the same context. Close the session first, so that its model does not count."""
     meter = _Meter(plan, job)
     model = StockModel(plan.card, context, plan.device, context.dtype, meter.job)
-    prompt = plan.card.chat.turn(_QUESTION, first=True, thinking=False)
+    prompt = plan.card.chat.turn(QUESTION, first=True, thinking=False)
     model.generate(prompt[:2], _WARM_UP_TOKENS, meter.job)
     runs = [model.generate(prompt, settings.max_new_tokens, meter.job)[1] for _ in range(repeats)]
     rates = [(len(times) - 1) / (times[-1] - times[0]) for times in runs]

@@ -1,5 +1,7 @@
 """The commands and their own flags. Heavy imports wait until a command needs them."""
 
+import dataclasses
+from pathlib import Path
 from typing import Literal
 
 from cyclopts import App, CycloptsError
@@ -139,8 +141,15 @@ def evaluate(
 
 
 @commands.command
-def bench(*, options: Options | None = None, synthetic: Switch = False, repeats: int = 3) -> None:
-    """Time each retriever, and the peer `transformers`, in one run.
+def bench(
+    *,
+    options: Options | None = None,
+    synthetic: Switch = False,
+    repeats: int = 3,
+    gguf: Path | None = None,
+    plot: Path | None = None,
+) -> None:
+    """Time each retriever, and the peers `transformers` and `llama.cpp`, in one run. --context may be a list.
 
     Parameters
     ----------
@@ -148,19 +157,32 @@ def bench(*, options: Options | None = None, synthetic: Switch = False, repeats:
         Use a random cache of --context tokens, with no prefill.
     repeats
         Timed answers for each; the median is reported.
+    gguf
+        The model for llama.cpp, whose llama-bench must be on the PATH.
+    plot
+        Draw tokens a second against context length into this new .png or .svg file.
     """
     options = options or Options()
-    specs, peers = options.specs("native+tailm,full", peers=("transformers",))
+    specs, peers = options.specs("native+tailm,full" + ",llama.cpp" * bool(gguf), peers=("transformers", "llama.cpp"))
+    if ("llama.cpp" in peers) != bool(gguf):
+        raise UsageError("The peer llama.cpp and --gguf go together. Name it in -r, and give --gguf its model.")
+    plot = plot and plot.expanduser()
+    if plot and (plot.suffix.lower() not in (".png", ".svg") or plot.exists() or not plot.parent.is_dir()):
+        raise UsageError(f"--plot is {plot}. Name a .png or .svg file that does not exist yet, in a folder that does.")
     if synthetic and (options.dataset or options.system or options.tailm_dir):
         raise UsageError("A --synthetic cache has no text and no files. Leave out -d, --system and --tailm-dir.")
     if options.tailm_check:
         raise UsageError("--tailm-check has no effect on a benchmark. Leave it out.")
     _require_at_least(1, repeats=repeats)
     _require_at_least(2, max_new_tokens=options.max_new_tokens)
-    base, *each = (replace(options.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs))
+    lengths = [None] if options.context is None else options.context.split(",")
+    by_length = [
+        [replace(one.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs)]
+        for one in (dataclasses.replace(options, context=length) for length in lengths)
+    ]
     from kvtui.cli import measuring
 
-    measuring.run_bench(base, each, bool(peers), options.json, repeats)
+    measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, repeats)
 
 
 commands.command(replay)

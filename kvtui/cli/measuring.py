@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvtui.bench import llama_cpp, plot
 from kvtui.bench.timing import time_retriever, time_transformers
 from kvtui.cli import tables
 from kvtui.cli.console import Reporter, headless, print_json
@@ -51,16 +52,32 @@ def run_task(each: list[Settings], as_json: bool, task: str, limit: int | None) 
     _print(results, as_json, tables.show_needles if task == "needles" else tables.show_squad)
 
 
-def run_bench(base: Settings, each: list[Settings], with_transformers: bool, as_json: bool, repeats: int) -> None:
-    results = []
+def run_bench(
+    by_length: list[list[Settings]],
+    transformers: bool,
+    gguf: Path | None,
+    image: Path | None,
+    as_json: bool,
+    repeats: int,
+) -> None:
+    """For each length, the settings that open its cache, then those of each retriever."""
+    program, results = gguf and llama_cpp.find_program(gguf), []
     try:
         with headless(Reporter()) as (session, job):
-            _load(session, base, job)
-            for settings in each:
-                results.append(time_retriever(session, settings, repeats, job))
-            if with_transformers:
-                plan, context = session.cache.plan, session.cache.context
-                session.close()
-                results.append(time_transformers(plan, context, base, repeats, job))
+            for base, *each in by_length:
+                plan = session.plan(base, job)
+                if each or transformers:
+                    _load(session, base, job)
+                for settings in each:
+                    results.append(time_retriever(session, settings, repeats, job))
+                if transformers:
+                    context = session.cache.context
+                    session.close()
+                    results.append(time_transformers(plan, context, base, repeats, job))
+                if program:
+                    session.close()
+                    results.append(llama_cpp.time_llama_cpp(program, plan, base, repeats, job))
     finally:  # what was measured stands, even if a later retriever does not fit
         _print(results, as_json, tables.show_timings)
+        if image and results:
+            plot.save_image(results, image)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvtui.bench import plot
 from kvtui.bench.timing import Timing
 from kvtui.engine.evaluation import Fidelity
 from kvtui.engine.tasks import TaskScore
@@ -18,7 +19,7 @@ _KL_ROWS = {
     "mean": "mean", "stderr": "± standard error", "max": "max", "p999": "99.9%", "p99": "99%", "p95": "95%",
     "p90": "90%", "median": "median", "p10": "10%", "p5": "5%", "p1": "1%", "p01": "0.1%", "min": "min",
 }  # fmt: skip
-_UNWRAPPED = 400
+_UNWRAPPED, _PLOT_WIDTH = 400, 100
 
 
 def _console() -> Console:
@@ -98,8 +99,16 @@ def show_squad(results: list[TaskScore]) -> None:
 
 
 def show_timings(results: list[Timing]) -> None:
+    lengths = dict.fromkeys(each.context_tokens for each in results)
+    for length in lengths:
+        _show_length([each for each in results if each.context_tokens == length])
+    if len(lengths) > 1:
+        console = _console()
+        console.print(plot.as_text(results, min(console.width, _PLOT_WIDTH)))
+
+
+def _show_length(results: list[Timing]) -> None:
     first = results[0]
-    made_up = "".join((", synthetic cache" * first.synthetic, ", random weights" * first.random_weights))
     rows = (
         [
             _name(each),
@@ -114,4 +123,5 @@ def show_timings(results: list[Timing]) -> None:
         for each in results
     )
     header = ["retriever", "tokens/s", "range", "first token", "device", "RAM", "streamed", "kernel"]
-    _table(f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{made_up}; {first.hardware}", header, rows)
+    title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
+    _table(title, header, rows)

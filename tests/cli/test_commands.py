@@ -143,6 +143,47 @@ def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, t
     assert "synthetic cache" in kvtui(*arguments, "-r", "window", dataset=None)[1]
 
 
+def test_bench_plots_several_lengths_and_never_overwrites(kvtui, tmp_path):
+    arguments = "bench", "--synthetic", "--context", "300,2k", "--repeats", 1, "-r", "window,full", "--plot"
+    status, out, _ = kvtui(*arguments, image := tmp_path / "speed.svg", dataset=None)
+    assert status == 0
+    assert all(shown in out for shown in ("300 tokens, synthetic", "2,048 tokens, synthetic", "o window   x full"))
+    drawn = image.read_text()
+    assert all(shown in drawn for shown in ("synthetic cache", "window", "2,048"))
+    assert (kvtui(*arguments, image, dataset=None)[0], image.read_text()) == (2, drawn)
+
+
+LLAMA_BENCH = """
+import json, sys
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if open(given["-m"]).read() != "GGUF":
+    sys.exit("llama_bench: error: failed to load model")
+assert (given["-d"], given["-fa"], given["-ngl"], given["-o"]) == ("512", "0,1", "0", "jsonl"), given
+for flash, seconds, rates in ((0, 0.5, [9, 30, 10]), (1, 0.25, [12, 11, 13])):
+    for tokens in (0, int(given["-n"])):
+        test = {"model_type": "llama 1B F16", "backends": "CPU", "flash_attn": flash, "n_gen": tokens}
+        print(json.dumps(test | {"samples_ns": [int(seconds * 1e9)], "samples_ts": rates if tokens else [500]}))
+"""
+
+
+def test_bench_reports_llama_cpp_at_its_better_setting_and_passes_on_its_errors(kvtui, tmp_path, monkeypatch):
+    (gguf := tmp_path / "a model.gguf").write_text("GGUF")
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def bench(*more):
+        return kvtui("bench", "--context", 512, "-r", "llama.cpp", "--json", *more)
+
+    assert bench()[0] == 2
+    assert "llama-bench is not on the PATH" in bench("--gguf", gguf)[2]
+    (program := tmp_path / "llama-bench").write_text(f"#!{sys.executable}{LLAMA_BENCH}")
+    program.chmod(0o755)
+    (found,) = lines(bench("--gguf", gguf)[1])
+    assert (found["tokens_per_s"], found["first_token_s"], found["new_tokens"]) == (12, 0.25, 6)
+    assert found["kernel"] == "llama 1B F16 on CPU, flash attention on"
+    gguf.write_text("something else")
+    assert "status 1: llama_bench: error: failed to load model" in bench("--gguf", gguf)[2]
+
+
 def test_flags_stand_for_modifiers(kvtui):
     flags = "--no-retriever.exact", "--proj", "--retriever.hnsw-ef", 200, "--json"
     (answer,) = lines(kvtui("-r", "native", *flags, stdin=b"One?")[1])
