@@ -1,11 +1,14 @@
-"""What watching and recording cost: answers with both on, alternating with answers with both off.
+"""What watching and recording cost: tokens with both on, alternating in one answer with tokens with both off.
 
 uv run python benchmarks/inspector_cost.py --context 8192 native+tailm full
-uv run python benchmarks/inspector_cost.py --model random:qwen3.5-9b --synthetic --context 1M native+tailm full
+uv run python benchmarks/inspector_cost.py --model random:qwen3.5-9b --synthetic --context 1M native+tailm
+
+A CPU switches every four tokens, as a shared machine's speed drifts. CUDA switches once, as that takes a new capture.
 """
 
 import argparse
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -13,71 +16,58 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
+from kvtui.cli.surroundings import default_cache_dir
 from kvtui.engine import reports
 from kvtui.engine.machine import describe
 from kvtui.engine.session import Session
 from kvtui.engine.sources import passage
 from kvtui.job import Job
-from kvtui.messages import DEFAULT_MODEL, Settings
+from kvtui.messages import DEFAULT_MODEL, Event, Settings, Tokens
 from kvtui.recording.writer import Recorder
-from kvtui.units import format_bytes, parse_bytes, parse_tokens
-
-QUESTION = "What is the text about?"
+from kvtui.units import format_bytes, parse_tokens
 
 
-def speed(session: Session, settings: Settings, watching: bool, job: Job) -> float:
-    session.watching = watching
-    session.prepare(replace(settings, record_indices=watching and settings.record_indices), Job())
+def compare(session: Session, settings: Settings, recorder: Recorder) -> None:
+    session.prepare(settings, Job(), build=True)
     session.conversation.reset()
-    return session.ask(QUESTION, job, to_the_limit=True).tokens_per_s or 0.0
+    for opening in filter(None, (reports.ready(session.cache, 0), passage(session.cache))):
+        recorder(opening)
+    turn = 4 if session.cache.model.device.type == "cpu" else settings.max_new_tokens // 2
+    ends: list[float] = []
 
+    def is_on(token: int) -> bool:
+        return bool(token // turn % 2)
 
-def recorded_speed(session: Session, settings: Settings, path: Path) -> float:
-    """A new file each time, so that every passage is written again."""
-    with closing(Recorder(path)) as recorder:
-        recorder(reports.ready(session.cache, 0))
-        if text := passage(session.cache):
-            recorder(text)
-        return speed(session, settings, True, Job(recorder))
+    def hear(event: Event) -> None:
+        if isinstance(event, Tokens):
+            if session.watching:
+                recorder(event)
+            ends.append(time.perf_counter())
+            session.watching = is_on(len(ends))
 
-
-def compare(session: Session, settings: Settings, repeats: int) -> None:
-    session.build_missing(settings, Job())
-    session.cache.shelf.clear(keep=settings)
-    off, on = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for repeat in range(repeats):
-            off.append(speed(session, settings, False, Job()))
-            on.append(recorded_speed(session, settings, path := Path(folder, f"{repeat}.kvrec")))
-        size = format_bytes(path.stat().st_size // settings.max_new_tokens)
-    ratios = [watched / plain for watched, plain in zip(on, off, strict=True)]
-    kernel = reports.kernel_name(session.cache.shelf.get(settings, Job()), session.conversation.decoder)
-    print(
-        f"{settings.retriever}: {median(off):.2f} tokens/s off, {median(on):.2f} on: {median(ratios):.1%} "
-        f"(pairs from {min(ratios):.1%} to {max(ratios):.1%}); {size} a token; {kernel}",
-        flush=True,
-    )
+    session.ask("What is the text about?", Job(hear), to_the_limit=True)
+    session.watching = False
+    steady = [token for token in range(len(ends)) if token % turn]  # the first has no picks before it to compare with
+    off, on = (median(ends[at] - ends[at - 1] for at in steady if is_on(at) == state) for state in (False, True))
+    size = format_bytes(recorder.path.stat().st_size // len(recorder))
+    print(f"{settings.retriever}: {1 / off:.1f} tokens/s off, {1 / on:.1f} on: {off / on:.1%}; {size} a token")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("retrievers", nargs="*", default=["native+tailm", "full"])
+    parser.add_argument("retrievers", nargs="+")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--context", type=parse_tokens, default=8192)
     parser.add_argument("--synthetic", action="store_true")
-    parser.add_argument("--cache-dir", default="cache")
-    parser.add_argument("--arena", type=parse_bytes)
-    parser.add_argument("--resident-tokens", type=parse_tokens)
-    parser.add_argument("--record-indices", action="store_true")
-    parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--max-new-tokens", type=int, default=512)
     options = vars(parser.parse_args())
-    retrievers, repeats = options.pop("retrievers"), options.pop("repeats")
-    session, settings = Session(), Settings(**options, retriever=retrievers[0])
+    retrievers, session = options.pop("retrievers"), Session()
+    settings = Settings(**options, cache_dir=default_cache_dir())
     session.load(settings, Job())
     print(f"{settings.model}, {session.cache.context.length:,} tokens, {describe(session.cache.model.device)}")
     for spec in retrievers:
-        compare(session, replace(settings, retriever=spec), repeats)
+        with tempfile.TemporaryDirectory() as folder, closing(Recorder(Path(folder, "run.kvrec"))) as recorder:
+            compare(session, replace(settings, retriever=spec), recorder)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def _from_differences(data: bytes) -> bytes:
 def _deflate_arrays(owner: Step | Indices, widths: dict[str, int]) -> bytes:
     arrays = {name: _planes(getattr(owner, name), width) for name, width in widths.items()}
     # Numbers have runs but few repeats, so searching is time lost. Small blocks give each plane a code of its own.
-    deflater = zlib.compressobj(1, memLevel=6, strategy=zlib.Z_RLE)
+    deflater = zlib.compressobj(1, wbits=13, memLevel=7, strategy=zlib.Z_RLE)
     return deflater.compress(msgspec.msgpack.encode(arrays)) + deflater.flush()
 
 

@@ -10,17 +10,15 @@ from kvtui.messages import NO_WEIGHT
 
 
 @inlined
-def _share_of_new(positions: ndarray, previous: ndarray, marks: ndarray) -> float:
-    """`marks` has a zero for each position, before and after."""
+def _share_of_new(positions: ndarray, previous: ndarray, marks: ndarray, stamp: int) -> float:
+    """`marks` has an entry for each position, and none is `stamp` yet."""
     if previous[0] == UNKNOWN:
         return np.nan
     old, last = 0, np.uint64(len(marks) - 1)  # numba checks no bounds, and a server may have sent these
     for position in previous:
-        marks[min(np.uint64(position), last)] = 1
+        marks[min(np.uint64(position), last)] = stamp
     for position in positions:
-        old += marks[min(np.uint64(position), last)]
-    for position in previous:
-        marks[min(np.uint64(position), last)] = 0
+        old += marks[min(np.uint64(position), last)] == stamp
     return 1 - old / len(positions)
 
 
@@ -49,7 +47,7 @@ def _digest_layer(
     all_positions, all_scores, context, live, previous = given
     n = all_scores.shape[1]
     weights, best = np.zeros(n + -n % LANES, np.float32), np.empty(codes.shape[1], np.float32)
-    marks = np.zeros(position, np.uint8)
+    marks = np.zeros(position, np.uint16)
     for head in range(len(context)):
         positions, scores, out = all_positions[head], all_scores[head], metrics[:, head]
         peak, whole = scores[0], np.logaddexp(context[head], live[head])
@@ -68,7 +66,7 @@ def _digest_layer(
         out[TEXT], out[SINK] = of_context * kept * text / mass, of_context * kept * sink / mass
         out[KEPT], out[TAIL] = kept, of_context * (1 - kept)
         out[ENTROPY], out[DISTANCE] = np.log2(mass) + surprise / mass / np.log(2), np.log2(looked_back / text)
-        out[NEW] = _share_of_new(positions, previous[head], marks)
+        out[NEW] = _share_of_new(positions, previous[head], marks, head + 1)
         _strongest(positions, scores, text_start, best, strongest[head])
         for slot in range(len(best)):
             code = np.rint((whole - best[slot]) * CODES_PER_NAT)

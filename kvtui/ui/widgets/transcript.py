@@ -48,6 +48,7 @@ class Transcript(ScrollView, can_focus=True):
         self.following = True  # the end stays in sight until the user scrolls away from it
         self.cursor_row: int | None = None
         self._chosen: object = None
+        self._marked = range(0)  # the rows that the cursor may touch
         self._stale = False
         inspector.listeners.append(self.show_cursor)
 
@@ -89,15 +90,18 @@ class Transcript(ScrollView, can_focus=True):
     def show_cursor(self) -> None:
         turn, cursor = self.inspector.turn, self.inspector.cursor
         earlier = turn if turn and turn is not self.inspector.turns[-1] else None
-        self.cursor_row = None
+        self.cursor_row, marked = None, range(0)
         if turn and (cursor is not None or earlier):
             own = [y for y, row in enumerate(self.rows) if row.turn is turn]
             if cursor is not None:
                 at = turn.starts[cursor] + (len(turn.pieces[cursor]) > 1 and turn.pieces[cursor][0] == " ")
                 own = [y for y in own if self.rows[y].start is not None]
                 own = own[max(bisect_right(own, at, key=lambda y: self.rows[y].start or 0) - 1, 0) :]
-            self.cursor_row = own[0] if own else None
-        if (chosen := (cursor, earlier, self.cursor_row)) != self._chosen:
+            if own:
+                beyond = 0 if cursor is None else turn.starts[cursor + 1]
+                last = max((y for y in own if (self.rows[y].start or 0) < beyond), default=own[0])
+                self.cursor_row, marked = own[0], range(own[0] - 1, last + 1)  # its leading space may end a row
+        if (chosen := (cursor, earlier, marked)) != self._chosen:
             self._chosen = chosen
             if self.cursor_row is not None:
                 self.scroll_to_region(Region(0, self.cursor_row, 1, 1), animate=False, force=True, immediate=True)
@@ -105,7 +109,9 @@ class Transcript(ScrollView, can_focus=True):
             else:
                 self.following = True
                 self.scroll_to(y=self.max_scroll_y, animate=False, force=True)
-            self.refresh()
+            for y in {*self._marked, *marked}:
+                self.refresh_line(y)
+            self._marked = marked
 
     def content(self, y: int, width: int) -> Content:
         row = self.rows[y]
