@@ -18,9 +18,10 @@ from kvtui.kernels.partial import by_group
 from kvtui.measure.attention import QueryRecorder
 from kvtui.messages import Settings
 from kvtui.retrieval.hnsw.graph import assemble, build_graph, find, with_edges
-from kvtui.retrieval.hnsw.heads import all_heads, centred_keys
+from kvtui.retrieval.hnsw.heads import centred_keys
 from kvtui.retrieval.hnsw.index import recall
 from kvtui.retrieval.hnsw.projection import exact_top, projection_edges
+from kvtui.retrieval.index import all_heads
 
 N, BEAMS, QUESTIONS, ANSWER_TOKENS = 128, (128, 256, 512, 1024), 3, 24
 
@@ -41,7 +42,7 @@ def main(tokens: int, every: int = 1) -> None:
             decoder.live.return_to(cache.beginning)
             read_through(decoder, full, prompt, job)
             read_through(decoder, full, answer, job, recorder)
-        for layer, head in all_heads(cache.context)[::every]:
+        for layer, head in all_heads(cache.context.shape)[::every]:
             rows, calibration = (
                 by_group(each, cache.context.shape.kv_heads)[head].float().numpy()
                 for each in (recorder.layer(layer).query, cache.context.queries(layer))

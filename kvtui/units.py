@@ -24,6 +24,10 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float | None) -> str:
     if count is None:
         return NOT_MEASURED

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvtui.bench.timing import Timing
-from kvtui.errors import KvtuiError
+from kvtui.store.manifest import cannot_write
 
 _HEIGHT, _MARKERS = 18, "ox+*#@%&"
 
@@ -55,4 +55,4 @@ def save_image(results: Sequence[Timing], path: Path) -> None:
         with path.open("xb") as file:
             figure.savefig(file, format=path.suffix[1:].lower())
     except OSError as error:
-        raise KvtuiError(f"Cannot write {path}: {error.strerror}. Name another file with --plot.") from error
+        raise cannot_write(path, error, "Name another file with --plot.") from error

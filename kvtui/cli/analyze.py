@@ -1,17 +1,15 @@
 """`kvtui analyze`: print a recording's tables, and write them and its plots to a folder."""
 
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from kvtui.cli.options import Switch
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.cli.surroundings import agrees, can_ask, default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
-from kvtui.units import printable
 
 if TYPE_CHECKING:
     from kvtui.recording.analysis.report import Report
@@ -80,10 +78,8 @@ def analyze(
 
 
 def _agree_to_replace(what: str) -> bool:
-    if sys.stdin.isatty() and sys.stderr.isatty():
-        print(f"Replace {printable(what)}? [y/N] ", end="", file=sys.stderr, flush=True)
-        if sys.stdin.readline().strip().lower() in ("y", "yes"):
-            return True
+    if can_ask() and agrees(f"Replace {what}?"):
+        return True
     raise KvtuiError(f"This would replace {what}. Allow that with --force, or choose another folder with -o.")
 
 

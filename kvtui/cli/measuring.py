@@ -65,9 +65,11 @@ def run_bench(
     try:
         with headless(Reporter()) as (session, job):
             for base, *each in by_length:
-                plan = session.plan(base, job)
                 if each or transformers:
                     _load(session, base, job)
+                    plan = session.cache.plan
+                else:
+                    plan = session.plan(base, job)
                 for settings in each:
                     results.append(time_retriever(session, settings, repeats, job))
                 if transformers:

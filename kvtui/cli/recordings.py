@@ -6,15 +6,14 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from kvtui.cli.surroundings import default_cache_dir, is_interactive
+from kvtui.cli.options import Switch
+from kvtui.cli.surroundings import agrees, can_ask, default_cache_dir, is_interactive
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.units import format_bytes, printable
 
-Switch = Annotated[bool, Parameter(negative="")]
 
-
-def _say(text: str, end: str = "\n") -> None:
-    print(printable(text), end=end, file=sys.stderr, flush=True)
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def replay(file: Path, /, *, cache_dir: str | None = None, debug: Switch = False) -> None:
@@ -83,10 +82,9 @@ def export(
         try:
             exports.export(recording, kind, path, overwrite=force)
         except exports.Exists:
-            if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            if not can_ask():
                 raise
-            _say(f"{path} exists. Overwrite it? [y/N] ", end="")
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            if not agrees(f"{path} exists. Overwrite it?"):
                 raise KvtuiError(f"{path} is as it was. Name another file with -o.") from None
             exports.export(recording, kind, path, overwrite=True)
     _say(f"Wrote {path} ({format_bytes(path.stat().st_size)}). {exports.HOLDS_TEXT}")

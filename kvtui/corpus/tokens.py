@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvtui.corpus.pieces import pieces
 from kvtui.corpus.text import Corpus, Document, Question
 from kvtui.messages import FileSpan
-from kvtui.units import format_bytes
+from kvtui.units import counted, format_bytes
 
 Encode = Callable[[str], tuple[list[int], list[tuple[int, int]]]]  # ids, and each one's span of characters
 
@@ -104,9 +104,9 @@ def _describe_cut(corpus: Corpus, run: _Run, kept: int, line: int, budget: int) 
     document, *later = corpus.documents[run.document :]
     read = run.bytes_before + len(run.text[: run.starts[kept]].encode())
     size = max(1, document.size - read) + sum(other.size for other in later)
-    others = f" and {len(later):,} more file{'s' * (len(later) > 1)}" if later else ""
+    others = f" and {counted(len(later), 'more file')}" if later else ""
     return (
-        f"Stopped at {document.name}:{line} after {budget:,} token{'s' * (budget != 1)}, "
+        f"Stopped at {document.name}:{line} after {counted(budget, 'token')}, "
         f"leaving out the rest of that file{others} (about {format_bytes(size)})."
     )
 

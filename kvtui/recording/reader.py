@@ -25,6 +25,7 @@ from kvtui.recording import frames
 from kvtui.recording.checks import check_event, check_step
 from kvtui.recording.steps import Reading, unpack
 from kvtui.recording.text import ContextText
+from kvtui.units import counted
 
 _MAX_SECONDS = 1e9
 
@@ -89,7 +90,7 @@ class Recording:
     @property
     def cut_notice(self) -> str:
         """What to tell the user; empty when the recording is whole."""
-        steps = f"{len(self):,} step{'s' * (len(self) != 1)}"
+        steps = counted(len(self), "step")
         return f"{self.path.name} was cut short. It is read up to the cut: {steps}." if self.cut else ""
 
     @property

@@ -13,10 +13,15 @@ from kvtui.store.manifest import Shape
 NOT_BUILT = "not built"
 
 
+def how_to_build(spec: Spec) -> str:
+    return f"Choose it in the retriever pane, or run `kvtui -r {spec} --skip-prefill` with this cache's options."
+
+
 def not_built(spec: Spec) -> IndexRefused:
     spec = spec._replace(tail=False)
-    way_out = f"Choose it in the retriever pane, or run `kvtui -r {spec} --skip-prefill` with this cache's options."
-    return IndexRefused(NOT_BUILT, f"The index of {spec} is not built for this cache. {way_out}", missing=True)
+    return IndexRefused(
+        NOT_BUILT, f"The index of {spec} is not built for this cache. {how_to_build(spec)}", missing=True
+    )
 
 
 class Cost(NamedTuple):
@@ -41,6 +46,15 @@ def index_type(spec: Spec) -> type[Index]:
     assert spec.entry.index is not None
     kind: type[Index] = pkgutil.resolve_name(spec.entry.index)
     return kind
+
+
+class Head(NamedTuple):
+    layer: int
+    kv_head: int
+
+
+def all_heads(shape: Shape) -> list[Head]:
+    return [Head(layer, kv_head) for layer in range(len(shape.layers)) for kv_head in range(shape.kv_heads)]
 
 
 def head_name(shape: Shape, layer: int, kv_head: int) -> str:

@@ -6,7 +6,7 @@ in base64: that is exact, and a third of the size of the same numbers in JSON.
 
 import base64
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from kvtui.errors import KvtuiError
 from kvtui.kernels.partial import Partial, Picks, by_group
 from kvtui.retrieval.contract import Supplies
-from kvtui.retrieval.index import head_name
+from kvtui.retrieval.index import Head, all_heads, head_name
 from kvtui.store.context import Context
 from kvtui.store.manifest import Shape
 
@@ -23,11 +23,6 @@ GRAPH_LINKS, BUILD_BEAM = 16, 100
 # In KiB of vectors, and the lowest that Qdrant takes. At its defaults a "graph" search is exact in silence.
 INDEXING_THRESHOLD, FULL_SCAN_THRESHOLD = 1, 10
 _HITS_AT_ONCE, _QUERIES_AT_ONCE = 16384, 64  # in one request
-
-
-class Head(NamedTuple):
-    layer: int
-    kv_head: int
 
 
 class Hit(Protocol):
@@ -46,8 +41,7 @@ Search = Callable[[int, Sequence[Queries], int, int | None], list[Hits]]
 
 
 def heads_by_name(shape: Shape) -> dict[str, Head]:
-    heads = (Head(layer, kv_head) for layer in range(len(shape.layers)) for kv_head in range(shape.kv_heads))
-    return {head_name(shape, *head): head for head in heads}
+    return {head_name(shape, *head): head for head in all_heads(shape)}
 
 
 def mean_key(context: Context, head: Head) -> list[float]:

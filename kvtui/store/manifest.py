@@ -3,7 +3,7 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -119,7 +119,7 @@ def last_used(cache_dir: Path) -> Origin | None:
 
 
 @contextmanager
-def appearing(path: Path) -> Iterator[Path]:
+def appearing(path: Path, refusal: Callable[[Path, OSError], KvtuiError] | None = None) -> Iterator[Path]:
     """Yield a draft to write. It takes the name `path` only once it is whole and on the disk."""
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -129,12 +129,13 @@ def appearing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
-        raise cannot_write(path, error) from error
+        raise (refusal or cannot_write)(path, error) from error
     finally:
         if draft.exists():
             draft.unlink()
 
 
-def cannot_write(path: Path, error: OSError) -> KvtuiError:
-    cause = error.strerror or error
-    return KvtuiError(f"Cannot write {path}: {cause}. Make room there, or choose another folder with --cache-dir.")
+def cannot_write(
+    path: Path, error: OSError, way_out: str = "Make room there, or choose another folder with --cache-dir."
+) -> KvtuiError:
+    return KvtuiError(f"Cannot write {path}: {error.strerror or error}. {way_out}")

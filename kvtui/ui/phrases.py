@@ -38,10 +38,6 @@ def lines(*rows: Content) -> Content:
     return Content("\n").join(rows)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def brief(position: int) -> str:
     """In the units that a context's length is typed in, where k is 1,024."""
     for unit, size in (("m", 2**20), ("k", 2**10)):

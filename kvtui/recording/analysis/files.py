@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.recording.analysis.cache import Cache
 from kvtui.recording.analysis.report import Curves, Missing, Plot, Report, Section, Table, one_line
-from kvtui.store.manifest import appearing
+from kvtui.store.manifest import appearing, cannot_write
 
 PAGE = "report.md"
 
@@ -31,15 +30,11 @@ def in_the_way(report: Report, folder: Path) -> list[Path]:
 def write_report(report: Report, folder: Path, job: Job) -> list[Path]:
     """Replaces what is `in_the_way`."""
     files = list(_files(report))
+    refusal = partial(cannot_write, way_out="Choose another folder with `kvtui analyze -o`.")
     for done, (name, write) in enumerate(files):
         job.progress("write", "Writing tables and plots", done, len(files), "files")
-        try:
-            with appearing(folder / name) as draft:
-                write(draft)
-        except KvtuiError as error:
-            cause = getattr(error.__cause__, "strerror", None) or error.__cause__
-            way_out = "Choose another folder with `kvtui analyze -o`."
-            raise KvtuiError(f"Cannot write {folder / name}: {cause}. {way_out}") from error
+        with appearing(folder / name, refusal) as draft:
+            write(draft)
     return [folder / name for name, _ in files]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from kvtui.recording.analysis import topics
 from kvtui.recording.analysis.picks import Grid, Sets
 from kvtui.recording.analysis.report import Missing, Table, pooled
+from kvtui.units import counted
 
 MULTIPLES = (1, 2, 4, 8)
 NEVER = -1
@@ -67,5 +68,5 @@ class HitRate:
             return Missing(topics.HIT_RATE, "This needs two steps. Record a longer answer.")
         layers = self._grid.layers
         hits, reads = (each.reshape(len(layers), self._grid.kv_heads, -1).sum(1) for each in (self._hits, self._reads))
-        columns = [*(f"{size:,} row{'s' * (size > 1)}" for size in self._sizes), "unbounded"]
+        columns = [*(counted(size, "row") for size in self._sizes), "unbounded"]
         return Table(topics.HIT_RATE, columns, layers, pooled(hits, reads))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtui.units import NOT_MEASURED, printable
+from kvtui.units import NOT_MEASURED, counted, printable
 
 Tick = tuple[float, str]
 
@@ -126,7 +126,7 @@ class Section:
 
     @property
     def summary(self) -> str:
-        return f"{self.steps:,} step{'s' * (self.steps != 1)}, {self.picks}"
+        return f"{counted(self.steps, 'step')}, {self.picks}"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from kvtui.errors import KvtuiError
 from kvtui.recording.export.transcript import Transcript
 from kvtui.recording.reader import Recording
-from kvtui.store.manifest import appearing
+from kvtui.store.manifest import appearing, cannot_write
 
 # By file extension. Each module has `write(transcript, file)`.
 _WRITERS = {"html": "page", "md": "markdown", "json": "document", "csv": "table", "npz": "arrays"}
@@ -53,12 +53,10 @@ def writing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
         if os.path.lexists(path) and not overwrite:
             raise Exists(path)
 
+    def refusal(_: Path, error: OSError) -> KvtuiError:
+        return cannot_write(path, error, "Make room, or name another file.")
+
     require_room()
-    try:
-        with appearing(path.resolve()) as draft, draft.open("wb") as file:
-            yield file
-            require_room()  # it may have been made in the meantime
-    except KvtuiError as error:
-        if not isinstance(cause := error.__cause__, OSError):
-            raise
-        raise KvtuiError(f"Cannot write {path}: {cause.strerror or cause}. Make room, or name another file.") from cause
+    with appearing(path.resolve(), refusal) as draft, draft.open("wb") as file:
+        yield file
+        require_room()  # it may have been made in the meantime

@@ -7,7 +7,7 @@ from kvtui.messages import Step
 from kvtui.recording.reader import Recording, Turn
 from kvtui.recording.sources import Source, Tally, sources
 from kvtui.recording.steps import Reading
-from kvtui.units import format_duration, printable
+from kvtui.units import counted, format_duration, printable
 
 SOURCES = 5  # of each token, and of each answer
 _ENDINGS = {
@@ -56,11 +56,11 @@ class Transcript:
 
     def facts(self) -> list[str]:
         ready = self.ready
-        files = f"{len(ready.files):,} file{'s' * (len(ready.files) != 1)}"
+        files = counted(len(ready.files), "file")
         return [ready.model, f"{ready.context_tokens:,} tokens in {files}", f"{ready.device}, {ready.dtype}"]
 
     def figures(self, turn: Turn) -> list[str]:
-        parts = [" → ".join(self.retrievers(turn)), f"{turn.count:,} token{'s' * (turn.count != 1)}"]
+        parts = [" → ".join(self.retrievers(turn)), counted(turn.count, "token")]
         if answered := turn.answered:
             if answered.tokens_per_s is not None:
                 parts.append(f"{answered.tokens_per_s:.1f} tok/s")

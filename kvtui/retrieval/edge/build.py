@@ -18,6 +18,7 @@ from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import FRAME_S, Job
 from kvtui.retrieval import points
 from kvtui.retrieval.edge.shard import write_label
+from kvtui.retrieval.index import Head
 from kvtui.store.context import Context
 from kvtui.store.manifest import cannot_write
 from kvtui.units import printable
@@ -34,7 +35,7 @@ def remove_drafts(folder: Path) -> None:
 class ShardBuild:
     """The caller holds the folder's lock."""
 
-    def __init__(self, context: Context, folder: Path, heads: dict[str, points.Head], graph: bool) -> None:
+    def __init__(self, context: Context, folder: Path, heads: dict[str, Head], graph: bool) -> None:
         self._context, self._folder, self._heads, self._graph = context, folder, heads, graph
         self._workers = min(torch.get_num_threads(), len(heads))
         self._threads_each = torch.get_num_threads() // self._workers
@@ -64,7 +65,7 @@ class ShardBuild:
         if self._over.is_set():
             raise Interrupted
 
-    def _build(self, name: str, head: points.Head) -> None:
+    def _build(self, name: str, head: Head) -> None:
         path = self._folder / name
         draft, old = (self._folder / f".{uuid.uuid4().hex}.shard" for _ in range(2))
         centre = points.mean_key(self._context, head)
@@ -80,7 +81,7 @@ class ShardBuild:
             raise cannot_write(path, error) from error
         shutil.rmtree(old, ignore_errors=True)
 
-    def _write(self, draft: Path, name: str, head: points.Head, centre: list[float]) -> None:
+    def _write(self, draft: Path, name: str, head: Head, centre: list[float]) -> None:
         # All three streams are given: the app has replaced this process's own, and a writer must not draw on them.
         with tempfile.TemporaryFile() as output:
             with self._lock:
@@ -105,7 +106,7 @@ class ShardBuild:
                     "disk space, then build again; finished shards are kept."
                 )
 
-    def _feed(self, pipe: IO[bytes], draft: Path, head: points.Head, centre: list[float]) -> None:
+    def _feed(self, pipe: IO[bytes], draft: Path, head: Head, centre: list[float]) -> None:
         context = self._context
         arguments = {
             "folder": str(draft),

@@ -15,7 +15,7 @@ from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval.edge import shard
 from kvtui.retrieval.edge.build import ShardBuild, remove_drafts
-from kvtui.retrieval.index import NOT_BUILT, Cost, not_built
+from kvtui.retrieval.index import NOT_BUILT, Cost, how_to_build, not_built
 from kvtui.retrieval.points import encoded_width, heads_by_name
 from kvtui.retrieval.registry import Spec
 from kvtui.store.context import Context
@@ -100,8 +100,7 @@ class ShardIndex:
             state = f"{count} were built without a graph"
         else:
             state = f"{count} in {self.folder} cannot be used: {_listed(faults)}"
-        way_out = f"Choose it in the retriever pane, or run `kvtui -r {spec} --skip-prefill` with this cache's options."
-        return IndexRefused(obstacle, f"{state}. {way_out}", missing=True)
+        return IndexRefused(obstacle, f"{state}. {how_to_build(spec)}", missing=True)
 
     def build(self, job: Job, only: Sequence[str] = ()) -> str:
         """Shards named in `only` are built again whatever their state, and no others."""

@@ -9,14 +9,10 @@ import numpy as np
 import torch
 
 from kvtui.job import FRAME_S, Job
+from kvtui.retrieval.index import Head
 from kvtui.store.context import Context
 
 T = TypeVar("T")
-Head = tuple[int, int]  # layer, KV head
-
-
-def all_heads(context: Context) -> list[Head]:
-    return [(layer, head) for layer in range(len(context.shape.layers)) for head in range(context.shape.kv_heads)]
 
 
 def centred_keys(context: Context, layer: int, head: int) -> tuple[np.ndarray, np.ndarray]:

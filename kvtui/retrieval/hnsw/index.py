@@ -13,9 +13,9 @@ from kvtui.job import Job
 from kvtui.kernels.partial import by_group
 from kvtui.messages import Settings
 from kvtui.retrieval.hnsw.graph import Graph, M, assemble, build_graph, find, with_edges
-from kvtui.retrieval.hnsw.heads import Head, all_heads, centred_keys, for_each
+from kvtui.retrieval.hnsw.heads import centred_keys, for_each
 from kvtui.retrieval.hnsw.projection import EDGES, exact_top, projection_edges, query_count
-from kvtui.retrieval.index import Cost, head_name, not_built
+from kvtui.retrieval.index import Cost, Head, all_heads, head_name, not_built
 from kvtui.retrieval.registry import Spec
 from kvtui.store.answer_queries import read_answer_queries
 from kvtui.store.context import Context
@@ -47,7 +47,7 @@ class GraphIndex:
     def __init__(self, context: Context, spec: Spec, settings: Settings) -> None:
         self._context, self._spec, self._settings = context, spec, settings
         self._folder = context.folder / "hnsw"
-        self._threads = max(1, torch.get_num_threads() // len(all_heads(context)))
+        self._threads = max(1, torch.get_num_threads() // len(all_heads(context.shape)))
 
     @staticmethod
     def cost(shape: Shape, length: int, spec: Spec) -> Cost:
@@ -59,7 +59,7 @@ class GraphIndex:
         return self._folder / f"{head_name(self._context.shape, *head)}{'.proj' * proj}.safetensors"
 
     def require(self) -> None:
-        paths = (self._path(head, proj) for head in all_heads(self._context) for proj in {False, self._spec.proj})
+        paths = (self._path(head, proj) for head in all_heads(self._context.shape) for proj in {False, self._spec.proj})
         if self._context.saved and not all(path.exists() for path in paths):
             raise not_built(self._spec)
 
@@ -114,7 +114,7 @@ class GraphIndex:
 
         def build_head(layer: int, head: int, job: Job) -> list[float]:
             keys = centred_keys(context, layer, head)[0]
-            graphs = self._obtain((layer, head), keys, job, build=True)
+            graphs = self._obtain(Head(layer, head), keys, job, build=True)
             if probes is None:
                 return []
             rows = by_group(probes[layer], context.shape.kv_heads)[head].float().numpy()
@@ -122,7 +122,7 @@ class GraphIndex:
             return [recall(find(assemble(graph, keys), rows, best.shape[1], beam), best) for graph in graphs]
 
         with sole_writer(self._folder, job, "index", "Waiting for another kvtui that is building these graphs"):
-            recalls = list(for_each(build_head, all_heads(context), "Building the graphs", job))
+            recalls = list(for_each(build_head, all_heads(context.shape), "Building the graphs", job))
         built = f"{len(recalls)} graphs are ready."
         if probes is None:
             return f"{built} Recall is not measured: that takes answers' queries, which a build with the model records."

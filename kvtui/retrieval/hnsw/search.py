@@ -17,6 +17,7 @@ from kvtui.retrieval.hnsw.graph import M, assemble, find
 from kvtui.retrieval.hnsw.heads import centred_keys, for_each, pool
 from kvtui.retrieval.hnsw.index import GraphIndex
 from kvtui.retrieval.hnsw.projection import EDGES, exact_top
+from kvtui.retrieval.index import Head
 from kvtui.retrieval.tiers import CPU, require_room
 from kvtui.retrieval.window import end_positions, rows_at
 
@@ -55,9 +56,9 @@ class Hnsw:
     def _open(self, layer: int) -> list[_Searchable]:
         def open_head(layer: int, head: int, job: Job) -> _Searchable:
             keys, mean = centred_keys(self._tiers.context, layer, head)
-            return _Searchable(assemble(self._files.graph((layer, head), keys, job), keys), mean)
+            return _Searchable(assemble(self._files.graph(Head(layer, head), keys, job), keys), mean)
 
-        heads = [(layer, head) for head in range(self._tiers.shape.kv_heads)]
+        heads = [Head(layer, head) for head in range(self._tiers.shape.kv_heads)]
         return list(for_each(open_head, heads, None, self._job))
 
     def _read(self, layer: int) -> Tensor:

@@ -13,6 +13,7 @@ from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval import points
+from kvtui.retrieval.index import Head
 from kvtui.retrieval.qdrant.server import RequestFailed, Server, is_too_large
 from kvtui.store.context import Context
 from kvtui.store.manifest import FORMAT_VERSION, Versioned
@@ -62,7 +63,7 @@ def collections_of(context: Context, server: Server, job: Job) -> list["Collecti
 class Collection:
     """Its methods send requests, so they run as tasks of `Server.together`."""
 
-    def __init__(self, server: Server, context: Context, fingerprint: str, name: str, head: points.Head) -> None:
+    def __init__(self, server: Server, context: Context, fingerprint: str, name: str, head: Head) -> None:
         self._server, self._context, self._fingerprint = server, context, fingerprint
         self.name, self.head = f"kvtui_{fingerprint}_{name}", head
 

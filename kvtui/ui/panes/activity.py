@@ -5,8 +5,9 @@ from textual.widget import Widget
 
 from kvtui.messages import AnswerStarted, Ask, Done, Estimate, Event, Examine, Open, Tokens
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, bar, counted, one_line, progress_figures, spinner
+from kvtui.ui.phrases import MUTED, bar, one_line, progress_figures, spinner
 from kvtui.ui.widgets.pace import Pace
+from kvtui.units import counted
 
 DOING: dict[type, str] = {Open: "Opening the cache", Examine: "Running exact attention"}
 

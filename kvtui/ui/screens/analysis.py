@@ -23,12 +23,13 @@ from kvtui.recording.analysis import files, topics
 from kvtui.recording.analysis.report import Missing, Report, Table
 from kvtui.recording.analysis.run import analyse, locate_cache
 from kvtui.recording.reader import Recording
-from kvtui.ui.phrases import MUTED, bar, counted, one_line, plain, progress_figures
+from kvtui.ui.phrases import MUTED, bar, one_line, plain, progress_figures
 from kvtui.ui.screens.dialog import Offer
 from kvtui.ui.screens.styled_once import StyledOnce
 from kvtui.ui.widgets.analysis_plot import PlotView
 from kvtui.ui.widgets.analysis_table import TableView
 from kvtui.ui.widgets.key_bar import KeyBar, key_for
+from kvtui.units import counted
 
 PAGES = len(topics.TABLES) + len(topics.PLOTS)
 LIST_FROM_WIDTH = 100
@@ -161,8 +162,7 @@ class AnalysisScreen(StyledOnce):
         self.tell(" ".join(report.notes))
         others = [("R", "Next retriever", "screen.next_section")] * (len(report.sections) > 1)
         turn, save = ("←→", "Page", "screen.turn(1)"), ("S", "Save", "screen.save")
-        self.keys.keys = (turn, *others, save, ("Esc", "Close", "screen.back"), key_for("help"))
-        self.keys.refresh()
+        self.keys.show(turn, *others, save, ("Esc", "Close", "screen.back"), key_for("help"))
         self.add_class("-analysed")
         self.list_contents()
 

@@ -9,9 +9,9 @@ from textual.widgets import Button, Static
 from kvtui.messages import Compare, Compared, CompareIsSlow, Event
 from kvtui.ui.colours import level, ramp_for
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, counted, lines, one_line, plain
+from kvtui.ui.phrases import MUTED, lines, one_line, plain
 from kvtui.ui.screens.job import JobScreen
-from kvtui.units import format_duration
+from kvtui.units import counted, format_duration
 
 FLOOR = 0.001  # nats; the scale ends at 1
 WORST = 3

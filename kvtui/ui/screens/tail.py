@@ -11,12 +11,12 @@ from textual.widgets import Button, Input, Static
 from kvtui.errors import UsageError
 from kvtui.messages import BuildTail, Configure, Done, Event, Stage, Status, TailBuilt, TailMap
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, counted, lines, one_line, percent, plain
+from kvtui.ui.phrases import MUTED, lines, one_line, percent, plain
 from kvtui.ui.screens.job import JobScreen
 from kvtui.ui.specs import without_tail
 from kvtui.ui.widgets.fields import Field, labelled
 from kvtui.ui.widgets.tail_grid import TailGrid
-from kvtui.units import format_duration
+from kvtui.units import counted, format_duration
 
 PLANS: dict[str, list[Stage]] = {
     "both": ["fit", "record", "gate", "write"],

@@ -7,8 +7,8 @@ from rich.cells import cell_len, chop_cells
 
 from kvtui.messages import Answered, TailChecked
 from kvtui.ui.inspector.turn import Turn
-from kvtui.ui.phrases import MUTED, counted, flow, one_line, percent, speed
-from kvtui.units import format_bytes, format_duration, printable
+from kvtui.ui.phrases import MUTED, flow, one_line, percent, speed
+from kvtui.units import counted, format_bytes, format_duration, printable
 
 ENDINGS = {
     "undone": "cut short; the model has forgotten this turn",

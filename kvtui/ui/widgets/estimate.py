@@ -3,8 +3,8 @@
 from textual.content import Content
 
 from kvtui.messages import Estimated, Usage
-from kvtui.ui.phrases import MUTED, counted, lines, plain, usage_bar
-from kvtui.units import format_bytes, format_duration
+from kvtui.ui.phrases import MUTED, lines, plain, usage_bar
+from kvtui.units import counted, format_bytes, format_duration
 
 COLUMN = 36
 
