@@ -36,9 +36,15 @@ _CPU_BYTES_PER_S = 10e9
 def operations_per_s(device: torch.device) -> float:
     size, dtype = (4096, torch.float16) if device.type == "cuda" else (1024, torch.float32)
     matrix, best = torch.randn(size, size, dtype=dtype, device=device), math.inf
+    square = functools.partial(torch.matmul, matrix, matrix)
+    if device.type == "cpu":
+        from kvtui.kernels import cpu
+
+        cpu.use_torch_thread_count()
+        square = functools.partial(cpu.apply_linear, matrix, cpu.as_array(matrix.bfloat16()))
     for _ in range(4):
         started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(square()[0, 0])
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best * _EFFICIENCY[device.type]
 

@@ -10,7 +10,8 @@ _MANY_TOKENS = 16
 _ROWS_AT_ONCE = 8192
 
 
-class _Linear(nn.Module):
+class Linear(nn.Module):
+    weight: Tensor
     bias: Tensor | None
 
     def __init__(self, bias: Tensor | None) -> None:
@@ -25,7 +26,7 @@ class _Linear(nn.Module):
         return self.product(x) if bias is None else self.product(x) + bias
 
 
-class HalfLinear(_Linear):
+class HalfLinear(Linear):
     """For a CPU, where 16-bit weights halve a step's time but 16-bit arithmetic is slow and coarse."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -36,10 +37,10 @@ class HalfLinear(_Linear):
         self._array, self._apply_linear = cpu.as_array(self.weight), cpu.apply_linear
 
     def product(self, x: Tensor) -> Tensor:
-        return self._apply_linear(x, self.weight, self._array)
+        return self._apply_linear(x, self._array)
 
 
-class Int8Linear(_Linear):
+class Int8Linear(Linear):
     """One scale for each output row, through torch's int8 kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -76,7 +77,7 @@ class Int8Linear(_Linear):
         return torch.add(sums[:count], sums[count : 2 * count] / 127) * step * self.scales
 
 
-class Int4Linear(_Linear):
+class Int4Linear(Linear):
     """A scale and a midpoint for each group of 64 columns, through torch's packed kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:

@@ -106,11 +106,18 @@ class LiveTokens:
                     return window.step(self._kernels, query, keys, values, positions, scale)
                 return window.chunk(query, keys, values, self.start + self.count, scale)
             layer = self._index_of[module.layer_idx]
-            live = self._attend_live(self.rows[layer], query, Rows(keys, values))
-            found = context(layer, query)
+            rows, new = self.rows[layer], Rows(keys, values)
+            if single and query.is_cpu:
+                from kvtui.kernels.cpu import attend_newest
+
+                found = context(layer, query)
+                out, live = attend_newest(query, new, rows, self.count, self.model.shape.scale, found)
+            else:
+                live, found = self._attend_live(rows, query, new), context(layer, query)
+                out = merge(found, live).out
             if observe:
                 observe(layer, query, found, live)
-            return merge(found, live).out
+            return out
 
         logits = run_model(self.model.module, ids, positions, self._recurrent.cache, keep, kvtui_attend=attend)
         self._place += len(ids)
@@ -119,13 +126,11 @@ class LiveTokens:
 
     def _attend_live(self, rows: Rows, query: Tensor, new: Rows) -> Partial:
         kernels, scale = self._kernels, self.model.shape.scale
-        if new.tokens == 1 and query.is_cuda:  # the count is read on the device, so that a graph can replay this
+        if new.tokens == 1:  # on CUDA, where the count is read on the device, so that a graph can replay this
             rows.keys.index_copy_(1, self._place[0], new.keys)
             rows.values.index_copy_(1, self._place[0], new.values)
             return kernels.attend(query, *rows, scale, self._place[0] + 1)
         stored = rows.between(self.count, self.count + new.tokens)
         stored.copy_(new)
-        if new.tokens == 1:
-            return kernels.attend(query, *rows, scale, self.count + 1)
         # The stored rows, rounded as later tokens will see them, so that the size of a chunk changes nothing.
         return merge(kernels.attend_causal(query, *stored, scale), kernels.attend(query, *rows, scale, self.count))

@@ -13,6 +13,7 @@ from kvtui.model import hub
 from kvtui.model.card import ModelCard
 from kvtui.model.hook import ATTENTION
 from kvtui.model.linear import narrow_linear
+from kvtui.model.norm import fused_norm
 
 _BITS = {"int8": 8.0, "int4": 4.5}
 
@@ -53,11 +54,12 @@ def load_weights(
             job.progress("load", "Loading the model")
             if card.folder is None:
                 model._init_weights(module.to_empty(device=device, recurse=False))
-            narrow = narrow_linear(module, device, activations, weights) if type(module) is nn.Linear else None
-            if narrow is None:
+            stand_in = narrow_linear(module, device, activations, weights) if type(module) is nn.Linear else None
+            if stand_in is None:
                 _move(module, device, activations)
-            else:
-                model.set_submodule(name, narrow)
+                stand_in = fused_norm(module) if device.type == "cpu" and not stock else None
+            if stand_in is not None:
+                model.set_submodule(name, stand_in)
     return model.eval().requires_grad_(False)
 
 

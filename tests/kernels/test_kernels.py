@@ -15,6 +15,7 @@ from kvtui.kernels import cpu, reference
 from kvtui.kernels.cpu.select import keep_best
 from kvtui.kernels.memory import pinned_empty
 from kvtui.kernels.packing import pack, unpack
+from kvtui.kernels.partial import empty_partial
 from kvtui.kernels.sketch import build_sketch
 from tests.attention import assert_partial, recall_of, softmax64
 
@@ -135,18 +136,80 @@ def test_triton_selection_keeps_the_largest_whatever_the_ties(width, count, leve
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("tokens", [1, 3, 8, 100])
-def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens):
-    x, weight = torch.randn(1, tokens, 96), torch.randn(50, 96).to(dtype)
-    torch.testing.assert_close(
-        cpu.apply_linear(x, weight, cpu.as_array(weight)), x @ weight.float().T, atol=1e-4, rtol=0
-    )
+@pytest.mark.parametrize(
+    ("tokens", "rows", "dim"), [(1, 50, 96), (3, 50, 96), (8, 50, 96), (100, 50, 96), (33, 130, 2080)]
+)
+def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, tokens, dim) / dim**0.5, torch.randn(rows, dim).to(dtype)
+    expected = (x.double() @ weight.double().T).float()
+    torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=1e-5, rtol=0)
 
 
-def test_the_scan_is_right_without_avx2(tmp_path):
-    test = f"{__file__}::test_search_picks_what_the_reference_picks[numba-700-7-80]"
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", test], env=os.environ | generic, capture_output=True, text=True
-    )
-    assert "1 passed" in done.stdout, done.stdout
+@pytest.mark.parametrize(("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (70, 1025, 4, 256)])
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", 8, 4])
+def test_many_queries_read_only_the_first_keys(queries, length, group, dim, stored):
+    if isinstance(stored, int):
+        dim = max(dim, 32)
+    query, *rows = tensors(length + 9, group, dim, queries)
+    for each in rows:
+        each[:, length:] = torch.nan
+    keys, values = (pack(each, stored) if isinstance(stored, int) else each.to(getattr(torch, stored)) for each in rows)
+    expected = softmax64(query, unpack(keys, dim)[:, :length], unpack(values, dim)[:, :length], 0.7)
+    assert_partial(cpu.attend(query, keys, values, 0.7, length), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "group", "dim"), [(2, 1, 16), (67, 7, 80), (300, 4, 64)])
+def test_a_chunk_sees_itself_and_nothing_later(tokens, group, dim):
+    query, keys, values = tensors(tokens, group, dim, tokens)
+    keys = keys * torch.linspace(1, 4, tokens)[:, None]  # so that a later key would outweigh the earlier ones
+    earlier = torch.arange(tokens).minimum(torch.arange(tokens)[:, None]).expand(len(query), -1, -1)
+    assert_partial(cpu.attend_causal(query, keys, values, 0.3), softmax64(query, keys, values, 0.3, earlier), 1e-5)
+
+
+def test_an_overflow_shows_in_a_chunks_attention():
+    query, keys, values = tensors(40, queries=40)
+    keys[0, 3, 0] = torch.nan
+    assert cpu.attend_causal(query, keys, values, 0.3).out[:4, 3:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("context_keys", [0, 30])
+def test_the_newest_token_is_stored_and_attends_to_all(dtype, context_keys):
+    query, keys, values = tensors(context_keys + 6, group=3, dim=80, queries=1)
+    new = [each[:, -1:].clone() for each in (keys, values)]
+    keys, values = keys.to(dtype), values.to(dtype)
+    rows = torch.full((2, 2, 8, 80), torch.nan, dtype=dtype)
+    rows[:, :, :5] = torch.stack([keys, values])[:, :, -6:-1]
+    out, live = cpu.attend_newest(query, new, rows, 5, 0.2, cpu.attend(query, keys, values, 0.2, context_keys))
+    assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), 1e-5)
+    torch.testing.assert_close(out, softmax64(query, keys, values, 0.2)[0].float())
+    assert rows[:, :, 6:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_newest_token_is_rounded_as_torch_rounds(dtype):
+    torch.manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (64, 1, 256)).int()
+    bits[:16], bits[16:32] = bits[:16] & ~0x7FFF, bits[16:32] & ~0xFFF  # half of these are ties
+    bits[0, 0, :4] = torch.tensor([0x7F800000, 0x7F7FFFFF, 0x7FFFFFFF, 0x7F800001])
+    new, rows = bits.view(torch.float32), torch.empty(2, 64, 1, 256, dtype=dtype)
+    cpu.attend_newest(new, (new, new), rows, 0, 1.0, empty_partial(new))
+    torch.testing.assert_close(rows[0], new.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")], ids=["generic", "avx2"]
+)
+def test_the_kernels_are_right_with_fewer_instructions(tmp_path, name, features):
+    if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the other tests cover this processor's own instructions")
+    tests = [
+        "test_search_picks_what_the_reference_picks[numba-700-7-80]",
+        "test_a_chunk_sees_itself_and_nothing_later[67-7-80]",
+        "test_16_bit_weights_multiply_as_float32_ones_do[33-130-2080-dtype0]",
+    ]
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-n0", *(f"{__file__}::{test}" for test in tests)]
+    done = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    assert "3 passed" in done.stdout, done.stdout

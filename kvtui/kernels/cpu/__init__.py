@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvtui.kernels import reference
-from kvtui.kernels.cpu import dense, linear, scan, strongest
+from kvtui.kernels.cpu import dense, linear, scan, step, strongest, tiled
 from kvtui.kernels.cpu import digest as digesting
 from kvtui.kernels.cpu import search as searching
 from kvtui.kernels.digest import Digest
-from kvtui.kernels.packing import unpack
-from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial, merge
+from kvtui.kernels.partial import Partial, Picks, empty_partial
 from kvtui.kernels.reference import Tail
 from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, Sketch
 from kvtui.messages import METRICS, STRONGEST
@@ -25,14 +24,12 @@ add_tail = reference.add_tail
 
 _STAND_INS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _NO_TAIL = tuple(np.empty((0,) * rank, np.float32) for rank in (2, 3, 3, 1))
-_MANY_TOKENS = 96  # from here on, widening to float32 for BLAS pays
+_MANY_TOKENS = 32  # from here on, the tiled kernels earn back their widening and transposing
 _SCORES_AT_ONCE = 2**24
-_KEYS_AT_ONCE = 4096
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def dense_name(dtype: torch.dtype) -> str:
-    return "numba + SDPA"
+    return "numba"
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -50,30 +47,45 @@ def use_torch_thread_count() -> None:
     numba.set_num_threads(_threads())
 
 
-def _sdpa(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
-    # A group's heads go as rows, which is several times faster than `enable_gqa`.
-    rows, dim = by_group(query, len(keys)).float(), query.shape[-1]
-    out, lse = _flash(rows[None], unpack(keys, dim)[None], unpack(values, dim)[None], scale=scale)
-    return Partial(out.reshape(query.shape), lse.reshape(query.shape[:2]))
+def _floats(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.float().numpy())
+
+
+def _rows(query: Tensor, kv_heads: int) -> np.ndarray:
+    return _floats(query).reshape(kv_heads, -1, query.shape[2])
+
+
+def _partial(query: Tensor, out: np.ndarray, lse: np.ndarray) -> Partial:
+    return Partial(torch.from_numpy(out.reshape(query.shape)), torch.from_numpy(lse.reshape(query.shape[:2])))
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor | None = None) -> Partial:
     count = keys.shape[1] if length is None else int(length)
-    if count == 0:  # torch's operator would kill the process
+    if count == 0:
         return empty_partial(query)
-    shape = query.shape
-    if shape[1] >= _MANY_TOKENS:
-        blocks = (rows[:, :count].split(_KEYS_AT_ONCE, dim=1) for rows in (keys, values))
-        return functools.reduce(merge, (_sdpa(query, k, v, scale) for k, v in zip(*blocks, strict=True)))
-    rows = np.ascontiguousarray(query.float().numpy()).reshape(len(keys), -1, shape[2])
-    out, lse = dense.attend(rows, scale, as_array(keys), as_array(values), count, _threads())
-    return Partial(torch.from_numpy(out.reshape(shape)), torch.from_numpy(lse.reshape(shape[:2])))
+    given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
+    if query.shape[1] >= _MANY_TOKENS:
+        return _partial(query, *tiled.attend(*given, np.full(given[0].shape[1], count)))
+    return _partial(query, *dense.attend(*given, count, _threads()))
 
 
 def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
-    keys, values = (rows.float().repeat_interleave(len(query) // len(rows), dim=0)[None] for rows in (keys, values))
-    out, lse = _flash(query.float()[None], keys, values, is_causal=True, scale=scale)
-    return Partial(out[0], lse[0])
+    given = _rows(query, len(keys)), scale, as_array(keys.contiguous()), as_array(values.contiguous())
+    return _partial(query, *tiled.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1))
+
+
+def attend_newest(
+    query: Tensor, new: tuple[Tensor, Tensor], rows: tuple[Tensor, Tensor], count: int, scale: float, context: Partial
+) -> tuple[Tensor, Partial]:
+    """Store one token's K and V after `count` live rows. Gives its whole output, and the live rows' partial."""
+    fresh, found = (_floats(query), _floats(new[0]), _floats(new[1])), (_floats(context.out), _floats(context.lse))
+    merged, out, lse = step.attend_newest(fresh, scale, as_array(rows[0]), as_array(rows[1]), count, found, _threads())
+    return torch.from_numpy(merged), Partial(torch.from_numpy(out), torch.from_numpy(lse))
+
+
+def normalise(x: Tensor, gain: np.ndarray, epsilon: float) -> Tensor:
+    rows = _floats(x)
+    return torch.from_numpy(step.normalise(rows.reshape(-1, len(gain)), gain, epsilon).reshape(rows.shape))
 
 
 class _Tracker:
@@ -87,7 +99,7 @@ class _Tracker:
         if shape[1] > 1:
             self.attend(layer, query[:, -1:], keys, values, scale, length)
             return attend(query, keys, values, scale, length)
-        rows, start = np.ascontiguousarray(query.float().numpy()), self._seen[layer]
+        rows, start = _floats(query), self._seen[layer]
         out, lse = strongest.attend(
             rows, scale, as_array(keys), as_array(values), length, _threads(), layer, start, *self._tracked
         )
@@ -146,31 +158,41 @@ def _scratch(kv_heads: int, group: int, keys: int) -> tuple[np.ndarray, ...]:
 
 
 def search(
-    query: Tensor, sketch: tuple[np.ndarray, ...], keys: Tensor, values: Tensor, n: int, scale: float, tail: Tail | None
+    query: Tensor,
+    sketch: tuple[np.ndarray, ...],
+    keys: Tensor,
+    values: Tensor,
+    n: int,
+    scale: float,
+    tail: Tail | None,
+    stages: int = searching.ALL_STAGES,
 ) -> Partial:
+    """Fewer `stages` are for timing: the result is then not filled in."""
     kv_heads, length, _ = keys.shape
     scratch = _scratch(kv_heads, len(query) // kv_heads, sketch[1].shape[1])
     arrays = _NO_TAIL if tail is None else tuple(part.numpy() for part in tail)
-    rows = np.ascontiguousarray(query.float().numpy())
+    rows = _floats(query)
     found = searching.search(
-        rows, scale, sketch, as_array(keys), as_array(values), min(n, length), arrays, scratch, _threads()
+        rows, scale, sketch, as_array(keys), as_array(values), min(n, length), arrays, scratch, _threads(), stages
     )
     out, lse, positions, scores = map(torch.from_numpy, found)
     return Partial(out, lse, Picks(positions, scores))
 
 
-def apply_linear(x: Tensor, weight: Tensor, array: np.ndarray) -> Tensor:
-    """float32 x [..., dim] times weight [rows, dim], which `array` views. rows is even, and dim a multiple of 32."""
-    rows, dim = array.shape
-    tokens = x.numel() // dim
-    if tokens >= _MANY_TOKENS:
-        return torch.cat([x @ block.float().T for block in weight.split(8192)], dim=-1)
+def apply_linear(x: Tensor, weight: np.ndarray) -> Tensor:
+    """float32 x [..., dim] times weight [rows, dim]. rows is even, and dim a multiple of 32."""
+    (rows, dim), array = weight.shape, x.numpy()
+    tokens, shape = array.size // dim, (*array.shape[:-1], rows)
     if tokens == 1:
-        out = np.empty(rows, np.float32)
-        linear.times_vector(array, x.numpy().ravel(), out)
+        out: np.ndarray = np.empty(rows, np.float32)
+        linear.times_vector(weight, array.ravel(), out)
+        return torch.from_numpy(out.reshape(shape))
+    flat = x.reshape(tokens, dim)
+    quads = (pad(flat, (0, 0, 0, -tokens % linear.QUAD)) if tokens % linear.QUAD else flat).contiguous().numpy()
+    if tokens >= _MANY_TOKENS:
+        out = tiled.times_matrix(weight, quads)
     else:
-        quads = pad(x.reshape(tokens, dim), (0, 0, 0, -tokens % linear.QUAD)).contiguous().numpy()
         out = np.empty((len(quads) // linear.QUAD, rows, linear.QUAD), np.float32)
-        linear.times_quads(array, quads, out)
-        out = np.ascontiguousarray(out.swapaxes(1, 2)).reshape(-1, rows)[:tokens]
-    return torch.from_numpy(out.reshape(*x.shape[:-1], rows))
+        linear.times_quads(weight, quads, out)
+        out = out.swapaxes(1, 2).reshape(-1, rows)
+    return torch.from_numpy(np.ascontiguousarray(out[:tokens, :rows]).reshape(shape))

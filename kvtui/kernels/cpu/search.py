@@ -26,6 +26,7 @@ from kvtui.kernels.cpu.simd import (
 from kvtui.kernels.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS
 
 _ROWS_AHEAD = 12
+_SCAN, _GATHER, ALL_STAGES = 1, 3, 4  # of scan, select, gather and tail
 Arrays = tuple[ndarray, ndarray, ndarray, ndarray]
 
 
@@ -36,11 +37,8 @@ def _prefetch_row(rows: ndarray, position: int) -> None:
 
 
 @kernel
-def _pick(
-    query: ndarray, scale: float, keys: ndarray, scores: ndarray, maxima: ndarray, positions: ndarray, n: int
-) -> int:
-    """From one head's scanned scores, leave its picks at the front of `scores` and `positions`."""
-    length, width = keys.shape
+def _select(scores: ndarray, maxima: ndarray, positions: ndarray, length: int, n: int) -> int:
+    """From one head's scanned scores, leave its candidates at the front of `positions`, and count them."""
     wanted = CANDIDATES_PER_PICK * n
     # At least `wanted` keys reach the `wanted`th largest maximum, and few more do.
     count = keep_at_least(scores, positions, threshold(maxima, len(maxima), wanted))
@@ -49,6 +47,15 @@ def _pick(
         for position in range(start, stop):
             positions[count] = position
             count += 1
+    return count
+
+
+@kernel
+def _rerank(
+    query: ndarray, scale: float, keys: ndarray, scores: ndarray, positions: ndarray, count: int, n: int
+) -> int:
+    """Leave the n best candidates, by exact score, at the front of `scores` and `positions`."""
+    width = keys.shape[1]
     for at in range(count):
         _prefetch_row(keys, positions[min(at + _ROWS_AHEAD, count - 1)])
         scores[at] = dot(query, keys, positions[at] * width) * scale
@@ -106,15 +113,18 @@ def _finish_head(
     at: tuple,
     result: Arrays,
 ) -> None:
-    (scores, maxima, positions), (head, index), (out, lse, picked, picked_scores) = scanned, at, result
+    (scores, maxima, positions), (head, index, stages), (out, lse, picked, picked_scores) = scanned, at, result
     n = picked.shape[2]
-    count = _pick(query, scale, keys, scores, maxima, positions, n)
+    count = _select(scores, maxima, positions, len(keys), n)
+    if stages < _GATHER:
+        return
+    count = _rerank(query, scale, keys, scores, positions, count, n)
     for pick in range(n):  # only a query that is not finite leaves fewer than n
         picked[head, index, pick] = positions[pick] if pick < count else 0
         picked_scores[head, index, pick] = scores[pick] if pick < count else np.nan
     kept = picked_scores[head, index]
     lse[head, index] = _attend_picks(kept, picked[head, index], values, out[head, index])
-    if len(tail[0]):
+    if stages == ALL_STAGES and len(tail[0]):
         lse[head, index] = _add_tail(query, scale, kept.min(), tail, head, out[head, index], lse[head, index])
 
 
@@ -143,6 +153,7 @@ def _scan(
 def _finish(
     query: ndarray,
     index: int,
+    stages: int,
     scale: float,
     keys: ndarray,
     values: ndarray,
@@ -160,7 +171,7 @@ def _finish(
         kv, row = head // group, head % group
         _finish_head(
             query[head, index], scale, keys[kv], values[kv], (scores[kv, row], maxima[kv, row], positions[kv, row]),
-            (mean, covariance, weights, log_mass), (head, index), (out, lse, picked, picked_scores),
+            (mean, covariance, weights, log_mass), (head, index, stages), (out, lse, picked, picked_scores),
         )  # fmt: skip
 
 
@@ -175,6 +186,7 @@ def search(
     tail: Arrays,
     scratch: tuple,
     threads: int,
+    stages: int,
 ) -> Arrays:
     """query [heads, queries, dim] -> out, lse, positions and scores. A tail of no heads is left out."""
     (codes, scales, query_map), (scores, maxima) = sketch, scratch[:2]
@@ -193,5 +205,6 @@ def search(
         for kv, row in np.ndindex(kv_heads, group):
             zero[kv, row] = encode_query(query[kv * group + row, index], query_map[kv], levels[kv, row])
         _scan(codes, scales, levels, zero, parts, scores, maxima)
-        _finish(query, index, scale, keys, values, scratch, tail, result)
+        if stages > _SCAN:
+            _finish(query, index, stages, scale, keys, values, scratch, tail, result)
     return result

@@ -1,4 +1,4 @@
-"""Vectors of eight floats for numba, as portable LLVM IR: its own vectoriser cannot widen 16-bit floats.
+"""Vectors of floats for numba, as portable LLVM IR: its own vectoriser cannot widen 16-bit floats.
 
 Offsets count elements of a C-contiguous array. numba's disk cache notices a change only in a kernel's own file, so
 delete this folder's `__pycache__` after editing this one.
@@ -11,15 +11,19 @@ from typing import Any
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # numba's disk cache is keyed by these too
 LANES = 8
+STRIP = 64 if "+avx512f" in _FEATURES else 16  # lanes of a wide vector: four of them fill half the registers
 kernel = njit(cache=True, nogil=True, error_model="numpy")
 threaded_kernel = njit(cache=True, nogil=True, error_model="numpy", parallel=True)
 inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS, _SHORTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
+_STRIP = ir.VectorType(_F32, STRIP)
 
 
 class Vector(types.Type):
@@ -30,10 +34,11 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, _FLOATS if vector.name == "floats" else _SHORTS)
+        super().__init__(manager, vector, {"floats": _FLOATS, "strip": _STRIP, "shorts": _SHORTS}[vector.name])
 
 
-floats, shorts = Vector("floats"), Vector("shorts")
+floats, strip, shorts = Vector("floats"), Vector("strip"), Vector("shorts")
+_LIKE_FIRST = None  # as a result: the type of the first argument
 
 
 def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -41,7 +46,8 @@ def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def define(emit: Callable[..., Any]) -> Any:
         def typed(*given: Any) -> Any:
-            return result(*given), lambda context, builder, _, args: emit(context, builder, given, *args)
+            signature = (given[0] if result is _LIKE_FIRST else result)(*given)
+            return signature, lambda context, builder, _, args: emit(context, builder, given, *args)
 
         typers = [  # numba reads the arity from the signature
             lambda _: typed(),
@@ -69,18 +75,34 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
+def _broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     single = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
-    return _shuffle(builder, single, single, [0] * LANES)
+    return _shuffle(builder, single, single, [0] * lanes)
 
 
 def _fma(builder: Any, *operands: Any) -> Any:
-    return _call(builder, "llvm.fmuladd.v8f32", _FLOATS, *operands)
+    return _call(builder, f"llvm.fmuladd.v{operands[0].type.count}f32", operands[0].type, *operands)
 
 
 @_instruction(floats)
 def splat(context: Any, builder: Any, given: Any, value: Any) -> Any:
     return _broadcast(builder, context.cast(builder, value, given[0], types.float32))
+
+
+@_instruction(strip)
+def splat_strip(context: Any, builder: Any, given: Any, value: Any) -> Any:
+    return _broadcast(builder, context.cast(builder, value, given[0], types.float32), STRIP)
+
+
+@_instruction(strip)
+def load_strip(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
+    return builder.load(_address(context, builder, given[0], array, offset, _STRIP), align=1)
+
+
+@_instruction(strip)
+def spread(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
+    """One float32 of the array, in every lane."""
+    return _broadcast(builder, builder.load(_address(context, builder, given[0], array, offset, _F32)), STRIP)
 
 
 def _load(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
@@ -119,7 +141,22 @@ def load_row(context: Any, builder: Any, given: Any, rows: Any, start: Any, colu
 
 @_instruction(types.none)
 def store(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
-    builder.store(vector, _address(context, builder, given[0], array, offset, _FLOATS), align=1)
+    builder.store(vector, _address(context, builder, given[0], array, offset, vector.type), align=1)
+    return context.get_dummy_value()
+
+
+@_instruction(types.none)
+def store_rounded(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """To the array's type, as `_load` reads it: to the nearest value, and a tie to the even one."""
+    if given[0].dtype == types.uint16:
+        vector = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+    elif given[0].dtype == types.int16:
+        bits, sixteen = builder.bitcast(vector, _INTS), _INTS([16] * LANES)
+        half = builder.add(builder.and_(builder.lshr(bits, sixteen), _INTS([1] * LANES)), _INTS([0x7FFF] * LANES))
+        is_nan = builder.fcmp_unordered("uno", vector, vector)  # whose carry would make it a number
+        rounded = builder.select(is_nan, _INTS([0x7FC0] * LANES), builder.lshr(builder.add(bits, half), sixteen))
+        vector = builder.trunc(rounded, ir.VectorType(_I16, LANES))
+    builder.store(vector, _address(context, builder, given[0], array, offset, vector.type), align=1)
     return context.get_dummy_value()
 
 
@@ -136,14 +173,19 @@ def prefetch(context: Any, builder: Any, given: Any, array: Any, offset: Any) ->
     return context.get_dummy_value()
 
 
-@_instruction(floats)
+@_instruction(_LIKE_FIRST)
 def fma(context: Any, builder: Any, given: Any, a: Any, b: Any, c: Any) -> Any:
     return _fma(builder, a, b, c)
 
 
-@_instruction(floats)
+@_instruction(_LIKE_FIRST)
 def maximum(context: Any, builder: Any, given: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_instruction(_LIKE_FIRST)
+def minimum(context: Any, builder: Any, given: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
 @_instruction(types.float32)
@@ -169,20 +211,22 @@ def swap_halves(context: Any, builder: Any, given: Any, vector: Any) -> Any:
     return _shuffle(builder, vector, vector, [lane ^ 4 for lane in range(LANES)])
 
 
-@_instruction(floats)
+@_instruction(_LIKE_FIRST)
 def exp(context: Any, builder: Any, given: Any, x: Any) -> Any:
     """For x <= 0, to 2e-7: a power of two times a Taylor series. Below -87 it gives 0."""
+    lanes = x.type.count
+    ints = ir.VectorType(_I32, lanes)
 
     def constant(value: float) -> Any:
-        return _FLOATS([value] * LANES)
+        return x.type([value] * lanes)
 
-    power = _call(builder, "llvm.rint.v8f32", _FLOATS, builder.fmul(x, constant(1.4426950408889634)))
+    power = _call(builder, f"llvm.rint.v{lanes}f32", x.type, builder.fmul(x, constant(1.4426950408889634)))
     rest = _fma(builder, power, constant(2.12194440e-4), _fma(builder, power, constant(-0.693359375), x))
     series = constant(1 / 720)
     for factorial in (120, 24, 6, 2, 1, 1):
         series = _fma(builder, series, rest, constant(1 / factorial))
-    exponent = builder.shl(builder.add(builder.fptosi(power, _INTS), _INTS([127] * LANES)), _INTS([23] * LANES))
-    result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
+    exponent = builder.shl(builder.add(builder.fptosi(power, ints), ints([127] * lanes)), ints([23] * lanes))
+    result = builder.fmul(series, builder.bitcast(exponent, x.type))
     return builder.select(builder.fcmp_ordered("<", x, constant(-87.0)), constant(0.0), result)
 
 
@@ -216,7 +260,7 @@ def add_nibble_products(context: Any, builder: Any, given: Any, sums: Any, codes
     for shift, pair in zip((0, 4), cgutils.unpack_tuple(builder, levels), strict=True):
         nibbles = builder.and_(builder.lshr(words, constant(shift)), constant(0x0F0F))
         pairs = builder.bitcast(_broadcast(builder, pair), _SHORTS)
-        if "+avx2" in context.codegen().magic_tuple()[2]:
+        if "+avx2" in _FEATURES:
             as_bytes = (builder.bitcast(operand, ir.VectorType(ir.IntType(8), 32)) for operand in (nibbles, pairs))
             products = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *as_bytes)
         else:
@@ -234,8 +278,8 @@ def widen(context: Any, builder: Any, given: Any, sums: Any) -> Any:
 
 
 def _define_operator(function: Any, opcode: str) -> None:
-    instruction = _instruction(floats)(lambda context, builder, given, a, b: getattr(builder, opcode)(a, b))
-    overload(function)(lambda a, b: (lambda a, b: instruction(a, b)) if a == b == floats else None)
+    instruction = _instruction(_LIKE_FIRST)(lambda context, builder, given, a, b: getattr(builder, opcode)(a, b))
+    overload(function)(lambda a, b: (lambda a, b: instruction(a, b)) if a == b and a in (floats, strip) else None)
 
 
 _define_operator(operator.add, "fadd")
