@@ -6,7 +6,9 @@ from typing import Any
 import psutil
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 
+from kvtui.bench.breakdown import Breakdown, StepProfile
 from kvtui.engine.machine import describe
 from kvtui.engine.plan import Plan
 from kvtui.engine.reports import kernel_name
@@ -43,6 +45,7 @@ class Timing(Struct, frozen=True):
     streamed_bytes: int = 0  # over all the timed runs
     traffic: Traffic | None = None
     paging: Paging | None = None
+    breakdown: Breakdown | None = None  # of a retriever on a CPU
 
     @property
     def made_up(self) -> str:
@@ -104,9 +107,18 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
         details = {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging}
     rates, first = [each.tokens_per_s or 0.0 for each in answers], [each.first_token_s or 0.0 for each in answers]
     kernel = kernel_name(retriever, session.conversation.decoder)
-    return meter.timing(
+    timing = meter.timing(
         settings.retriever, settings, rates, first, kernel=kernel, ran_as=running_name(settings, retriever), **details
     )
+    if cache.plan.device.type != "cpu":
+        return timing
+    job.progress("score", f"Profiling {settings.retriever}")
+    conversation = session.conversation
+    profile = StepProfile(conversation.decoder.live, retriever)
+    tokens = [token for run in conversation.runs for token in run.ids]
+    conversation.reset()
+    profile.add(tokens, job)
+    return replace(timing, breakdown=profile.result(1 / timing.tokens_per_s))
 
 
 def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtui.bench import plot
+from kvtui.bench.breakdown import PARTS, Breakdown
 from kvtui.bench.timing import Timing
 from kvtui.engine.evaluation import Fidelity
 from kvtui.engine.tasks import TaskScore
@@ -125,3 +126,17 @@ def _show_length(results: list[Timing]) -> None:
     header = ["retriever", "tokens/s", "range", "first token", "device", "RAM", "streamed", "kernel"]
     title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
     _table(title, header, rows)
+    if steps := {_name(each): each.breakdown for each in results if each.breakdown}:
+        _show_steps(steps)
+
+
+def _show_steps(steps: dict[str, Breakdown]) -> None:
+    def cell(seconds: float | None) -> str:
+        return NOT_MEASURED if seconds is None else f"{seconds * 1e3:.1f}"
+
+    parts = [part for part in PARTS if any(part in each.seconds for each in steps.values())]
+    rows = (
+        [name, *(cell(each.seconds.get(part)) for part in parts), cell(each.floor_s)] for name, each in steps.items()
+    )
+    bandwidth = format_bytes(next(iter(steps.values())).memory_bytes_per_s)
+    _table(f"One step in ms, and its floor at {bandwidth}/s", ["retriever", *parts, "floor"], rows)

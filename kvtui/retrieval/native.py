@@ -10,6 +10,7 @@ from kvtui.errors import KvtuiError
 from kvtui.kernels import reference
 from kvtui.kernels.memory import CannotPin
 from kvtui.kernels.partial import Partial, Picks, by_group, merge
+from kvtui.kernels.reference import Tail
 from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS, Sketch, sketch_width
 from kvtui.retrieval.contract import Facts, Supplies
 from kvtui.retrieval.packed import middle_length, packed_layers
@@ -60,13 +61,22 @@ class Native:
         read: list[Tensor] = []
         return Watch(functools.partial(self.attend, read=read), lambda: Seen(read=torch.stack(read)[..., -1]))
 
-    def attend(self, layer: int, query: Tensor, read: list[Tensor] | None = None) -> Partial:
-        kernels, scale = self._tiers.kernels, self._tiers.shape.scale
+    @property
+    def is_packed(self) -> bool:
+        return bool(self._packed)
+
+    def operands(self, layer: int) -> tuple[Any, Tensor, Tensor, int, float, Tail | None]:
+        """What the kernels' `search` takes after the query."""
+        keys, values = self._rows[layer]
         tail = self._tails[layer] if self._tails else None
+        return self._sketches[layer], keys, values, self._n, self._tiers.shape.scale, tail
+
+    def attend(self, layer: int, query: Tensor, read: list[Tensor] | None = None) -> Partial:
+        kernels = self._tiers.kernels
         if not self._packed:
-            return kernels.search(query, self._sketches[layer], *self._rows[layer], self._n, scale, tail)
-        packed = self._packed[layer]
-        found = kernels.search(packed.map_query(query), self._sketches[layer], *packed.middle, self._n, scale, None)
+            return kernels.search(query, *self.operands(layer))
+        packed, (sketch, keys, values, n, scale, tail) = self._packed[layer], self.operands(layer)
+        found = kernels.search(packed.map_query(query), sketch, keys, values, n, scale, None)
         kept, picks = self._with_ends(packed.restore(found, query, scale), query, *packed.ends)
         if read is not None:
             read.append(kept.lse)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
 from kvtui.cli import run
 from kvtui.units import parse_bytes, parse_tokens
@@ -139,6 +140,13 @@ def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, t
         assert (each["context_tokens"], each["synthetic"], each["peak_device_bytes"]) == (40960, True, 0)
         assert min(each["tokens_per_s"], each["first_token_s"], each["peak_ram_bytes"]) > 0
     assert results[1]["streamed_bytes"] == 6 * results[1]["paging"]["streamed_tokens"] * 2 * 2 * 2 * 64 * 2
+    native, stream, peer = (each["breakdown"] for each in results)
+    assert (list(stream["seconds"]), stream["floor_s"], peer) == (["weights", "attention", "rest"], None, None)
+    assert list(native["seconds"]) == ["weights", "scan", "select", "gather", "tail", "rest"]
+    assert min(native["seconds"]["weights"], native["seconds"]["scan"], native["floor_s"]) > 0
+    stored = load_file(f"{tiny['qwen3.5']}/model.safetensors").items()
+    weights = sum(2 * each.numel() for name, each in stored if each.dim() == 2 and "embed" not in name)
+    assert native["read_bytes"] == weights + 2 * 2 * 40960 * (64 // 2 + 4)
     assert not list(tmp_path.glob("cache/**/*.*"))
     assert "synthetic cache" in kvtui(*arguments, "-r", "window", dataset=None)[1]
 
