@@ -60,7 +60,8 @@ class StepProfile:
         self._staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
         self._weights_s: list[float] = []
         self._attention_s: dict[int, list[float]] = defaultdict(list)  # by the number of stages run
-        self._started, self._cut = 0.0, 0
+        self._rest_s: list[float] = []
+        self._started, self._cut, self._attending_s = 0.0, 0, 0.0
 
     def add(self, tokens: list[int], job: Job) -> None:
         """One step for each token, after the live tokens."""
@@ -73,7 +74,9 @@ class StepProfile:
                 self._cut = len(self._weights_s) % len(STAGES) + 1 if self._staged else len(STAGES)
                 self._weights_s.append(0.0)
                 self._attention_s[self._cut].append(0.0)
+                self._attending_s, started = 0.0, time.perf_counter()
                 self._live.forward(torch.tensor([token]), self._attend)
+                self._rest_s.append(time.perf_counter() - started - self._weights_s[-1] - self._attending_s)
 
     def _before_linear(self, *_: Any) -> None:
         self._started = time.perf_counter()
@@ -88,19 +91,20 @@ class StepProfile:
         if self._staged and self._cut < len(STAGES):
             cpu.search(query, *self._staged.operands(layer), stages=self._cut)
             self._attention_s[self._cut][-1] += time.perf_counter() - started
-            return self._retriever.attend(layer, query)
-        found = self._retriever.attend(layer, query)
-        self._attention_s[self._cut][-1] += time.perf_counter() - started
+            found = self._retriever.attend(layer, query)
+        else:
+            found = self._retriever.attend(layer, query)
+            self._attention_s[self._cut][-1] += time.perf_counter() - started
+        self._attending_s += time.perf_counter() - started
         return found
 
-    def result(self, step_s: float) -> Breakdown:
-        """`step_s` is a whole step of an answer. What the timed parts leave of it is the rest."""
+    def result(self) -> Breakdown:
         cuts = np.maximum.accumulate([median(each) for _, each in sorted(self._attention_s.items())])  # noise may dip
         names = STAGES if self._staged else ("attention",)
         seconds = {"weights": median(self._weights_s)} | dict(
             zip(names, np.diff(cuts, prepend=0).tolist(), strict=True)
         )
-        seconds["rest"] = max(0.0, step_s - sum(seconds.values()))
+        seconds["rest"] = median(self._rest_s)
         bandwidth = memory_bandwidth()
         if not isinstance(self._retriever, Native | Full):
             return Breakdown(seconds, None, bandwidth, None)

@@ -118,7 +118,7 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     tokens = [token for run in conversation.runs for token in run.ids]
     conversation.reset()
     profile.add(tokens, job)
-    return replace(timing, breakdown=profile.result(1 / timing.tokens_per_s))
+    return replace(timing, breakdown=profile.result())
 
 
 def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:

@@ -143,7 +143,7 @@ def test_bench_times_retrievers_and_the_peer_on_a_synthetic_cache(kvtui, tiny, t
     native, stream, peer = (each["breakdown"] for each in results)
     assert (list(stream["seconds"]), stream["floor_s"], peer) == (["weights", "attention", "rest"], None, None)
     assert list(native["seconds"]) == ["weights", "scan", "select", "gather", "tail", "rest"]
-    assert min(native["seconds"]["weights"], native["seconds"]["scan"], native["floor_s"]) > 0
+    assert min(*(native["seconds"][part] for part in ("weights", "scan", "rest")), native["floor_s"]) > 0
     stored = load_file(f"{tiny['qwen3.5']}/model.safetensors").items()
     weights = sum(2 * each.numel() for name, each in stored if each.dim() == 2 and "embed" not in name)
     assert native["read_bytes"] == weights + 2 * 2 * 40960 * (64 // 2 + 4)
