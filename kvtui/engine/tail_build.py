@@ -76,14 +76,17 @@ def record_answers(
 ) -> QueryRecorder:
     """The queries of the questions and of their answers: retrieval serves both."""
     recorder, decoder, count = QueryRecorder(len(cache.tiers.layers)), cache.new_decoder(), 0
+    if not decoder.captures(retriever):
+        decoder.observe = recorder
     for question in questions:
         job.progress(stage, f"Recording answers for the {_PURPOSES[stage]}", min(count, wanted), wanted, "tokens")
         if count >= wanted:
             break
         prompt = cache.chat.turn(question, first=True, thinking=False)
         answer = cache.greedy_answer(decoder, retriever, prompt, _ANSWER_TOKENS, job)
-        decoder.live.return_to(cache.beginning)
-        read_through(decoder, retriever, prompt + answer[:-1], job, recorder)
+        if decoder.observe is None:  # a graph's steps cannot be observed
+            decoder.live.return_to(cache.beginning)
+            read_through(decoder, retriever, prompt + answer[:-1], job, recorder)
         count += max(len(answer), _ANSWER_TOKENS // 2)  # so that a model of few words is not asked without end
     return recorder
 

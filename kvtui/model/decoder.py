@@ -11,7 +11,7 @@ from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.kernels.digest import UNKNOWN
 from kvtui.kernels.partial import Partial
-from kvtui.model.live import AttendContext, LiveTokens, capacity_for
+from kvtui.model.live import AttendContext, LiveTokens, Observer, capacity_for
 from kvtui.model.sampling import Sampling, sample
 from kvtui.model.watching import Summary, Watcher, Watching
 from kvtui.retrieval.contract import Retriever
@@ -59,6 +59,7 @@ class Decoder:
         self._uniform = torch.zeros(1, dtype=torch.float64, device=self._device)
         self._graphs: weakref.WeakKeyDictionary[Retriever, _Graph] = weakref.WeakKeyDictionary()
         self._waits_for_host = False
+        self.observe: Observer | None = None  # only for a retriever that is not captured, and while nobody watches
         self._picked: Tensor | None = None  # at the last real step: the trial runs of a capture leave it alone
 
     def captures(self, retriever: Retriever) -> bool:
@@ -88,7 +89,7 @@ class Decoder:
         size = _STREAMED_PROMPT_CHUNK if isinstance(retriever, Stream) else PROMPT_CHUNK
         *earlier, last = torch.tensor(ids, device=self._device).split(size)
         for chunk in earlier:
-            self.live.forward(chunk, stoppable(retriever, job))
+            self.live.forward(chunk, stoppable(retriever, job), self.observe)
         return self._finish(self._run(last, retriever, mode, job=job))
 
     def step(self, token: int, retriever: Retriever, mode: Mode, uniform: float) -> Sampled:
@@ -124,7 +125,8 @@ class Decoder:
     ) -> _Results:
         watcher = Watcher(self.live, retriever, mode.watching, self._text_start) if mode.watching else None
         context = watcher or retriever
-        logits = self.live.forward(ids, stoppable(context, job) if job else context.attend, watcher)[-1]
+        attend = stoppable(context, job) if job else context.attend
+        logits = self.live.forward(ids, attend, watcher or self.observe)[-1]
         token = sample(logits, mode.sampling, self._uniform)
         if watcher is None:
             return _Results([token], None)

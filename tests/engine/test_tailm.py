@@ -5,8 +5,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvtui.engine.open_cache import read_through
 from kvtui.engine.questions import FITTING, GATING, SCORING, built_in_questions
+from kvtui.engine.tail_build import record_answers, selector_for
 from kvtui.errors import KvtuiError
+from kvtui.measure.attention import QueryRecorder
 from kvtui.measure.gate import STRENGTHS, choose_strengths
 from kvtui.messages import BuildTail, Notice, Status, TailBuilt
 from kvtui.store.tensors import map_tensors
@@ -38,6 +41,18 @@ def test_an_ungated_build_is_refused_until_it_is_gated_without_refitting(setting
     assert driven.session.settings.retriever == "native+tailm"
     assert driven.of(TailBuilt)[-1].tail.gate_tokens < 2 * (32 + 30)
     assert torch.equal(map_tensors(path)["weights"], fitted)
+
+
+def test_an_answer_is_recorded_as_a_second_reading_would_record_it(settings):
+    driven = Driven(replace(settings, retriever="native", n_retrieved=512))
+    cache, job, question = driven.session.cache, driven.job, "Why so? " * 30
+    selector = selector_for(cache, driven.session.settings, job)
+    recorded = record_answers(cache, selector, [question], 32, "record", job).queries()
+    prompt = cache.chat.turn(question, first=True, thinking=False)
+    answer = cache.greedy_answer(cache.new_decoder(), selector, prompt, 32, job)
+    read_through(cache.new_decoder(), selector, prompt + answer[:-1], job, again := QueryRecorder(len(recorded)))
+    assert len(prompt) > 64 and len(answer) > 1
+    torch.testing.assert_close(recorded, again.queries(), atol=1e-3, rtol=1e-3)
 
 
 def test_a_build_for_another_n_is_refused_and_builds_sit_side_by_side(settings):
