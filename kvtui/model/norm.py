@@ -11,6 +11,7 @@ class FusedNorm(nn.Module):
         from kvtui.kernels import cpu
 
         super().__init__()
+        self.weight = gain  # as the other stand-ins name theirs
         self._gain, self._epsilon, self._normalise = gain.numpy(), epsilon, cpu.normalise
 
     def forward(self, x: Tensor) -> Tensor:
