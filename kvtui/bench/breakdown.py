@@ -1,8 +1,8 @@
 """Where one decode step's time goes on a CPU, beside the least that the memory's bandwidth allows."""
 
 import functools
-import math
 import time
+import timeit
 from collections import defaultdict
 from contextlib import ExitStack
 from statistics import median
@@ -38,13 +38,9 @@ def memory_bandwidth() -> float:
     """The best of several reads by the matrix-vector kernel, which outruns `torch.sum`."""
     from kvtui.kernels import cpu
 
-    x, best = torch.ones(1024), math.inf
+    x = torch.ones(1024)
     matrix = cpu.as_array(torch.ones(_PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16))
-    for _ in range(5):
-        started = time.perf_counter()
-        cpu.apply_linear(x, matrix)
-        best = min(best, time.perf_counter() - started)
-    return matrix.nbytes / best
+    return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
 
 
 class StepProfile:

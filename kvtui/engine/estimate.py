@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import math
 import shutil
-import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -35,17 +34,14 @@ _CPU_BYTES_PER_S = 10e9
 @functools.cache
 def operations_per_s(device: torch.device) -> float:
     size, dtype = (4096, torch.float16) if device.type == "cuda" else (1024, torch.float32)
-    matrix, best = torch.randn(size, size, dtype=dtype, device=device), math.inf
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
     square = functools.partial(torch.matmul, matrix, matrix)
     if device.type == "cpu":
         from kvtui.kernels import cpu
 
         cpu.use_torch_thread_count()
         square = functools.partial(cpu.apply_linear, matrix, cpu.as_array(matrix.bfloat16()))
-    for _ in range(4):
-        started = time.perf_counter()
-        float(square()[0, 0])
-        best = min(best, time.perf_counter() - started)
+    best = min(timeit.repeat(lambda: float(square()[0, 0]), number=1, repeat=4))
     return 2 * size**3 / best * _EFFICIENCY[device.type]
 
 
