@@ -8,7 +8,9 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvtui.bench.breakdown import Breakdown, StepProfile
+from kvtui.bench.breakdown import Breakdown
+from kvtui.bench.cpu_profile import StepProfile
+from kvtui.bench.cuda_profile import profile_graph
 from kvtui.engine.machine import describe
 from kvtui.engine.plan import Plan
 from kvtui.engine.reports import kernel_name
@@ -45,7 +47,7 @@ class Timing(Struct, frozen=True):
     streamed_bytes: int = 0  # over all the timed runs
     traffic: Traffic | None = None
     paging: Paging | None = None
-    breakdown: Breakdown | None = None  # of a retriever on a CPU
+    breakdown: Breakdown | None = None  # on CUDA, only of `native` and `full`
 
     @property
     def made_up(self) -> str:
@@ -110,13 +112,14 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     timing = meter.timing(
         settings.retriever, settings, rates, first, kernel=kernel, ran_as=running_name(settings, retriever), **details
     )
-    if cache.plan.device.type != "cpu":
-        return timing
     job.progress("score", f"Profiling {settings.retriever}")
     conversation = session.conversation
-    profile = StepProfile(conversation.decoder.live, retriever)
     tokens = [token for run in conversation.runs for token in run.ids]
     conversation.reset()
+    if cache.plan.device.type == "cuda":
+        step_s = 1 / max(timing.tokens_per_s, 1e-9)
+        return replace(timing, breakdown=profile_graph(conversation.decoder, retriever, tokens, step_s, job))
+    profile = StepProfile(conversation.decoder.live, retriever)
     profile.add(tokens, job)
     return replace(timing, breakdown=profile.result())
 

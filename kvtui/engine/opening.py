@@ -6,12 +6,11 @@ import torch
 
 from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context, saved_tokens
 from kvtui.engine.plan import Plan
+from kvtui.engine.synthetic import synthetic_context
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
-from kvtui.kernels.partial import empty_partial
 from kvtui.messages import Settings
-from kvtui.model.live import LiveTokens
 from kvtui.model.loaded import Model
 from kvtui.model.prefill import Prefill, plan_prefill
 from kvtui.retrieval.arena import Split
@@ -25,7 +24,6 @@ from kvtui.store.manifest import (
     appearing,
     write_manifest,
 )
-from kvtui.store.synthetic import SyntheticContext
 from kvtui.store.tensors import save_tensors
 from kvtui.units import format_bytes
 
@@ -37,11 +35,7 @@ _CACHE_TAG = (
 def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tuple[Context, int]:
     """The context, and how many of its tokens had to be computed."""
     if settings.synthetic:
-        live = LiveTokens(model)  # a few tokens give the recurrent layers a state to start from
-        live.forward(torch.arange(2, 10, device=model.device), lambda layer, query: empty_partial(query))
-        return SyntheticContext(
-            model.shape, model.dtype, plan.length, model.device, plan.folder.parents[2], live.mark().state
-        ), 0
+        return synthetic_context(plan, model), 0
     computed = 0
     if not is_whole(plan.folder, plan.segments):
         with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):

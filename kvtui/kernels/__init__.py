@@ -39,6 +39,20 @@ class Kernels(Protocol):
     def attend_causal(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float) -> "Partial":
         """A chunk of tokens attending to itself."""
 
+    def attend_newest(
+        self,
+        query: "Tensor",
+        new: "tuple[Tensor, Tensor]",
+        rows: "tuple[Tensor, Tensor]",
+        count: "Tensor",
+        scale: float,
+        context: "Partial",
+    ) -> "tuple[Tensor, Partial]":
+        """Store one token's K and V after `count` [1] live rows. Gives its whole output, and the live rows' partial."""
+
+    def normalise(self, x: "Tensor", gain: "Tensor", epsilon: float) -> "Tensor":
+        """RMS norm over the last dimension, with a float32 gain."""
+
     def tracker(self, layers: int, heads: int, n: int, opening: int) -> Tracker:
         """Each layer must be given at least n keys, and at least `opening`."""
 

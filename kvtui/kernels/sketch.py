@@ -1,5 +1,6 @@
 """The 4-bit key sketch: keys centred, balanced against the queries, rotated and rounded."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ def mean_row(blocks: Iterable[Tensor], device: torch.device) -> Tensor:
     return torch.stack(sums).sum(0) / sum(counts)
 
 
+@functools.cache
 def rotation(dim: int, width: int) -> Tensor:
     """float64 [dim, width] with orthonormal rows, random but always the same."""
     noise = torch.randn(width, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -63,10 +65,10 @@ def key_and_query_maps(queries: Tensor, covariance: Tensor, width: int) -> tuple
     Rounding adds noise in proportion to a mapped key's length, and a score feels it in proportion to the mapped
     query's. The product of the two is least when keys and queries are mapped to the same second moment.
     """
-    moment = (queries.float().mT @ queries.float()).double().cpu() / queries.shape[1]
+    moment = (queries.float().mT @ queries.float()).double() / queries.shape[1]
     stretch, unstretch = _power_and_inverse(moment, 0.5, ridge=0.05)
-    unflatten, flatten = _power_and_inverse(stretch @ covariance.double().cpu() @ stretch, 0.25, ridge=0.001)
-    turn = rotation(queries.shape[-1], width)
+    unflatten, flatten = _power_and_inverse(stretch @ covariance.double() @ stretch, 0.25, ridge=0.001)
+    turn = rotation(queries.shape[-1], width).to(queries.device)
     return (stretch @ flatten @ turn).to(covariance), (unstretch @ unflatten @ turn).to(covariance)
 
 

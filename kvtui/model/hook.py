@@ -66,12 +66,12 @@ class RecurrentStates:
 
 
 @functools.cache
-def _cache_keyword(forward: Callable[..., Any]) -> str:
+def cache_keyword(forward: Callable[..., Any], old_name: str) -> str:
     """Newer transformers warn of the old name, and older ones ignore the new one in silence."""
-    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+    return "cache" if "cache" in inspect.signature(forward).parameters else old_name
 
 
 def run_model(module: Any, ids: Tensor, positions: Tensor, cache: Any, keep: int = 1, **options: Attend) -> Tensor:
     """Logits [keep, vocabulary] of the last tokens. Attention goes to the option `kvtui_attend`."""
-    arguments = {_cache_keyword(type(module).forward): cache, **options}
+    arguments = {cache_keyword(type(module).forward, "past_key_values"): cache, **options}
     return module(ids[None], position_ids=positions[None], use_cache=True, logits_to_keep=keep, **arguments).logits[0]

@@ -1,4 +1,4 @@
-"""Stand-ins for `nn.Linear` that keep its weights in fewer bits than the activations."""
+"""Stand-ins for `nn.Linear` that keep its weights in fewer bits, or multiply one token faster."""
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ class Linear(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        self.in_features = weight.shape[1]
         self.register_buffer("bias", bias)
 
     def product(self, x: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ class HalfLinear(Linear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         from kvtui.kernels import cpu
 
-        super().__init__(bias)
+        super().__init__(weight, bias)
         self.weight = weight.detach().contiguous()
         self._array, self._apply_linear = cpu.as_array(self.weight), cpu.apply_linear
 
@@ -40,11 +41,24 @@ class HalfLinear(Linear):
         return self._apply_linear(x, self._array)
 
 
+class CudaLinear(Linear):
+    """One token goes through a kernel that overlaps with its neighbours, which the library's cannot."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        from kvtui.kernels.cuda.layers import times_vector
+
+        super().__init__(weight, bias)
+        self.weight, self._times_vector = weight.contiguous(), times_vector
+
+    def product(self, x: Tensor) -> Tensor:
+        return self._times_vector(self.weight, x) if x.numel() == x.shape[-1] else x @ self.weight.T
+
+
 class Int8Linear(Linear):
     """One scale for each output row, through torch's int8 kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(bias)
+        super().__init__(weight, bias)
         self._compute = torch.bfloat16 if weight.is_cpu else weight.dtype  # the CPU kernel is slow in float32
         self.scales = (weight.abs().amax(1).float().clamp(min=1e-12) / 127).to(self._compute)
         blocks = zip(weight.split(_ROWS_AT_ONCE), self.scales.split(_ROWS_AT_ONCE), strict=True)
@@ -81,7 +95,7 @@ class Int4Linear(Linear):
     """A scale and a midpoint for each group of 64 columns, through torch's packed kernels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(bias)
+        super().__init__(weight, bias)
         codes, groups = zip(*map(self._quantise, weight.split(_ROWS_AT_ONCE)), strict=True)
         self.groups = torch.cat(groups).transpose(0, 1).contiguous()  # [columns / 64, rows, 2]
         levels = torch.cat(codes)
@@ -107,7 +121,7 @@ class Int4Linear(Linear):
         return self._multiply(rows, self.weight, _GROUP, self.groups).to(x.dtype).view(*x.shape[:-1], -1)
 
 
-def narrow_linear(
+def linear_stand_in(
     linear: nn.Linear, device: torch.device, activations: torch.dtype, weights: str | None
 ) -> nn.Module | None:
     """The stand-in for this layer on the device, or None where it stays as it is."""
@@ -118,6 +132,8 @@ def narrow_linear(
     # Gates of a few rows are not worth their error, and the packed kernels need whole tiles.
     if weights and rows % 64 == 0 and columns % 128 == 0:
         return {"int8": Int8Linear, "int4": Int4Linear}[weights](linear.weight.detach().to(device), bias)
+    if device.type == "cuda":
+        return CudaLinear(linear.weight.detach().to(device), bias)
     if linear.weight.dtype != activations and rows % 2 == 0 and columns % 32 == 0:
         return HalfLinear(linear.weight, bias)
     return None

@@ -96,8 +96,8 @@ class LiveTokens:
         """Add tokens [tokens], and return the logits of the last `keep`."""
         if self.count + len(ids) > self.capacity:
             self.resize(capacity_for(self.count + len(ids), self.model.device))
-        single = len(ids) == 1
-        positions = self._place[1] if single else self._place[1] + torch.arange(len(ids), device=ids.device)
+        single, (count, position) = len(ids) == 1, self._place
+        positions = position if single else position + torch.arange(len(ids), device=ids.device)
 
         def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
             if (window := self._windows.get(module.layer_idx)) is not None:
@@ -107,13 +107,11 @@ class LiveTokens:
                 return window.chunk(query, keys, values, self.start + self.count, scale)
             layer = self._index_of[module.layer_idx]
             rows, new = self.rows[layer], Rows(keys, values)
-            if single and query.is_cpu:
-                from kvtui.kernels.cpu import attend_newest
-
+            if single:
                 found = context(layer, query)
-                out, live = attend_newest(query, new, rows, self.count, self.model.shape.scale, found)
+                out, live = self._kernels.attend_newest(query, new, rows, count, self.model.shape.scale, found)
             else:
-                live, found = self._attend_live(rows, query, new), context(layer, query)
+                live, found = self._attend_chunk(rows, query, new), context(layer, query)
                 out = merge(found, live).out
             if observe:
                 observe(layer, query, found, live)
@@ -124,12 +122,8 @@ class LiveTokens:
         self.count += len(ids)
         return logits
 
-    def _attend_live(self, rows: Rows, query: Tensor, new: Rows) -> Partial:
+    def _attend_chunk(self, rows: Rows, query: Tensor, new: Rows) -> Partial:
         kernels, scale = self._kernels, self.model.shape.scale
-        if new.tokens == 1:  # on CUDA, where the count is read on the device, so that a graph can replay this
-            rows.keys.index_copy_(1, self._place[0], new.keys)
-            rows.values.index_copy_(1, self._place[0], new.values)
-            return kernels.attend(query, *rows, scale, self._place[0] + 1)
         stored = rows.between(self.count, self.count + new.tokens)
         stored.copy_(new)
         # The stored rows, rounded as later tokens will see them, so that the size of a chunk changes nothing.

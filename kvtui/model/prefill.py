@@ -1,6 +1,7 @@
 """Reading the text once: in chunks, exactly, within an arena, and saved a segment at a time as it goes."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -78,7 +79,9 @@ class Prefill:
                     pager.arrange(split)
                 segment["queries"] = self._compute(index, live, pager)
                 self._settle(saving)
-                state = {name: tensor.cpu() for name, tensor in live.mark().state.items()}
+                state = {
+                    name: self._staged(each.shape, each.dtype).copy_(each) for name, each in live.mark().state.items()
+                }
                 saving = writer.submit(self._save, index, segment, state)
             self._settle(saving)
         return length - start
@@ -106,8 +109,12 @@ class Prefill:
                 self._job.notice(f"{error} The prefill reads the rest from the disk. {PAGEABLE_COST}", warning=True)
         if rows is None:
             in_file = self._split.slots and model.device.type == "cpu"
-            rows = mapped_empty(size, model.dtype, self._folder) if in_file else torch.empty(size, dtype=model.dtype)
+            rows = mapped_empty(size, model.dtype, self._folder) if in_file else self._staged(size, model.dtype)
         return {"keys": rows[0], "values": rows[1]}
+
+    def _staged(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """RAM for what is on its way to a file. torch reuses the few pinned blocks that this takes."""
+        return torch.empty(size, dtype=dtype, pin_memory=self._can_pin)
 
     def _reopen(self, index: int) -> dict[str, Tensor]:
         saved = map_tensors(segment_path(self._folder, self._names[index]))
@@ -161,7 +168,7 @@ class Prefill:
     def _save(self, index: int, segment: dict[str, Tensor], state: dict[str, Tensor]) -> int:
         save_tensors(segment_path(self._folder, self._names[index]), segment)
         save_tensors(state_path(self._folder, self._names[index]), state)
-        if state and index % _KEEP_STATE_EVERY:
+        if state and index % _KEEP_STATE_EVERY and index < len(self._names) - 1:  # a longer text starts from that one
             state_path(self._folder, self._names[index - 1]).unlink(missing_ok=True)
         return index
 

@@ -11,11 +11,16 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model import hub
 from kvtui.model.card import ModelCard
+from kvtui.model.embedding import embedding_in_ram
 from kvtui.model.hook import ATTENTION
-from kvtui.model.linear import narrow_linear
+from kvtui.model.linear import linear_stand_in
 from kvtui.model.norm import fused_norm
 
 _BITS = {"int8": 8.0, "int4": 4.5}
+
+
+def _is_tied(config: Any) -> bool:
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))
 
 
 def weight_bytes(card: ModelCard, dtype: torch.dtype, weights: str | None) -> int:
@@ -54,13 +59,30 @@ def load_weights(
             job.progress("load", "Loading the model")
             if card.folder is None:
                 model._init_weights(module.to_empty(device=device, recurse=False))
-            stand_in = narrow_linear(module, device, activations, weights) if type(module) is nn.Linear else None
-            if stand_in is None:
+            if stock:
                 _move(module, device, activations)
-                stand_in = fused_norm(module) if device.type == "cpu" and not stock else None
-            if stand_in is not None:
+            elif (stand_in := _place(model, module, device, activations, weights)) is not None:
                 model.set_submodule(name, stand_in)
+    if device.type == "cuda" and not stock:
+        from kvtui.model.blocks import fuse_blocks
+
+        fuse_blocks(model, job)
     return model.eval().requires_grad_(False)
+
+
+def _place(
+    model: Any, module: nn.Module, device: torch.device, activations: torch.dtype, weights: str | None
+) -> nn.Module | None:
+    """Its stand-in on the device, or None once the module itself is there."""
+    stand_in = None
+    if type(module) is nn.Linear:
+        stand_in = linear_stand_in(module, device, activations, weights)
+    elif device.type == "cuda" and type(module) is nn.Embedding and not _is_tied(model.config):
+        stand_in = embedding_in_ram(module)
+    if stand_in is not None:
+        return stand_in
+    _move(module, device, activations)
+    return fused_norm(module)
 
 
 def _read(card: ModelCard, config: Any, options: dict[str, Any]) -> Any:

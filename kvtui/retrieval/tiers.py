@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from kvtui.kernels import kernels_for, memory
 from kvtui.kernels.partial import Partial, by_group, merge
 from kvtui.kernels.sketch import Sketch, build_sketch, row_statistics
 from kvtui.store.context import Context, Rows
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned
+from kvtui.store.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Damaged, Versioned
 from kvtui.store.tensors import map_tensors, read_header, save_tensors
 from kvtui.units import format_bytes
 
 HOLD_LESS = "Use `stream` or `native+q8`, which hold less. With --kv-stream, `stream` also serves `full`."
 CPU = torch.device("cpu")
+_KEYS, _VALUES = range(2)
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
@@ -112,8 +113,20 @@ class Tiers:
         """[kv_heads, samples, dim] on the device."""
         return by_group(self.context.queries(layer).to(self.device), self.shape.kv_heads)
 
+    def _blocks(self, layer: int, kind: int) -> Iterator[Tensor]:
+        """The keys or the values on the device, a segment at a time. Pinned RAM is the quickest source."""
+        pinned = self._shared.get("ram")
+        if pinned is None:
+            yield from (span[kind].to(self.device).contiguous() for span in self.context.spans(layer))
+            return
+        for rows in pinned[layer][kind].split(SEGMENT_TOKENS, dim=1):
+            block = self.allocate_on_device(rows.shape, rows.dtype)
+            for head in range(len(rows)):
+                block[head].copy_(rows[head])
+            yield block
+
     def key_statistics(self, layer: int) -> tuple[Tensor, Tensor]:
-        return row_statistics(lambda: (span.keys for span in self.context.spans(layer)), self.device)
+        return row_statistics(functools.partial(self._blocks, layer, _KEYS), self.device)
 
     def sketch(self, layer: int) -> Sketch:
         """Read from the cache's folder, or built and saved there."""
@@ -125,12 +138,12 @@ class Tiers:
             if (found.fingerprint, found.layer) != (header.fingerprint, header.layer):
                 raise Damaged(path, "it belongs to another cache or layer")
             return Sketch(**{name: part.to(self.device) for name, part in map_tensors(path).items()})
-        sketch = build_sketch(lambda: (span.keys for span in context.spans(layer)), self.calibration(layer))
+        sketch = build_sketch(functools.partial(self._blocks, layer, _KEYS), self.calibration(layer))
         if context.saved:
             save_tensors(path, sketch._asdict(), header)
         return sketch
 
     def exact(self, layer: int, query: Tensor) -> Partial:
         """Attention over the whole context with one span on the device at a time: for many queries at once."""
-        spans = (span.to(self.device) for span in self.context.spans(layer))
+        spans = zip(self._blocks(layer, _KEYS), self._blocks(layer, _VALUES), strict=True)
         return functools.reduce(merge, (self.kernels.attend(query, *span, self.shape.scale) for span in spans))

@@ -1,4 +1,8 @@
-"""A context of random keys and values, for timing lengths that nobody wants to prefill."""
+"""A context of random keys and values, for timing lengths that nobody wants to prefill.
+
+Scores are as peaked as the default model's, and the best keys stand together as they do in a real text.
+`benchmarks/pick_shape.py` compares the two.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +16,8 @@ from kvtui.store.scratch import mapped_empty
 
 _SPAN_VALUES = 2**24
 _SAMPLES = 512
+_SCORE_SPREAD = 3.2  # standard deviation
+_PHRASE_TOKENS, _PHRASE_SHARE = 20, 0.62  # so many neighbours have this share of their variance in common
 
 
 class SyntheticContext:
@@ -28,10 +34,13 @@ class SyntheticContext:
         device: torch.device,
         folder: Path,
         state: dict[str, Tensor],
+        asked: list[Tensor],
     ) -> None:
+        """`asked` holds a few of the model's queries for each layer, [heads, tokens, dim]."""
         self.shape, self.dtype, self.length, self.folder = shape, dtype, length, folder
         self._device, self._state = device, state
         self._span = _SPAN_VALUES // (shape.kv_heads * shape.dim) if device.type == "cuda" else 4096
+        self._query_sizes = [max(float(each.float().square().mean().sqrt()), 1e-3) for each in asked]
         self._drawn: dict[int, list[Rows]] = {}
 
     def _draw(self, out: Tensor, seed: int) -> Tensor:
@@ -47,9 +56,16 @@ class SyntheticContext:
                 flat = torch.empty(count, dtype=self.dtype, device=self._device)
             else:
                 flat = file[2 * row * start :][:count]
-            yield Rows(
+            rows = Rows(
                 *self._draw(flat, 1 + layer * len(starts) + index).view(2, self.shape.kv_heads, -1, self.shape.dim)
             )
+            self._shape_keys(rows.keys, layer)
+            yield rows
+
+    def _shape_keys(self, keys: Tensor, layer: int) -> None:
+        size = _SCORE_SPREAD / (self.shape.scale * self.shape.dim**0.5 * self._query_sizes[layer])
+        phrases = keys[:, ::_PHRASE_TOKENS].roll(1, -1).repeat_interleave(_PHRASE_TOKENS, 1)[:, : keys.shape[1]]
+        keys.mul_(size * (1 - _PHRASE_SHARE) ** 0.5).add_(phrases, alpha=size * _PHRASE_SHARE**0.5)
 
     def spans(self, layer: int) -> Iterator[Rows]:
         if self._device.type == "cuda":
@@ -59,7 +75,8 @@ class SyntheticContext:
         return iter(self._drawn[layer])
 
     def queries(self, layer: int) -> Tensor:
-        return self._draw(torch.empty(self.shape.heads, _SAMPLES, self.shape.dim, dtype=self.dtype), 2**31 + layer)
+        queries = torch.empty(self.shape.heads, _SAMPLES, self.shape.dim, dtype=self.dtype)
+        return self._draw(queries, 2**31 + layer).mul_(self._query_sizes[layer])
 
     def state(self) -> dict[str, Tensor]:
         return self._state

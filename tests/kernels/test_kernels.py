@@ -84,6 +84,17 @@ def test_search_picks_what_the_reference_picks(backend, length, group, dim):
     assert recall_of(found.picks.positions, query, keys) > 0.9
 
 
+@pytest.mark.parametrize(("queries", "n"), [(1, 128), (19, 24), (1, 300)])
+def test_search_takes_many_queries_and_many_picks(backend, queries, n):
+    kernels, device = backend
+    query, keys, values = tensors(12_000 if queries == 1 else 500, 1, queries=queries)
+    sketch = build_sketch(lambda: [keys], torch.randn(2, 300, 64))
+    expected = reference.search(query, sketch, keys, values, n, 0.2).picks.positions
+    prepared = kernels.prepare(type(sketch)(*(part.to(device) for part in sketch)))
+    found = kernels.search(query.to(device), prepared, keys.to(device), values.to(device), n, 0.2, None)
+    assert torch.equal(found.picks.positions.cpu().sort().values, expected.sort().values)
+
+
 @pytest.mark.parametrize("scale", [0.01, 0.2, 1.0, 8.0])
 def test_the_tail_in_the_search_is_the_reference_tail(backend, scale):
     kernels, device = backend
@@ -175,15 +186,22 @@ def test_an_overflow_shows_in_a_chunks_attention():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("context_keys", [0, 30])
-def test_the_newest_token_is_stored_and_attends_to_all(dtype, context_keys):
-    query, keys, values = tensors(context_keys + 6, group=3, dim=80, queries=1)
-    new = [each[:, -1:].clone() for each in (keys, values)]
+def test_the_newest_token_is_stored_and_attends_to_all(backend, dtype, context_keys):
+    kernels, device = backend
+    if kernels is not cpu and dtype == torch.bfloat16 and not ON_CUDA:
+        pytest.skip("Triton's interpreter cannot multiply bfloat16")
+    query, keys, values = (each.to(device) for each in tensors(context_keys + 6, group=3, dim=80, queries=1))
+    if kernels is not cpu:  # which alone keeps its activations in float32
+        query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
+    new, tolerance = [each[:, -1:].clone() for each in (keys, values)], max(1e-5, torch.finfo(query.dtype).eps)
     keys, values = keys.to(dtype), values.to(dtype)
-    rows = torch.full((2, 2, 8, 80), torch.nan, dtype=dtype)
+    rows = torch.full((2, 2, 8, 80), torch.nan, dtype=dtype, device=device)
     rows[:, :, :5] = torch.stack([keys, values])[:, :, -6:-1]
-    out, live = cpu.attend_newest(query, new, rows, 5, 0.2, cpu.attend(query, keys, values, 0.2, context_keys))
-    assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), 1e-5)
-    torch.testing.assert_close(out, softmax64(query, keys, values, 0.2)[0].float())
+    length, count = torch.tensor([[context_keys], [5]], device=device)
+    out, live = kernels.attend_newest(query, new, rows, count, 0.2, kernels.attend(query, keys, values, 0.2, length))
+    assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), tolerance)
+    expected = softmax64(query, keys, values, 0.2)[0]
+    assert (out.cpu() - expected).norm() < tolerance * expected.norm()
     assert rows[:, :, 6:].isnan().all()
 
 
@@ -194,7 +212,7 @@ def test_the_newest_token_is_rounded_as_torch_rounds(dtype):
     bits[:16], bits[16:32] = bits[:16] & ~0x7FFF, bits[16:32] & ~0xFFF  # half of these are ties
     bits[0, 0, :4] = torch.tensor([0x7F800000, 0x7F7FFFFF, 0x7FFFFFFF, 0x7F800001])
     new, rows = bits.view(torch.float32), torch.empty(2, 64, 1, 256, dtype=dtype)
-    cpu.attend_newest(new, (new, new), rows, 0, 1.0, empty_partial(new))
+    cpu.attend_newest(new, (new, new), rows, torch.tensor([0]), 1.0, empty_partial(new))
     torch.testing.assert_close(rows[0], new.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 

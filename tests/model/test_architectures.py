@@ -132,12 +132,12 @@ def test_narrow_weights_stay_near_float32_ones(dtype, weights, tolerance, device
 @pytest.mark.parametrize(("weights", "tolerance", "bits"), [("int8", 0.015, 8), ("int4", 0.11, 4)])
 @pytest.mark.parametrize("tokens", [1, 5, 40, 300])
 def test_a_quantised_layer_multiplies_nearly_as_the_plain_one(weights, tolerance, bits, tokens, device, inference):
-    from kvtui.model.linear import narrow_linear
+    from kvtui.model.linear import linear_stand_in
 
     torch.manual_seed(0)
     plain, x = torch.nn.Linear(384, 192), torch.randn(1, tokens, 384)
     expected, activations = plain(x), torch.float32 if device.type == "cpu" else torch.bfloat16
-    narrow = narrow_linear(plain.bfloat16(), device, activations, weights)
+    narrow = linear_stand_in(plain.bfloat16(), device, activations, weights)
     assert relative(narrow(x.to(device, activations)).cpu().float(), expected) < tolerance
     assert narrow.weight.nbytes == 384 * 192 * bits // 8
 

@@ -75,17 +75,23 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
 
 
 def attend_newest(
-    query: Tensor, new: tuple[Tensor, Tensor], rows: tuple[Tensor, Tensor], count: int, scale: float, context: Partial
+    query: Tensor,
+    new: tuple[Tensor, Tensor],
+    rows: tuple[Tensor, Tensor],
+    count: Tensor,
+    scale: float,
+    context: Partial,
 ) -> tuple[Tensor, Partial]:
-    """Store one token's K and V after `count` live rows. Gives its whole output, and the live rows' partial."""
     fresh, found = (_floats(query), _floats(new[0]), _floats(new[1])), (_floats(context.out), _floats(context.lse))
-    merged, out, lse = step.attend_newest(fresh, scale, as_array(rows[0]), as_array(rows[1]), count, found, _threads())
+    merged, out, lse = step.attend_newest(
+        fresh, scale, as_array(rows[0]), as_array(rows[1]), int(count), found, _threads()
+    )
     return torch.from_numpy(merged), Partial(torch.from_numpy(out), torch.from_numpy(lse))
 
 
-def normalise(x: Tensor, gain: np.ndarray, epsilon: float) -> Tensor:
+def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     rows = _floats(x)
-    return torch.from_numpy(step.normalise(rows.reshape(-1, len(gain)), gain, epsilon).reshape(rows.shape))
+    return torch.from_numpy(step.normalise(rows.reshape(-1, rows.shape[-1]), gain.numpy(), epsilon).reshape(rows.shape))
 
 
 class _Tracker:

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from kvtui.kernels import reference
 from kvtui.kernels.cuda import dense, flash
-from kvtui.kernels.cuda.search import SCAN_ROWS, attend_picks, scan, score_rows
-from kvtui.kernels.cuda.select import largest
+from kvtui.kernels.cuda.layers import normalise as normalise
+from kvtui.kernels.cuda.newest import attend_newest as attend_newest
+from kvtui.kernels.cuda.rows import attend_picks, score_rows
+from kvtui.kernels.cuda.scan import scan_sketch
+from kvtui.kernels.cuda.select import FAN, largest_in_blocks
 from kvtui.kernels.cuda.strongest import Tracker
 from kvtui.kernels.cuda.tail import add_tail
 from kvtui.kernels.digest import digest as digest
@@ -21,6 +24,7 @@ from kvtui.kernels.sketch import Sketch, candidate_count
 SEARCH = "Triton 4-bit scan"
 TOP_N = "torch.topk + Triton"
 _SCORES_AT_ONCE = 2**26
+_MIN_ROWS = 16  # of a matrix product: fewer take as long
 
 
 def dense_name(dtype: torch.dtype) -> str:
@@ -50,9 +54,9 @@ def tracker(layers: int, heads: int, n: int, opening: int) -> Tracker:
     return Tracker(layers, n, opening, attend)
 
 
-def _best_positions(query: Tensor, keys: Tensor, best: Callable[[Tensor], Tensor]) -> Tensor:
-    """A few queries at a time, because one query's scores at a million keys take 64 MB."""
-    at_once = max(1, SCAN_ROWS * len(keys) // len(query), _SCORES_AT_ONCE // (len(query) * keys.shape[1]))
+def _best_positions(query: Tensor, keys: Tensor, held: int, best: Callable[[Tensor], Tensor]) -> Tensor:
+    """A few queries at a time: `best` holds so many scores for each head's, which can come to 64 MB a query."""
+    at_once = max(1, _MIN_ROWS * len(keys) // len(query), _SCORES_AT_ONCE // (len(query) * held))
     found = [best(chunk) for chunk in query.split(at_once, dim=1)]
     return found[0] if len(found) == 1 else torch.cat(found, dim=1)
 
@@ -64,7 +68,9 @@ def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> 
         rows = by_group(chunk, len(keys)).to(keys.dtype)
         return torch.bmm(rows, keys.mT, out_dtype=torch.float32).view(*chunk.shape[:2], -1)
 
-    positions = _best_positions(query, keys, lambda chunk: exact(chunk).topk(min(n, keys.shape[1])).indices)
+    positions = _best_positions(
+        query, keys, keys.shape[1], lambda chunk: exact(chunk).topk(min(n, keys.shape[1])).indices
+    )
     return attend_picks(query, Picks(positions, score_rows(query, keys, positions, scale)), values)
 
 
@@ -76,8 +82,10 @@ def search(
     query: Tensor, sketch: Sketch, keys: Tensor, values: Tensor, n: int, scale: float, tail: Tail | None
 ) -> Partial:
     length = keys.shape[1]
-    candidates = _best_positions(query, keys, lambda chunk: scan(chunk, sketch, candidate_count(n, length)))
-    scores = score_rows(query, keys, candidates, scale)
-    best = largest(scores, min(n, length))
-    kept = attend_picks(query, Picks(candidates.gather(-1, best), scores.gather(-1, best)), values)
+    count = candidate_count(n, length)
+    candidates = _best_positions(
+        query, keys, length // FAN + count * FAN, lambda chunk: scan_sketch(chunk, sketch, count)
+    )
+    picks = largest_in_blocks(score_rows(query, keys, candidates, scale), candidates, min(n, length))
+    kept = attend_picks(query, picks, values)
     return kept if tail is None else add_tail(kept, query, tail, scale)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.kernels.cuda.overlap import await_inputs, early
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial
 
@@ -40,9 +41,10 @@ def _attend(
     kept: tl.tensor, kept_width: tl.tensor, scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
-    KEEPS: tl.constexpr,
+    KEEPS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     part, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    await_inputs(EARLY)
     count = tl.load(length).to(tl.int32) if LENGTH_ON_DEVICE else length
     share = tl.cdiv(tl.cdiv(count, tl.num_programs(1)), KEYS) * KEYS
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)
@@ -70,10 +72,11 @@ def _attend(
 @triton.jit
 def _merge_parts(
     parts_out: tl.tensor, parts_lse: tl.tensor, out: tl.tensor, lse: tl.tensor, parts: tl.tensor, DIM: tl.constexpr,
-    PARTS: tl.constexpr,
+    PARTS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, part = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS)
     column = tl.program_id(1) * 16 + tl.arange(0, 16)
+    await_inputs(EARLY)
     each = tl.load(parts_lse + row * parts + part, mask=part < parts, other=float("-inf"))
     peak = tl.max(each, 0)
     weights = tl.exp(each - tl.maximum(peak, -1e30))
@@ -96,7 +99,9 @@ def merge_parts(parts_out: Tensor, parts_lse: Tensor) -> Partial:
     if parts == 1:
         return Partial(parts_out.squeeze(2), parts_lse.squeeze(2))
     out, lse = parts_out.new_empty(heads, queries, dim), parts_lse.new_empty(heads, queries)
-    _merge_parts[heads * queries, dim // 16](parts_out, parts_lse, out, lse, parts, dim, triton.next_power_of_2(parts))
+    _merge_parts[heads * queries, dim // 16](
+        parts_out, parts_lse, out, lse, parts, dim, triton.next_power_of_2(parts), **early(out)
+    )
     return Partial(out, lse)
 
 
@@ -118,6 +123,6 @@ def attend(
     _attend[tiles, parts, kv_heads](
         query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
         key_count, keys.shape[2], values.shape[2], bits_of(keys), bits_of(values),
-        dim, padded, 16, keys_at_once, isinstance(length, Tensor), kept is not None, num_stages=stages,
+        dim, padded, 16, keys_at_once, isinstance(length, Tensor), kept is not None, num_stages=stages, **early(query),
     )  # fmt: skip
     return merge_parts(out, lse)

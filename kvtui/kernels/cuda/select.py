@@ -5,22 +5,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.kernels.cuda.overlap import await_inputs, early
+from kvtui.kernels.partial import Picks
+
 FAN = 16  # scores under one maximum
 _TILE = 8192  # what one program can hold in registers
+_NO_LIMIT = 2**31 - 1
 
 
-@triton.jit(do_not_specialize=["width", "parent_count", "count"])
+@triton.jit(do_not_specialize=["width", "block_count", "count", "last"])
 def _select(
-    values: tl.tensor, parents: tl.tensor, chosen: tl.tensor, width: tl.tensor, parent_count: tl.tensor,
-    count: tl.tensor, TILE: tl.constexpr, FAN: tl.constexpr, HAS_PARENTS: tl.constexpr,
+    values: tl.tensor, blocks: tl.tensor, chosen: tl.tensor, kept: tl.tensor, width: tl.tensor,
+    block_count: tl.tensor, count: tl.tensor, last: tl.tensor, TILE: tl.constexpr, FAN: tl.constexpr,
+    GATHERED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Among the blocks named, or among all. GATHERED values are only those blocks', one after the other."""
     row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    if HAS_PARENTS:
-        valid = slot < parent_count * FAN
-        index = tl.load(parents + row * parent_count + slot // FAN, mask=valid, other=0).to(tl.int32) * FAN + slot % FAN
-    else:
+    await_inputs(EARLY)
+    if blocks is None:
         valid, index = slot < width, slot
-    bits = tl.load(values + row * width + index, mask=valid, other=0.0).to(tl.int32, bitcast=True)
+    else:
+        valid = slot < block_count * FAN
+        index = tl.load(blocks + row * block_count + slot // FAN, mask=valid, other=0).to(tl.int32) * FAN + slot % FAN
+    value = tl.load(values + row * width + (slot if GATHERED else index), mask=valid, other=0.0)
+    bits = value.to(tl.int32, bitcast=True)
     rank = tl.where(valid, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), -(2**31))  # ordered as the floats are
     # Bisect until exactly `count` reach `low`, or ties at `low` prevent that.
     low, high = tl.full([], 1 - 2**31, tl.int64), tl.full([], 2**31, tl.int64)
@@ -34,28 +42,21 @@ def _select(
     # One running sum counts both kinds; those at the bound come last, and only as many as there is room for.
     order = tl.cumsum(above.to(tl.int32) + (level.to(tl.int32) << 16), 0)
     place = tl.where(above, order & 0xFFFF, tl.sum(above.to(tl.int32), 0) + (order >> 16)) - 1
-    tl.store(chosen + row * count + place, index, mask=(above | level) & (place < count))
+    wanted = (above | level) & (place < count)
+    tl.store(chosen + row * count + place, tl.minimum(index, last), mask=wanted)
+    tl.store(kept + row * count + place, value, mask=wanted)
 
 
-def _best_under(values: Tensor, parents: Tensor | None, count: int) -> Tensor:
+def _best(values: Tensor, blocks: Tensor | None, fan: int, count: int, gathered: bool, last: int = _NO_LIMIT) -> Picks:
     width = values.shape[-1]
-    among = width if parents is None else parents.shape[-1] * FAN
-    count = min(count, among)
-    chosen = values.new_empty(*values.shape[:-1], count, dtype=torch.int64)
-    tile = max(256, triton.next_power_of_2(among))
+    among = width if blocks is None else blocks.shape[-1] * fan
+    size, tile = (*values.shape[:-1], min(count, among)), max(256, triton.next_power_of_2(among))
+    best = Picks(values.new_empty(size, dtype=torch.int64), values.new_empty(size))
     _select[(values.numel() // width,)](
-        values,
-        parents,
-        chosen,
-        width,
-        among // FAN,
-        count,
-        tile,
-        FAN,
-        parents is not None,
-        num_warps=max(2, tile // 512),
-    )
-    return chosen
+        values, blocks, *best, width, among // fan, size[-1], last, tile, fan, gathered,
+        num_warps=max(2, tile // 1024), **early(values),
+    )  # fmt: skip
+    return best
 
 
 def largest(values: Tensor, count: int, maxima: Tensor | None = None) -> Tensor:
@@ -64,8 +65,17 @@ def largest(values: Tensor, count: int, maxima: Tensor | None = None) -> Tensor:
     The `count` largest values all lie under the `count` largest maxima, so each level narrows the next.
     """
     if values.shape[-1] <= _TILE:
-        return _best_under(values, None, count)
+        return _best(values, None, 1, count, gathered=False).positions
     if count * FAN > _TILE or values.shape[-1] % FAN:
         return values.topk(count, sorted=False).indices
     maxima = values.unflatten(-1, (-1, FAN)).amax(-1) if maxima is None else maxima
-    return _best_under(values, largest(maxima, count), count)
+    return _best(values, largest(maxima, count), FAN, count, gathered=False).positions
+
+
+def largest_in_blocks(scores: Tensor, blocks: Tensor, count: int, last: int = _NO_LIMIT) -> Picks:
+    """The best of scores [..., blocks * size], which are those of the numbered blocks. No position passes `last`."""
+    size = scores.shape[-1] // blocks.shape[-1]
+    if scores.shape[-1] <= _TILE:
+        return _best(scores, blocks, size, count, gathered=True, last=last)
+    best, slots = scores.topk(count, sorted=False)
+    return Picks((blocks.gather(-1, slots // size) * size + slots % size).clamp_(max=last), best)

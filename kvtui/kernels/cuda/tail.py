@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.kernels.cuda.overlap import await_inputs, early
 from kvtui.kernels.partial import Partial
 from kvtui.kernels.reference import Tail
 
@@ -26,10 +27,12 @@ def _log_normal_cdf(z: tl.tensor) -> tl.tensor:
 def _project(
     query: tl.tensor, covariance: tl.tensor, weights: tl.tensor, spread: tl.tensor, value: tl.tensor,
     queries: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A few columns of q S and of [q / |q|, 1] W."""
     row = tl.program_id(0).to(tl.int64)
     head, inner, column = row // queries, tl.arange(0, PADDED), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    await_inputs(EARLY)
     q = tl.load(query + row * DIM + inner, mask=inner < DIM, other=0.0).to(tl.float32)
     tile, inside = inner[:, None] * DIM + column, (inner < DIM)[:, None]
     s = tl.load(covariance + head // GROUP * DIM * DIM + tile, mask=inside, other=0.0)
@@ -44,12 +47,13 @@ def _project(
 def _merge_tail(
     query: tl.tensor, mean: tl.tensor, log_mass: tl.tensor, spread: tl.tensor, value: tl.tensor, scores: tl.tensor,
     kept_out: tl.tensor, kept_lse: tl.tensor, lse: tl.tensor, scale: tl.tensor, queries: tl.tensor, n: tl.tensor,
-    GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, N: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Leaves the merged output in `value`."""
     row = tl.program_id(0).to(tl.int64)
     head, column, pick = row // queries, tl.arange(0, PADDED), tl.arange(0, N)
     at, inside = row * DIM + column, column < DIM
+    await_inputs(EARLY)
     q = tl.load(query + at, mask=inside, other=0.0).to(tl.float32) * scale
     centre = tl.sum(q * tl.load(mean + head // GROUP * DIM + column, mask=inside, other=0.0), 0)
     variance = tl.maximum(scale * tl.sum(q * tl.load(spread + at, mask=inside, other=0.0), 0), 1e-12)
@@ -70,10 +74,10 @@ def add_tail(kept: Partial, query: Tensor, tail: Tail, scale: float) -> Partial:
     lse = query.new_empty(heads, queries, dtype=torch.float32)
     sizes = heads // len(tail.mean), dim, triton.next_power_of_2(dim)
     _project[heads * queries, dim // _COLUMNS](
-        query, tail.covariance, tail.weights, spread, value, queries, *sizes, _COLUMNS
+        query, tail.covariance, tail.weights, spread, value, queries, *sizes, _COLUMNS, **early(query)
     )
     _merge_tail[(heads * queries,)](
         query, tail.mean, tail.log_mass, spread, value, kept.picks.scores.contiguous(), kept.out.contiguous(),
-        kept.lse.contiguous(), lse, scale, queries, n, *sizes, triton.next_power_of_2(n),
+        kept.lse.contiguous(), lse, scale, queries, n, *sizes, triton.next_power_of_2(n), **early(query),
     )  # fmt: skip
     return Partial(value, lse, kept.picks)

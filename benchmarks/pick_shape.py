@@ -1,0 +1,56 @@
+"""Does a synthetic cache flatter? How peaked, clustered and changeable the picks of one answer are.
+
+uv run python benchmarks/pick_shape.py ibm-granite/granite-4.0-350m 8k real synthetic
+uv run python benchmarks/pick_shape.py random:qwen3.5-9b 128k synthetic
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+
+from kvtui.bench.timing import QUESTION
+from kvtui.cli.surroundings import default_cache_dir
+from kvtui.engine.open_cache import read_through
+from kvtui.engine.session import Session
+from kvtui.job import Job
+from kvtui.kernels import reference
+from kvtui.kernels.sketch import FIRST_KEYS, LAST_KEYS
+from kvtui.measure.attention import QueryRecorder
+from kvtui.messages import Settings
+from kvtui.units import parse_tokens
+
+_TOKENS, _BLOCK = 32, 16
+
+
+def shape_of(scores: Tensor, n: int) -> list[float]:
+    """From scores [heads, steps, keys]. The ends are left out: every search reads them."""
+    mass, picks = scores[..., FIRST_KEYS:-LAST_KEYS].softmax(-1).topk(n)
+    blocks = 1 + ((picks.sort().values // _BLOCK).diff() != 0).sum(-1).float()
+    repeated = (picks[:, 1:, :, None] == picks[:, :-1, None, :]).any(-1).float()
+    return [float(mass.sum(-1).median()), float(blocks.mean()), 1 - float(repeated.mean())]
+
+
+def report(session: Session, settings: Settings) -> None:
+    session.open(settings, job := Job())
+    session.ask(QUESTION, job, to_the_limit=True)
+    cache, tokens = session.cache, session.conversation.runs[0].ids
+    recorder, layers = QueryRecorder(len(cache.tiers.layers)), []
+    read_through(cache.new_decoder(), cache.shelf.get(settings, job), tokens, job, recorder)
+    for layer, query in enumerate(recorder.queries()):
+        keys = torch.cat([span.keys for span in cache.context.spans(layer)], 1).to(query.device)
+        scores = reference.scores(query[:, 1 - _TOKENS :], keys, cache.model.shape.scale)
+        layers.append(shape_of(scores, settings.n_retrieved))
+    mass, blocks, new = torch.tensor(layers).mean(0).tolist()
+    print(
+        f"{'synthetic' if settings.synthetic else 'real'}: the picks hold {mass:.0%} of the mass, lie in {blocks:.0f} "
+        f"blocks of {_BLOCK} keys, and {new:.0%} are new at each step"
+    )
+
+
+if __name__ == "__main__":
+    model, length, *kinds = sys.argv[1:]
+    chosen = {"context": parse_tokens(length), "cache_dir": default_cache_dir(), "max_new_tokens": _TOKENS}
+    with torch.inference_mode():
+        for kind in kinds:
+            report(Session(), Settings(model=model, retriever="native", synthetic=kind == "synthetic", **chosen))

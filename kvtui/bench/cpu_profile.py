@@ -1,0 +1,86 @@
+"""A step's breakdown on a CPU."""
+
+import functools
+import time
+import timeit
+from collections import defaultdict
+from contextlib import ExitStack
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, by_stage, linear_layers, with_floor
+from kvtui.job import Job
+from kvtui.kernels.partial import Partial
+from kvtui.model.live import LiveTokens
+from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.native import Native
+
+
+@functools.cache
+def memory_bandwidth() -> float:
+    """The best of several reads by the matrix-vector kernel, which outruns `torch.sum`."""
+    from kvtui.kernels import cpu
+
+    x = torch.ones(1024)
+    matrix = cpu.as_array(torch.ones(PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16))
+    return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
+
+
+class StepProfile:
+    """Times the parts inside real steps, where each finds the processor's caches as the one before left them.
+
+    `native`'s stages are one fused call. So each step first runs it cut short after some stage, and a stage's time
+    is the difference between two cuts.
+    """
+
+    def __init__(self, live: LiveTokens, retriever: Retriever) -> None:
+        self._live, self._retriever = live, retriever
+        self._linear = linear_layers(live.model)
+        self._staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
+        self._weights_s: list[float] = []
+        self._attention_s: dict[int, list[float]] = defaultdict(list)  # by the number of stages run
+        self._rest_s: list[float] = []
+        self._started, self._cut, self._attending_s = 0.0, 0, 0.0
+
+    def add(self, tokens: list[int], job: Job) -> None:
+        """One step for each token, after the live tokens."""
+        with ExitStack() as hooks:
+            for module in self._linear:
+                hooks.enter_context(module.register_forward_pre_hook(self._before_linear))
+                hooks.enter_context(module.register_forward_hook(self._after_linear))
+            for token in tokens:
+                job.check()
+                self._cut = len(self._weights_s) % len(STAGES) + 1 if self._staged else len(STAGES)
+                self._weights_s.append(0.0)
+                self._attention_s[self._cut].append(0.0)
+                self._attending_s, started = 0.0, time.perf_counter()
+                self._live.forward(torch.tensor([token]), self._attend)
+                self._rest_s.append(time.perf_counter() - started - self._weights_s[-1] - self._attending_s)
+
+    def _before_linear(self, *_: Any) -> None:
+        self._started = time.perf_counter()
+
+    def _after_linear(self, *_: Any) -> None:
+        self._weights_s[-1] += time.perf_counter() - self._started
+
+    def _attend(self, layer: int, query: Tensor) -> Partial:
+        from kvtui.kernels import cpu
+
+        started = time.perf_counter()
+        if self._staged and self._cut < len(STAGES):
+            cpu.search(query, *self._staged.operands(layer), stages=self._cut)
+            self._attention_s[self._cut][-1] += time.perf_counter() - started
+            found = self._retriever.attend(layer, query)
+        else:
+            found = self._retriever.attend(layer, query)
+            self._attention_s[self._cut][-1] += time.perf_counter() - started
+        self._attending_s += time.perf_counter() - started
+        return found
+
+    def result(self) -> Breakdown:
+        cuts = [median(each) for _, each in sorted(self._attention_s.items())]
+        seconds = {"weights": median(self._weights_s), **by_stage(cuts), "rest": median(self._rest_s)}
+        return with_floor(seconds, self._live.model, self._retriever, memory_bandwidth())

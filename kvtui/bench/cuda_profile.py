@@ -1,0 +1,92 @@
+"""A step's breakdown on CUDA. A clock between two kernels would stop them overlapping, so each part is a graph."""
+
+import functools
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from kvtui.bench.breakdown import PROBE_BYTES, Breakdown, by_stage, linear_layers, with_floor
+from kvtui.engine.open_cache import read_through
+from kvtui.job import Job
+from kvtui.kernels import memory
+from kvtui.kernels.sketch import candidate_count
+from kvtui.measure.attention import QueryRecorder
+from kvtui.model.decoder import Decoder
+from kvtui.model.loaded import Model
+from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.full import Full
+from kvtui.retrieval.native import Native
+
+_STEPS, _REPLAYS = 8, 5  # several steps' queries, so that no cache holds a step's rows from the replay before
+Attend = Callable[[int, Tensor], object]
+
+
+def graph_seconds(work: Callable[[], object], device: torch.device) -> float:
+    work()  # compiles
+    memory.release(device)
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        work()
+    for _ in range(_REPLAYS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return median(times)
+
+
+@functools.cache
+def memory_bandwidth(device: torch.device) -> float:
+    from kvtui.kernels.cuda.layers import times_vector
+
+    matrix = torch.randn(PROBE_BYTES // 8192, 4096, dtype=torch.float16, device=device)
+    return 4 * matrix.nbytes / graph_seconds(lambda: [times_vector(matrix, matrix[0]) for _ in range(4)], device)
+
+
+def _weights_seconds(model: Model) -> float:
+    inputs = [
+        (layer, torch.randn(1, layer.in_features).to(model.device, model.dtype)) for layer in linear_layers(model)
+    ]
+    return graph_seconds(lambda: [layer(x) for layer, x in inputs], model.device)
+
+
+def _cuts(retriever: Retriever) -> list[Attend]:
+    from kvtui.kernels import cuda
+    from kvtui.kernels.cuda.scan import block_maxima, scan_sketch
+
+    if not isinstance(retriever, Native) or retriever.is_packed:
+        return [retriever.attend]
+    operands = retriever.operands
+    count = candidate_count(retriever.facts.keys_read, operands(0)[1].shape[1])
+    return [
+        lambda layer, query: block_maxima(query, operands(layer)[0]),
+        lambda layer, query: scan_sketch(query, operands(layer)[0], count),
+        lambda layer, query: cuda.search(query, *operands(layer)[:-1], None),
+        retriever.attend,
+    ]
+
+
+def profile_graph(
+    decoder: Decoder, retriever: Retriever, tokens: list[int], step_s: float, job: Job
+) -> Breakdown | None:
+    """On the queries of the last tokens. The rest is what the parts leave of a timed step."""
+    if not isinstance(retriever, Native | Full):
+        return None
+    model = decoder.live.model
+    read_through(decoder, retriever, tokens, job, recorder := QueryRecorder(len(model.shape.layers)))
+    by_layer = [recorder.layer(layer).query[:, -_STEPS:].split(1, dim=1) for layer in range(len(model.shape.layers))]
+    steps = [[query.contiguous() for query in step] for step in zip(*by_layer, strict=True)]
+
+    def run(attend: Attend) -> None:
+        for step in steps:
+            for layer, query in enumerate(step):
+                attend(layer, query)
+
+    cuts = [graph_seconds(functools.partial(run, attend), model.device) / len(steps) for attend in _cuts(retriever)]
+    seconds = {"weights": _weights_seconds(model), **by_stage(cuts)}
+    seconds["rest"] = max(0.0, step_s - sum(seconds.values()))
+    return with_floor(seconds, model, retriever, memory_bandwidth(model.device))

@@ -1,0 +1,97 @@
+"""Stand-ins for whole blocks on CUDA, where a step's time is otherwise lost between thousands of small operators.
+
+Each keeps the model's own block, and replaces it only after giving the same result on trial tokens.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvtui.job import Job
+from kvtui.kernels.cuda import delta, layers
+from kvtui.model.card import RECURRENT
+from kvtui.model.hook import RecurrentStates, cache_keyword
+from kvtui.model.linear import CudaLinear
+
+_TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # tokens, and their size: large ones show a clamp
+_ROUNDINGS = 8  # the block and its stand-in round in different places
+
+
+class GatedMLP(nn.Module):
+    """For one token, the gate, its activation and the product with `up_proj` are one kernel."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own = own
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        first = [getattr(block, name, None) for name in ("gate_proj", "up_proj")]
+        if not all(type(each) is CudaLinear and each.bias is None for each in first):
+            return False
+        is_silu = type(getattr(block, "act_fn", None)).__name__.startswith("SiLU")
+        return is_silu and hasattr(block, "down_proj") and len(inspect.signature(block.forward).parameters) == 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = self.own
+        if x.numel() > x.shape[-1]:
+            return own(x)
+        return own.down_proj(layers.times_vector(own.up_proj.weight, x, own.gate_proj.weight))
+
+
+class GatedDelta(nn.Module):
+    """Qwen3.5's linear attention in three kernels. The model's own block reads the first chunk, to make the state."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own, self._gain = own, own.norm.weight.float()
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        if type(block).__name__ != "Qwen3_5GatedDeltaNet":
+            return False
+        dims = block.head_k_dim, block.head_v_dim
+        return block.conv_kernel_size <= 8 and all(dim >= 16 and dim.bit_count() == 1 for dim in dims)
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
+        own, cache = self.own, options.get("cache", options.get("cache_params"))  # renamed in transformers 5.27
+        if cache is None or not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
+            return own(hidden_states, **options)
+        x = hidden_states[0]
+        decays, rates, gate = own.in_proj_a(x), own.in_proj_b(x), own.in_proj_z(x)
+        mixed = delta.convolve(own.in_proj_qkv(x), own.conv1d.weight, saved.conv_states[0])
+        out = delta.recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
+        return own.out_proj(layers.normalise(out, self._gain, own.layer_norm_epsilon, gate).view(1, len(x), -1))
+
+
+def fuse_blocks(model: Any, job: Job) -> None:
+    decoder, verdicts = model.get_decoder(), dict[type, bool]()
+    width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
+    like = model.get_output_embeddings().weight.device, model.get_input_embeddings().weight.dtype
+    trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(*like) for tokens, size in _TRIALS]
+    for name, block in list(decoder.named_modules()):
+        for kind in (GatedMLP, GatedDelta):
+            if not kind.fits(block):
+                continue
+            if type(block) not in verdicts:
+                verdicts[type(block)] = _agrees(kind(block), block, trials)
+                if not verdicts[type(block)]:
+                    job.notice(f"{type(block).__name__} differs from kvtui's faster kernel, so it runs as it is.")
+            if verdicts[type(block)]:
+                decoder.set_submodule(name, kind(block))
+
+
+@torch.no_grad()
+def _agrees(stand_in: nn.Module, block: Any, trials: list[Tensor]) -> bool:
+    def outputs(module: nn.Module) -> list[Tensor]:
+        options = {}
+        if isinstance(stand_in, GatedDelta):
+            states = RecurrentStates((RECURRENT,) * (block.layer_idx + 1))
+            options[cache_keyword(type(block).forward, "cache_params")] = states.cache
+        return [module(x, **options).float() for x in trials]
+
+    tolerance = max(1e-3, _ROUNDINGS * torch.finfo(trials[0].dtype).eps)
+    pairs = zip(outputs(stand_in), outputs(block), strict=True)
+    return all((found - expected).norm() <= tolerance * expected.norm() for found, expected in pairs)

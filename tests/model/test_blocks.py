@@ -1,0 +1,88 @@
+"""The CUDA stand-ins against stock transformers' own layers. Without CUDA, Triton runs in its interpreter."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from kvtui.job import Job
+from kvtui.model.card import RECURRENT
+from kvtui.model.hook import RecurrentStates, cache_keyword
+from kvtui.model.linear import CudaLinear
+from tests.tiny import BASE, QWEN35
+
+pytest.importorskip("triton")
+from kvtui.kernels.cuda import layers
+from kvtui.model.blocks import GatedDelta, GatedMLP, fuse_blocks
+
+pytestmark = pytest.mark.usefixtures("inference")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def relative(found, expected):
+    return float((found.cpu().double() - expected.cpu()).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 16), (7, 200), (6, 4100)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
+def test_one_token_is_multiplied_as_in_float64(rows, width, dtype, tolerance):
+    torch.manual_seed(0)
+    x, (weight, gate) = torch.randn(1, 1, width).to(dtype), (torch.randn(2, rows, width) / width**0.5).to(dtype)
+    plain, opening = (x.double() @ each.double().T for each in (weight, gate))
+    x, weight, gate = (each.to(DEVICE) for each in (x, weight, gate))
+    assert relative(layers.times_vector(weight, x), plain) < tolerance
+    assert relative(layers.times_vector(weight, x, gate), plain * torch.nn.functional.silu(opening)) < tolerance
+
+
+def test_a_norm_takes_strided_rows():
+    torch.manual_seed(0)
+    x, gain = torch.randn(1, 9, 5, 96, device=DEVICE), torch.randn(48, device=DEVICE)
+    for part in (x[..., :48], x[..., 48:].transpose(1, 2), x[..., ::2]):
+        expected = torch.nn.functional.rms_norm(part.double(), [48], gain.double(), 0.1)
+        assert relative(layers.normalise(part, gain, 0.1), expected) < 1e-5
+
+
+def test_embeddings_are_read_from_ram():
+    from kvtui.kernels.memory import pinned_empty
+
+    table, ids = torch.randn(50, 24), torch.tensor([[49, 0, 7, 7]])
+    pinned = pinned_empty(table.shape, table.dtype).copy_(table) if DEVICE == "cuda" else table
+    assert torch.equal(layers.look_up(pinned, ids.to(DEVICE)).cpu(), table[ids])
+
+
+def test_the_delta_rule_continues_from_the_models_own_state():
+    torch.manual_seed(0)
+    small = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+    own = hf.AutoModel.from_config(hf.Qwen3_5TextConfig(**QWEN35 | small)).layers[0].linear_attn
+    own.A_log.uniform_(-4, 0)  # so slow a decay that every earlier token counts
+    own.norm.weight.normal_()
+    x, keyword = torch.randn(1, 27, 128), cache_keyword(type(own).forward, "cache_params")
+    whole, pieces = RecurrentStates((RECURRENT,)), RecurrentStates((RECURRENT,))
+    expected = own(x, **{keyword: whole.cache})
+    fused = GatedDelta(copy.deepcopy(own).to(DEVICE))
+    found = [fused(part, **{keyword: pieces.cache}) for part in x.to(DEVICE).split([2, 1, 19, 1, 3, 1], dim=1)]
+    assert relative(torch.cat(found, 1), expected) < 1e-3
+    for name, state in whole.state().items():
+        assert relative(pieces.state()[name], state) < 1e-3
+
+
+class ClampedMLP(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+
+@pytest.mark.parametrize(("activation", "clamps"), [("silu", False), ("silu", True), ("gelu", False)])
+def test_only_a_block_that_gives_the_same_is_replaced(activation, clamps):
+    torch.manual_seed(0)
+    config = hf.LlamaConfig(**BASE | {"num_hidden_layers": 1, "intermediate_size": 32}, hidden_act=activation)
+    model, events = hf.AutoModelForCausalLM.from_config(config).to(DEVICE), []
+    layer = model.model.layers[0]
+    if clamps:
+        layer.mlp.__class__ = ClampedMLP
+    for name in ("gate_proj", "up_proj"):
+        layer.mlp.set_submodule(name, CudaLinear(getattr(layer.mlp, name).weight.detach(), None))
+    fuse_blocks(model, Job(events.append))
+    assert isinstance(layer.mlp, GatedMLP) == (activation == "silu" and not clamps)
+    assert ["ClampedMLP differs" in event.text for event in events] == [True] * clamps
