@@ -14,7 +14,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # numba's disk cache is keyed by these too
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()  # numba's disk cache is keyed by these too
+# Elsewhere LLVM would call a runtime function that numba lacks, and abort the process.
+_CONVERTS_FLOAT16 = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 8
 STRIP = 64 if "+avx512f" in _FEATURES else 16  # lanes of a wide vector: four of them fill half the registers
 kernel = njit(cache=True, nogil=True, error_model="numpy")
@@ -23,7 +25,7 @@ inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS, _SHORTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
-_STRIP = ir.VectorType(_F32, STRIP)
+_STRIP, _HALVES = ir.VectorType(_F32, STRIP), ir.VectorType(ir.HalfType(), LANES)
 
 
 class Vector(types.Type):
@@ -80,6 +82,10 @@ def _broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     return _shuffle(builder, single, single, [0] * lanes)
 
 
+def _ints(value: int) -> Any:
+    return _INTS([value] * LANES)
+
+
 def _fma(builder: Any, *operands: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{operands[0].type.count}f32", operands[0].type, *operands)
 
@@ -105,13 +111,44 @@ def spread(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> A
     return _broadcast(builder, builder.load(_address(context, builder, given[0], array, offset, _F32)), STRIP)
 
 
+def _from_float16(builder: Any, raw: Any) -> Any:
+    """A vector of int16 that holds float16."""
+    if _CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(raw, _HALVES), _FLOATS)
+    bits = builder.zext(raw, _INTS)
+    moved = builder.shl(builder.and_(bits, _ints(0x7FFF)), _ints(13))
+    finite = builder.fmul(builder.bitcast(moved, _FLOATS), _FLOATS([2.0**112] * LANES))  # the exponents' biases differ
+    is_finite = builder.icmp_unsigned("<", moved, _ints(0x7C00 << 13))
+    size = builder.select(is_finite, builder.bitcast(finite, _INTS), builder.or_(moved, _ints(0x7F800000)))
+    return builder.bitcast(builder.or_(size, builder.shl(builder.lshr(bits, _ints(15)), _ints(31))), _FLOATS)
+
+
+def _to_float16(builder: Any, vector: Any) -> Any:
+    if _CONVERTS_FLOAT16:
+        return builder.fptrunc(vector, _HALVES)
+    bits = builder.bitcast(vector, _INTS)
+    size = builder.and_(bits, _ints(0x7FFFFFFF))
+    half = builder.add(builder.and_(builder.lshr(size, _ints(13)), _ints(1)), _ints(0xFFF - (112 << 23)))
+    rounded = builder.lshr(builder.add(size, half), _ints(13))
+    # The last bit of 0.5 is worth that of a subnormal float16, so the addition rounds one.
+    shifted = builder.bitcast(builder.fadd(builder.bitcast(size, _FLOATS), _FLOATS([0.5] * LANES)), _INTS)
+    for comparison, bound, instead in (
+        ("<", 0x38800000, builder.sub(shifted, _ints(0x3F000000))),
+        (">=", 0x47800000, _ints(0x7C00)),  # infinity
+        (">", 0x7F800000, _ints(0x7E00)),  # nan
+    ):
+        rounded = builder.select(builder.icmp_unsigned(comparison, size, _ints(bound)), instead, rounded)
+    sign = builder.shl(builder.lshr(bits, _ints(31)), _ints(15))
+    return builder.trunc(builder.or_(rounded, sign), ir.VectorType(_I16, LANES))
+
+
 def _load(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
     """numpy has no bfloat16 and numba no float16: int16 stands for the first, and uint16 for the second."""
-    element = {types.float32: _F32, types.int16: _I16, types.uint16: ir.HalfType()}[array_type.dtype]
+    element = {types.float32: _F32, types.int16: _I16, types.uint16: _I16}[array_type.dtype]
     raw = builder.load(_address(context, builder, array_type, array, offset, ir.VectorType(element, LANES)), align=1)
     if array_type.dtype == types.int16:
         return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS([16] * LANES)), _FLOATS)
-    return raw if array_type.dtype == types.float32 else builder.fpext(raw, _FLOATS)
+    return raw if array_type.dtype == types.float32 else _from_float16(builder, raw)
 
 
 @_instruction(floats)
@@ -135,8 +172,8 @@ def load_row(context: Any, builder: Any, given: Any, rows: Any, start: Any, colu
         nibbles = builder.lshr(_broadcast(builder, read(builder.lshr(column, one), _I32)), _INTS(list(range(0, 32, 4))))
         levels = builder.sub(builder.and_(nibbles, _INTS([15] * LANES)), _INTS([8] * LANES))
         code_bytes = builder.lshr(dim, one)
-    step = read(builder.add(code_bytes, builder.shl(builder.lshr(column, column.type(5)), one)), ir.HalfType())
-    return builder.fmul(builder.sitofp(levels, _FLOATS), _broadcast(builder, builder.fpext(step, _F32)))
+    step = read(builder.add(code_bytes, builder.shl(builder.lshr(column, column.type(5)), one)), _I16)
+    return builder.fmul(builder.sitofp(levels, _FLOATS), _from_float16(builder, _broadcast(builder, step)))
 
 
 @_instruction(types.none)
@@ -149,7 +186,7 @@ def store(context: Any, builder: Any, given: Any, array: Any, offset: Any, vecto
 def store_rounded(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
     """To the array's type, as `_load` reads it: to the nearest value, and a tie to the even one."""
     if given[0].dtype == types.uint16:
-        vector = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+        vector = _to_float16(builder, vector)
     elif given[0].dtype == types.int16:
         bits, sixteen = builder.bitcast(vector, _INTS), _INTS([16] * LANES)
         half = builder.add(builder.and_(builder.lshr(bits, sixteen), _INTS([1] * LANES)), _INTS([0x7FFF] * LANES))
