@@ -4,6 +4,7 @@ import functools
 import time
 import timeit
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import median
 from typing import Any
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, by_stage, linear_layers, with_floor
 from kvtui.job import Job
+from kvtui.kernels import cpu
 from kvtui.kernels.partial import Partial
 from kvtui.model.live import LiveTokens
+from kvtui.model.plain_layer import PlainLayer
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native
 
@@ -22,8 +25,6 @@ from kvtui.retrieval.native import Native
 @functools.cache
 def memory_bandwidth() -> float:
     """The best of several reads by the matrix-vector kernel, which outruns `torch.sum`."""
-    from kvtui.kernels import cpu
-
     x = torch.ones(1024)
     matrix = cpu.as_array(torch.ones(PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16))
     return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
@@ -39,6 +40,7 @@ class StepProfile:
     def __init__(self, live: LiveTokens, retriever: Retriever) -> None:
         self._live, self._retriever = live, retriever
         self._linear = linear_layers(live.model)
+        self._fused = [each for each in live.model.module.modules() if isinstance(each, PlainLayer)]
         self._staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
         self._weights_s: list[float] = []
         self._attention_s: dict[int, list[float]] = defaultdict(list)  # by the number of stages run
@@ -51,6 +53,10 @@ class StepProfile:
             for module in self._linear:
                 hooks.enter_context(module.register_forward_pre_hook(self._before_linear))
                 hooks.enter_context(module.register_forward_hook(self._after_linear))
+            for layer in self._fused:
+                for name in ("begin", "finish"):
+                    hooks.callback(setattr, layer, name, getattr(layer, name))
+                    setattr(layer, name, self._timed(getattr(layer, name)))
             for token in tokens:
                 job.check()
                 self._cut = len(self._weights_s) % len(STAGES) + 1 if self._staged else len(STAGES)
@@ -60,6 +66,15 @@ class StepProfile:
                 self._live.forward(torch.tensor([token]), self._attend)
                 self._rest_s.append(time.perf_counter() - started - self._weights_s[-1] - self._attending_s)
 
+    def _timed(self, products: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*operands: Any) -> Any:
+            self._before_linear()
+            out = products(*operands)
+            self._after_linear()
+            return out
+
+        return timed
+
     def _before_linear(self, *_: Any) -> None:
         self._started = time.perf_counter()
 
@@ -67,8 +82,6 @@ class StepProfile:
         self._weights_s[-1] += time.perf_counter() - self._started
 
     def _attend(self, layer: int, query: Tensor) -> Partial:
-        from kvtui.kernels import cpu
-
         started = time.perf_counter()
         if self._staged and self._cut < len(STAGES):
             cpu.search(query, *self._staged.operands(layer), stages=self._cut)

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtui.bench.breakdown import Breakdown
-from kvtui.bench.cpu_profile import StepProfile
 from kvtui.bench.cuda_profile import profile_graph
 from kvtui.engine.machine import describe
 from kvtui.engine.plan import Plan
@@ -119,6 +118,8 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     if cache.plan.device.type == "cuda":
         step_s = 1 / max(timing.tokens_per_s, 1e-9)
         return replace(timing, breakdown=profile_graph(conversation.decoder, retriever, tokens, step_s, job))
+    from kvtui.bench.cpu_profile import StepProfile  # CUDA never waits for numba
+
     profile = StepProfile(conversation.decoder.live, retriever)
     profile.add(tokens, job)
     return replace(timing, breakdown=profile.result())

@@ -27,13 +27,27 @@ def _unpin(address: int, pages: mmap.mmap) -> None:
     torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Registered at its exact size: `pin_memory=True` rounds up to a power of two, and never gives memory back."""
+def _huge_pages(size: Sequence[int], dtype: torch.dtype) -> mmap.mmap:
     count = max(1, math.prod(size) * dtype.itemsize)
     pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE) if os.name == "posix" else mmap.mmap(-1, count)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
         pages.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(pages, np.uint8)
+    return pages
+
+
+def _as_tensor(array: np.ndarray, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(array)[: math.prod(size) * dtype.itemsize].view(dtype).view(*size)
+
+
+def huge_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """RAM in huge pages, where a scattered row costs no walk through the page tables."""
+    return _as_tensor(np.frombuffer(_huge_pages(size, dtype), np.uint8), size, dtype)
+
+
+def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Registered at its exact size: `pin_memory=True` rounds up to a power of two, and never gives memory back."""
+    pages = _huge_pages(size, dtype)
+    array, count = np.frombuffer(pages, np.uint8), len(pages)
     torch.from_numpy(array).zero_()  # faults the pages in on all cores; the driver would use one
     runtime = torch.cuda.cudart()
     status = runtime.cudaHostRegister(array.ctypes.data, count, _REGISTER_PORTABLE_AND_MAPPED)
@@ -43,7 +57,7 @@ def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
         raise CannotPin(f"{format_bytes(count)} of RAM could not be pinned ({runtime.cudaGetErrorString(status)}).")
     # Tensors keep `array` alive, and the finaliser keeps the pages mapped until they are unregistered.
     weakref.finalize(array, _unpin, array.ctypes.data, pages).atexit = False
-    return torch.from_numpy(array)[: math.prod(size) * dtype.itemsize].view(dtype).view(*size)
+    return _as_tensor(array, size, dtype)
 
 
 def total_bytes(device: torch.device) -> int:

@@ -48,6 +48,10 @@ def load_model(card: ModelCard, identity: Identity, device: torch.device, job: J
     at_start, scale = _probe(card, module, device, 0)
     further, _ = _probe(card, module, device, _PROBE_POSITION)
     rotary = Rotary(module, device, at_start, further, _PROBE_POSITION)
+    if device.type == "cpu":  # after the probes, which must see what the model's own layers pass to attention
+        from kvtui.model.plain_layer import fuse_layers
+
+        fuse_layers(module)
     return Model(card, identity, module, device, dtype, Shape(card.full_layers, *card.heads, scale), rotary)
 
 

@@ -12,10 +12,10 @@ from kvtui.kernels import kernels_for
 class FusedNorm(nn.Module):
     def __init__(self, gain: Tensor, epsilon: float) -> None:
         super().__init__()
-        self.weight, self._epsilon, self._normalise = gain, epsilon, kernels_for(gain.device).normalise
+        self.weight, self.epsilon, self._normalise = gain, epsilon, kernels_for(gain.device).normalise
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._normalise(x, self.weight, self._epsilon)
+        return self._normalise(x, self.weight, self.epsilon)
 
 
 def fused_norm(module: nn.Module) -> FusedNorm | None:

@@ -88,10 +88,12 @@ class Tiers:
         return "device" in self._shared or self.nbytes <= memory.spare_bytes(self.device)
 
     def allocate_on_device(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self.device)
+        return (
+            memory.huge_empty(size, dtype) if self.device == CPU else torch.empty(size, dtype=dtype, device=self.device)
+        )
 
     def allocate_in_ram(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return memory.pinned_empty(size, dtype) if self.device.type == "cuda" else torch.empty(size, dtype=dtype)
+        return memory.pinned_empty(size, dtype) if self.device.type == "cuda" else memory.huge_empty(size, dtype)
 
     def _read(self, allocate: Allocate, layer: int) -> Rows:
         size = (2, self.shape.kv_heads, self.context.length, self.shape.dim)

@@ -47,21 +47,26 @@ def quad_dots(quad: ndarray, offset: int, rows: ndarray, first: int, second: int
     return totals((a0, a1, a2, a3, b0, b1, b2, b3))
 
 
+@inlined
+def streamed_dot(weights: ndarray, row: int, x: ndarray) -> float:
+    """With one row of a matrix that is read from top to bottom; dim is a multiple of 32."""
+    dim = weights.shape[1]
+    s0 = s1 = s2 = s3 = splat(0)
+    for column in range(0, dim, 4 * LANES):
+        at = row * dim + column
+        prefetch(weights, at + _PREFETCH_AHEAD)
+        s0 = fma(load(weights, at), load(x, column), s0)
+        s1 = fma(load(weights, at + LANES), load(x, column + LANES), s1)
+        s2 = fma(load(weights, at + 2 * LANES), load(x, column + 2 * LANES), s2)
+        s3 = fma(load(weights, at + 3 * LANES), load(x, column + 3 * LANES), s3)
+    return total((s0 + s1) + (s2 + s3))
+
+
 @threaded_kernel
 def times_vector(weights: ndarray, x: ndarray, out: ndarray) -> None:
-    """weights [rows, dim] times x [dim] -> out [rows]; dim is a multiple of 32."""
-    rows, dim = weights.shape
-    for row in prange(rows):
-        start = np.int64(row) * dim
-        s0 = s1 = s2 = s3 = splat(0)
-        for column in range(0, dim, 4 * LANES):
-            at = start + column
-            prefetch(weights, at + _PREFETCH_AHEAD)
-            s0 = fma(load(weights, at), load(x, column), s0)
-            s1 = fma(load(weights, at + LANES), load(x, column + LANES), s1)
-            s2 = fma(load(weights, at + 2 * LANES), load(x, column + 2 * LANES), s2)
-            s3 = fma(load(weights, at + 3 * LANES), load(x, column + 3 * LANES), s3)
-        out[row] = total((s0 + s1) + (s2 + s3))
+    """weights [rows, dim] times x [dim] -> out [rows]."""
+    for row in prange(len(weights)):
+        out[row] = streamed_dot(weights, np.int64(row), x)
 
 
 @threaded_kernel

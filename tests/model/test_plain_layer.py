@@ -1,0 +1,40 @@
+"""The CPU's fused layer, a token at a time, against stock transformers in float32."""
+
+import pytest
+import torch
+import transformers as hf
+
+from kvtui.model.plain_layer import PlainLayer
+from tests.tiny import BASE, Driven, stock
+
+
+def fused(driven):
+    return [type(layer) is PlainLayer for layer in driven.session.cache.model.module.get_decoder().layers]
+
+
+@pytest.mark.parametrize("architecture", ["granite", "llama", "smollm2"])
+def test_steps_give_the_logits_of_stock_transformers(architecture, settings_for):
+    driven = Driven(settings_for(architecture, length=40, dtype="float16"))
+    assert fused(driven) == [True, True]
+    cache, ids = driven.session.cache, driven.ids("Why?")
+    live, full = cache.new_decoder().live, cache.shelf.get(driven.session.settings, driven.job)
+    found = torch.cat(
+        [live.forward(token, full.attend) for token in torch.tensor(ids[cache.context.length :])[:, None]]
+    )
+    expected = stock(driven.session.settings.model)(torch.tensor([ids]), logits_to_keep=len(found)).logits[0]
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("config", "replaced"),
+    [
+        (lambda: hf.LlamaConfig(**BASE, hidden_act="gelu"), [False, False]),
+        (lambda: hf.Qwen3Config(**BASE, head_dim=32), [False, False]),
+        (lambda: hf.SmolLM3Config(**BASE, no_rope_layers=[1, 0]), [True, False]),
+    ],
+    ids=["gelu", "normed heads", "a layer without rotary phases"],
+)
+def test_a_layer_that_differs_stays_as_it_is(config, replaced, settings_for, tiny, tmp_path):
+    hf.AutoModelForCausalLM.from_config(config()).save_pretrained(tmp_path / "model")
+    hf.AutoTokenizer.from_pretrained(tiny["llama"]).save_pretrained(tmp_path / "model")
+    assert fused(Driven(settings_for(length=40, model=str(tmp_path / "model"), dtype="float16"))) == replaced
