@@ -1,44 +1,62 @@
 """What a user waits for on CUDA. Each command prints figures of docs/performance.md.
 
 prefill MODEL LENGTH   the prefill with its sketch and saving, beside stock transformers' prefill alone
+reopen MODEL LENGTH    Linux: opening a saved cache of random rows, beside reading its files into pinned RAM
 switch MODEL LENGTH    a question's first token, and changing to a retriever that has been used before
 """
 
 import itertools
+import os
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from msgspec.structs import replace
 
 from kvtui.engine.session import Session
 from kvtui.job import Job
+from kvtui.kernels.memory import pinned_empty
 from kvtui.messages import Event, Progress, Settings
+from kvtui.model.live import LiveTokens
+from kvtui.model.prefill import Prefill
 from kvtui.model.weights import load_weights
+from kvtui.retrieval.pager import Pager
+from kvtui.store.context import Rows
 from kvtui.units import parse_tokens
 
-_QUESTION_TOKENS = 32
+_QUESTION_TOKENS, _READERS = 32, 8
 
 
-def prefill(model: str, length: str) -> None:
-    session, heard = Session(), list[tuple[float, str]]()
+def seconds_by_label(session: Session, settings: Settings) -> Counter[str]:
+    """Open the cache, and time each thing that its progress names."""
+    heard, seconds = list[tuple[float, str]](), Counter[str]()
 
     def hear(event: Event) -> None:
         if isinstance(event, Progress):
-            heard.append((time.perf_counter(), event.stage))
+            heard.append((time.perf_counter(), event.label))
 
+    session.open(settings, Job(hear))
+    for (then, label), (now, _) in itertools.pairwise([*heard, (time.perf_counter(), "")]):
+        seconds[label] += now - then
+    print({label: round(each, 1) for label, each in seconds.items()}, flush=True)
+    return seconds
+
+
+def prefill(model: str, length: str) -> None:
+    session = Session()
     for tokens in (12 * 1024, parse_tokens(length)):  # the first one compiles the kernels
         with tempfile.TemporaryDirectory() as folder:
-            heard.clear()
-            session.open(Settings(model=model, context=tokens, retriever="native", cache_dir=folder), Job(hear))
+            seconds = seconds_by_label(
+                session, Settings(model=model, context=tokens, retriever="native", cache_dir=folder)
+            )
             plan = session.cache.plan
-    stages = Counter[str]()
-    for (then, stage), (now, _) in itertools.pairwise(heard):
-        stages[stage] += now - then
-    ours = stages["prefill"] + stages["sketch"]
-    print(f"{plan.length:,} tokens: prefill and saving {stages['prefill']:.1f} s, sketch {stages['sketch']:.1f} s")
+    ours = seconds["Prefilling"] + seconds["Checking the cache"] + seconds["Sketching the keys"]
+    print(f"{plan.length:,} tokens: {ours:.1f} s with saving and the sketch")
     session.close()
     stock = load_weights(plan.card, plan.device, plan.dtype, Job(), stock=True)
     for ids in (plan.text.ids[:4096], plan.text.ids):
@@ -46,6 +64,54 @@ def prefill(model: str, length: str) -> None:
         stock(torch.from_numpy(ids).to(plan.device, torch.int64)[None], logits_to_keep=1).logits.cpu()
     theirs = time.perf_counter() - started
     print(f"stock transformers, in one pass: {theirs:.1f} s; kvtui is {theirs / ours:.2f} times as fast")
+
+
+def _random_segment(self: Prefill, index: int, live: LiveTokens, pager: Pager) -> torch.Tensor:
+    """In place of `Prefill._compute`: a real prefill of a million tokens takes minutes."""
+    for rows in self._source[index]:
+        rows.copy_(Rows(*torch.randn(2, *rows.keys.shape, device="cuda", dtype=rows.keys.dtype)))
+    shape = self._model.shape
+    return torch.randn(len(shape.layers), shape.heads, 8, shape.dim).to(self._model.dtype)
+
+
+def _read_and_pin(files: list[Path]) -> float:
+    started, sizes = time.perf_counter(), [path.stat().st_size for path in files]
+    pinned = pinned_empty([sum(sizes)], torch.uint8)
+
+    def read(path: Path, into: torch.Tensor) -> None:
+        with path.open("rb") as file:
+            file.readinto(into.numpy())
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(read, files, pinned.split(sizes)))
+    return time.perf_counter() - started
+
+
+def _forget(files: list[Path]) -> None:
+    for path in files:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def reopen(model: str, length: str) -> None:
+    with tempfile.TemporaryDirectory() as folder, patch.object(Prefill, "_compute", _random_segment):
+        session, settings = (
+            Session(),
+            Settings(model=model, context=parse_tokens(length), retriever="native", cache_dir=folder),
+        )
+        session.open(settings, Job())
+        files = [*Path(folder).rglob("kv-*"), *Path(folder).rglob("sketch/*")]
+        for source, before in (("the disk", _forget), ("the page cache", lambda files: None)):
+            session.close()
+            before(files)
+            seconds = seconds_by_label(session, settings)
+            ours = sum(seconds[label] for label in ("Checking the cache", "Pinning the cache", "Sketching the keys"))
+            session.close()
+            before(files)
+            plain = _read_and_pin(files)
+            print(
+                f"From {source}: {ours:.1f} s, {ours / plain:.2f} times the {plain:.1f} s to read and pin", flush=True
+            )
 
 
 def switch(model: str, length: str) -> None:
@@ -68,4 +134,4 @@ def switch(model: str, length: str) -> None:
 
 if __name__ == "__main__":
     with torch.inference_mode():
-        {each.__name__: each for each in (prefill, switch)}[sys.argv[1]](*sys.argv[2:])
+        {each.__name__: each for each in (prefill, reopen, switch)}[sys.argv[1]](*sys.argv[2:])
