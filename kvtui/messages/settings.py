@@ -24,7 +24,9 @@ class Secret:
 class Settings(Struct, frozen=True, kw_only=True):
     # These choose the cache: a change takes an `Open`.
     model: str = DEFAULT_MODEL
-    dataset: str = "niah"
+    dataset: str = "niah"  # several paths, globs or git URLs stand one on a line
+    saved: str | None = None  # a cache's folder: its own tokens are opened, whatever has become of `dataset`
+    trust_remote_code: bool = False  # for this run only: it is never stored to be used again
     context: int | None = None
     system: str | None = None
     device: str | None = None

@@ -89,7 +89,7 @@ class ModelCard:
         return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()
 
 
-def read_card(name: str, job: Job) -> ModelCard:
+def read_card(name: str, job: Job, trust_remote_code: bool = False) -> ModelCard:
     if name in RANDOM_MODELS:
         config = random_config(name)
         chat = Chat(byte_tokenizer(config.vocab_size), set())
