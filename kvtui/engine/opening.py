@@ -85,5 +85,6 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
         for name, tokens in zip(plan.segments, ids.split(SEGMENT_TOKENS), strict=True)
     ]
     description = plan.identity, model.shape, plan.origin, plan.length, segments, plan.text.files
-    write_manifest(folder, Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started))
+    manifest = Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started)
+    write_manifest(folder, manifest)
     return computed

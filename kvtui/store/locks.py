@@ -1,31 +1,81 @@
-"""One writer at a time in a folder of the cache, across processes."""
+"""Sharing folders between processes: any number hold one, and one at a time builds in it.
 
+Every lock here ends with its process, however that dies.
+"""
+
+import os
+import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from kvtui.job import FRAME_S, Job
 from kvtui.messages import Stage
-from kvtui.store.manifest import cannot_write
+from kvtui.store.faults import cannot_write
+
+if sys.platform == "win32":
+
+    def _lock(folder: Path, alone: bool, until: ExitStack) -> None:
+        """Windows has no lock for a folder. It refuses to rename one whose files are open, which serves instead."""
+
+else:
+    import fcntl
+
+    def _lock(folder: Path, alone: bool, until: ExitStack) -> None:
+        """On the folder itself, so that it works on a full or read-only disk."""
+        descriptor = os.open(folder, os.O_RDONLY)
+        until.callback(os.close, descriptor)
+        if alone:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        else:
+            with suppress(OSError):  # where the file system has no locks, nobody can have it alone either
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if not os.path.samestat(os.fstat(descriptor), folder.stat()):
+            raise FileNotFoundError(f"{folder} was replaced")
+
+
+class Hold:
+    """Keeps a folder from being removed, until it is released or forgotten."""
+
+    def __init__(self, folder: Path, create_with_mode: int | None = None) -> None:
+        until = ExitStack()
+        self.release = weakref.finalize(self, until.close)
+        while True:
+            if create_with_mode is not None:
+                folder.mkdir(create_with_mode, parents=True, exist_ok=True)
+            try:
+                _lock(folder, False, until)
+                return
+            except FileNotFoundError:  # it was removed before the lock was had
+                if create_with_mode is None:
+                    raise
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if it is held, by this process too. Meanwhile nobody gets hold of it."""
+    with ExitStack() as until:
+        _lock(folder, True, until)
+        yield
 
 
 @contextmanager
 def sole_writer(folder: Path, job: Job, stage: Stage, waiting: str) -> Iterator[None]:
-    lock = FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=FRAME_S)
-            except Timeout:
-                job.progress(stage, waiting)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
-        for draft in folder.glob(".*.draft"):  # left by a process that was killed
-            draft.unlink()
+    path = folder / ".lock"
+    lock = FileLock(path)
+    with ExitStack() as until:
+        try:
+            hold = Hold(folder, create_with_mode=0o777)
+            until.callback(hold.release)
+            while not lock.is_locked:
+                try:
+                    lock.acquire(timeout=FRAME_S)
+                except Timeout:
+                    job.progress(stage, waiting)
+        except OSError as error:
+            raise cannot_write(path, error) from error
+        until.callback(lock.release)
         yield
-    finally:
-        lock.release()

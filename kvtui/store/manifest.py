@@ -1,22 +1,23 @@
 """What a cache is and where it lives. The manifest is written last, so a folder without one is not a cache."""
 
 import hashlib
-import os
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from kvtui.errors import KvtuiError
 from kvtui.messages import FileSpan
+from kvtui.store.drafts import appearing
+from kvtui.store.faults import Damaged, cannot_read
+from kvtui.store.faults import cannot_write as cannot_write
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, UNFINISHED, TEXT_FILE = "manifest.json", "unfinished.json", "text.safetensors"
 SEGMENT_TOKENS = 4096
+FINGERPRINT = "[0-9a-f]" * 16  # as a glob
 
 
 class Identity(Struct, frozen=True):
@@ -63,7 +64,15 @@ class Versioned(Struct, frozen=True):
 T = TypeVar("T", bound=Versioned)
 
 
-class Manifest(Versioned, frozen=True):
+class Unfinished(Versioned, frozen=True, forbid_unknown_fields=True):
+    """Stands in for the manifest while the prefill runs, so that a list of caches can say what this one is."""
+
+    origin: Origin
+    tokens: int
+    checksum: str = ""
+
+
+class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
     fingerprint: str
     identity: Identity
     shape: Shape
@@ -72,6 +81,10 @@ class Manifest(Versioned, frozen=True):
     segments: list[Segment]
     files: list[FileSpan]
     prefill_s: float
+    checksum: str = ""  # of the other fields; the first manifests had none
+
+
+Description = TypeVar("Description", Manifest, Unfinished)
 
 
 def segment_names(identity: Identity, ids: bytes) -> list[str]:
@@ -83,59 +96,81 @@ def segment_names(identity: Identity, ids: bytes) -> list[str]:
     return names
 
 
+def segment_path(folder: Path, name: str) -> Path:
+    return folder / f"kv-{name}.safetensors"
+
+
+def state_path(folder: Path, name: str) -> Path:
+    return folder / f"state-{name}.safetensors"
+
+
+def cache_folders(cache_dir: Path, model_type: str = "*") -> list[Path]:
+    """Finished or not."""
+    return sorted(path for path in cache_dir.glob(f"*/{model_type}/{FINGERPRINT}") if path.is_dir())
+
+
 def decode_versioned(data: bytes | str, kind: type[T], path: Path) -> T:
     try:
         version = msgspec.json.decode(data, type=Versioned).version
         if version > FORMAT_VERSION:
             raise KvtuiError(f"{path} has format {version}, and this kvtui reads up to {FORMAT_VERSION}. Update kvtui.")
         return msgspec.json.decode(data, type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Damaged(path, str(error)) from error
 
 
-class Damaged(KvtuiError):
-    def __init__(self, path: Path, how: str) -> None:
-        super().__init__(f"{path} is damaged ({how}). Delete it, and kvtui will compute it again.")
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(fields | {"checksum": ""}, order="sorted")).hexdigest()[:16]
+
+
+def read_description(path: Path, kind: type[Description]) -> Description | None:
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise cannot_read(path, error) from error
+    description = decode_versioned(data, kind, path)
+    if description.checksum and description.checksum != _checksum(msgspec.json.decode(data.decode(errors="replace"))):
+        raise Damaged(path, "its checksum is wrong")
+    return description
+
+
+def write_description(path: Path, description: Manifest | Unfinished) -> None:
+    fields = msgspec.to_builtins(description)
+    with appearing(path) as draft:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(fields | {"checksum": _checksum(fields)})))
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / MANIFEST
-    return decode_versioned(path.read_bytes(), Manifest, path) if path.exists() else None
+    return read_description(folder / MANIFEST, Manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    with appearing(folder / MANIFEST) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+    write_description(folder / MANIFEST, manifest)
 
 
-def last_used(cache_dir: Path) -> Origin | None:
+def require_sizes(folder: Path, manifest: Manifest) -> None:
+    """Raises OSError for a segment that is missing."""
+    for segment in manifest.segments:
+        path = segment_path(folder, segment.name)
+        if (size := path.stat().st_size) != segment.size:
+            raise Damaged(path, f"{size:,} bytes where the manifest says {segment.size:,}")
+
+
+def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
     """Opening a cache touches its folder, and none of its files."""
-    for path in sorted(cache_dir.glob(f"*/*/*/{MANIFEST}"), key=lambda path: -path.parent.stat().st_mtime):
-        try:
-            return decode_versioned(path.read_bytes(), Manifest, path).origin
-        except (KvtuiError, OSError):  # reported when someone asks for that cache
-            continue
+    touched = []
+    for folder in cache_folders(cache_dir):
+        with suppress(OSError):
+            touched.append((folder.stat().st_mtime, folder))
+    for _, folder in sorted(touched, reverse=True):
+        with suppress(KvtuiError):  # reported when someone asks for that cache
+            if manifest := read_manifest(folder):
+                return folder, manifest
     return None
 
 
-@contextmanager
-def appearing(path: Path, refusal: Callable[[Path, OSError], KvtuiError] | None = None) -> Iterator[Path]:
-    """Yield a draft to write. It takes the name `path` only once it is whole and on the disk."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise (refusal or cannot_write)(path, error) from error
-    finally:
-        if draft.exists():
-            draft.unlink()
-
-
-def cannot_write(
-    path: Path, error: OSError, way_out: str = "Make room there, or choose another folder with --cache-dir."
-) -> KvtuiError:
-    return KvtuiError(f"Cannot write {path}: {error.strerror or error}. {way_out}")
+def last_used(cache_dir: Path) -> Origin | None:
+    found = last_used_cache(cache_dir)
+    return found[1].origin if found else None

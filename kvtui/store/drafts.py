@@ -1,0 +1,63 @@
+"""Work in progress lies in a hidden folder that its process holds, so one that nobody holds is a leftover."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvtui.errors import KvtuiError
+from kvtui.store.faults import cannot_write
+from kvtui.store.locks import Hold, alone_in
+
+_DRAFT = ".{}.draft"
+_ANY_ID = "[0-9a-f]" * 32
+
+
+class Draft:
+    """A private folder in `parent`. Making one clears away those that killed processes left there."""
+
+    def __init__(self, parent: Path, name: str = _DRAFT) -> None:
+        remove_leftovers(parent, name)
+        self.folder = parent / name.format(uuid.uuid4().hex)
+        self._hold = Hold(self.folder, create_with_mode=0o700)
+
+    def __enter__(self) -> Path:
+        return self.folder
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._hold.release()
+
+
+def remove_unheld(path: Path) -> None:
+    """Raises BlockingIOError if it is held. It becomes a draft first, so that it is never seen half removed."""
+    with alone_in(path):
+        doomed = path.rename(path.with_name(_DRAFT.format(uuid.uuid4().hex)))
+        if doomed.is_dir() and not doomed.is_symlink():
+            shutil.rmtree(doomed)
+        else:
+            doomed.unlink()
+
+
+def remove_leftovers(parent: Path, name: str = _DRAFT) -> None:
+    for draft in list(parent.glob(name.format(_ANY_ID))):
+        with suppress(OSError):  # it is in use, or not ours to remove
+            remove_unheld(draft)
+
+
+@contextmanager
+def appearing(path: Path, refusal: Callable[[Path, OSError], KvtuiError] = cannot_write) -> Iterator[Path]:
+    """Yield a file to write. It becomes `path` only once it is whole and on the disk."""
+    try:
+        with Draft(path.parent) as folder:
+            yield (draft := folder / "file")
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise refusal(path, error) from error
