@@ -21,6 +21,12 @@ def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Keeps the app's settings, history and log out of the user's own folders."""
+    monkeypatch.setenv("KVTUI_HOME", str(tmp_path_factory.mktemp("home")))
+
+
 @pytest.fixture
 def inference():
     with torch.inference_mode():

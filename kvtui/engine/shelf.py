@@ -13,7 +13,7 @@ from kvtui.messages import RetrieverChoice, Secret, Settings, TailMap
 from kvtui.model.live import capacity_for
 from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
 from kvtui.retrieval.index import index_type
-from kvtui.retrieval.registry import LISTED, SERVER, TAIL, Spec, parse_spec
+from kvtui.retrieval.registry import SERVER, TAIL, Spec, listed, parse_spec
 from kvtui.retrieval.stream import Layout, Stream
 from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
 from kvtui.retrieval.tiers import HOLD_LESS, DoesNotFit, Tiers
@@ -166,7 +166,7 @@ class Shelf:
             return None
 
     def choices(self, settings: Settings) -> list[RetrieverChoice]:
-        specs = [parse_spec(text) for text in LISTED]
+        specs = [parse_spec(text) for text in listed()]
         if (current := parse_spec(settings.retriever)) not in specs:
             specs.append(current)
         return [self._choice(spec, settings) for spec in specs]
@@ -175,7 +175,7 @@ class Shelf:
         choice = RetrieverChoice(str(spec), spec.summary)
         on_cpu, size = self.tiers.device.type == "cpu", self.tiers.nbytes
         holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
-        if holds_all.get(spec.name) and size > self._room:
+        if holds_all.get(spec.name, spec.entry.selector is not None) and size > self._room:
             sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"
             return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")
         try:

@@ -1,13 +1,17 @@
 """The retrievers by name, and the specs that name them. No torch, so that a wrong spec is refused at once."""
 
 import difflib
+import functools
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvtui.errors import UsageError
 
 PACKINGS = {"q8": (8, 8), "q4": (4, 4), "q8q4": (8, 4)}  # bits of keys and of values
 TAIL, GRAPH, PROJ, SERVER = "tailm", "hnsw", "proj", "qdrant"
+ENTRY_POINTS = "kvtui.retrievers"
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Entry:
     modifiers: tuple[str, ...] = ()
     exact: bool = False  # attends to every key, so n means nothing
     index: str | None = None  # "module:class", an `Index` that must be built first
+    selector: Callable[..., Any] | str | None = None  # of a user's own: what `own.Own` runs, or its "module:callable"
 
 
 RETRIEVERS = {
@@ -51,6 +56,47 @@ LISTED = (
     *("native+tailm", "native", "topk+tailm", "topk", "full", "stream", "window"),
     *("hnsw+proj+tailm", "hnsw", "edge+tailm", "edge+hnsw", "qdrant+tailm"),
 )
+_RESERVED = (*RETRIEVERS, "transformers")  # the last is a peer in `bench`
+
+
+def register(name: str, summary: str, selector: Callable[..., Any] | str) -> None:
+    """A user's own retriever. It replaces an earlier one of that name, so that a notebook's cell can run again."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,23}", name):
+        raise UsageError(
+            f"{name!r} cannot name a retriever. Use up to 24 small letters, digits and _, with a letter first."
+        )
+    if name in _RESERVED:
+        raise UsageError(f"The name {name} is kvtui's own. Give the retriever another.")
+    RETRIEVERS[name] = Entry("kvtui.retrieval.own:Own", summary, (TAIL,), selector=selector)
+
+
+@functools.cache
+def _register_installed() -> list[str]:
+    """Imports none of them, as they import torch. Reading all packages' metadata is kept from the first window too."""
+    from importlib.metadata import entry_points
+
+    refusals = []
+    for point in entry_points(group=ENTRY_POINTS):
+        package = point.dist.name if point.dist else point.module
+        try:
+            if point.name in RETRIEVERS:
+                raise UsageError("Another retriever has that name. Rename one of them, or uninstall it.")
+            register(point.name, f"from {package}", point.value)
+        except UsageError as error:
+            refusals.append(f"The retriever {point.name!r} of the package {package} is left out. {error}")
+    return refusals
+
+
+def refused_plugins() -> list[str]:
+    """Why each installed retriever that cannot be used is left out."""
+    return _register_installed()
+
+
+def listed() -> list[str]:
+    """The user's own come after the quick ones, ahead of those that need an index."""
+    _register_installed()
+    own = [name for name, entry in RETRIEVERS.items() if entry.selector]
+    return sorted([*LISTED, *own], key=lambda text: parse_spec(text).entry.index is not None)
 
 
 class Spec(NamedTuple):
@@ -84,6 +130,8 @@ class Spec(NamedTuple):
 
 def parse_spec(text: str) -> Spec:
     name, *modifiers = (part.strip() for part in text.lower().split("+"))
+    if name not in RETRIEVERS:
+        _register_installed()
     if name not in RETRIEVERS:
         guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, RETRIEVERS, 1))
         raise UsageError(f"There is no retriever {name!r}.{guess} The retrievers are {', '.join(RETRIEVERS)}.")
