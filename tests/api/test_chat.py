@@ -1,0 +1,96 @@
+import logging
+import subprocess
+import sys
+import weakref
+
+import pytest
+
+import kvtui
+from kvtui.cli import run
+from tests.tiny import prose, stock_greedy
+
+
+@pytest.fixture
+def open_chat(tiny, tmp_path, monkeypatch):
+    (text := tmp_path / "notes.txt").write_text(prose(300))
+    monkeypatch.setenv("KVTUI_CACHE", str(tmp_path / "cache"))
+    usual = {"model": tiny["llama"], "device": "cpu", "dtype": "float32", "retriever": "full", "max_new_tokens": 6}
+    return lambda dataset=text, **options: kvtui.open_cache(dataset, **usual | options)
+
+
+def test_an_answer_is_stock_transformers_answer_and_comes_in_pieces(open_chat, tiny):
+    with open_chat() as chat:
+        pieces = []
+        answer, cache = chat.ask("Why?", on_text=pieces.append), chat._session.cache
+        ids = cache.plan.text.ids.tolist() + cache.chat.turn("Why?", first=True, thinking=False)
+    assert str(answer) == answer.text == cache.chat.decode(stock_greedy(tiny["llama"], ids, 6)).strip()
+    assert (answer.retriever, answer.new_tokens, answer.finish) == ("full", 6, "length")
+    assert len(pieces) > 1
+    assert answer.text.startswith("".join(pieces).rstrip())  # the bytes of half a character are held back
+
+
+def test_turns_follow_each_other_until_a_reset_and_a_failed_one_leaves_no_trace(open_chat):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with open_chat() as chat:
+        first, second = chat.ask("Why?").text, chat.ask("Why?").text
+        chat.reset()
+        with pytest.raises(KeyboardInterrupt):
+            chat.ask("Never mind.", on_text=interrupt)
+        assert chat.ask("Why?").text == first != second
+
+
+def test_the_command_line_s_cache_is_reused_and_none_is_made_unasked(open_chat, tiny, tmp_path):
+    with pytest.raises(kvtui.KvtuiError, match="no cache of this text"):
+        open_chat(prefill=False)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    flags = ["-m", tiny["llama"], "-d", tmp_path / "notes.txt", "--device", "cpu", "--dtype", "float32", "-r", "full"]
+    assert run(["eval", *map(str, flags), "--tokens", "1", "-g", "2"]) == 0
+    with open_chat(prefill=False) as chat:
+        assert (chat.prefilled_tokens, chat.context_tokens > 300) == (0, True)
+        assert [chat.folder] == [path.parent for path in tmp_path.rglob("manifest.json")]
+
+
+def test_configure_changes_all_or_nothing(open_chat):
+    with open_chat() as chat:
+        chat.configure(retriever="WINDOW", n_retrieved=8, max_new_tokens=3)
+        with pytest.raises(kvtui.KvtuiError, match="arena"):
+            chat.configure(retriever="stream", arena="1k", max_new_tokens=5)
+        with pytest.raises(kvtui.UsageError, match="Give it to open_cache"):
+            chat.configure(context=100)
+        with pytest.raises(kvtui.UsageError, match="not empty"):
+            chat.ask(" ")
+        answer = chat.ask("Why?")
+    assert (answer.retriever, answer.new_tokens) == ("window", 3)
+
+
+def test_what_was_left_out_is_a_logged_warning_and_closing_frees_the_model(open_chat, caplog):
+    with caplog.at_level(logging.WARNING, "kvtui.api"), open_chat(context=128) as chat:
+        module = weakref.ref(chat._session.cache.model.module)
+    assert chat.context_tokens <= 128
+    assert any("notes.txt" in message for message in caplog.messages), caplog.messages
+    assert module() is None
+    with pytest.raises(kvtui.KvtuiError, match="closed"):
+        chat.ask("Why?")
+
+
+@pytest.mark.parametrize(("options", "message"), [
+    ({"retreiver": "full"}, "Did you mean retriever"), ({"retriever": "natve"}, "Did you mean native"),
+    ({"n_retrieved": "8"}, "n_retrieved has the wrong type"), ({"n_retrieved": 0}, "n is 0"), ({"context": 0}, "128k"),
+    ({"arena": "big"}, "512MiB"), ({"weights": "int3"}, "int8 or int4"), ({"model": ""}, "model is empty"),
+    ({"dataset": None}, "dataset has the wrong type"), ({"synthetic": True}, "no option"),
+])  # fmt: skip
+def test_a_wrong_option_is_refused_by_name(open_chat, options, message):
+    with pytest.raises(kvtui.UsageError, match=message):
+        open_chat(**options)
+
+
+def test_importing_and_registering_load_no_torch():
+    code = "import sys, kvtui; kvtui.retriever('mine')(print); print({'torch', 'textual'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_public_names_exist_and_no_others():
+    assert all(callable(getattr(kvtui, name)) for name in dir(kvtui))
+    assert not hasattr(kvtui, "Session")
