@@ -1,3 +1,4 @@
+import gc
 import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # pools that each take every core would spin against each other
@@ -11,9 +12,26 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; its kernels then run on CPU tensors
 
-from tests.tiny import TinyModels, prose
-
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make millions of objects, and no garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The engine collects garbage whenever it frees a cache. Each time it would scan all that was ever imported."""
+    result = yield
+    gc.collect()
+    gc.freeze()
+    return result
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -35,6 +53,8 @@ def inference():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests.tiny import TinyModels  # transformers takes seconds to import, and many tests need none of it
+
     return TinyModels(tmp_path_factory.mktemp("models"))
 
 
@@ -42,6 +62,7 @@ def tiny(tmp_path_factory):
 def settings_for(tiny, tmp_path, inference):
     """Settings for a tiny model, reading prose of so many bytes, which are its tokens."""
     from kvtui.messages import Settings
+    from tests.tiny import prose
 
     def make(architecture="llama", length=600, **changes):
         text = tmp_path / f"prose{length}.txt"
