@@ -85,7 +85,11 @@ def write_cache(folder: Path, keys: np.ndarray, values: np.ndarray, heads: int, 
     for name, part in (("first", slice(0, 2 * tokens // 3)), (folder.name, slice(2 * tokens // 3, tokens))):
         path = folder / f"kv-{name}.safetensors"
         rows = {"keys": keys, "values": values}
-        save_file({kind: np.ascontiguousarray(each[:, :, part]).astype(dtype) for kind, each in rows.items()}, path)
+        save_file(
+            {kind: np.ascontiguousarray(each[:, :, part]).astype(dtype) for kind, each in rows.items()},
+            path,
+            {"kvtui": '{"version":1}'},
+        )
         segments.append(Segment(name, part.stop - part.start, path.stat().st_size))
     identity = Identity("made/up", "1", np.dtype(dtype).name, None, None)
     shape, origin = Shape(tuple(range(layers)), heads, kv_heads, dim, SCALE), Origin("m", "d", None, None, None, None)

@@ -12,13 +12,15 @@ from kvtui.retrieval.edge.index import ShardIndex
 from kvtui.retrieval.index import index_type
 from kvtui.retrieval.registry import GRAPH, Spec
 from kvtui.store.answer_queries import KEPT_TOKENS, read_answer_queries, save_answer_queries
-from kvtui.store.context import Context
+from kvtui.store.context import Context, SavedContext
 
 
 def build_index(context: Context, spec: Spec, settings: Settings, job: Job, only: Sequence[str] = ()) -> None:
     """`only` names the shards of `edge` to build anew."""
     if not spec.entry.index:
         raise UsageError(f"{spec} has no index to build. Choose hnsw, edge or qdrant.")
+    if isinstance(context, SavedContext):  # here, where it can show progress, and before many threads ask for rows
+        context.check(job)
     index = index_type(spec)(context, spec, settings)
     report = index.build(job, only) if isinstance(index, ShardIndex) else index.build(job)
     job.emit(IndexBuilt(str(spec._replace(tail=False)), report))

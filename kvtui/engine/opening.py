@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context, saved_tokens
+from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
 from kvtui.engine.plan import Plan
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -14,17 +14,25 @@ from kvtui.messages import Settings
 from kvtui.model.live import LiveTokens
 from kvtui.model.loaded import Model
 from kvtui.model.prefill import Prefill, plan_prefill
+from kvtui.model.splice import Splice
 from kvtui.retrieval.arena import Split
-from kvtui.store.context import TEXT_FILE, Context, is_whole, segment_path
-from kvtui.store.locks import sole_writer
+from kvtui.store.context import Context, is_whole, resumable_segments
+from kvtui.store.drafts import appearing, tidy
+from kvtui.store.locks import Hold, sole_writer
 from kvtui.store.manifest import (
     FORMAT_VERSION,
+    MANIFEST,
     SEGMENT_TOKENS,
+    TEXT_FILE,
+    UNFINISHED,
     Manifest,
     Segment,
-    appearing,
+    Unfinished,
+    segment_path,
+    write_description,
     write_manifest,
 )
+from kvtui.store.reuse import beginnings
 from kvtui.store.synthetic import SyntheticContext
 from kvtui.store.tensors import save_tensors
 from kvtui.units import format_bytes
@@ -43,12 +51,12 @@ def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tupl
             model.shape, model.dtype, plan.length, model.device, plan.folder.parents[2], live.mark().state
         ), 0
     computed = 0
-    if not is_whole(plan.folder, plan.segments):
+    tidy(plan.folder)
+    while (context := saved_context(plan)) is None:
         with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
-                computed = _prefill(plan, model, settings, job)
-    context = saved_context(plan)
-    assert context is not None
+                computed += _prefill(plan, model, settings, job)
+    context.check(job)
     context.mark_used()
     return context, computed
 
@@ -75,16 +83,36 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
         )
     with appearing(folder.parent / "CACHEDIR.TAG") as draft:
         draft.write_text(_CACHE_TAG)
-    ids, computed = torch.from_numpy(plan.text.ids), 0
-    if saved_tokens(plan) < plan.length:
-        computed = Prefill(model, ids, folder, plan.segments, *_fit_arena(plan, model, settings), job).run()
-        memory.release(model.device)
+    write_description(folder / UNFINISHED, Unfinished(FORMAT_VERSION, plan.origin, plan.length))
+    (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
+    ids = torch.from_numpy(plan.text.ids)
+    computed = _reuse_beginning(plan, model, settings, job)
+    if resumable_segments(folder, plan.segments) < len(plan.segments):
+        computed += Prefill(model, ids, folder, plan.segments, *_fit_arena(plan, model, settings), job).run()
+    memory.release(model.device)
     save_tensors(folder / TEXT_FILE, {"ids": ids, "lines": torch.from_numpy(plan.text.lines)})
     segments = [
         Segment(name, len(tokens), segment_path(folder, name).stat().st_size)
         for name, tokens in zip(plan.segments, ids.split(SEGMENT_TOKENS), strict=True)
     ]
     description = plan.identity, model.shape, plan.origin, plan.length, segments, plan.text.files
-    manifest = Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started)
-    write_manifest(folder, manifest)
+    write_manifest(folder, Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started))
+    (folder / UNFINISHED).unlink()
     return computed
+
+
+def _reuse_beginning(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
+    """Take what another cache has of this text, and finish that segment. Returns how many tokens it computed."""
+    for beginning in beginnings(plan.folder, plan.segments, plan.identity, plan.text.ids):
+        chunk, _ = _fit_arena(plan, model, settings)
+        try:
+            hold = Hold(beginning.folder)
+            splice = Splice(model, torch.from_numpy(plan.text.ids), beginning, job)
+        except (KvtuiError, OSError) as error:
+            job.notice(f"The cache in {beginning.folder} begins as this text does, but is not reused: {error}", True)
+            continue
+        job.notice(f"Reusing the first {beginning.tokens:,} tokens, which are as in {beginning.folder}.")
+        computed = splice.run(plan.folder, plan.segments, chunk)
+        hold.release()
+        return computed
+    return 0

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import Closed, Event, Listener, Machine, Notice, Ready, Settings, Step
+from kvtui.recording.spool import new_spool
+from kvtui.store.drafts import Draft
 
 if TYPE_CHECKING:
-    from kvtui.recording.spool import Spool
     from kvtui.recording.writer import Recorder
 
 
@@ -41,7 +42,7 @@ class RunRecorder:
         self._settings, self._always = settings, always
         self._asked = None if settings.record is None else Path(settings.record).expanduser()
         self._recorder: Recorder | None = None
-        self._spool: Spool | None = None
+        self._spool: Draft | None = None
         self._machine: Machine | None = None
         self._writing = self._closed = False
         self._lock = threading.Lock()  # the app closes it while the engine's thread may still be running
@@ -119,7 +120,6 @@ class RunRecorder:
 
     def _begin(self, ready: Ready) -> "Recorder":
         from kvtui.recording.frames import SUFFIX
-        from kvtui.recording.spool import Spool
         from kvtui.recording.writer import Recorder
 
         earlier, self._recorder, self.failure = self.path, None, ""
@@ -128,7 +128,7 @@ class RunRecorder:
         elif self.wanted:
             first = Path(ready.folder) / "recordings" / (time.strftime("%Y%m%d-%H%M%S") + SUFFIX)
         else:
-            self._spool = self._spool or Spool(Path(self._settings.cache_dir).expanduser())
+            self._spool = self._spool or new_spool(Path(self._settings.cache_dir).expanduser())
             first = self._spool.folder / f"run{SUFFIX}"
             if earlier:
                 earlier.unlink(missing_ok=True)

@@ -34,7 +34,7 @@ def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tupl
 
 
 def sources(positions: np.ndarray, weights: np.ndarray, text: ContextText, limit: int = 8) -> list[Source]:
-    """Strongest first, from picks of any one shape. The template and headings are left to `apart_share`.
+    """Strongest first, from picks of any one shape. The template and headings are left out.
 
     Weights are squared: a head that reads one line says more than many that each brush the same few recent tokens.
     """
@@ -86,9 +86,3 @@ def _bounds(picked: np.ndarray, lines: np.ndarray, files: np.ndarray) -> np.ndar
         return bounds
     begins |= np.repeat(long, np.diff(bounds)) & (np.diff(picked // (_LONG_LINE // 2), prepend=-1) != 0)
     return np.append(np.flatnonzero(begins), len(picked))
-
-
-def apart_share(positions: np.ndarray, weights: np.ndarray, text: ContextText) -> float:
-    """The share of these picks' weight that fell on the template and on files' headings."""
-    picked, sums, _ = by_position(positions, weights, text.length)
-    return float(sums[text.lines_at(picked) == 0].sum() / sums.sum()) if len(picked) else 0.0

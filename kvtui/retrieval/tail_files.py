@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,13 @@ import torch
 from torch import Tensor
 
 from kvtui.errors import KvtuiError
+from kvtui.job import Job
 from kvtui.kernels.reference import Tail
 from kvtui.messages import TailMap
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned
-from kvtui.store.tensors import map_tensors, read_header, save_tensors
+from kvtui.store.faults import Damaged
+from kvtui.store.locks import sole_writer
+from kvtui.store.manifest import FORMAT_VERSION, Versioned
+from kvtui.store.tensors import read_file, read_header, save_tensors
 
 
 class TailRefused(KvtuiError):
@@ -61,10 +65,12 @@ class TailFolder:
         """A folder holds one cache's builds, so that a build never overwrites another cache's."""
         for n in self.built():
             with contextlib.suppress(Damaged):  # reported when it is used, and free to be replaced
-                self._header(n)
+                self._require_our_cache(read_header(self.file(n), _Header))
 
-    def _header(self, n: int) -> _Header:
-        header = read_header(self.file(n), _Header)
+    def sole_builder(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        return sole_writer(self.path, job, "fit", "Waiting for another kvtui that is building tailM")
+
+    def _require_our_cache(self, header: _Header) -> None:
         way_out = "Point --tailm-dir (F2) at another folder or leave it out; F4 then builds this cache's own."
         if (header.model, header.revision) != (self._model, self._revision):
             theirs = f"{header.model} at {header.revision[:8]}, not {self._model} at {self._revision[:8]}"
@@ -76,10 +82,14 @@ class TailFolder:
             raise TailRefused(
                 "other cache", f"The tailM files in {self.path} were built for the cache {theirs}. {way_out}"
             )
-        return header
 
     def summary(self, n: int) -> TailMap:
         """Of the build for n, gated or not."""
+        with self._reading(n) as path:
+            return self._summary_in(read_header(path, _Header), n)
+
+    @contextlib.contextmanager
+    def _reading(self, n: int) -> Iterator[Path]:
         if not self.file(n).exists():
             self.require_ours()
             if not (others := self.built()):
@@ -91,10 +101,13 @@ class TailFolder:
                 missing=True,
             )
         try:
-            summary = self._header(n).summary
+            yield self.file(n)
         except Damaged as error:
             raise TailRefused("damaged", f"{error} F4 builds it anew.") from error
-        if summary.n_retrieved != n:
+
+    def _summary_in(self, header: _Header, n: int) -> TailMap:
+        self._require_our_cache(header)
+        if (summary := header.summary).n_retrieved != n:
             wrong = f"{self.file(n)} was built for n={summary.n_retrieved}, but n is {n}."
             raise TailRefused(f"not for n={n}", f"{wrong} Press F4 to build it for {n}.")
         return summary
@@ -105,7 +118,9 @@ class TailFolder:
             raise TailRefused("not validated", f"{unchecked} Press F4 in the app to gate them.")
 
     def load(self, n: int, device: torch.device) -> TailBuild:
-        summary, tensors = self.summary(n), map_tensors(self.file(n))
+        with self._reading(n) as path:
+            header, tensors = read_file(path, _Header)
+        summary = self._summary_in(header, n)
         layers = zip(*(tensors[name].to(device, copy=True) for name in Tail._fields), strict=True)
         return TailBuild([Tail(*parts) for parts in layers], summary)
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from kvtui.store.context import Context
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned
-from kvtui.store.tensors import map_tensors, read_header, save_tensors
+from kvtui.store.faults import Damaged
+from kvtui.store.manifest import FORMAT_VERSION, Versioned
+from kvtui.store.tensors import read_file, save_tensors
 
 KEPT_TOKENS = 64
 
@@ -32,6 +33,7 @@ def read_answer_queries(context: Context) -> Tensor | None:
     """[layers, heads, tokens, dim]."""
     if not (path := _path(context)).exists():
         return None
-    if read_header(path, _Header).fingerprint != context.fingerprint:
+    header, tensors = read_file(path, _Header)
+    if header.fingerprint != context.fingerprint:
         raise Damaged(path, "it belongs to another cache")
-    return map_tensors(path)["queries"]
+    return tensors["queries"]

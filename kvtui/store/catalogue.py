@@ -68,7 +68,7 @@ def delete_cache(folder: Path) -> None:
 
 
 def disk_sizes(folder: Path) -> tuple[int, int]:
-    """The bytes that its files take, and those of them that have no other name. Qdrant's files are sparse."""
+    """The bytes that its files take, and those of them that have no other name."""
     size = own = 0
     for parent, _, names in os.walk(folder):
         for name in names:

@@ -1,17 +1,24 @@
 """The prefilled context, read a span at a time."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from kvtui.store.manifest import MANIFEST, Damaged, Manifest, Shape
+from kvtui.job import Job
+from kvtui.store.faults import Damaged, cannot_read
+from kvtui.store.locks import Hold
+from kvtui.store.manifest import MANIFEST, TEXT_FILE, Manifest, Shape, require_sizes, segment_path, state_path
 from kvtui.store.tensors import map_tensors
 
-TEXT_FILE = "text.safetensors"
+# Marks the segment in which a reused beginning ends. Its queries stand for the segments before it too, as those are
+# shared with another cache and hold queries for that one's length.
+REUSED = "reused"
 
 
 class Rows(NamedTuple):
@@ -55,44 +62,67 @@ class Context(Protocol):
         """Of the recurrent and sliding-window layers, at the context's end."""
 
 
-def segment_path(folder: Path, name: str) -> Path:
-    return folder / f"kv-{name}.safetensors"
-
-
-def state_path(folder: Path, name: str) -> Path:
-    return folder / f"state-{name}.safetensors"
-
-
 def segment_rows(segment: dict[str, Tensor]) -> list[Rows]:
     return [Rows(keys, values) for keys, values in zip(segment["keys"], segment["values"], strict=True)]
 
 
+def calibration_segments(segments: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
+    """Those whose queries count."""
+    return segments[max((index for index, segment in enumerate(segments) if REUSED in segment), default=0) :]
+
+
+def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
+    """On all cores. The checksums are taken through the mappings that are returned, so nothing is copied."""
+    pool, files = ThreadPoolExecutor(torch.get_num_threads(), "kvtui-check"), []
+    try:
+        for done, tensors in enumerate(pool.map(map_tensors, paths), 1):
+            job.progress("open", "Checking the cache", done, len(paths), "files")
+            files.append(tensors)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return files
+
+
 class SavedContext:
+    """Making one reads no tensor, and keeps its folder from being deleted. No row is given before `check` passes."""
+
     saved = True
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.shape, self.length, self.fingerprint = manifest.shape, manifest.tokens, manifest.fingerprint
         self.dtype: torch.dtype = getattr(torch, manifest.identity.dtype)
-        self._segments = []
-        for segment in manifest.segments:
-            path = segment_path(folder, segment.name)
-            if (size := path.stat().st_size) != segment.size:
-                raise Damaged(path, f"{size:,} bytes where the manifest says {segment.size:,}")
-            self._segments.append(map_tensors(path))
+        self._checked: list[dict[str, Tensor]] = []
+        if manifest.fingerprint != folder.name:
+            raise Damaged(folder / MANIFEST, "it belongs to another cache")
+        try:
+            self._hold = Hold(folder)
+            require_sizes(folder, manifest)
+        except OSError as error:
+            raise cannot_read(error.filename or folder, error) from error
+
+    def check(self, job: Job) -> None:
+        if not self._checked:
+            paths = [segment_path(self.folder, segment.name) for segment in self.manifest.segments]
+            self._checked = map_checked([self.folder / TEXT_FILE, *paths], job)[1:]
+
+    @property
+    def _segments(self) -> list[dict[str, Tensor]]:
+        self.check(Job())
+        return self._checked
 
     def spans(self, layer: int) -> Iterator[Rows]:
         return (Rows(segment["keys"][layer], segment["values"][layer]) for segment in self._segments)
 
     def queries(self, layer: int) -> Tensor:
-        return torch.cat([segment["queries"][layer] for segment in self._segments], dim=1)
+        return torch.cat([segment["queries"][layer] for segment in calibration_segments(self._segments)], dim=1)
 
     def state(self) -> dict[str, Tensor]:
         return map_tensors(state_path(self.folder, self.fingerprint))
 
     def mark_used(self) -> None:
         with contextlib.suppress(OSError):  # a read-only cache is still a cache
-            self.folder.touch()
+            os.utime(self.folder)
 
 
 def is_whole(folder: Path, names: list[str]) -> bool:

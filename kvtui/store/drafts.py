@@ -50,6 +50,12 @@ def remove_leftovers(parent: Path, name: str = _DRAFT) -> None:
             remove_unheld(draft)
 
 
+def tidy(cache: Path) -> None:
+    """Remove the leftovers in a cache and beside it, where nothing more may ever be written."""
+    for folder in (cache.parent, cache, *cache.glob("[!.]*/"), *cache.glob("analysis/**/")):
+        remove_leftovers(folder)
+
+
 @contextmanager
 def appearing(path: Path, refusal: Callable[[Path, OSError], KvtuiError] = cannot_write) -> Iterator[Path]:
     """Yield a file to write. It becomes `path` only once it is whole and on the disk."""

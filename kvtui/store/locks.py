@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from kvtui.job import FRAME_S, Job
 from kvtui.messages import Stage
 from kvtui.store.faults import cannot_write
@@ -64,6 +62,8 @@ def alone_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def sole_writer(folder: Path, job: Job, stage: Stage, waiting: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # the first window should not wait for it
+
     path = folder / ".lock"
     lock = FileLock(path)
     with ExitStack() as until:

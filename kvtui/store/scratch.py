@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvtui.store.manifest import cannot_write
+from kvtui.store.faults import cannot_write
 
 
 def mapped_empty(size: Sequence[int], dtype: torch.dtype, folder: Path) -> Tensor:

@@ -1,45 +1,53 @@
 """safetensors files that appear whole, each with a versioned header saying what it was made for."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
-from safetensors import SafetensorError, safe_open
+import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, T, Versioned, appearing, decode_versioned
+from kvtui.store.checksums import Named, StoredFile, checksum, metadata_for, opened
+from kvtui.store.drafts import appearing
+from kvtui.store.manifest import FORMAT_VERSION, T, Versioned
 
-_HEADER = "kvtui"
+
+def _checksum(tensor: Tensor) -> str:
+    data = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    return checksum(str(tensor.dtype).removeprefix("torch."), tensor.shape, data)
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Versioned | None = None) -> None:
-    metadata = {_HEADER: msgspec.json.encode(header or Versioned(FORMAT_VERSION)).decode()}
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    checksums = {name: _checksum(tensor) for name, tensor in stored.items()}
     with appearing(path) as draft:
         try:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft, metadata)
+            save_file(stored, draft, metadata_for(header or Named(FORMAT_VERSION, path.name), checksums))
         except SafetensorError as error:  # how it reports a full disk
-            raise OSError(str(error)) from error
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise Damaged(path, str(error)) from error
+            raise OSError(str(error).rpartition("error: ")[2]) from error
 
 
 def read_header(path: Path, kind: type[T]) -> T:
-    with _opened(path) as file:
-        return decode_versioned((file.metadata() or {}).get(_HEADER, ""), kind, path)
+    with opened(path, "pt") as stored:
+        return stored.header(kind)
 
 
-def map_tensors(path: Path) -> dict[str, Tensor]:
-    """Views of the memory-mapped file: nothing is read until it is touched."""
-    read_header(path, Versioned)
-    with _opened(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+def map_tensors(path: Path, check: Collection[str] | None = None) -> dict[str, Tensor]:
+    """Views of the memory-mapped file. Each is read once for its checksum, or only those named in `check`."""
+    with opened(path, "pt") as stored:
+        return _mapped(stored, check)
+
+
+def read_file(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:
+    """A header and tensors that belong together, even if another process replaces the file meanwhile."""
+    with opened(path, "pt") as stored:
+        return stored.header(kind), _mapped(stored, None)
+
+
+def _mapped(stored: StoredFile, check: Collection[str] | None) -> dict[str, Tensor]:
+    tensors = {name: stored.file.get_tensor(name) for name in stored.names}
+    for name, tensor in tensors.items():
+        if stored.has_checksums and (check is None or name in check):
+            stored.require(name, _checksum(tensor))
+    return tensors

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvtui.messages import METRICS, FileSpan, Passage, Step
-from kvtui.recording.sources import Tally, apart_share, sources
+from kvtui.recording.sources import Tally, sources
 from kvtui.recording.steps import unpack
 from kvtui.recording.text import ContextText
 
@@ -49,7 +49,6 @@ def test_sources_share_out_squared_weights_and_leave_the_template_apart(text):
     assert (second.file, second.line, second.peak) == ("b", 1, 5)
     assert [first.share, second.share] == pytest.approx([0.16 / 0.22, 0.06 / 0.22])
     assert second.weights == pytest.approx([0.2, 0, 0.2])
-    assert apart_share(positions, weights, text) == pytest.approx(0.5)
     assert sources(positions[:1], weights[:1], text) == sources(positions[:0], weights[:0], text) == []
 
     tally = Tally(text)

@@ -211,10 +211,10 @@ def test_a_cancelled_build_leaves_whole_shards_and_no_process_and_resumes(tmp_pa
     with pytest.raises(IndexRefused, match="4 of 6 edge shards are not built"):
         index.require()
     kept, events = labels(index.folder), []
-    (index.folder / ".killed.shard").mkdir()
+    (index.folder / f".{'0' * 32}.draft").mkdir()
     assert "Built 4 of 6" in index.build(Job(events.append))
     assert kept.items() <= labels(index.folder).items()
-    assert not list(index.folder.glob(".*.shard"))
+    assert not list(index.folder.glob(".*.draft"))
     assert (events[-1].stage, events[-1].done, events[-1].total) == ("index", 4, 4)
     assert_exact(opened(context), context)
 

@@ -5,11 +5,12 @@ from typing import Literal
 
 import ml_dtypes  # noqa: F401 - it teaches numpy bfloat16
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from kvtui.errors import KvtuiError
 from kvtui.messages import Ready
-from kvtui.store.manifest import Damaged, Manifest, read_manifest
+from kvtui.store.checksums import checksum, opened
+from kvtui.store.locks import Hold
+from kvtui.store.manifest import Manifest, read_manifest, require_sizes, segment_path
 
 WAY_OUT = "If you have it elsewhere, give that folder to `kvtui analyze --cache-dir`."
 
@@ -17,20 +18,20 @@ WAY_OUT = "If you have it elsewhere, give that folder to `kvtui analyze --cache-
 class Cache:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.shape, self._manifest = folder, manifest.shape, manifest
-        self._paths = [folder / f"kv-{segment.name}.safetensors" for segment in manifest.segments]
-        for path, segment in zip(self._paths, manifest.segments, strict=True):
-            if (size := path.stat().st_size) != segment.size:
-                raise Damaged(path, f"{size:,} bytes where the manifest says {segment.size:,}")
+        self._hold = Hold(folder)
+        self._checked: set[tuple[str, str]] = set()
+        require_sizes(folder, manifest)
 
     def rows(self, kind: Literal["keys", "values"], layer: int, kv_head: int) -> np.ndarray:
         """float32 [tokens, dim]"""
         rows, start = np.empty((self._manifest.tokens, self.shape.dim), np.float32), 0
-        for path, segment in zip(self._paths, self._manifest.segments, strict=True):
-            try:
-                with safe_open(path, "np") as file:
-                    rows[start : start + segment.tokens] = file.get_slice(kind)[layer, kv_head]
-            except (SafetensorError, OSError) as error:
-                raise Damaged(path, str(error)) from error
+        for segment in self._manifest.segments:
+            with opened(segment_path(self.folder, segment.name), "np") as stored:
+                if stored.has_checksums and (segment.name, kind) not in self._checked:
+                    whole = stored.file.get_tensor(kind)
+                    stored.require(kind, checksum(whole.dtype.name, whole.shape, whole.view(np.uint8)))
+                    self._checked.add((segment.name, kind))
+                rows[start : start + segment.tokens] = stored.file.get_slice(kind)[layer, kv_head]
             start += segment.tokens
         return rows
 

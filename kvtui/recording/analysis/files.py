@@ -12,7 +12,8 @@ from typing import Any
 from kvtui.job import Job
 from kvtui.recording.analysis.cache import Cache
 from kvtui.recording.analysis.report import Curves, Missing, Plot, Report, Section, Table, one_line
-from kvtui.store.manifest import appearing, cannot_write
+from kvtui.store.drafts import appearing
+from kvtui.store.faults import cannot_write
 
 PAGE = "report.md"
 

@@ -10,7 +10,8 @@ from typing import BinaryIO
 from kvtui.errors import KvtuiError
 from kvtui.recording.export.transcript import Transcript
 from kvtui.recording.reader import Recording
-from kvtui.store.manifest import appearing, cannot_write
+from kvtui.store.drafts import appearing
+from kvtui.store.faults import cannot_write
 
 # By file extension. Each module has `write(transcript, file)`.
 _WRITERS = {"html": "page", "md": "markdown", "json": "document", "csv": "table", "npz": "arrays"}

@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
 import threading
-import uuid
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
@@ -20,16 +18,12 @@ from kvtui.retrieval import points
 from kvtui.retrieval.edge.shard import write_label
 from kvtui.retrieval.index import Head
 from kvtui.store.context import Context
-from kvtui.store.manifest import cannot_write
+from kvtui.store.drafts import Draft
+from kvtui.store.faults import cannot_write
 from kvtui.units import printable
 
 WRITER = Path(__file__).with_name("writer.py")
 _BLOCK_TOKENS = 4096
-
-
-def remove_drafts(folder: Path) -> None:
-    for draft in folder.glob(".*.shard"):
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 class ShardBuild:
@@ -59,27 +53,23 @@ class ShardBuild:
                 for writer in self._writers:
                     writer.kill()
             pool.shutdown(cancel_futures=True)
-            remove_drafts(self._folder)
 
     def _check(self) -> None:
         if self._over.is_set():
             raise Interrupted
 
     def _build(self, name: str, head: Head) -> None:
-        path = self._folder / name
-        draft, old = (self._folder / f".{uuid.uuid4().hex}.shard" for _ in range(2))
-        centre = points.mean_key(self._context, head)
+        path, centre = self._folder / name, points.mean_key(self._context, head)
         try:
-            draft.mkdir()
-            self._write(draft, name, head, centre)
-            write_label(draft, name, self._context, self._graph, centre, self._check)
-            if path.is_dir():
-                path.rename(old)  # a process that has it open keeps its mapped files
-            path.unlink(missing_ok=True)
-            draft.rename(path)
+            with Draft(self._folder) as private:
+                (draft := private / name).mkdir()
+                self._write(draft, name, head, centre)
+                write_label(draft, name, self._context, self._graph, centre, self._check)
+                with contextlib.suppress(FileNotFoundError):
+                    path.rename(private / "old")  # a process that has it open keeps its mapped files
+                draft.rename(path)
         except OSError as error:
             raise cannot_write(path, error) from error
-        shutil.rmtree(old, ignore_errors=True)
 
     def _write(self, draft: Path, name: str, head: Head, centre: list[float]) -> None:
         # All three streams are given: the app has replaced this process's own, and a writer must not draw on them.

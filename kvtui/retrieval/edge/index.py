@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,13 +13,15 @@ from kvtui.errors import IndexRefused, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.retrieval.edge import shard
-from kvtui.retrieval.edge.build import ShardBuild, remove_drafts
+from kvtui.retrieval.edge.build import ShardBuild
 from kvtui.retrieval.index import NOT_BUILT, Cost, how_to_build, not_built
 from kvtui.retrieval.points import encoded_width, heads_by_name
 from kvtui.retrieval.registry import Spec
 from kvtui.store.context import Context
+from kvtui.store.drafts import Draft
+from kvtui.store.faults import cannot_write
 from kvtui.store.locks import sole_writer
-from kvtui.store.manifest import Shape, cannot_write
+from kvtui.store.manifest import Shape
 from kvtui.units import format_bytes
 
 _SHARD_BYTES, _POINT_BYTES, _LINK_BYTES, _PAYLOAD_BLOCK = 150_000, 38, 48, 128
@@ -143,11 +144,10 @@ class ShardIndex:
         context = self._context
         try:
             if not context.saved and context not in _temporary:
-                context.folder.mkdir(parents=True, exist_ok=True)
-                _temporary[context] = Path(tempfile.mkdtemp(prefix="edge-", dir=context.folder))
-                weakref.finalize(context, shutil.rmtree, _temporary[context], ignore_errors=True)
+                draft = Draft(context.folder)
+                _temporary[context] = draft.folder
+                weakref.finalize(context, draft.remove)
         except OSError as error:
             raise cannot_write(context.folder, error) from error
         with sole_writer(self.folder, job, "index", "Waiting for another kvtui that is building these shards"):
-            remove_drafts(self.folder)  # left by a process that was killed
             yield

@@ -10,8 +10,10 @@ from typing import BinaryIO
 import msgspec
 
 from kvtui.retrieval.index import NOT_BUILT
+from kvtui.store.catalogue import disk_sizes
 from kvtui.store.context import Context
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, Versioned, decode_versioned
+from kvtui.store.faults import Damaged
+from kvtui.store.manifest import FORMAT_VERSION, Versioned, decode_versioned
 
 LABEL = "kvtui.json"
 NO_GRAPH = "no graph"
@@ -48,7 +50,7 @@ def read_label(folder: Path, context: Context, graph: bool) -> Label:
 def _read(folder: Path, context: Context, graph: bool, kind: type[Label]) -> Label:
     try:
         label = decode_versioned((folder / LABEL).read_bytes(), kind, folder / LABEL)
-    except (OSError, Damaged, UnicodeDecodeError):
+    except (OSError, Damaged):
         raise Fault(f"damaged: {LABEL} cannot be read" if folder.exists() else NOT_BUILT) from None
     if (label.version, label.fingerprint, label.tokens) != (FORMAT_VERSION, context.fingerprint, context.length):
         raise Fault("stale: built for another cache")
@@ -87,8 +89,7 @@ def write_label(
 
 def allocated_bytes(folder: Path) -> int:
     """Qdrant's files are sparse: an empty shard is 70 MB long."""
-    sizes = (path.stat() for path in _files(folder))
-    return sum(512 * size.st_blocks if hasattr(size, "st_blocks") else size.st_size for size in sizes)
+    return disk_sizes(folder)[0]
 
 
 def _files(folder: Path) -> list[Path]:

@@ -19,9 +19,10 @@ from kvtui.retrieval.index import Cost, Head, all_heads, head_name, not_built
 from kvtui.retrieval.registry import Spec
 from kvtui.store.answer_queries import read_answer_queries
 from kvtui.store.context import Context
+from kvtui.store.faults import Damaged
 from kvtui.store.locks import sole_writer
-from kvtui.store.manifest import FORMAT_VERSION, Damaged, Shape, Versioned
-from kvtui.store.tensors import map_tensors, read_header, save_tensors
+from kvtui.store.manifest import FORMAT_VERSION, Shape, Versioned
+from kvtui.store.tensors import read_file, save_tensors
 
 # On one EPYC core: to insert a key of 64 dimensions, and to rank one key for one calibration query.
 _INSERT_S, _RANK_S = 60e-6, 12e-9
@@ -71,7 +72,7 @@ class GraphIndex:
             save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()}, header)
 
     def _read(self, path: Path, names: Iterable[str], covers: Iterable[np.ndarray] = ()) -> list[np.ndarray]:
-        header, tensors = read_header(path, _Header), map_tensors(path)
+        header, tensors = read_file(path, _Header)
         if (header.fingerprint, header.head) != (self._context.fingerprint, path.stem):
             raise Damaged(path, "it belongs to another cache or head")
         arrays = [tensors[name].numpy() for name in names if name in tensors]

@@ -1,0 +1,117 @@
+"""Finding the beginning of a text in another cache of the same model, and taking its files over."""
+
+import itertools
+import math
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtui.errors import KvtuiError
+from kvtui.store.context import calibration_segments, resumable_segments
+from kvtui.store.drafts import appearing
+from kvtui.store.manifest import (
+    SEGMENT_TOKENS,
+    TEXT_FILE,
+    Identity,
+    Manifest,
+    cache_folders,
+    read_manifest,
+    segment_path,
+    state_path,
+)
+from kvtui.store.tensors import map_tensors
+
+_WORTH_REUSING = 256  # tokens. Any two texts share their template's
+# States that came with linked segments. A prefill must not resume from one: it would keep their old queries.
+_CHECKPOINTS = "checkpoints"
+
+
+class Beginning(NamedTuple):
+    """The first `tokens` of a finished cache."""
+
+    folder: Path
+    manifest: Manifest
+    tokens: int
+    state: Path  # after those tokens
+
+    @property
+    def names(self) -> list[str]:
+        """Of the segments that hold them. The new text may leave the last one half way."""
+        return [segment.name for segment in self.manifest.segments[: math.ceil(self.tokens / SEGMENT_TOKENS)]]
+
+    def queries(self, count: int) -> Tensor:
+        """Calibration queries [layers, heads, count, dim], evenly from these tokens and phased for their own cache.
+
+        A much longer cache has too few there, and makes the number up from what follows.
+        """
+        paths = [segment_path(self.folder, segment.name) for segment in self.manifest.segments]
+        found = calibration_segments([map_tensors(path, check=["queries"]) for path in paths])
+        queries = torch.cat([segment["queries"] for segment in found], dim=2)
+        inside = min(queries.shape[2], max(count, queries.shape[2] * self.tokens // self.manifest.tokens))
+        return queries[:, :, torch.linspace(0, inside - 1, count).round().long()]
+
+    def link_into(self, folder: Path) -> None:
+        """All segments but the last, and the states that a later text could carry on from."""
+        for name in self.names[:-1]:
+            _link(segment_path(self.folder, name), segment_path(folder, name))
+            if state := _state_after(self.folder, name):
+                _link(state, state_path(folder / _CHECKPOINTS, name))
+
+
+def beginnings(folder: Path, names: list[str], identity: Identity, ids: np.ndarray) -> list[Beginning]:
+    """Those that would take the cache in `folder` further than its own saved segments do, the longest first."""
+    found: list[Beginning] = []
+    if (own := _own_tokens(folder, names, len(ids))) < len(ids):
+        for other in set(cache_folders(folder.parents[2], folder.parent.name)) - {folder}:
+            with suppress(KvtuiError):  # its damage is reported to whoever opens it
+                found += filter(None, [_beginning_in(other, identity, ids)])
+    worthwhile = [each for each in found if each.tokens >= max(own + 1, _WORTH_REUSING)]
+    return sorted(worthwhile, key=lambda each: (-each.tokens, each.manifest.tokens, each.folder))
+
+
+def ready_tokens(folder: Path, names: list[str], identity: Identity, ids: np.ndarray) -> int:
+    """How many tokens a prefill into `folder` would not have to compute."""
+    found = beginnings(folder, names, identity, ids)
+    return found[0].tokens if found else _own_tokens(folder, names, len(ids))
+
+
+def _own_tokens(folder: Path, names: list[str], length: int) -> int:
+    return min(length, resumable_segments(folder, names) * SEGMENT_TOKENS)
+
+
+def _beginning_in(folder: Path, identity: Identity, ids: np.ndarray) -> Beginning | None:
+    manifest = read_manifest(folder)
+    if manifest is None or manifest.identity != identity:
+        return None
+    if not all(segment_path(folder, segment.name).exists() for segment in manifest.segments):
+        return None
+    theirs = map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy()[: len(ids)]
+    common = int(np.append(theirs != ids[: len(theirs)], True).argmax())
+    last = state_path(folder, manifest.fingerprint)
+    if not map_tensors(last, check=()):  # a model without state can carry on from any token
+        return Beginning(folder, manifest, common, last)
+    ends = itertools.accumulate(segment.tokens for segment in manifest.segments)
+    for segment, end in reversed(list(zip(manifest.segments, ends, strict=True))):
+        if end <= common and (state := _state_after(folder, segment.name)):
+            return Beginning(folder, manifest, end, state)
+    return None
+
+
+def _state_after(folder: Path, name: str) -> Path | None:
+    return next(filter(Path.exists, (state_path(folder, name), state_path(folder / _CHECKPOINTS, name))), None)
+
+
+def _link(source: Path, target: Path) -> None:
+    """No stored file is ever changed in place, so two caches can share one."""
+    try:
+        target.parent.mkdir(exist_ok=True)
+        target.hardlink_to(source)
+    except OSError:  # it is there already, or on another disk, or on one without hard links
+        if not target.exists():
+            with appearing(target) as draft:
+                shutil.copyfile(source, draft)
