@@ -1,5 +1,6 @@
 """The device and number type to run on, and the models that suit them."""
 
+import importlib.util
 import platform
 
 import torch
@@ -33,6 +34,8 @@ def choose_device(name: str | None) -> torch.device:
     index, count = device.index or 0, torch.cuda.device_count()
     if index >= count:
         raise KvtuiError(f"--device {name} was asked for, but torch sees {count} CUDA devices. Use --device cpu.")
+    if importlib.util.find_spec("triton") is None:  # torch brings it on Linux only
+        raise KvtuiError("The CUDA kernels need Triton, which is not installed. Install it, or use --device cpu.")
     return torch.device("cuda", index)
 
 
