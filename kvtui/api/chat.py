@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -107,8 +107,8 @@ class Chat:
         self.close()
 
 
-def open_cache(dataset: Source = "niah", *, prefill: bool = True, **options: Any) -> Chat:
-    """Open the cache of a text as `-d` names it, and build what is missing: the cache, tailM, an index.
+def open_cache(dataset: Source | Sequence[Source] = "niah", *, prefill: bool = True, **options: Any) -> Chat:
+    """Open the cache of a text as `-d` names it, or of several, and build what is missing: the cache, tailM, an index.
 
     `options` are named after the flags: model, context, retriever, n_retrieved, device and so on.
     Without `prefill`, a text that has no cache is an error.

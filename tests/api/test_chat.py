@@ -52,6 +52,12 @@ def test_the_command_line_s_cache_is_reused_and_none_is_made_unasked(open_chat, 
         assert [chat.folder] == [path.parent for path in tmp_path.rglob("manifest.json")]
 
 
+def test_several_paths_are_one_text(open_chat, tmp_path):
+    (other := tmp_path / "other [1].txt").write_text(prose(200, seed=1))
+    with open_chat([tmp_path / "notes.txt", str(other)]) as chat:
+        assert chat.context_tokens > 300 + 200
+
+
 def test_configure_changes_all_or_nothing(open_chat):
     with open_chat() as chat:
         chat.configure(retriever="WINDOW", n_retrieved=8, max_new_tokens=3)
@@ -80,6 +86,7 @@ def test_what_was_left_out_is_a_logged_warning_and_closing_frees_the_model(open_
     ({"n_retrieved": "8"}, "n_retrieved has the wrong type"), ({"n_retrieved": 0}, "n is 0"), ({"context": 0}, "128k"),
     ({"arena": "big"}, "512MiB"), ({"weights": "int3"}, "int8 or int4"), ({"model": ""}, "model is empty"),
     ({"dataset": None}, "dataset has the wrong type"), ({"synthetic": True}, "no option"),
+    ({"dataset": []}, "dataset is empty"), ({"dataset": ["a", "https://me:secret@localhost/a"]}, "holds a password"),
 ])  # fmt: skip
 def test_a_wrong_option_is_refused_by_name(open_chat, options, message):
     with pytest.raises(kvtui.UsageError, match=message):
