@@ -61,7 +61,7 @@ def chat(
         from kvtui.cli.screen import run_app
 
         chooses_cache = any(getattr(options, name) for name in Origin.__struct_fields__)
-        run_app(settings, resume=not chooses_cache, debug=options.debug)
+        run_app(settings, resume=not chooses_cache, debug=options.debug, named=options.named())
     else:
         from kvtui.cli.pipe import run_pipe
 

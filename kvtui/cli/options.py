@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 from msgspec.structs import replace
 
-from kvtui.cli.surroundings import default_cache_dir, server_from_environment
+from kvtui.corpus.names import join_sources
+from kvtui.engine.environment import default_cache_dir, server_from_environment
 from kvtui.errors import UsageError
 from kvtui.messages import Secret, Settings
 from kvtui.retrieval.registry import GRAPH, SERVER, TAIL, Spec, parse_spec
@@ -21,8 +22,12 @@ Switch = Annotated[bool, Parameter(negative="")]
 class Options:
     model: Annotated[str | None, Parameter(alias="-m")] = None
     """Hub name or folder; or random:qwen3.5-9b for timing. Default: ibm-granite/granite-4.0-350m."""
-    dataset: Annotated[str | None, Parameter(alias="-d")] = None
-    """niah, squad, a file or a folder. Default: niah."""
+    trust_remote_code: Switch = False
+    """Run the Python code that comes with the model. Without this, none runs."""
+    dataset: Annotated[list[str] | None, Parameter(alias="-d", consume_multiple=True, negative="", json_list=False)] = (
+        None
+    )
+    """Files, folders, globs or git URLs, one or several; or niah, squad or qdrant. Default: niah."""
     context: str | None = None
     """Read at most this many tokens: 8192, 128k, 1m."""
     retriever: Annotated[str | None, Parameter(alias="-r")] = None
@@ -31,16 +36,16 @@ class Options:
     """Keys kept per query head. Default: 128."""
     max_new_tokens: Annotated[int | None, Parameter(alias="-g")] = None
     """The longest answer. Default: 512; eval and bench use shorter ones."""
-    temperature: float = 0.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    """Sample among the likeliest tokens that make up this share."""
+    temperature: float | None = None
+    """Default: 0, which is greedy."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens that make up this share. Default: 1."""
     seed: int | None = None
     """Makes sampling repeatable."""
     system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     """The system prompt. It stands before the text, so another one means another prefill."""
-    thinking: bool = False
-    """Reasoning, on models that have it."""
+    thinking: bool | None = None
+    """Reasoning, on models that have it. Default: off."""
     weights: Literal["int8", "int4"] | None = None
     """Quantise the model's weights while loading."""
     device: str | None = None
@@ -55,8 +60,8 @@ class Options:
     """Where tailM's files are. Default: in the cache's folder."""
     tailm_check: Switch = False
     """After each answer, report the attention error with and without tailM."""
-    kv_stream: bool = True
-    """When full or a prefill does not fit the device: stream, or refuse."""
+    kv_stream: bool | None = None
+    """When full or a prefill does not fit the device: stream, or refuse. Default: stream."""
     arena: str | None = None
     """Device memory for streamed K and V: 512MiB, 8G. Default: fitted to free memory."""
     resident_tokens: str | None = None
@@ -107,7 +112,7 @@ class Options:
             raise UsageError("qdrant has no default address. Give --url, or set QDRANT_URL.")
         if not self.upsert and (self.qdrant_shards, self.qdrant_replicas) != (None, None):
             raise UsageError("--qdrant-shards and --qdrant-replicas apply when collections are made. Add --upsert.")
-        if not self.temperature and self.top_p != 1:
+        if not self.temperature and self.top_p not in (None, 1):
             raise UsageError("--top-p has no effect while answers are greedy. Add a --temperature above 0.")
         return list(dict.fromkeys(specs)), [name for name in peers if name in names]
 
@@ -123,20 +128,28 @@ class Options:
         )
         return parse_spec(str(spec))
 
+    def named(self) -> set[str]:
+        """The fields of `Settings` that flags chose."""
+        named = {name for name in Settings.__struct_fields__ if getattr(self, name, None) is not None}
+        named -= set() if self.tailm_check else {"tailm_check"}
+        # These were checked against the retriever of this command line, so no saved one may take its place.
+        tied = {"n_retrieved", "tailm_dir", "tailm_check", "resident_tokens", "hnsw_ef", "url", "api_key"}
+        modified = self.tailm or self.proj or self.upsert or not self.exact
+        return named | ({"retriever"} if named & tied or modified else set())
+
     def _server(self) -> dict[str, Any]:
         given = {"url": self.url, "api_key": Secret(self.api_key) if self.api_key else None}
         return server_from_environment() | {name: value for name, value in given.items() if value}
 
     def settings(self, spec: Spec | None, max_new_tokens: int = _DEFAULT.max_new_tokens) -> Settings:
-        if self.dataset == "" or self.model == "":
-            raise UsageError(
-                f"{'-d' if self.dataset == '' else '-m'} is empty. Give a name or a path, or leave it out."
-            )
+        if self.model == "" or (self.dataset is not None and not (self.dataset and all(self.dataset))):
+            raise UsageError(f"{'-m' if self.model == '' else '-d'} is empty. Give a name or a path, or leave it out.")
         resident = self.resident_tokens
         return replace(
             _DEFAULT,
             model=self.model or _DEFAULT.model,
-            dataset=self.dataset or _DEFAULT.dataset,
+            trust_remote_code=self.trust_remote_code,
+            dataset=join_sources(self.dataset or [_DEFAULT.dataset]),
             context=None if self.context is None else parse_tokens(self.context),
             system=self.system or None,
             device=self.device,
@@ -146,13 +159,13 @@ class Options:
             retriever=str(spec or "full"),
             n_retrieved=_DEFAULT.n_retrieved if self.n_retrieved is None else self.n_retrieved,
             max_new_tokens=max_new_tokens if self.max_new_tokens is None else self.max_new_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
+            temperature=self.temperature or 0.0,
+            top_p=_DEFAULT.top_p if self.top_p is None else self.top_p,
             seed=self.seed,
-            thinking=self.thinking,
+            thinking=bool(self.thinking),
             tailm_dir=self.tailm_dir,
             tailm_check=self.tailm_check,
-            kv_stream=self.kv_stream,
+            kv_stream=self.kv_stream is not False,
             arena=None if self.arena is None else parse_bytes(self.arena),
             resident_tokens=None if resident is None else 0 if resident.strip() == "0" else parse_tokens(resident),
             hnsw_ef=_DEFAULT.hnsw_ef if self.hnsw_ef is None else self.hnsw_ef,

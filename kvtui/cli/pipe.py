@@ -2,26 +2,53 @@
 
 import codecs
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
 from kvtui.cli.console import Reporter, headless, print_json
-from kvtui.corpus.files import decode_text
+from kvtui.corpus.decoding import decode_text
+from kvtui.corpus.formats import MOST_PARSED
 from kvtui.errors import KvtuiError
-from kvtui.messages import Answered, Done, Event, NewConversation, Settings, Status, TailChecked, Tokens
+from kvtui.messages import (
+    MAX_PROMPT,
+    Answered,
+    Done,
+    Event,
+    NewConversation,
+    Settings,
+    Status,
+    TailChecked,
+    Tokens,
+    require_prompt_length,
+)
 from kvtui.recording.run import RunRecorder
-from kvtui.units import printable
+from kvtui.units import format_bytes, printable
 
 
 def _prompts() -> Iterator[str]:
     """Line by line, so that a program can wait for each answer; UTF-16 has no byte that ends a line."""
-    for line in sys.stdin.buffer:
-        wide = line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line
-        text = decode_text(line + sys.stdin.buffer.read() if wide else line)
-        if text is None:
+    while line := sys.stdin.buffer.readline(MOST_PARSED + 1):
+        if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line:
+            line += sys.stdin.buffer.read(MOST_PARSED + 1 - len(line))
+        if len(line) > MOST_PARSED:
+            raise KvtuiError(
+                f"The input passes the limit of {format_bytes(MOST_PARSED)} for one line, or for all of it in UTF-16. "
+                "Give one question on each line, and name the text with -d."
+            )
+        if (text := decode_text(line)) is None:
             raise KvtuiError("The input is not text. Give one question on each line, as UTF-8 or UTF-16.")
         yield from filter(None, map(str.strip, text.split("\n")))
+
+
+def _checked_prompts() -> Iterable[str]:
+    """A file is all there already, so what is wrong with it is said before a prefill that may take minutes."""
+    if not sys.stdin.buffer.seekable() or sys.stdin.isatty():
+        return _prompts()
+    prompts = list(_prompts())
+    if prompts and min(map(len, prompts)) > MAX_PROMPT:
+        require_prompt_length(prompts[0])
+    return prompts
 
 
 class _Printer:
@@ -55,7 +82,7 @@ class _Printer:
 
 
 def run_pipe(settings: Settings, as_json: bool) -> None:
-    reporter = Reporter()
+    prompts, reporter = _checked_prompts(), Reporter()
     printer = _Printer(reporter, as_json)
     with closing(RunRecorder(settings)) as recorder, headless(reporter, recorder.before(printer)) as (session, job):
         session.watching = recorder.wanted
@@ -64,7 +91,7 @@ def run_pipe(settings: Settings, as_json: bool) -> None:
         reporter.say(
             f"{plan.length:,} tokens of context, {session.prefilled:,} of them prefilled now, in {plan.folder}"
         )
-        for prompt in _prompts():
+        for prompt in prompts:
             session.conversation.reset()
             job.emit(Done(NewConversation()))
             printer.begin()

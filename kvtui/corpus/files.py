@@ -1,66 +1,69 @@
-"""The user's files and folders as documents that are read only when their turn comes."""
+"""The user's files as documents that are read only when their turn comes."""
 
-import io
-from collections.abc import Callable, Iterator
-from functools import partial
+import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
-from kvtui.corpus.secrets import holds_private_key
-from kvtui.corpus.text import Document
-from kvtui.corpus.walk import display_name, walk, why_unreadable
+from kvtui.corpus.decoding import Unreadable, decode_text, not_text, text_blocks
+from kvtui.corpus.formats import FORMATS, MOST_PARSED, Format, read_format, too_large
+from kvtui.corpus.text import Document, Skipped
+from kvtui.corpus.unwanted import why_by_content
+from kvtui.corpus.walk import Found, display_name, why_unreadable
 from kvtui.errors import KvtuiError
-
-HEAD = 4 * 2**20  # bytes that decide whether a file is text, and in which encoding
-BLOCK = 2**16  # characters
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-
-
-class NotText(Exception):
-    """The file is binary, or in an encoding that is not read."""
-
-
-def decode_text(data: bytes) -> str | None:
-    """With "\\n" for every line end and no byte-order mark; None for binary data."""
-    encoding = _text_encoding(data)
-    return None if encoding is None else io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
 
 
 def read_text(path: Path | str) -> str:
-    """A whole file that the user named, decoded like `decode_text`."""
-    return "".join(_named_blocks(Path(path)))
+    """A whole file of plain text that the user named. It may be a pipe."""
+    try:
+        with Path(path).open("rb") as file:
+            data, size = file.read(MOST_PARSED + 1), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise cannot_read(path, error) from error
+    if len(data) > MOST_PARSED:
+        raise _refusal(path, too_large(max(size, len(data)), MOST_PARSED, "a file that is read whole"))
+    if (text := decode_text(data)) is None:
+        raise _refusal(path, not_text())
+    return text
 
 
-def file_document(path: Path) -> Document:
-    return _document(display_name(path.name), path.stat().st_size, partial(_named_blocks, path))
+def named_document(path: Path, skipped: Skipped) -> Document:
+    """A file that is the whole text: it is read whatever it holds, and failing to is an error."""
+    with path.open("rb") as file:  # papers are often saved without a suffix
+        kind = FORMATS[".pdf"] if file.read(5) == b"%PDF-" else FORMATS.get(path.suffix.lower())
+    found = Found(display_name(path.name), str(path), path.stat())
 
-
-def folder_documents(folder: Path, skipped: list[tuple[str, str]]) -> list[Document]:
-    """`skipped` grows now by what names alone tell, and later by what reading does."""
-    reported: set[str] = set()
-
-    def blocks(name: str, path: Path) -> Iterator[str]:
-        why = ""
+    def blocks() -> Iterator[str]:
         try:
-            text = _blocks(path)
-            first = next(text, "")
-            if not first:
-                why = "empty"
-            elif holds_private_key(first):
-                why = "holds a private key"
-            else:
+            yield from _blocks(found, kind, skipped)
+        except Unreadable as error:
+            raise _refusal(path, error) from error
+        except OSError as error:
+            raise cannot_read(path, error) from error
+
+    return Document(found.name, found.status.st_size, blocks, bool(kind and kind.paged), found.status.st_mtime_ns)
+
+
+def listed_document(found: Found, skipped: Skipped) -> Document:
+    """One file of many. If reading shows that it is not wanted, it has no text and joins `skipped`."""
+    kind = FORMATS.get(found.path[found.path.rfind(".") :].lower())
+
+    def blocks() -> Iterator[str]:
+        try:
+            text = _blocks(found, kind, skipped)
+            first = next(text, None)
+            why = "empty" if first is None else why_by_content(found.name, first)
+            if first is not None and not why:
                 yield first
                 yield from text
-        except NotText:
-            why = "binary"
+        except Unreadable as error:
+            why = error.why
         except OSError as error:
             why = why_unreadable(error)
-        if why and name not in reported:
-            reported.add(name)
-            skipped.append((name, why))
+        if why:
+            skipped[found.name] = why
 
-    return [_document(name, size, partial(blocks, name, path)) for name, path, size in walk(folder.resolve(), skipped)]
+    return Document(found.name, found.status.st_size, blocks, bool(kind and kind.paged), found.status.st_mtime_ns)
 
 
 def cannot_read(path: Path | str, error: OSError) -> KvtuiError:
@@ -73,52 +76,31 @@ def cannot_read(path: Path | str, error: OSError) -> KvtuiError:
     return KvtuiError(f"Cannot read {name}: {error.strerror or error}. {way_out}")
 
 
-def _document(name: str, size: int, stream: Callable[[], Iterator[str]]) -> Document:
-    return Document(name, size, lambda: "".join(stream()), stream)
+def _refusal(path: Path | str, error: Unreadable) -> KvtuiError:
+    return KvtuiError(f"{display_name(str(path))} {error.advice}")
 
 
-def _named_blocks(path: Path) -> Iterator[str]:
-    try:
-        yield from _blocks(path)
-    except NotText:
-        raise KvtuiError(
-            f"{display_name(str(path))} is binary, or text in an encoding that kvtui does not read. "
-            "Save it as plain text in UTF-8, or name another file."
-        ) from None
-    except OSError as error:
-        raise cannot_read(path, error) from error
+def _blocks(found: Found, kind: Format | None, skipped: Skipped) -> Iterator[str]:
+    with Path(found.path).open("rb") as file:
+        if kind is None or not found.status.st_size:
+            yield from text_blocks(file)
+        else:
+            yield from _pages(found.name, read_format(kind, file, found.status.st_size), skipped)
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    """Nothing for a blank file."""
-    with path.open("rb") as file:
-        head = file.read(HEAD)
-        if len(head) < HEAD or not file.seekable():  # a pipe cannot be read twice
-            text = decode_text(head + file.read())
-            if text is None:
-                raise NotText
-            if text.strip():
-                yield text
-            return
-        encoding = _text_encoding(_whole_characters(head))
-        if encoding is None:
-            raise NotText
-        file.seek(0)
-        with io.TextIOWrapper(file, encoding, errors="replace") as reader:
-            yield reader.read(BLOCK).removeprefix("\ufeff")
-            yield from iter(partial(reader.read, BLOCK), "")
-
-
-def _text_encoding(data: bytes) -> str | None:
-    # Sampling no text (chunk_size=0) leaves the first encoding that is valid. With samples, the library scores how
-    # natural each reading looks, and takes some short UTF-8 texts for Windows-1252.
-    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    return None if match is None or "\0" in str(match) or data.startswith(b"%PDF-") else match.encoding
-
-
-def _whole_characters(head: bytes) -> bytes:
-    """Cut where neither a UTF-8 continuation byte nor the second half of a UTF-16 pair follows."""
-    for end in range(len(head) - 4, len(head) - 256, -4):
-        if not 0x80 <= head[end] <= 0xBF and not any(0xDC <= byte <= 0xDF for byte in head[end : end + 2]):
-            return head[:end]
-    return head
+def _pages(name: str, pages: Iterator[str | None], skipped: Skipped) -> Iterator[str]:
+    """Nothing unless one of them has text."""
+    leading: list[str | None] = []
+    for page in pages:
+        leading.append(page)
+        if page:
+            break
+    else:
+        if None in leading:
+            advice = "is a scanned PDF with no text: its pages are pictures. Run OCR on it first, such as ocrmypdf."
+            raise Unreadable("scanned, with no text", advice)
+        return
+    for number, page in enumerate(chain(leading, pages), 1):
+        if page is None:
+            skipped[f"{name}:{number}"] = "a page that is only a picture"
+        yield page or ""

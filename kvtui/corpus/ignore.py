@@ -17,9 +17,9 @@ class Rule:
     folders_only: bool
 
 
-def is_ignored(path: Path, is_folder: bool, rules: list[Rule]) -> bool:
+def is_ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
     """The last rule that matches decides. Whether a folder above is ignored is the walk's business."""
-    text = path.as_posix()
+    text = path.replace(os.sep, "/")
     for rule in reversed(rules):
         if is_folder or not rule.folders_only:
             match = rule.regex.search(text[rule.base :])
@@ -42,6 +42,8 @@ def rules_above(folder: Path) -> list[Rule]:
     for parent in reversed(folder.parents):
         if inside := inside or _is_repository(parent):
             rules = rules_inside(parent, rules)
+    if is_ignored(str(folder), True, rules):  # but it was asked for by name, and `*` would ignore all inside it too
+        return [rule for rule in rules if not is_ignored(str(folder), True, [rule])]
     return rules
 
 

@@ -40,7 +40,7 @@ def load_niah(budget: int, count_tokens: CountTokens, seed: int = 0) -> Corpus:
     kept = lines[: _most_that_fit(len(lines), lambda n: count("".join(lines[:n])), budget)]
     # When not even one line fits, part of one is still a text.
     text = "".join(kept) or lines[0][: max(1, _most_that_fit(len(lines[0]), lambda n: count(lines[0][:n]), budget))]
-    return Corpus("niah", [Document(NAME, len(text.encode()), lambda: text)], _questions(needles, kept))
+    return Corpus("niah", [Document.of(NAME, text)], _questions(needles, kept))
 
 
 def _prose() -> list[str]:

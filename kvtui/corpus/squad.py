@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from kvtui.corpus.files import decode_text, read_text
+from kvtui.corpus.decoding import decode_text
+from kvtui.corpus.files import read_text
 from kvtui.corpus.text import Corpus, Document, Question
 from kvtui.errors import KvtuiError
 from kvtui.units import printable
@@ -44,9 +45,13 @@ class _Squad(Struct):
     data: list[_Article]
 
 
+def is_downloaded(downloads: Path) -> bool:
+    return os.path.lexists(downloads / FILE)
+
+
 def load_squad(downloads: Path) -> Corpus:
     path = downloads / FILE
-    corpus = parse_squad(read_text(path), "squad") if os.path.lexists(path) else _download(path)
+    corpus = parse_squad(read_text(path), "squad") if is_downloaded(downloads) else _download(path)
     if corpus is None:
         raise KvtuiError(f"{path} is damaged: it is not SQuAD-format JSON. Delete it to download it again.")
     return corpus
@@ -69,17 +74,13 @@ def parse_squad(text: str, name: str) -> Corpus | None:
         title = _one_line(article.title or "") or f"article {number}"
         while title in documents:  # questions find their document by name
             title += f" ({number})"
-        documents[title] = _document(title, "".join(f"{_one_line(p.context)}\n" for p in article.paragraphs))
+        documents[title] = Document.of(title, "".join(f"{_one_line(p.context)}\n" for p in article.paragraphs))
         for line, paragraph in enumerate(article.paragraphs, 1):
             for asked in paragraph.qas:
                 answers = tuple(dict.fromkeys(_one_line(answer.text) for answer in asked.answers))
                 if answers and not asked.is_impossible:
                     questions.append(Question(_one_line(asked.question), answers, title, line, "squad"))
     return Corpus(name, list(documents.values()), questions) if documents else None
-
-
-def _document(title: str, text: str) -> Document:
-    return Document(title, len(text.encode()), lambda: text)
 
 
 def _one_line(text: str) -> str:

@@ -1,8 +1,9 @@
 """A corpus as tokens, each of which maps back to its file and line."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ Encode = Callable[[str], tuple[list[int], list[tuple[int, int]]]]  # ids, and ea
 @dataclass(frozen=True)
 class TokenisedText:
     ids: NDArray[np.int32]  # [tokens]
-    lines: NDArray[np.int32]  # [tokens]; from 1 in each document, and 0 in a heading that kvtui added
+    lines: NDArray[np.int32]  # [tokens]; from 1 in each document, or its page; 0 in a heading that kvtui added
     files: list[FileSpan]
     left_out: str  # what the budget cut, as a sentence; empty when everything fits
     questions: list[Question]  # those that the kept text answers
@@ -63,7 +64,27 @@ def tokenise(corpus: Corpus, encode: Encode, budget: int) -> TokenisedText:
         raise corpus.no_text(corpus.name)
     files = [FileSpan(corpus.documents[index].name, start) for index, start in starts.items()]
     spelling = "".join(texts), np.concatenate(ends, dtype=np.int32)
-    return TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions), *spelling)
+    text = TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions), *spelling)
+    return with_digests(text)
+
+
+def with_digests(text: TokenisedText) -> TokenisedText:
+    """Each file's span says what was read of it, so that a later change can be found."""
+    files = []
+    for file, stop in zip(text.files, [*(file.start for file in text.files[1:]), len(text.ids)], strict=True):
+        after_heading = stop - np.count_nonzero(text.lines[file.start : stop])
+        own = text.characters[text.ends[after_heading - 1] if after_heading else 0 : text.ends[stop - 1]]
+        cut = bool(text.left_out) and stop == len(text.ids)
+        files.append(FileSpan(file.name, file.start, len(own), text_digest(own), cut))
+    return replace(text, files=files)
+
+
+def newlines(text: str) -> NDArray[np.intp]:
+    return np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _encode(text: str, encode: Encode) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
@@ -80,7 +101,7 @@ def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
     for index, document in enumerate(corpus.documents):
         for number, run in enumerate(_document_runs(index, document, encode)):
             # Only now is it known that the document holds text.
-            if number == 0 and len(corpus.documents) > 1:
+            if number == 0 and (corpus.may_grow or len(corpus.documents) > 1):
                 heading = f"{gap}=== {document.name} ===\n"
                 ids, starts, ends = _encode(heading, encode)
                 yield _Run(index, ids, np.zeros_like(ids), np.zeros_like(starts), ends, heading)
@@ -90,12 +111,13 @@ def _runs(corpus: Corpus, encode: Encode) -> Iterator[_Run]:
 
 def _document_runs(index: int, document: Document, encode: Encode) -> Iterator[_Run]:
     line, bytes_before = 1, 0
-    for text in pieces(document.blocks()):
+    parts = enumerate(([page] for page in document.blocks()), 1) if document.paged else [(0, document.blocks())]
+    for page, text in ((page, text) for page, blocks in parts for text in pieces(blocks)):
         ids, starts, ends = _encode(text, encode)
-        line_ends = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
+        line_ends = newlines(text)
         lines = (line + np.searchsorted(line_ends, starts)).astype(np.int32)
         if len(ids):
-            yield _Run(index, ids, lines, starts, ends, text, bytes_before)
+            yield _Run(index, ids, np.full_like(lines, page) if page else lines, starts, ends, text, bytes_before)
         line += len(line_ends)
         bytes_before += len(text.encode())
 

@@ -2,40 +2,125 @@
 
 import errno
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+from kvtui.corpus.globs import EVERYTHING, Glob
 from kvtui.corpus.ignore import Rule, is_ignored, rules_above, rules_inside
-from kvtui.corpus.secrets import has_secret_name
+from kvtui.corpus.text import Skipped
+from kvtui.corpus.unwanted import why_by_children, why_by_name
+from kvtui.errors import KvtuiError
 from kvtui.units import printable
 
-VERSION_CONTROL = {".git", ".hg", ".svn"}
+MOST_ENTRIES = 200_000  # files and folders looked at, for one text
+_IGNORED = "ignored by .gitignore"
 
 
-def walk(root: Path, skipped: list[tuple[str, str]]) -> Iterator[tuple[str, Path, int]]:
-    """(name, path, size) in sorted order, under a resolved `root`. A skipped folder is one entry in `skipped`."""
-    entered = {root}
-    waiting = _entries(root, sorted(root.iterdir()), rules_above(root))
-    while waiting:
-        path, rules = waiting.pop()
-        name = display_name(path.relative_to(root).as_posix())
+class Found(NamedTuple):
+    name: str
+    path: str  # not a Path, which takes longer to make than a file takes to list
+    status: os.stat_result
+
+
+class _Folder(NamedTuple):
+    path: Path
+    prefix: str  # of the names inside it
+    entries: list[os.DirEntry[str]]
+    rules: list[Rule]
+    glob: Glob
+
+
+class Walker:
+    """Lists the sources of one text, which share the limit and the list of what was skipped."""
+
+    def __init__(self, skipped: Skipped, tick: Callable[[], None] = lambda: None) -> None:
+        self._skipped, self._tick = skipped, tick
+        self._entered: set[Path] = set()
+        self._seen = 0
+
+    def folder(self, root: Path, prefix: str = "", glob: Glob = EVERYTHING) -> list[Found]:
+        """In reading order, under a resolved `root`. A skipped folder is one entry in `skipped`."""
+        self._entered = {root}
+        folders = [_Folder(root, prefix, self._list(root, root), rules_inside(root, rules_above(root)), glob)]
+        for folder in folders:  # it grows. Files are judged afterwards, so that too many are refused quickly
+            folders += self._subfolders(folder, root)
+        found = [file for folder in folders for file in self._files(folder)]
+        return sorted(found, key=lambda file: reading_order(file.name))
+
+    def file(self, name: str, path: str) -> Found | None:
+        self._tick()
         try:
-            status = path.stat()
-            is_folder = stat.S_ISDIR(status.st_mode)
-            why = _why_skip(path, status, rules)
-            if is_folder and not why:
-                children = sorted(path.iterdir())
-                why = _why_not_enter(path, children, root, entered)
-                if not why:
-                    entered.add(path.resolve())
-                    waiting += _entries(path, children, rules)
+            status = os.stat(path)  # noqa: PTH116
+            target = os.path.realpath(path) if os.path.islink(path) else path  # noqa: PTH114
+            why = why_by_name(os.path.basename(path))  # noqa: PTH119
+            why = why or (why_by_name(Path(target).name) if target != path else "")
+            why = why or ("" if stat.S_ISREG(status.st_mode) else "not a regular file")
         except OSError as error:
-            is_folder, why = False, why_unreadable(error)
+            why = why_unreadable(error)
         if why:
-            skipped.append((name + "/" * is_folder, why))
-        elif not is_folder:
-            yield name, path, status.st_size
+            self._skipped[name] = why
+        return None if why else Found(name, path, status)
+
+    def _list(self, folder: Path, root: Path) -> list[os.DirEntry[str]]:
+        self._tick()
+        with os.scandir(folder) as listing:
+            entries = list(islice(listing, MOST_ENTRIES - self._seen + 1))
+        self._seen += len(entries)
+        if self._seen > MOST_ENTRIES:
+            raise KvtuiError(
+                f"The text passes the limit of {MOST_ENTRIES:,} files and folders in {display_name(str(root))}. "
+                "Name the folders inside it that you need, or list the others in a .gitignore."
+            )
+        return entries
+
+    def _subfolders(self, parent: _Folder, root: Path) -> Iterator[_Folder]:
+        for entry in sorted(filter(_is_folder, parent.entries), key=lambda entry: entry.name):
+            if not (glob := parent.glob.after(entry.name)).rests:
+                continue
+            path, name = parent.path / entry.name, f"{parent.prefix}{display_name(entry.name)}/"
+            why = why_by_name(entry.name) or (_IGNORED if is_ignored(entry.path, True, parent.rules) else "")
+            try:
+                why = why or (self._why_not_follow(path) if entry.is_symlink() else "")
+                entries = [] if why else self._list(path, root)
+                why = why or why_by_children(names := {child.name for child in entries})
+            except OSError as error:
+                why = why_unreadable(error)
+            if why:
+                self._skipped[name] = why
+            else:
+                has_rules = ".gitignore" in names or ".git" in names
+                yield _Folder(
+                    path, name, entries, rules_inside(path, parent.rules) if has_rules else parent.rules, glob
+                )
+
+    def _why_not_follow(self, link: Path) -> str:
+        target = link.resolve()
+        if any(above.resolve().is_relative_to(target) for above in link.parents):
+            return "symlink loop"
+        if not self._entered.isdisjoint((target, *target.parents)):
+            return "link to a folder that is already listed"
+        self._entered.add(target)
+        return why_by_name(target.name)
+
+    def _files(self, folder: _Folder) -> Iterator[Found]:
+        for entry in folder.entries:
+            if _is_folder(entry) or not folder.glob.after(entry.name).matched:
+                continue
+            name = folder.prefix + display_name(entry.name)
+            # A file that a glob itself matches was asked for, as if the shell had expanded it.
+            if folder.glob.matched and is_ignored(entry.path, False, folder.rules):
+                self._skipped[name] = _IGNORED
+            elif found := self.file(name, entry.path):
+                yield found
+
+
+def reading_order(name: str) -> tuple[str, str]:
+    """Folder by folder, with chapter 9 before chapter 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name).replace("/", "\0"), name
 
 
 def display_name(name: str) -> str:
@@ -47,31 +132,8 @@ def why_unreadable(error: OSError) -> str:
     return "symlink loop" if error.errno == errno.ELOOP else f"unreadable ({error.strerror or error})"
 
 
-def _entries(folder: Path, children: list[Path], inherited: list[Rule]) -> list[tuple[Path, list[Rule]]]:
-    """Last first, for the stack."""
-    rules = rules_inside(folder, inherited)
-    return [(child, rules) for child in reversed(children)]
-
-
-def _why_skip(path: Path, status: os.stat_result, rules: list[Rule]) -> str:
-    is_folder = stat.S_ISDIR(status.st_mode)
-    if path.name in VERSION_CONTROL:
-        return "version control"
-    if is_ignored(path, is_folder, rules):
-        return "ignored by .gitignore"
-    if has_secret_name(path.name) or (path.is_symlink() and has_secret_name(path.resolve().name)):
-        return "may hold secrets"
-    return "" if is_folder or stat.S_ISREG(status.st_mode) else "not a regular file"
-
-
-def _why_not_enter(folder: Path, children: list[Path], root: Path, entered: set[Path]) -> str:
-    target = folder.resolve()
-    if folder.is_symlink() and any(above.resolve().is_relative_to(target) for above in folder.parents):
-        return "symlink loop"
-    if target in entered or (target != folder and target.is_relative_to(root)):
-        return "link to a folder that is already listed"
-    # A manifest is text: reading it would change the corpus, and so the fingerprint, after every prefill.
-    names = {child.name for child in children}
-    if "CACHEDIR.TAG" in names or ("manifest.json" in names and any(n.endswith(".safetensors") for n in names)):
-        return "cache folder"
-    return ""
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself; it is reported as a file
+        return False

@@ -22,8 +22,9 @@ from kvtui.retrieval.native import sketch_bytes
 from kvtui.retrieval.packed import packed_row_bytes
 from kvtui.retrieval.registry import SERVER, parse_spec
 from kvtui.retrieval.tiers import CPU
-from kvtui.store.context import SavedContext, is_whole, resumable_segments
-from kvtui.store.manifest import SEGMENT_TOKENS, read_manifest
+from kvtui.store.context import SavedContext, is_whole
+from kvtui.store.manifest import read_manifest
+from kvtui.store.reuse import ready_tokens
 from kvtui.units import format_bytes
 
 # The share of a bare matrix product's speed that a whole prefill reaches, as measured on two EPYC cores and an H100.
@@ -52,7 +53,8 @@ def disk_usage(folder: Path) -> tuple[int, int]:
 
 
 def saved_tokens(plan: Plan) -> int:
-    return min(plan.length, resumable_segments(plan.folder, plan.segments) * SEGMENT_TOKENS)
+    """In its own folder, or in another cache that begins as this text does."""
+    return ready_tokens(plan.folder, plan.segments, plan.identity, plan.text.ids)
 
 
 def _head_bytes(plan: Plan) -> int:
@@ -104,6 +106,7 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     return Estimated(
         settings, plan.length, saved, len(plan.text.files), plan.text.left_out, download,
         on_device, in_ram, disk, prefill_s, build_s, warnings, index_offers(plan, settings),
+        plan.skipped, list(plan.notes), plan.older,
     )  # fmt: skip
 
 

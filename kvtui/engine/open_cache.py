@@ -17,6 +17,7 @@ from kvtui.model.loaded import Model
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.tiers import Tiers
 from kvtui.store.context import Context
+from kvtui.units import counted
 
 _SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
 
@@ -43,6 +44,15 @@ class OpenCache:
             raise KvtuiError(
                 f"This prompt takes {len(prompt):,} tokens, and the model's window of {self.model.window:,} has "
                 f"{room:,} left. {way_out}, or shorten it."
+            )
+
+    def warn_if_short_of_room(self, live_tokens: int, max_new_tokens: int, job: Job) -> None:
+        """Before an answer that the window may cut. `live_tokens` includes its prompt."""
+        if (room := self.room(live_tokens)) < max_new_tokens:
+            job.notice(
+                f"The model's window of {self.model.window:,} leaves {counted(room, 'token')} for this answer, "
+                f"of the {max_new_tokens:,} allowed. For more, start a new conversation (Ctrl+N) or lower --context.",
+                warning=True,
             )
 
     def greedy_answer(

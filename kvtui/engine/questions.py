@@ -3,12 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from kvtui.corpus.files import read_text
+from kvtui.corpus.names import as_path
 from kvtui.engine.sources import Lines
 from kvtui.errors import KvtuiError
+from kvtui.messages import require_prompt_length
 
 SUGGESTED = ["What is this text about?", "List its main parts in order.", "What does it say first, and what last?"]
 _QUOTED_WORDS = 7
@@ -59,7 +60,8 @@ def built_in_questions(kind: QuestionSet, lines: Lines) -> Iterator[str]:
 
 
 def read_questions(path: str) -> list[str]:
-    questions = [line.strip() for line in read_text(Path(path).expanduser()).split("\n") if line.strip()]
+    questions = [line.strip() for line in read_text(as_path(path)).split("\n") if line.strip()]
     if not questions:
         raise KvtuiError(f"{path} holds no questions. Write one on each line.")
+    require_prompt_length(max(questions, key=len))
     return questions

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvtui.corpus.text import skip_summary
 from kvtui.engine.estimate import disk_usage, yarn_notice
 from kvtui.engine.open_cache import OpenCache
 from kvtui.engine.questions import SUGGESTED
@@ -13,13 +14,12 @@ from kvtui.model.card import TESTED
 from kvtui.model.decoder import Decoder
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.edge.shard import allocated_bytes
-from kvtui.retrieval.registry import parse_spec
+from kvtui.retrieval.registry import parse_spec, refused_plugins
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tiers import CPU
 
 NO_THINKING = "This model has no thinking mode, so turning it on changes nothing."
 _SUGGESTIONS = 3
-_SKIPS_NAMED = 3
 
 
 def ready(cache: OpenCache, prefilled: int) -> Ready:
@@ -80,11 +80,8 @@ def start_up(cache: OpenCache, now: Status, retriever: Retriever) -> list[Notice
 
 
 def caveats(cache: OpenCache, settings: Settings) -> list[Notice]:
-    plan, card, lines = cache.plan, cache.plan.card, []
-    if plan.skipped:
-        named = ", ".join(f"{name} ({why})" for name, why in plan.skipped[:_SKIPS_NAMED])
-        more = len(plan.skipped) - _SKIPS_NAMED
-        lines.append(f"Skipped {named}{f' and {more:,} more' if more > 0 else ''}.")
+    plan, card = cache.plan, cache.plan.card
+    lines = [*plan.notes, *([skip_summary(plan.skipped)] if plan.skipped else [])]
     warnings = {
         plan.text.left_out: True,
         "The cache is synthetic: its keys are random, so only speed and memory mean anything.": settings.synthetic,
@@ -93,6 +90,7 @@ def caveats(cache: OpenCache, settings: Settings) -> list[Notice]:
         f"kvtui has not been tested with {card.text_config.model_type}.": card.text_config.model_type not in TESTED,
         NO_THINKING: settings.thinking and not card.chat.can_think,
         yarn_notice(plan) if plan.identity.yarn_factor else "": True,
+        **dict.fromkeys(refused_plugins(), True),
     }
     return [
         *map(Notice, lines),

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvtui.corpus.tokens import TokenisedText
+from kvtui.corpus.tokens import TokenisedText, newlines
 from kvtui.messages import Passage
 from kvtui.model.chat import Chat
 
@@ -26,6 +26,9 @@ class Lines:
     def __init__(self, text: TokenisedText, chat: Chat) -> None:
         self._text, self._chat = text, chat
         begins = np.diff(text.lines, prepend=-1) != 0
+        # A page stands in for a line, but holds several.
+        line_ends = np.searchsorted(text.ends, newlines(text.characters), side="right")
+        begins[1:] |= np.isin(np.arange(len(begins) - 1), line_ends) & (text.lines[1:] > 0)
         begins[[file.start for file in text.files]] = True
         self.starts = np.append(np.flatnonzero(begins), len(begins))  # of each line, and then the end
         self.is_text = text.lines[self.starts[:-1]] > 0  # and not the template or a file's heading

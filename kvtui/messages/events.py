@@ -71,6 +71,21 @@ class IndexOffer(Struct, frozen=True):
     obstacle: str = ""  # why it cannot be built, in a few words
 
 
+class Changes(Struct, frozen=True):
+    """The files that differ from a prefilled text, by name."""
+
+    changed: list[str] = []
+    added: list[str] = []
+    removed: list[str] = []
+
+
+class OlderCache(Struct, frozen=True):
+    """A cache of the same text, from before its files changed."""
+
+    folder: str  # for `Settings.saved`
+    changes: Changes
+
+
 class Estimated(Event, frozen=True):
     settings: Settings
     context_tokens: int
@@ -85,6 +100,9 @@ class Estimated(Event, frozen=True):
     build_s: float  # sketch and tailM
     warnings: list[str]
     indexes: list[IndexOffer] = []
+    skipped: list[tuple[str, str]] = []  # file, why
+    notes: list[str] = []
+    older: OlderCache | None = None
 
 
 class NotPrefilled(Event, frozen=True):
@@ -98,6 +116,9 @@ class Closed(Event, frozen=True):
 class FileSpan(Struct, frozen=True):
     name: str
     start: int  # position of its first token
+    characters: int = 0  # of its text that the context holds
+    digest: str = ""  # of those characters; empty where it was not kept
+    cut: bool = False  # the context ends in or just after this file, before the text does
 
 
 class Ready(Event, frozen=True):

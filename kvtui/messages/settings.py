@@ -5,13 +5,26 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from kvtui.errors import UsageError
+from kvtui.errors import KvtuiError, UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
-BUILT_IN_DATASETS = {"niah": "Needles hidden in Python's documentation", "squad": "SQuAD v1.1 paragraphs (a download)"}
+BUILT_IN_DATASETS = {
+    "niah": "Needles hidden in Python's documentation",
+    "squad": "SQuAD v1.1 paragraphs (a download)",
+    "qdrant": "The Rust source of Qdrant (a download)",
+}
 INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill offers them
 MAX_RETRIEVED = 8192
 MAX_BEAM = 65536
+MAX_PROMPT = 1_000_000  # characters
+
+
+def require_prompt_length(prompt: str) -> None:
+    if len(prompt) > MAX_PROMPT:
+        raise KvtuiError(
+            f"The prompt is longer than the limit of {MAX_PROMPT:,} characters. "
+            "Save the long part as a file, and prefill it with -d."
+        )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -39,6 +40,7 @@ class ModelCard:
     config: Any
     chat: Chat
     layer_kinds: tuple[str, ...]
+    trust_remote_code: bool = False
 
     @property
     def text_config(self) -> Any:
@@ -85,7 +87,7 @@ class ModelCard:
     def parameters(self) -> tuple[int, int]:
         """How many there are, and how many of them are the input embeddings."""
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.config_for(None))
+            model = AutoModelForCausalLM.from_config(self.config_for(None), trust_remote_code=self.trust_remote_code)
         return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()
 
 
@@ -96,33 +98,56 @@ def read_card(name: str, job: Job, trust_remote_code: bool = False) -> ModelCard
         return ModelCard(name, None, torch.__version__, config, chat, _layer_kinds(name, config))
     if name.startswith("random:"):
         raise KvtuiError(f"There is no built-in {name}. The built-in shapes are {', '.join(RANDOM_MODELS)}.")
-    folder = hub.describe_files(name, job)
+    folder = hub.describe_files(name, job, trust_remote_code)
     if not (folder / "config.json").exists():
         raise unsupported(name, "it has no config.json, so it is not a transformers model (GGUF files cannot be used)")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        kinds = _layer_kinds(name, config)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        kinds = _layer_kinds(name, config, trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         has_generation = (folder / "generation_config.json").exists()
         ends = getattr(GenerationConfig.from_pretrained(folder) if has_generation else config, "eos_token_id", None)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_its_code(name) from error
         raise unsupported(name, str(error).strip().splitlines()[0].rstrip(".")) from error
     if not tokenizer.is_fast or len(tokenizer) < 64:  # without its files, a tokenizer is built empty in silence
         raise unsupported(name, "it has no tokenizer.json")
     chat = Chat(tokenizer, {ends} if isinstance(ends, int) else set(ends or ()))
+    revision = hub.revision(name, folder, trust_remote_code)
     card = ModelCard(
-        str(folder) if hub.is_folder(name) else name, folder, hub.revision(name, folder), config, chat, kinds
+        str(folder) if hub.is_folder(name) else name, folder, revision, config, chat, kinds, trust_remote_code
     )
     if (dim := card.heads[2]) % 16 or dim > 256:
         raise unsupported(name, f"its heads have {dim} dimensions, and the kernels take multiples of 16 up to 256")
     return card
 
 
-def _layer_kinds(name: str, config: Any) -> tuple[str, ...]:
+def _needs_its_code(name: str) -> KvtuiError:
+    return KvtuiError(
+        f"{name} comes with Python code of its own, which would run on this machine with your rights. "
+        "Read that code, and add --trust-remote-code if you trust it."
+    )
+
+
+def _model_class(name: str, config: Any, trust_remote_code: bool) -> Any:
+    """The one that transformers will load, or None."""
+    own = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if own and trust_remote_code:
+        return get_class_from_dynamic_module(own, config.name_or_path)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if own:
+        raise _needs_its_code(name)
+    return None
+
+
+def _layer_kinds(name: str, config: Any, trust_remote_code: bool = False) -> tuple[str, ...]:
     """Also refuses what the attention hook cannot reproduce."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+    model_class = _model_class(name, config, trust_remote_code)
+    if model_class is None or getattr(config, "is_encoder_decoder", False):
         raise unsupported(name, f"{config.model_type} is not a causal language model")
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+    if not model_class._can_set_attn_implementation():
         raise unsupported(name, f"{config.model_type} does not attend through transformers' AttentionInterface")
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):

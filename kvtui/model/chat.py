@@ -7,14 +7,19 @@ special tokens: whatever comes from a user or a file stays text.
 import datetime
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import jinja2
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
 from kvtui.errors import KvtuiError
+from kvtui.messages import require_prompt_length
 
 _SYSTEM, _FIRST, _ANSWER, _NEXT = (f"\ue000{name}\ue000" for name in ("system", "first", "answer", "next"))
+_MARKUP = re.compile(r"<[|｜].*[|｜]>|</?think>")
 _AFTER_CONTEXT = "\n\n"
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -28,18 +33,38 @@ _FIXED_DATE = datetime.date(2025, 1, 1)
 class Chat:
     def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
         self._tokenizer = tokenizer
-        self._letter = self.encode("a")[0]
         self.has_template = bool(tokenizer.chat_template)
         self.end_tokens = end_tokens | {tokenizer.eos_token_id} - {None}
         closing = self._markup(self._between_turns(False))[:1]
         self.end_tokens |= {token for token in closing if token in tokenizer.added_tokens_decoder}
         self.can_think = self._render([_FIRST], thinking=True) != self._render([_FIRST], thinking=False)
+        # The tokenizer splits only those that it calls special, and Qwen's `</think>`, for one, is not among them.
+        template = str(tokenizer.chat_template)
+        self._markup_tokens = self.end_tokens | {
+            token
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if _MARKUP.fullmatch(added.content) or (added.content.startswith(("<", "[")) and added.content in template)
+        }
+        self._letter = self.encode("a")[0]
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and each one's span of characters. None of them is markup."""
         found = self._tokenizer(
             text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
         )
-        return found["input_ids"], found["offset_mapping"]
+        if self._markup_tokens.isdisjoint(found["input_ids"]):
+            return found["input_ids"], found["offset_mapping"]
+        ids, spans = [], []
+        for token, (start, end) in zip(found["input_ids"], found["offset_mapping"], strict=True):
+            if token not in self._markup_tokens or end - start < 2:
+                ids.append(token)
+                spans.append((start, end))
+                continue
+            for first, last in pairwise((start, (start + end) // 2, end)):  # neither half spells it
+                half_ids, half_spans = self.encode(text[first:last])
+                ids += half_ids
+                spans += [(first + left, first + right) for left, right in half_spans]
+        return ids, spans
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True))
@@ -63,6 +88,11 @@ class Chat:
 
         return piece
 
+    def spelling(self, ids: list[int]) -> tuple[str, NDArray[np.int32]]:
+        """Their text, special tokens included, and where each ends in it."""
+        pieces = list(map(self.piecewise_decoder(special=True), ids))
+        return "".join(pieces), np.cumsum(list(map(len, pieces)), dtype=np.int32)
+
     def opening(self, system: str | None, thinking: bool = False) -> list[int]:
         """What stands before the context."""
         before = self._render([_FIRST], thinking, with_system=bool(system)).split(_FIRST)[0]
@@ -75,6 +105,7 @@ class Chat:
 
     def turn(self, prompt: str, first: bool, thinking: bool) -> list[int]:
         """From the end of the context, or of the last answer, to where the next answer starts."""
+        require_prompt_length(prompt)
         if first:
             return self.encode(_AFTER_CONTEXT + prompt)[0] + self._markup(self._after_prompt(thinking))
         lead = self._markup(self._between_turns(thinking))

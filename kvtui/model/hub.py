@@ -2,21 +2,33 @@
 
 import hashlib
 import json
+import os
 import threading
+import time
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from tqdm import tqdm
 
 from kvtui.errors import KvtuiError
 from kvtui.job import FRAME_S, Job
 
 _DESCRIPTION = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CODE = ["*.py"]
 _WEIGHTS = ["model*.safetensors"]
 _NO_SUBFOLDERS = ["*/*"]
+SILENCE_S = 20.0  # the library sets no limit on how long a look-up waits
 
 
 def _explain(name: str, error: BaseException) -> KvtuiError:
@@ -36,8 +48,20 @@ def _explain(name: str, error: BaseException) -> KvtuiError:
             return KvtuiError(
                 f"The hub refused {name} (HTTP {status}). Check the name and your access, or give a folder."
             )
+        if isinstance(cause, OfflineModeIsEnabled):
+            return _no_network(name, "HF_HUB_OFFLINE is set")
+        # By name, since the hub's versions use different HTTP libraries.
+        if any(kind.__name__ == "TransportError" for kind in type(cause).__mro__):
+            return _no_network(name, str(cause) or type(cause).__name__)
     return KvtuiError(
         f"{name} could not be downloaded: {causes[-1]}. Check the network and the disk, or give a folder."
+    )
+
+
+def _no_network(name: str, cause: str) -> KvtuiError:
+    return KvtuiError(
+        f"{name} is not on this machine yet, and the hub cannot be reached ({cause}). A first run needs the network to "
+        "download the model; later ones do not. Connect, or give -m a folder with the model's files."
     )
 
 
@@ -64,11 +88,12 @@ def _snapshot(name: str, patterns: list[str], on_bytes: Any = None, **options: A
 
 def _download(name: str, patterns: list[str], job: Job, label: str, total: int | None = None, **options: Any) -> Any:
     """On a thread of its own, so that a stop is answered even while the network hangs."""
-    received = [0]
+    received, heard = 0, time.monotonic()
     outcome: Future[Any] = Future()
 
     def on_bytes(count: int) -> None:
-        received[0] = max(received[0], int(count))
+        nonlocal received, heard
+        received, heard = max(received, int(count)), time.monotonic()
         job.check()
 
     def run() -> None:
@@ -79,9 +104,9 @@ def _download(name: str, patterns: list[str], job: Job, label: str, total: int |
 
     threading.Thread(target=run, name="kvtui-download", daemon=True).start()
     while not wait([outcome], FRAME_S).done:
-        job.progress(
-            "download" if total else "read", label, min(received[0], total or 0), total, "bytes" if total else ""
-        )
+        job.progress("download" if total else "read", label, min(received, total or 0), total, "bytes" if total else "")
+        if not total and time.monotonic() - heard > SILENCE_S:
+            raise _no_network(name, f"no answer in {SILENCE_S:g} s")
     job.check()
     if error := outcome.exception():
         raise _explain(name, error) from error
@@ -89,20 +114,19 @@ def _download(name: str, patterns: list[str], job: Job, label: str, total: int |
 
 
 def is_folder(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (pathlib raises on an odd name)
 
 
-def describe_files(name: str, job: Job) -> Path:
+def describe_files(name: str, job: Job, with_code: bool = False) -> Path:
     """The folder with the model's configuration and tokenizer. What is on disk is used without asking the hub."""
     if is_folder(name):
         return Path(name).expanduser().resolve()
-    try:
-        folder = Path(_snapshot(name, _DESCRIPTION, local_files_only=True))
-        if (folder / "config.json").exists() and (folder / "tokenizer.json").exists():
+    patterns = _DESCRIPTION + _CODE * with_code
+    with suppress(OSError, HFValidationError):
+        folder = Path(_snapshot(name, patterns, local_files_only=True))
+        if (folder / "config.json").exists() and any((folder / file).exists() for file in _TOKENIZERS):
             return folder
-    except (OSError, HFValidationError):
-        pass
-    return Path(_download(name, _DESCRIPTION, job, "Looking the model up"))
+    return Path(_download(name, patterns, job, "Looking the model up"))
 
 
 def has_weights(folder: Path) -> bool:
@@ -111,13 +135,12 @@ def has_weights(folder: Path) -> bool:
     return all((folder / name).exists() for name in names)
 
 
-def revision(name: str, folder: Path) -> str:
-    """The hub's commit, or for a folder a hash of its configuration and of its weights' sizes and times."""
+def revision(name: str, folder: Path, with_code: bool = False) -> str:
+    """The hub's commit, or for a folder a hash of its configuration and of its weights' and code's sizes and times."""
     if not is_folder(name):
         return folder.name
-    stamps = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))
-    ]
+    paths = [*folder.glob("*.safetensors"), *(folder.glob("*.py") if with_code else ())]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
     return hashlib.sha256((folder / "config.json").read_bytes() + repr(stamps).encode()).hexdigest()[:40]
 
 

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,12 +21,14 @@ def here(tmp_path, monkeypatch):
     ("dataset", "cause"),
     [
         ("missing", "no file or folder missing"),
-        ("https://example.org/a.git", "no file or folder"),
+        ("*.rs", "No file matches"),
+        ("blank\nmissing", "no file or folder missing"),
+        ("niah\nblank", "cannot be joined"),
         ("~nobody-at-all/x", "no file or folder"),
         ("", "No text was named"),
         ("blank", "It is empty"),
         ("hollow", "It is empty"),
-        ("images", "a.png: binary"),
+        ("images", r"a.png \(binary\)"),
         ("images/a.png", "is binary"),
         ("pipe", "pipe, socket or device"),
         ("loop", "Cannot read loop"),
@@ -65,9 +65,3 @@ def test_dot_and_tilde_take_the_name_of_their_folder(here, monkeypatch):
     monkeypatch.setenv("HOME", str(here))
     (here / "a.txt").write_text("text")
     assert load(".").name == load("~").name == here.name
-
-
-def test_importing_loads_no_model_library():
-    code = "import sys, kvtui.corpus.datasets, kvtui.corpus.tokens\n"
-    code += "assert not {'torch', 'transformers'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -1,34 +1,29 @@
+import glob
 import os
 import random
-import shutil
-import subprocess
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kvtui.corpus import files
-from kvtui.corpus.files import decode_text, folder_documents, read_text
+from kvtui.corpus import decoding, walk
+from kvtui.corpus.datasets import load_sources
+from kvtui.corpus.decoding import decode_text
+from kvtui.corpus.files import read_text
 from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from tests.documents import git, needs_git, write
 
 CLEAN = "Café “naïve” – 5 €\nsecond line\n"
-needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 
 
-def write(root, tree):
-    for name, content in tree.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+def load(*sources):
+    return load_sources([str(source) for source in sources], {}, Job())
 
 
-def read(folder):
-    skipped = []
-    return [document.name for document in folder_documents(folder, skipped) if document.read()], dict(skipped)
-
-
-def git(folder, *arguments):
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "GIT_CONFIG_NOSYSTEM": "1"}
-    return subprocess.run(["git", *arguments], cwd=folder, env=env, check=True, capture_output=True, text=True).stdout
+def read(*sources):
+    corpus = load(*sources)
+    return [document.name for document in corpus.documents if document.read()], corpus.skipped
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -36,7 +31,7 @@ def git(folder, *arguments):
 def test_saved_forms_give_the_clean_text(tmp_path, encoding, line_end):
     data = CLEAN.replace("\n", line_end).encode(encoding)
     write(tmp_path, {"a": data})
-    assert decode_text(data) == read_text(tmp_path / "a") == CLEAN
+    assert decode_text(data) == read_text(tmp_path / "a") == load(tmp_path).documents[0].read() == CLEAN
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=12))
@@ -48,16 +43,18 @@ def test_valid_utf8_is_never_misread(text):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
 def test_a_long_file_reads_the_same_wherever_its_head_ends(tmp_path, monkeypatch, encoding, shift):
-    monkeypatch.setattr(files, "HEAD", 1024)
+    monkeypatch.setattr(decoding, "HEAD", 1024)
     text = "x" * shift + "日本😊😊語\n" * 500
     write(tmp_path, {"a": ("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)})
-    assert read_text(tmp_path / "a") == text
+    assert load(tmp_path / "a").documents[0].read() == text
 
 
 def test_a_huge_binary_is_refused_unread(tmp_path):
     with (tmp_path / "disk.img").open("wb") as file:
         file.truncate(2**36)
     with pytest.raises(KvtuiError, match="binary"):
+        load(tmp_path / "disk.img")
+    with pytest.raises(KvtuiError, match=r"holds 68.7 GB, and the limit .* is 64.0 MB"):
         read_text(tmp_path / "disk.img")
 
 
@@ -110,8 +107,76 @@ def test_each_skip_has_its_reason_and_the_rest_is_sorted(tmp_path):
 
 def test_a_file_that_vanishes_before_its_turn_is_skipped_once(tmp_path):
     write(tmp_path, {"a": "text"})
-    skipped = []
-    (document,) = folder_documents(tmp_path, skipped)
+    corpus = load(tmp_path)
     (tmp_path / "a").unlink()
-    assert document.read() == document.read() == ""
-    assert [name for name, _ in skipped] == ["a"]
+    assert corpus.documents[0].read() == corpus.documents[0].read() == ""
+    assert list(corpus.skipped) == ["a"]
+
+
+def test_what_programs_wrote_is_skipped_and_long_paragraphs_are_not(tmp_path):
+    generated = {
+        "Cargo.lock": "lock file",
+        "package-lock.json": "lock file",
+        "go.sum": "lock file",
+        "~$draft.docx": "lock file",
+        "jquery.min.js": "minified",
+        "app.js.map": "minified",
+        "bundle.js": "minified",
+        "logo.svg": "image",
+    }
+    write(tmp_path, dict.fromkeys(generated, "/* licence */\n" + "a(b);" * 900))
+    write(tmp_path, {"node_modules/x.js": "x", "env/pyvenv.cfg": "x", "lock.py": "x", "novel.txt": "word " * 9000})
+    write(tmp_path, {"app.js": "call(it);\n" * 300 + f"const icon = '{'A' * 1500}';\n"})
+    installed = dict.fromkeys(["env/", "node_modules/"], "installed packages")
+    assert read(tmp_path) == (["app.js", "lock.py", "novel.txt"], generated | installed)
+    assert read(tmp_path / "Cargo.lock") == (["Cargo.lock"], {})  # named alone
+
+
+def test_a_folder_inside_an_ignored_one_is_read_when_it_is_named(tmp_path):
+    write(tmp_path, {".git/HEAD": "", ".gitignore": "*.log", "env/.gitignore": "*"})
+    write(tmp_path / "env/lib/package", {"a.py": "a", "b.log": "b"})
+    assert read(tmp_path / "env/lib/package")[0] == ["a.py"]
+
+
+def test_chapters_are_read_in_the_order_of_their_numbers(tmp_path):
+    names = ["ch2.md", "ch9/a.md", "ch9.md", "ch10.md"]
+    write(tmp_path, dict.fromkeys(names, "text"))
+    assert read(tmp_path)[0] == names
+
+
+@pytest.mark.parametrize("pattern", ["*.md", "**/*.md", "*/*.py", "s*/**/?.py", "**/[ab].*", ".*", "**/deep/*", "**"])
+def test_a_glob_finds_what_pythons_own_does(tmp_path, pattern):
+    root = tmp_path / "my [old] notes"
+    folders = ("", "src/", "src/deep/", ".hidden/", "docs/deep/er/")
+    write(root, {f"{folder}{name}": "text" for folder in folders for name in ("a.md", "b.py", "cc.py", ".d.md")})
+    matches = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+    expected = {path for match in matches for path in (match, *match.rglob("*")) if path.is_file()}
+    assert {root / name for name in read(f"{root}/{pattern}")[0]} == expected
+
+
+def test_a_glob_enters_no_ignored_folder_and_takes_no_secret(tmp_path):
+    write(tmp_path, {".gitignore": "*.yml\nbuild/", "a.yml": "a", "build/b.yml": "b", "secrets.yml": "key"})
+    (tmp_path / "up").symlink_to(".")
+    skipped = {"build/": "ignored by .gitignore", "secrets.yml": "may hold secrets", "up/": "symlink loop"}
+    assert read(tmp_path / "**/*.yml") == (["a.yml"], skipped)
+
+
+def test_a_name_that_exists_is_no_pattern(tmp_path):
+    write(tmp_path, {"[a] b*.txt": "this", "a b.txt": "not this"})
+    assert load(tmp_path / "[a] b*.txt").documents[0].read() == "this"
+
+
+def test_several_sources_keep_their_order_and_get_names_of_their_own(tmp_path):
+    write(tmp_path, {"z/a.md": "1", "one/mod.rs": "2", "two/mod.rs": "3", "tests/a.md": "4", "id_rsa": "5"})
+    sources = [tmp_path / name for name in ("z", "one/mod.rs", "two/mod.rs", "tests", "z/a.md", "id_rsa")]
+    assert read(*sources) == (["a.md", "mod.rs", "two/mod.rs", "tests/a.md"], {"id_rsa": "may hold secrets"})
+    assert [document.read() for document in load(*sources).documents] == list("1234")
+
+
+def test_too_many_files_are_refused_with_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(walk, "MOST_ENTRIES", 10)
+    write(tmp_path, {f"{folder}/{number}": "text" for folder in "ab" for number in range(4)})
+    assert len(read(tmp_path)[0]) == 8
+    write(tmp_path, {"b/one more": "text"})
+    with pytest.raises(KvtuiError, match="limit of 10 files and folders"):
+        load(tmp_path)

@@ -19,24 +19,20 @@ def by_three(text):
     return [sum(map(ord, text[i : i + 3])) for i in starts], [(i, min(i + 3, len(text))) for i in starts]
 
 
-def document(name, text):
-    return Document(name, len(text.encode()), lambda: text)
-
-
 def spelled(ids):
     return "".join(map(chr, ids))
 
 
 def test_every_token_maps_back_to_its_line():
     planted = [f"línea {number} 😊\n" for number in range(1, 6001)]
-    tokens = tokenise(Corpus("c", [document("a", "".join(planted))]), by_character, 10**6)
+    tokens = tokenise(Corpus("c", [Document.of("a", "".join(planted))]), by_character, 10**6)
     assert spelled(tokens.ids) == "".join(planted)
     assert tokens.lines.tolist() == [number for number, line in enumerate(planted, 1) for _ in line]
     assert tokens.ids.dtype == tokens.lines.dtype == "int32"
 
 
 def test_each_of_several_documents_gets_a_heading_unless_blank():
-    corpus = Corpus("c", [document("a.txt", "one"), document("blank", " \n"), document("b.txt", "two\n")])
+    corpus = Corpus("c", [Document.of("a.txt", "one"), Document.of("blank", " \n"), Document.of("b.txt", "two\n")])
     tokens = tokenise(corpus, by_character, 1000)
     assert spelled(tokens.ids) == "=== a.txt ===\none\n\n=== b.txt ===\ntwo\n"
     assert spelled(tokens.ids[tokens.lines > 0]) == "onetwo\n"
@@ -45,7 +41,7 @@ def test_each_of_several_documents_gets_a_heading_unless_blank():
 
 @pytest.mark.parametrize("text", ["some words\n" * 9000, "x" * 99_000], ids=["lines", "unbroken"])
 def test_the_budget_only_cuts_the_ids(text):
-    corpus = Corpus("c", [document("a", text), document("b", text)])
+    corpus = Corpus("c", [Document.of("a", text), Document.of("b", text)])
     whole = tokenise(corpus, by_three, 10**6).ids.tolist()
     for budget in (1, 5, 5463, 20_000, 40_000, len(whole) - 1, len(whole)):
         tokens = tokenise(corpus, by_three, budget)
@@ -61,7 +57,7 @@ def test_pieces_do_not_depend_on_how_the_text_arrives():
 def test_the_cut_is_reported_and_later_files_stay_unread():
     unread = Document("b", 2000, lambda: pytest.fail("read past the budget"))
     questions = [Question("?", ("x",), name, line, "squad") for name, line in (("a", 1), ("a", 2), ("b", 1))]
-    corpus = Corpus("c", [document("a", "one\ntwo\nthree\n"), unread], questions)
+    corpus = Corpus("c", [Document.of("a", "one\ntwo\nthree\n"), unread], questions)
     tokens = tokenise(corpus, by_character, len("=== a ===\none\ntw"))
     assert all(part in tokens.left_out for part in ("a:2", "1 more file ", "2.0 kB"))
     assert tokens.questions == questions[:1]
@@ -82,4 +78,4 @@ def test_memory_follows_the_budget_and_not_the_file(tmp_path):
 
 def test_a_corpus_without_text_is_refused():
     with pytest.raises(KvtuiError, match="no text"):
-        tokenise(Corpus("c", [document("a", ""), document("b", "\n")]), by_character, 10)
+        tokenise(Corpus("c", [Document.of("a", ""), Document.of("b", "\n")]), by_character, 10)

@@ -1,6 +1,10 @@
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.corpus.tokens import text_digest
+from kvtui.ui.panes import file_watch
+from kvtui.ui.panes.cache import CachePane
+from tests.documents import write
 from tests.ui.fake_engine import MACHINE, SMALL, FakeEngine, drive, screen_text, until
 
 
@@ -105,3 +109,50 @@ def test_a_model_and_a_file_are_picked_from_lists(tmp_path, monkeypatch):
         await until(pilot, "Try asking")
         assert engine.settings.model == MACHINE.models[1].name
         assert engine.settings.dataset == str(tmp_path / "logs" / "[b]day\x1b[2J.txt")
+
+
+def test_skips_and_changes_are_listed_and_the_older_cache_opens():
+    engine = FakeEngine(hold=(m.Estimate,))
+
+    @drive(engine, wait_for="Estimating", first_run=True, dataset="book\nnotes.md", saved="the last one")
+    async def _(app, pilot):
+        settings = m.Settings(dataset="book\nnotes.md")
+        await until(pilot, lambda: engine.held == [m.Estimate(settings)])
+        older = m.OlderCache("cache/book/older", m.Changes(["ch1.md"], ["[b]ch2.md"]))
+        skipped = [("a.png", "binary"), ("b.png", "binary"), (".env", "may hold secrets")]
+        engine.emit(replace(engine.estimate(settings), older=older, skipped=skipped))
+        await until(pilot, "Since the last prefill: changed ch1.md; added [b]ch2.md.")
+        shown = screen_text(app)
+        assert all(part in shown for part in ("book; notes.md", "binary: a.png, b.png", "may hold secrets: .env"))
+        await pilot.click("#older")
+        await until(pilot, "Try asking")
+        assert engine.commands(m.Open) == [m.Open(replace(settings, saved=older.folder), True)]
+
+
+def test_a_url_is_not_cloned_while_it_is_typed():
+    engine = FakeEngine()
+
+    @drive(engine, wait_for="705 MB", first_run=True)
+    async def _(app, pilot):
+        app.screen.dataset.field.focus()
+        app.screen.dataset.field.value = "notes ; https://example.invalid/a"
+        await until(pilot, "Press Enter when the URL is whole")
+        assert len(engine.commands(m.Estimate)) == 1
+        await pilot.press("enter")
+        await until(pilot, lambda: len(engine.commands(m.Estimate)) == 2)
+        assert engine.commands(m.Estimate)[1].settings.dataset == "notes\nhttps://example.invalid/a"
+
+
+def test_the_cache_pane_names_a_file_that_changes_while_the_app_is_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_watch, "EVERY_S", 0.02)
+    engine = FakeEngine()
+    engine.files = [replace(file, characters=4, digest=text_digest("text")) for file in engine.files]
+    write(tmp_path, {"log.md": "text", "notes.md": "text"})
+
+    @drive(engine, dataset=str(tmp_path))
+    async def _(app, pilot):
+        write(tmp_path, {"notes.md": "other text"})
+        await until(pilot, "changed notes.md")
+        assert "log.md" not in str(app.main.query_one(CachePane).render())
+        write(tmp_path, {"notes.md": "text"})
+        await until(pilot, lambda: "changed" not in screen_text(app))

@@ -8,15 +8,27 @@ from textual.content import Content
 from textual.timer import Timer
 from textual.widgets import Button, Checkbox, Input, Static, TextArea
 
+from kvtui.corpus.names import is_git_url, join_sources, sources_of
 from kvtui.errors import UsageError
-from kvtui.messages import BUILT_IN_DATASETS, Done, Estimate, Estimated, Event, Machine, Open, Settings, Stage
+from kvtui.messages import (
+    BUILT_IN_DATASETS,
+    Done,
+    Estimate,
+    Estimated,
+    Event,
+    Machine,
+    OlderCache,
+    Open,
+    Settings,
+    Stage,
+)
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, one_line, plain
 from kvtui.ui.screens.job import JobScreen
 from kvtui.ui.specs import TAIL, with_tail, without_tail
 from kvtui.ui.widgets.choice import Choice
 from kvtui.ui.widgets.estimate import describe
-from kvtui.ui.widgets.fields import Editor, Field, Tick, labelled
+from kvtui.ui.widgets.fields import Editor, Field, SourcesField, Tick, labelled
 from kvtui.ui.widgets.index_offers import IndexOffers
 from kvtui.ui.widgets.picker import Picker
 from kvtui.units import parse_tokens
@@ -33,7 +45,9 @@ class PrefillScreen(JobScreen):
         super().__init__(link)
         self.given, self.error = settings, error
         self.model = Picker("Model", Field(settings.model, id="model", placeholder="A hub name or a folder"))
-        self.dataset = Picker("Text", Field(settings.dataset, id="dataset", placeholder="A file or a folder"))
+        self.dataset = Picker(
+            "Text", SourcesField(settings.dataset, id="dataset", placeholder="Paths, globs or git URLs, with ; between")
+        )
         self.weights = Choice(WEIGHTS, settings.weights, id="weights")
         self.context = Field(settings.context, id="context", placeholder="default")
         self.system = Editor(settings.system, id="system", placeholder="the model's own")
@@ -43,6 +57,9 @@ class PrefillScreen(JobScreen):
         self.tail = Tick("Build it too, to stay closer to full attention", wanted, id="tail")
         self.indexes = IndexOffers()
         self.start = Button("Start", id="start", variant="primary", compact=True)
+        self.open_older = Button("Open the older cache", id="older", compact=True)
+        self.open_older.display = False
+        self.older: OlderCache | None = None
         self.estimate = Static(id="estimate")
         self.asked: Settings | None = None  # what the estimate on screen, or on its way, is for
         self.timer: Timer | None = None
@@ -63,7 +80,7 @@ class PrefillScreen(JobScreen):
             yield self.progress_panel()
             yield self.outcome
             close = Button("Close", compact=True, action="screen.back")
-            yield HorizontalGroup(self.start, close, classes="buttons form")
+            yield HorizontalGroup(self.start, self.open_older, close, classes="buttons form")
         yield self.key_bar(("Enter", "Start or choose", ""), ("Tab", "Next field", "app.focus_next"))
 
     def on_mount(self) -> None:
@@ -99,7 +116,8 @@ class PrefillScreen(JobScreen):
         return replace(
             self.given,
             model=self.model.field.entered,
-            dataset=self.dataset.field.entered,
+            dataset=join_sources(sources_of(self.dataset.field.entered)),
+            saved=None,
             weights=self.weights.value,
             context=parse_tokens(self.context.entered) if self.context.entered else None,
             system=self.system.entered or (None if self.given.system else self.given.system),
@@ -107,6 +125,7 @@ class PrefillScreen(JobScreen):
         )
 
     @on(Input.Changed)
+    @on(Input.Blurred, "#dataset")
     @on(TextArea.Changed)
     @on(Checkbox.Changed)
     @on(Choice.Changed)
@@ -119,6 +138,7 @@ class PrefillScreen(JobScreen):
         self.asked = None
         self.tell("")
         self.indexes.show([])
+        self.offer_older(None)
         self.estimate.update(Content.styled("Estimating…", MUTED))
         if self.timer:
             self.timer.stop()
@@ -126,6 +146,10 @@ class PrefillScreen(JobScreen):
 
     def request_estimate(self) -> None:
         if self.job:
+            return
+        if self.dataset.field.has_focus and any(map(is_git_url, sources_of(self.dataset.field.entered))):
+            # Half a URL names another repository, or another host.
+            self.estimate.update(Content.styled("Press Enter when the URL is whole, to clone it.", MUTED))
             return
         try:
             self.asked = self.chosen()
@@ -151,8 +175,12 @@ class PrefillScreen(JobScreen):
         elif isinstance(event, Estimated) and event.settings == self.asked:
             self.estimate.update(describe(event))
             self.indexes.show(event.indexes)
+            self.offer_older(event.older)
             self.add_class("-estimated")
             self.start.label = "Open" if event.saved_tokens >= event.context_tokens else "Start"
+
+    def offer_older(self, older: OlderCache | None) -> None:
+        self.older, self.open_older.display = older, older is not None
 
     def finished(self, done: Done) -> None:
         if isinstance(done.command, Estimate) and done.command.settings == self.asked and done.outcome == "failed":
@@ -181,8 +209,8 @@ class PrefillScreen(JobScreen):
             self.dataset.field.fill(path)
             self.start.focus()
 
-    @on(Button.Pressed, "#start")
-    def prefill(self) -> None:
+    @on(Button.Pressed, "#start, #older")
+    def prefill(self, pressed: Button.Pressed) -> None:
         if self.job:
             return
         try:
@@ -192,12 +220,15 @@ class PrefillScreen(JobScreen):
             return
         if settings != self.asked or any(isinstance(job, Estimate) for job in self.link.jobs):
             self.remove_class("-estimated")
+        if self.older and pressed.button is self.open_older:
+            settings = replace(settings, saved=self.older.folder)
+            self.remove_class("-estimated")
         if self.link.jobs:
             self.link.stop()
         tail = TAIL_STAGES if TAIL in settings.retriever else ()
         index: list[Stage] = ["index"] if self.indexes.chosen else []
         plan: list[Stage] = ["read", "download", "load", "prefill", "sketch", *tail, *index, "open"]
-        self.begin(Open(settings, True, self.indexes.chosen), f"{settings.model} · {settings.dataset}", plan)
+        self.begin(Open(settings, True, self.indexes.chosen), f"{settings.model} · {self.dataset.field.value}", plan)
 
     def ended(self, done: Done) -> None:
         if done.outcome == "ok":

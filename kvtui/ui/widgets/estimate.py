@@ -1,12 +1,15 @@
 """What a prefill will cost."""
 
+from msgspec.structs import asdict
 from textual.content import Content
 
-from kvtui.messages import Estimated, Usage
+from kvtui.corpus.text import by_reason, some_of
+from kvtui.messages import Estimated, OlderCache, Usage
 from kvtui.ui.phrases import MUTED, lines, plain, usage_bar
 from kvtui.units import counted, format_bytes, format_duration
 
 COLUMN = 36
+NAMED_CHANGES, NAMED_SKIPS = 6, 100
 
 
 def describe(estimate: Estimated) -> Content:
@@ -27,7 +30,22 @@ def describe(estimate: Estimated) -> Content:
         for left, (name, cost) in zip(places, costs, strict=True)
     ]
     warnings = [plain(f"! {text}", "$text-warning") for text in (*estimate.warnings, estimate.left_out) if text]
-    return lines(*warnings, size, *table)
+    notes = [plain(note, MUTED) for note in estimate.notes]
+    return lines(*warnings, *since_older(estimate.older), size, *table, *skipped(estimate.skipped), *notes)
+
+
+def since_older(older: OlderCache | None) -> list[Content]:
+    if older is None:
+        return []
+    changes = [f"{kind} {some_of(names, NAMED_CHANGES)}" for kind, names in asdict(older.changes).items() if names]
+    return [plain(f"! Since the last prefill: {'; '.join(changes)}.", "$text-warning")] if changes else []
+
+
+def skipped(files: list[tuple[str, str]]) -> list[Content]:
+    """The rarest reason first, as it is the least expected."""
+    groups = sorted(by_reason(files).items(), key=lambda group: len(group[1]))
+    rows = [plain(f"  {why}: ", MUTED) + plain(some_of(names, NAMED_SKIPS)) for why, names in groups]
+    return [Content.styled(f"Skipped {len(files):,}", "bold"), *rows] if files else []
 
 
 def place(name: str, usage: Usage | None) -> Content:

@@ -1,5 +1,6 @@
 """Text entry that never shows a control code, yet hands back an untouched value exactly as it came."""
 
+import os
 from collections.abc import Callable
 
 from textual import events
@@ -9,6 +10,7 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Checkbox, Input, Label, TextArea
 
+from kvtui.corpus.names import as_path, sources_of
 from kvtui.errors import UsageError
 from kvtui.ui.phrases import MUTED, one_line
 from kvtui.units import printable
@@ -17,14 +19,20 @@ from kvtui.units import printable
 class Field(Input):
     def __init__(self, value: object, *, id: str, placeholder: str = "") -> None:
         self._given = "" if value is None else str(value)
-        super().__init__(one_line(self._given), placeholder=placeholder, id=id, compact=True)
+        super().__init__(self.shown(self._given), placeholder=placeholder, id=id, compact=True)
+
+    def shown(self, value: str) -> str:
+        return one_line(value)
+
+    def meant(self, typed: str) -> str:
+        return typed
 
     @property
     def entered(self) -> str:
-        return self._given if self.value == one_line(self._given) else self.value.strip()
+        return self._given if self.value == self.shown(self._given) else self.meant(self.value.strip())
 
     def fill(self, value: str) -> None:
-        self._given, self.value = value, one_line(value)
+        self._given, self.value = value, self.shown(value)
         self.cursor_position = len(self.value)
 
     def whole_number(self, name: str) -> int:
@@ -50,6 +58,16 @@ class Field(Input):
 
     def on_paste(self, event: events.Paste) -> None:
         event.text = one_line(event.text)
+
+
+class SourcesField(Field):
+    """`Settings.dataset`, with a semicolon between two sources."""
+
+    def shown(self, value: str) -> str:
+        return one_line("; ".join(sources_of(value)))
+
+    def meant(self, typed: str) -> str:
+        return typed if os.path.lexists(as_path(typed)) else "\n".join(filter(None, map(str.strip, typed.split(";"))))
 
 
 class Editor(TextArea):

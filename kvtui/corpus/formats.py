@@ -1,0 +1,161 @@
+"""PDF, HTML, EPUB, docx and notebooks as their text. Each library is imported when its first file is read."""
+
+import posixpath
+import re
+import threading
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import unquote
+
+from charset_normalizer.utils import any_specified_encoding
+
+from kvtui.corpus.decoding import Unreadable, decode_text, not_text
+from kvtui.units import format_bytes, printable
+
+MOST_PARSED = 64 * 10**6  # bytes of markup that are parsed in one piece, which takes many times their size in memory
+_PDFIUM = threading.RLock()  # no two threads may be inside the library, even with different files
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class Format(NamedTuple):
+    name: str
+    read: Callable[[BinaryIO], Iterator[str | None]]  # None is a page that is only a picture
+    largest: int  # bytes
+    paged: bool
+
+
+def too_large(size: int, largest: int, what: str) -> Unreadable:
+    limit = format_bytes(largest)
+    advice = f"holds {format_bytes(size)}, and the limit for {what} is {limit}. Split it, or save it as plain text."
+    return Unreadable(f"over the limit of {limit} for {what}", advice)
+
+
+def read_format(kind: Format, file: BinaryIO, size: int) -> Iterator[str | None]:
+    if size > kind.largest:
+        raise too_large(size, kind.largest, kind.name)
+    try:
+        for page in kind.read(file):
+            yield page if page is None else _tidy(page)
+    except (Unreadable, ImportError, MemoryError):
+        raise
+    except Exception as error:  # parsers meet a damaged file with errors of every kind
+        cause = " ".join(str(error).split())[:120].rstrip(".") or type(error).__name__
+        advice = f"cannot be read as {kind.name}: {cause}. Export it again, or save it as plain text."
+        raise Unreadable(f"not readable as {kind.name}", advice) from error
+
+
+def _tidy(text: str) -> str:
+    """Layout's spare white space would only use up the context."""
+    lines = (printable(line).rstrip() for line in text.splitlines())
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
+    return text and f"{text}\n"
+
+
+def _pdf(file: BinaryIO) -> Iterator[str | None]:
+    import pypdfium2
+    from pypdfium2.raw import FPDF_ERR_PASSWORD, FPDF_PAGEOBJ_IMAGE
+
+    with _PDFIUM:
+        try:
+            document = pypdfium2.PdfDocument(file)
+        except pypdfium2.PdfiumError as error:
+            if error.err_code == FPDF_ERR_PASSWORD:
+                raise Unreadable("needs a password", "needs a password. Save a copy without one.") from error
+            raise
+        count = len(document)
+    try:
+        for number in range(count):
+            with _PDFIUM, closing(document[number]) as page, closing(page.get_textpage()) as found:
+                text = found.get_text_range().replace("\ufffe", "")  # its mark for a word broken at a line's end
+                scanned = not text.strip() and any(True for _ in page.get_objects([FPDF_PAGEOBJ_IMAGE]))
+            yield None if scanned else text
+    finally:
+        with _PDFIUM:
+            document.close()
+
+
+def _html_text(markup: str) -> str:
+    from inscriptis import get_text
+    from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.model.config import ParserConfig
+
+    text = get_text(markup, ParserConfig(css=CSS_PROFILES["strict"]))
+    return re.sub(r"(?<=\S) {3,}", "  ", text)  # a table's cells are padded to their column's widest
+
+
+def _page_text(data: bytes) -> str:
+    declared = any_specified_encoding(data)
+    # Browsers, too, read Latin-1 and ASCII as Windows-1252.
+    markup = decode_text(data, None if declared in ("latin_1", "ascii", "utf_8", "utf_16") else declared)
+    if markup is None:
+        raise not_text()
+    return _html_text(markup)
+
+
+def _html(file: BinaryIO) -> Iterator[str]:
+    yield _page_text(file.read())
+
+
+def _epub(file: BinaryIO) -> Iterator[str]:
+    """A page for each item of the spine, which is the order of reading."""
+    from lxml import etree
+
+    book, parser = zipfile.ZipFile(file), etree.XMLParser(resolve_entities=False)
+
+    def part(name: str) -> bytes:
+        if (size := book.getinfo(name).file_size) > MOST_PARSED:
+            raise too_large(size, MOST_PARSED, "one chapter")
+        return book.read(name)
+
+    def elements(name: str, tag: str) -> list[Any]:
+        return list(etree.fromstring(part(name), parser).iter(f"{{*}}{tag}"))
+
+    package = elements("META-INF/container.xml", "rootfile")[0].get("full-path")
+    places = {item.get("id"): unquote(item.get("href")) for item in elements(package, "item")}
+    locks = "META-INF/encryption.xml"  # it also lists obfuscated fonts, which do no harm
+    locked = {unquote(e.get("URI")) for e in elements(locks, "CipherReference")} if locks in book.namelist() else ()
+    for item in elements(package, "itemref"):
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(package), places[item.get("idref")]))
+        if name in locked:
+            raise Unreadable("locked by DRM", "is locked by DRM. Use a copy without it.")
+        yield _page_text(part(name))
+
+
+def _docx(file: BinaryIO) -> Iterator[str]:
+    import mammoth
+
+    parts = zipfile.ZipFile(file).infolist()
+    if (size := sum(part.file_size for part in parts if part.filename.endswith((".xml", ".rels")))) > MOST_PARSED:
+        raise too_large(size, MOST_PARSED, "a docx's unpacked text")
+    yield _html_text(mammoth.convert_to_html(file, convert_image=lambda image: []).value)
+
+
+def _notebook(file: BinaryIO) -> Iterator[str]:
+    """A page for each cell, with what it printed."""
+    import nbformat
+
+    with warnings.catch_warnings(action="ignore"):  # about cells without ids, which are of no use here
+        cells = nbformat.convert(nbformat.reader.reads(decode_text(file.read()) or ""), 4).cells
+    for cell in cells:
+        printed = _COLOURS.sub("", "\n".join(_output_text(output) for output in cell.get("outputs", ()))).strip("\n")
+        source = f"```\n{cell.source}\n```" if cell.cell_type == "code" and cell.source.strip() else cell.source
+        yield f"{source}\nOutput:\n{printed}" if printed else source
+
+
+def _output_text(output: Any) -> str:
+    if output.output_type == "error":
+        return f"{output.ename}: {output.evalue}"
+    return str(output.get("text") or output.get("data", {}).get("text/plain", "")).rstrip("\n")
+
+
+_HTML = Format("HTML", _html, MOST_PARSED, paged=False)
+FORMATS = {
+    ".pdf": Format("PDF", _pdf, 2 * 10**9, paged=True),
+    ".epub": Format("EPUB", _epub, 2 * 10**9, paged=True),
+    ".docx": Format("docx", _docx, 2 * 10**9, paged=False),
+    ".ipynb": Format("a notebook", _notebook, 500 * 10**6, paged=True),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), _HTML),
+}

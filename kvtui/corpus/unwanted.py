@@ -1,0 +1,56 @@
+"""Files that are kept out of a text: secrets, which the cache and recordings would copy, and what programs wrote."""
+
+import re
+
+_SECRET = (
+    r"\.env(rc)?|\.env\.(?!(example|sample|template|dist)$).*|.*\.env"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(pem|key|ppk|p12|pfx|jks|keystore|tfstate)"
+    r"|[._]netrc|\.(npmrc|pypirc|pgpass|htpasswd|git-credentials|ssh|gnupg|aws|kube)"
+    r"|credentials\.json|secrets\.(json|toml|ya?ml)"
+)
+_LOCK = (
+    r".*\.(lock|lockb|lockfile|lock\.(json|hcl))|.*-lock\.(json|ya?ml)|pylock\.(.*\.)?toml"
+    r"|npm-shrinkwrap\.json|go(\.work)?\.sum|Package\.resolved|~\$.*|\.~lock\..*"
+)
+_BY_NAME = [
+    (re.compile(pattern, re.IGNORECASE), why)
+    for pattern, why in (
+        (r"\.(git|hg|svn)", "version control"),
+        (_SECRET, "may hold secrets"),
+        (_LOCK, "lock file"),
+        (r".*[.-]min\.([cm]?js|css)|.*\.([cm]?js|css|ts)\.map", "minified"),
+        (r".*\.svg", "image"),
+        (r"node_modules", "installed packages"),
+        (r"__pycache__", "cache folder"),
+    )
+]
+# With the start of its body, so that code and manuals which only mention the header are still read.
+_PRIVATE_KEY = re.compile(
+    r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\n)+(?:[A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
+)
+_BUNDLED = (".js", ".mjs", ".cjs", ".css")
+_MINIFIED_LINE = 1000  # characters
+
+
+def why_by_name(name: str) -> str:
+    """Empty for a file or folder that is wanted."""
+    return next((why for pattern, why in _BY_NAME if pattern.fullmatch(name)), "")
+
+
+def why_by_children(names: set[str]) -> str:
+    """For a folder that holds these."""
+    if "pyvenv.cfg" in names or "conda-meta" in names:
+        return "installed packages"
+    # A manifest is text: reading it would change the corpus, and so the fingerprint, after every prefill.
+    if "CACHEDIR.TAG" in names or ("manifest.json" in names and any(n.endswith(".safetensors") for n in names)):
+        return "cache folder"
+    return ""
+
+
+def why_by_content(name: str, start: str) -> str:
+    if _PRIVATE_KEY.search(start):
+        return "holds a private key"
+    if name.endswith(_BUNDLED):  # not prose, where a long line is a paragraph
+        in_long_lines = sum(len(line) for line in start.split("\n") if len(line) > _MINIFIED_LINE)
+        return "minified" if 2 * in_long_lines > len(start) else ""
+    return ""

@@ -1,0 +1,54 @@
+"""What -d and stdin may be, through the command line."""
+
+import io
+import sys
+
+import pytest
+
+from kvtui.cli import pipe, run
+from kvtui.engine.session import Session
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The settings that a pipe is started with."""
+    found = []
+    monkeypatch.setattr(pipe, "run_pipe", lambda settings, as_json: found.append(settings))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("arguments", "dataset"),
+    [
+        (["-d", "a b", "c,d", "-r", "full"], "a b\nc,d"),
+        (["-d", "a", "--dataset", "*.md"], "a\n*.md"),
+        (["-d", '["1"]'], '["1"]'),
+        (["--dataset=--json"], "--json"),
+    ],
+)
+def test_d_takes_several_sources_as_they_are(asked, arguments, dataset):
+    assert run(arguments) == 0
+    assert (asked[0].dataset, asked[0].trust_remote_code) == (dataset, False)
+
+
+@pytest.mark.parametrize("arguments", [["-d"], ["-d", "a", ""], ["-d", "https://me:secret@example.invalid/a"]])
+def test_a_wrong_source_is_wrong_usage(asked, arguments):
+    assert (run(arguments), asked) == (2, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompts_are_the_same_however_they_were_saved(monkeypatch, encoding):
+    data = "Qu’est-ce?\r\n\r\n 上 😊 \r\nlast".encode(encoding)  # in UTF-16, 上 holds a line feed's byte
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert pipe._checked_prompts() == ["Qu’est-ce?", "上 😊", "last"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "count", "said"),
+    [(b"\x89\0", 9, "not text"), (b"x", 1_000_001, "1,000,000 characters"), (b"\0", 65_000_000, "64.0 MB")],
+)
+def test_a_bad_file_of_prompts_is_refused_before_anything_is_prefilled(monkeypatch, capsys, unit, count, said):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(unit * count)))
+    monkeypatch.setattr(Session, "open", lambda *_, **__: pytest.fail("opened"))
+    assert run([]) == 1
+    assert said in capsys.readouterr().err

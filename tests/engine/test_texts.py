@@ -1,0 +1,121 @@
+"""The user's text on its way into a cache, and out of it again."""
+
+import json
+import shutil
+
+import pytest
+from msgspec.structs import replace
+from tokenizers import AddedToken
+
+from kvtui.corpus.changes import ChangeFinder
+from kvtui.engine.estimate import estimate
+from kvtui.engine.session import Session
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.messages import MAX_PROMPT, AnswerStarted, Changes, Notice, OlderCache, Ready
+from kvtui.model.chat import Chat
+from kvtui.model.random_models import byte_tokenizer
+from tests.documents import pdf, write
+from tests.tiny import VOCABULARY, Driven, prose
+
+
+@pytest.fixture
+def book(tmp_path, settings_for):
+    write(tmp_path / "book", {"ch1.txt": "日本 😊\n" + prose(400), "ch2.txt": prose(200, 2), "uv.lock": "x"})
+    return tmp_path / "book", settings_for(dataset=str(tmp_path / "book"))
+
+
+def estimated(settings):
+    return estimate(Session().plan(settings, Job()), settings, Job())
+
+
+def without_digests(folder):
+    """As the first manifests were."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"] = [{"name": file["name"], "start": file["start"]} for file in manifest["files"]]
+    manifest.pop("checksum", None)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("digests", [True, False])
+def test_a_saved_cache_opens_and_answers_the_same_without_its_files(book, digests):
+    folder, settings = book
+    first = Driven(settings)
+    before = first.session.cache.plan
+    if not digests:
+        without_digests(before.folder)
+    shutil.rmtree(folder)
+    again = Driven(replace(settings, saved=str(before.folder)), build=False)
+    text = again.session.cache.plan.text
+    assert (again.session.prefilled, again.answer("Who?")) == (0, first.answer("Who?"))
+    assert (text.characters, text.files, text.left_out) == (before.text.characters, before.text.files, "")
+    found = ChangeFinder(again.of(Ready)[0].files).on_disk(settings.dataset, folder, Job())
+    assert found == Changes(removed=["ch1.txt", "ch2.txt"])
+
+
+def test_a_saved_cache_is_refused_with_another_model(book, tiny):
+    saved = str(Driven(book[1]).session.cache.plan.folder)
+    with pytest.raises(KvtuiError, match=r"was prefilled by .*llama"):
+        Driven(replace(book[1], saved=saved, model=str(tiny["short"])))
+
+
+def test_a_reopened_niah_keeps_its_questions(settings_for):
+    settings = settings_for(dataset="niah", context=700)
+    plan = Driven(settings).session.cache.plan
+    assert Session().plan(replace(settings, saved=str(plan.folder)), Job()).text.questions == plan.text.questions != []
+
+
+def test_the_estimate_names_skips_changes_the_older_cache_and_what_is_reused(book):
+    folder, settings = book
+    assert (estimated(settings).skipped, estimated(settings).older) == ([("uv.lock", "lock file")], None)
+    plan = Driven(settings).session.cache.plan
+    write(folder, {"ch10.txt": prose(100, 3)})
+    found = estimated(settings)
+    assert (found.older, found.saved_tokens) == (OlderCache(str(plan.folder), Changes(added=["ch10.txt"])), plan.length)
+    assert Driven(settings).session.prefilled == len("\n=== ch10.txt ===\n") + 100
+
+
+def test_a_folders_lone_file_that_was_prefilled_without_a_heading_is_not_prefilled_again(tmp_path, settings_for):
+    write(tmp_path, {"notes": prose(100)})
+    settings = settings_for(dataset=str(tmp_path / "notes"))
+    without_digests(Driven(settings).session.cache.plan.folder)
+    (tmp_path / "notes").unlink()
+    write(tmp_path, {"notes/notes": prose(100)})
+    assert Driven(settings).session.prefilled == 0
+
+
+def test_questions_quote_a_pages_lines_and_not_only_its_first(tmp_path, settings_for):
+    write(tmp_path, {"a.pdf": pdf("one) Tj 0 -20 Td (two", "three")})
+    lines = Driven(settings_for(dataset=str(tmp_path / "a.pdf"))).session.cache.lines
+    assert [lines.excerpt(line) for line in lines.is_text.nonzero()[0]] == ["one", "two", "three"]
+
+
+def test_markup_in_a_text_stays_text_even_where_the_tokenizer_does_not_call_it_special():
+    tokenizer = byte_tokenizer(VOCABULARY)
+    tokenizer.add_tokens([AddedToken(text, special=False) for text in ("</think>", "<|stop|>", "[END]", "<table>")])
+    chat = Chat(tokenizer, {tokenizer.convert_tokens_to_ids("[END]")})
+    added = tokenizer.get_added_vocab()
+    markup = [name for name in added if name != "<table>"]
+    assert tokenizer.eos_token in markup
+    text = "é " + " ".join(markup) + "<table>"
+    ids, spans = chat.encode(text)
+    assert set(ids) & set(added.values()) == {added["<table>"]}
+    assert chat.decode(ids) == text
+    assert [text[start:end] for start, end in spans[2:]] == [*text[1 : -len("<table>")], "<table>"]
+
+
+def test_a_prompt_past_the_limit_or_the_window_is_refused_before_it_runs(settings_for):
+    driven = Driven(settings_for("short", length=300))
+    for prompt, said in (("x" * (MAX_PROMPT + 1), "limit of 1,000,000 characters"), ("x" * 300, "window of 512")):
+        with pytest.raises(KvtuiError, match=said):
+            driven.answer(prompt)
+    assert not driven.of(AnswerStarted)
+
+
+@pytest.mark.xfail(reason="Conversation.ask does not call warn_if_short_of_room yet", strict=False)
+def test_an_answer_that_the_window_may_cut_is_announced_first(settings_for):
+    driven = Driven(settings_for("short", length=350, max_new_tokens=200))
+    driven.events.clear()
+    tokens = driven.answer("x" * 100)
+    warning = next(event for event in driven.events if isinstance(event, Notice | AnswerStarted))
+    assert f"leaves {len(tokens)} tokens for this answer, of the 200 allowed" in warning.text

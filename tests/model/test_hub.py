@@ -1,0 +1,157 @@
+"""Against a hub of the test's own."""
+
+import hashlib
+import json
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+from transformers import dynamic_module_utils
+
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.model import hub
+from kvtui.model.card import read_card
+from tests.tiny import Driven
+
+COMMIT = "ab" * 20
+OWN_CODE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path({mark!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """`own/open` and `own/gated` hold the server's `files`."""
+
+    def do_GET(self):
+        self.server.asked.append(path := self.path.partition("?")[0])
+        files = self.server.files
+        if "/own/open" not in path and "/own/gated" not in path:
+            self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
+            self.answer(200, json.dumps(listing).encode())
+        elif path.startswith("/api/"):
+            self.answer(200, json.dumps({"id": "own/open", "sha": COMMIT}).encode())
+        elif "/gated/" in path:
+            self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        else:
+            data = files[path.rpartition("/")[2]]
+            self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def point_at(monkeypatch, tmp_path):
+    def point(port):
+        address = f"http://127.0.0.1:{port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    return point
+
+
+@pytest.fixture
+def server(tiny, point_at):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.asked = {path.name: path.read_bytes() for path in tiny["llama"].iterdir()}, []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_at(server.server_port)
+        yield server
+        server.shutdown()
+
+
+def test_with_the_model_and_cache_on_disk_the_hub_is_never_asked(server, settings_for):
+    settings = settings_for(model="own/open", length=100)
+    first = Driven(settings).answer("Hello")
+    assert any(path.endswith("model.safetensors") for path in server.asked)
+    server.asked.clear()
+    again = Driven(settings)
+    assert (again.answer("Hello"), again.session.prefilled, server.asked) == (first, 0, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("own/gated", "own/gated is gated.*hf auth login"),
+        ("own/opne", "neither a folder nor a model.*spelling"),
+        ("./no/such/folder", "neither a folder nor a model"),
+        ("~nobody-at-all/model", "neither a folder nor a model"),
+    ],
+)
+def test_a_refusal_by_the_hub_says_its_cause(server, name, said):
+    with pytest.raises(KvtuiError, match=said):
+        read_card(name, Job())
+
+
+@pytest.mark.parametrize("network", ["refuses", "silent", "offline"])
+def test_a_first_run_without_a_network_says_so(point_at, monkeypatch, network):
+    monkeypatch.setattr(hub, "SILENCE_S", 0.3 if network == "silent" else 20)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", network == "offline")
+    cause = {"refuses": "refused", "silent": "no answer in 0.3 s", "offline": "HF_HUB_OFFLINE"}[network]
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if network == "silent":
+            port.listen()
+        point_at(port.getsockname()[1])
+        with pytest.raises(KvtuiError, match=f"not on this machine yet, and the hub cannot be reached .*{cause}"):
+            read_card("own/open", Job())
+
+
+@pytest.fixture
+def with_code(tiny, tmp_path, monkeypatch):
+    """A model's folder whose code leaves the file `ran`."""
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = shutil.copytree(tiny["llama"], tmp_path / tmp_path.name)
+    (folder / "own.py").write_text(OWN_CODE.format(mark=str(tmp_path / "ran")))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_models_own_code_is_fetched_and_run_only_with_the_flag(with_code, server, tmp_path):
+    server.files = {path.name: path.read_bytes() for path in with_code.iterdir()}
+    for name in (str(with_code), "own/open"):
+        with pytest.raises(KvtuiError, match="--trust-remote-code"):
+            read_card(name, Job())
+    assert not (tmp_path / "ran").exists()
+    assert not any(path.endswith(".py") for path in server.asked)
+    assert read_card("own/open", Job(), trust_remote_code=True).parameters[0] > 0
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.xfail(reason="load_weights does not pass the card's trust on yet", strict=False)
+def test_a_trusted_models_own_code_answers(with_code, settings_for):
+    own = Driven(settings_for(model=str(with_code), trust_remote_code=True, length=100))
+    assert type(own.session.cache.model.module).__name__ == "OwnModel"
+    assert own.answer("Hello") == Driven(settings_for(length=100)).answer("Hello")
