@@ -4,7 +4,8 @@ import os
 import sys
 import traceback
 
-from kvtui.cli.surroundings import default_cache_dir, is_interactive, server_from_environment
+from kvtui.cli.surroundings import is_interactive
+from kvtui.engine.environment import default_cache_dir, server_from_environment
 from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
@@ -22,21 +23,35 @@ def _start(arguments: list[str]) -> None:
         dispatch(arguments)
 
 
-def run(arguments: list[str]) -> int:
-    """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Inside an import or a compiled function, Ctrl+C comes out as some other error."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
+
+
+def _status(arguments: list[str]) -> int:
     try:
         _start(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has what it wanted; the flush at exit must not complain either
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception as error:
+    except BrokenPipeError:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if _was_interrupted(error):
+            return 130
         if "--debug" in arguments:
             traceback.print_exc()
         print(f"kvtui: {printable(explain(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
+    try:
+        return _status(arguments)
+    except BrokenPipeError:  # the reader has what it wanted; the flushes at exit must not complain either
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 0
 
 
 def main() -> None:

@@ -2,15 +2,23 @@
 
 import os
 import sys
+import traceback
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from msgspec.structs import asdict, replace
 
+from kvtui.cli.surroundings import history_path, log_path, settings_path
+from kvtui.engine.failures import explain
 from kvtui.engine.worker import Engine
-from kvtui.messages import Done, Event, Listener, Settings
+from kvtui.messages import Done, Event, Listener, Notice, Settings
 from kvtui.recording.run import RunRecorder
-from kvtui.store.manifest import last_used
+from kvtui.store.manifest import last_used_cache
 from kvtui.ui.app import KvtuiApp
+from kvtui.ui.remembered.history import History
+from kvtui.ui.remembered.preferences import Preferences
 from kvtui.units import printable
 
 _GRACE_S = 0.5
@@ -20,39 +28,58 @@ class _RecordedEngine(Engine):
     """Records each event before the app hears of it, and keeps tracebacks for --debug to print at the end."""
 
     def __init__(self, device: str | None, recorder: RunRecorder) -> None:
-        super().__init__(device)
+        super().__init__(device, log_path())
         self._recorder = recorder
+        self._recording = True
         self.tracebacks: list[str] = []
 
     def start(self, listener: Listener) -> None:
-        def keep(event: Event) -> None:
+        def record_and_pass_on(event: Event) -> None:
             if isinstance(event, Done) and event.traceback:
                 self.tracebacks.append(event.traceback)
+            notice = self._record(event)
             listener(event)
+            if notice:
+                listener(notice)
 
-        super().start(self._recorder.before(keep))
+        super().start(record_and_pass_on)
+
+    def _record(self, event: Event) -> Notice | None:
+        try:
+            return self._recorder.record(event) if self._recording else None
+        except Exception as error:  # the app must still hear the event, or it would wait for ever
+            self._recording, self._recorder.failure = False, f"Recording stopped. {explain(error, self._log)}"
+            return Notice(self._recorder.failure, warning=True)
 
 
-def run_app(settings: Settings, resume: bool, debug: bool) -> None:
-    """With `resume`, on the cache that was used last."""
-    origin = last_used(Path(settings.cache_dir).expanduser())
-    if origin and resume:
-        settings = replace(settings, **asdict(origin))
+def run_app(settings: Settings, resume: bool, debug: bool, named: Collection[str] = ()) -> NoReturn:
+    """With `resume`, on the cache that was used last. Saved settings apply, but for those that flags have `named`."""
+    preferences, history = Preferences(settings_path()), History(history_path())
+    settings = preferences.applied_to(settings, named)
+    last = last_used_cache(Path(settings.cache_dir).expanduser().resolve())
+    if last and resume:
+        folder, manifest = last
+        settings = replace(settings, **asdict(manifest.origin), saved=str(folder))
     recorder = RunRecorder(settings, always=True)
     engine = _RecordedEngine(settings.device, recorder)
-    app = KvtuiApp(engine, settings, first_run=origin is None, recorder=recorder)
+    status, parting = 0, []
     try:
-        app.run()
-    finally:
+        KvtuiApp(engine, settings, last is None, recorder, preferences, history).run()
+    except SystemExit as leaving:
+        status = int(leaving.code or 0)
+    except Exception as error:
+        status, parting = 1, [f"kvtui: {explain(error, log_path())}"]
+        engine.tracebacks.append(traceback.format_exc())
+    with suppress(KeyboardInterrupt, OSError):  # one Ctrl+C too many, or a terminal that is gone
         engine.close(_GRACE_S)
         recorder.close()
-    for path in recorder.kept:
-        print(printable(f"Recorded to {path}. Watch it with `kvtui replay`."), file=sys.stderr)
-    if recorder.wanted and recorder.failure:
-        print(printable(recorder.failure), file=sys.stderr)
-    if debug:
-        print(printable("\n".join(engine.tracebacks)), end="", file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
+        for file in (preferences.file, history.file):
+            file.close()
+            parting += file.troubles
+        parting += [f"Recorded to {path}. Watch it with `kvtui replay`." for path in recorder.kept]
+        parting += [recorder.failure] if recorder.wanted and recorder.failure else []
+        for line in (*(engine.tracebacks if debug else ()), *parting):
+            print(printable(line), file=sys.stderr, flush=True)
+        sys.stdout.flush()
     # The thread may be deep in an import or a kernel, where an ordinary exit would hang or abort. Files are atomic.
-    os._exit(app.return_code or 0)
+    os._exit(status)

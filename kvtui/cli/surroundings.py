@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from platformdirs import user_cache_dir
+from platformdirs import user_config_path, user_log_path, user_state_path
 
-from kvtui.messages import Secret
+from kvtui.engine.environment import default_cache_dir as default_cache_dir
+from kvtui.engine.environment import server_from_environment as server_from_environment
 from kvtui.units import printable
 
 
@@ -24,11 +25,18 @@ def agrees(question: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def server_from_environment() -> dict[str, Any]:
-    """As fields of `Settings`."""
-    key = os.environ.get("QDRANT_API_KEY")
-    return {"url": os.environ.get("QDRANT_URL") or None, "api_key": Secret(key) if key else None}
+def _user_file(name: str, usual_folder: Callable[[str], Path]) -> Path:
+    home = os.environ.get("KVTUI_HOME")
+    return (Path(home).expanduser().absolute() if home else usual_folder("kvtui")) / name
 
 
-def default_cache_dir() -> str:
-    return os.environ.get("KVTUI_CACHE") or ("cache" if Path("cache").is_dir() else user_cache_dir("kvtui"))
+def settings_path() -> Path:
+    return _user_file("settings.json", user_config_path)
+
+
+def history_path() -> Path:
+    return _user_file("history.json", user_state_path)
+
+
+def log_path() -> Path:
+    return _user_file("kvtui.log", user_log_path)

@@ -1,15 +1,35 @@
-"""Putting any exception into words for the user. No torch, so that a usage error is quick."""
+"""Putting any exception into words for the user, and its traceback into a log. No torch, so a usage error is quick."""
+
+import time
+import traceback
+from pathlib import Path
 
 from kvtui.errors import KvtuiError
 
+MAX_LOG_BYTES = 2**20
 
-def explain(error: BaseException) -> str:
+
+def explain(error: BaseException, log: Path | None = None) -> str:
+    """One that kvtui did not foresee is added to `log`."""
     if isinstance(error, KvtuiError):
         return str(error)
-    text = str(error).strip()
+    text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
     if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
         return (
             "Out of memory. Lower --arena or --context, shrink the model with --weights int4, "
             "or choose `native+q8` or `stream`, which hold less."
         )
-    return f"Unexpected {type(error).__name__}: {text.splitlines()[0] if text else 'no message'}. --debug shows where."
+    return f"Unexpected {type(error).__name__}: {text.splitlines()[0].rstrip('.') if text else 'no message'}. {where}"
+
+
+def _logged(error: BaseException, log: Path) -> str:
+    """Where the traceback can be found."""
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
+            log.replace(log.with_name(f"{log.name}.1"))
+        with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{''.join(traceback.format_exception(error))}\n")
+    except OSError as refusal:
+        return f"Its traceback could not be written to {log} ({refusal.strerror}); --debug prints it on leaving."
+    return f"Its traceback is in {log}"

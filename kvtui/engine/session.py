@@ -22,6 +22,7 @@ from kvtui.messages import (
     Ask,
     BuildIndex,
     BuildTail,
+    Close,
     Closed,
     Command,
     Compare,
@@ -44,7 +45,7 @@ from kvtui.retrieval.tail_files import TailRefused
 from kvtui.store.context import is_whole
 
 _CHOOSE_THE_CACHE = ("model", "dataset", "context", "system", "device", "dtype", "weights", "cache_dir", "synthetic")
-_FIXED_WHILE_OPEN = (*_CHOOSE_THE_CACHE, "record", "record_indices")
+_FIXED_WHILE_OPEN = (*_CHOOSE_THE_CACHE, "saved", "trust_remote_code", "record", "record_indices")
 
 
 class Session:
@@ -53,7 +54,7 @@ class Session:
     def __init__(self, between_tokens: Callable[[], None] = lambda: None) -> None:
         self.settings, self.watching, self.prefilled = Settings(), False, 0
         self._between_tokens = between_tokens
-        self._card: tuple[str, ModelCard] | None = None
+        self._card: tuple[tuple[str, bool], ModelCard] | None = None
         self._model: Model | None = None
         self._open: tuple[OpenCache, Conversation] | None = None
 
@@ -67,7 +68,7 @@ class Session:
 
     def _opened(self) -> tuple[OpenCache, Conversation]:
         if self._open is None:
-            raise KvtuiError("No text is open. Press Ctrl+O to prefill or open one.")
+            raise KvtuiError("No text is open. Press Ctrl+O to prefill one, or Ctrl+L to open a saved one.")
         return self._open
 
     def handle(self, command: Command, job: Job) -> None:
@@ -76,6 +77,9 @@ class Session:
                 job.emit(estimate(self.plan(settings, job), settings, job))
             case Open(settings, build, indexes):
                 self.open(settings, job, build, indexes=indexes)
+            case Close():
+                self.close()
+                job.emit(Closed())
             case Configure(settings):
                 self.configure(settings, job)
             case Watch(on):
@@ -101,8 +105,9 @@ class Session:
 
     def plan(self, settings: Settings, job: Job) -> Plan:
         job.progress("read", "Reading the text")
-        if self._card is None or self._card[0] != settings.model:
-            self._card = settings.model, read_card(settings.model, job)
+        wanted = settings.model, settings.trust_remote_code
+        if self._card is None or self._card[0] != wanted:
+            self._card = wanted, read_card(settings.model, job, settings.trust_remote_code)
         return make_plan(settings, self._card[1], job)
 
     def load(self, settings: Settings, job: Job, build: bool = True) -> bool:
@@ -198,16 +203,22 @@ class Session:
                     job.notice(f"{error} Building it again.", warning=True)
                 self.build_index(spec, settings, job)
 
-    def _build_missing_tail(self, settings: Settings, job: Job) -> None:
-        if not parse_spec(settings.retriever).tail:
-            return
+    def _lacks_tail(self, settings: Settings) -> bool:
         try:
             self.cache.shelf.require_tail(settings)
         except TailRefused as error:
             if not error.missing:
                 raise
-            # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
-            job.emit(TailBuilt(build_tail(self.cache, settings, BuildTail(gate=not settings.synthetic), job)))
+            return True
+        return False
+
+    def _build_missing_tail(self, settings: Settings, job: Job) -> None:
+        if not (parse_spec(settings.retriever).tail and self._lacks_tail(settings)):
+            return
+        with self.cache.shelf.sole_tail_builder(settings, job):
+            if self._lacks_tail(settings):  # another process may have built it meanwhile
+                # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
+                job.emit(TailBuilt(build_tail(self.cache, settings, BuildTail(gate=not settings.synthetic), job)))
 
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""
@@ -264,7 +275,8 @@ class Session:
         return answered
 
     def _build_tail(self, command: BuildTail, job: Job) -> None:
-        summary = build_tail(self.cache, self.settings, command, job)
+        with self.cache.shelf.sole_tail_builder(self.settings, job):
+            summary = build_tail(self.cache, self.settings, command, job)
         job.emit(TailBuilt(summary))
         spec = parse_spec(self.settings.retriever)
         if TAIL in spec.entry.modifiers:

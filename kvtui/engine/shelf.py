@@ -1,5 +1,6 @@
 """The retrievers of one open cache: built on first use, and kept while memory allows, so that switching is instant."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,6 +91,8 @@ class Shelf:
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
                 del self._built[old]  # its arena would stand beside the new one
             self._built[key] = self._build(key.spec, settings, job)
+            # Only now, so that what the two share is not read again. Each n or ef ever tried would otherwise stay.
+            self._built = {each: built for each, built in self._built.items() if each.spec != key.spec or each == key}
             self._refused.pop((key.spec.name, key.server), None)
         return self._built[key]
 
@@ -137,6 +140,9 @@ class Shelf:
         context = self.tiers.context
         path = Path(settings.tailm_dir).expanduser().resolve() if settings.tailm_dir else context.folder / TAIL
         return TailFolder(path, context.fingerprint, self._identity.model, self._identity.revision)
+
+    def sole_tail_builder(self, settings: Settings, job: Job) -> AbstractContextManager[None]:
+        return self.tail_folder(settings).sole_builder(job) if self.tiers.context.saved else nullcontext()
 
     def require_tail(self, settings: Settings) -> None:
         if self.tiers.context.saved:

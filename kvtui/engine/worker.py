@@ -4,24 +4,25 @@ import gc
 import threading
 import traceback
 from collections import deque
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted
 from kvtui.job import Job
-from kvtui.messages import Command, Configure, Done, Listener, Open, Progress, Watch
+from kvtui.messages import Close, Command, Configure, Done, Listener, Open, Progress, Watch
 
 if TYPE_CHECKING:
     from kvtui.engine.session import Session
 
 
-def _overtakes(command: Command) -> bool:
-    return isinstance(command, Configure | Watch)
+_OVERTAKE = Configure | Watch
 
 
 class Engine:
-    def __init__(self, device: str | None = None) -> None:
-        self._device = device
+    def __init__(self, device: str | None = None, log: Path | None = None) -> None:
+        """The tracebacks of unforeseen failures go to `log`."""
+        self._device, self._log = device, log
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
         self._changed = threading.Condition()
         self._stop = threading.Event()  # shared by all commands sent since the last stop
@@ -68,7 +69,7 @@ class Engine:
             self._emit(survey(self._device))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next():
-                self._emit(_failure(item[0], error))
+                self._emit(self._failure(item[0], error))
             return
         with torch.inference_mode():  # it holds for one thread only
             while item := self._next():
@@ -80,30 +81,29 @@ class Engine:
             return None if self._closing else self._waiting.popleft()
 
     def _between_tokens(self) -> None:
-        """Carry out the waiting changes of settings, up to an `Open`: those after it are for another cache."""
+        """Carry out the waiting changes of settings, up to the next change of cache."""
         while self._waiting:
             with self._changed:
-                item = next((item for item in self._waiting if _overtakes(item[0]) or isinstance(item[0], Open)), None)
-                if item is None or not _overtakes(item[0]):
+                item = next((item for item in self._waiting if isinstance(item[0], _OVERTAKE | Open | Close)), None)
+                if item is None or not isinstance(item[0], _OVERTAKE):
                     return
                 self._waiting.remove(item)
             self._carry_out(*item)
 
     def _carry_out(self, command: Command, stop: threading.Event) -> None:
         assert self._session is not None
-        job = Job(self._emit, self._stop if _overtakes(command) else stop)
+        job = Job(self._emit, self._stop if isinstance(command, _OVERTAKE) else stop)
         try:
-            if not _overtakes(command):
+            if not isinstance(command, _OVERTAKE):
                 job.check()
             with job.running():
                 self._session.handle(command, job)
         except Interrupted:
             self._emit(Done(command, "stopped"))
-        except Exception as error:
-            self._emit(_failure(command, error))
+        except BaseException as error:  # a library's `sys.exit` or Rust panic would end this thread in silence
+            self._emit(self._failure(command, error))
         else:
             self._emit(Done(command))
 
-
-def _failure(command: Command, error: Exception) -> Done:
-    return Done(command, "failed", explain(error), "".join(traceback.format_exception(error)))
+    def _failure(self, command: Command, error: BaseException) -> Done:
+        return Done(command, "failed", explain(error, self._log), "".join(traceback.format_exception(error)))

@@ -27,6 +27,10 @@ class Open(Command, frozen=True):
     indexes: tuple[str, ...] = ()  # specs whose index `build` also makes
 
 
+class Close(Command, frozen=True):
+    """Let go of the cache and the model; answered by `Closed`."""
+
+
 class Configure(Command, frozen=True):
     """Change the settings that need no new cache. Overtakes a running answer; answered by `Status`."""
 

@@ -26,6 +26,7 @@ ACTIONS = {
         Action("view", "View", "Go to the next view", "ctrl+t"),
         Action("inspect", "Inspect", "Put a cursor on the answer's tokens", "f3"),
         Action("prefill", "Prefill", "Choose a model and a text to read", "ctrl+o"),
+        Action("caches", "Caches", "Open or delete a saved cache", "ctrl+l"),
         Action("tailm", "tailM", "Build or inspect the tail correction", "f4"),
         Action("compare", "Compare", "Score the last answer against full", "f8"),
         Action("export", "Export", "Save the conversation and its sources", "ctrl+s"),

@@ -18,12 +18,12 @@ from textual.screen import Screen
 
 from kvtui.errors import UsageError
 from kvtui.messages import (
+    Done,
     EngineLink,
     Event,
     NewConversation,
     NotPrefilled,
     Open,
-    RetrieverChoice,
     Settings,
     Status,
     Step,
@@ -34,10 +34,16 @@ from kvtui.ui.actions import ACTIONS
 from kvtui.ui.inbox import FRAME_S, Inbox
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
+from kvtui.ui.remembered.history import History
+from kvtui.ui.remembered.preferences import Display, Preferences
 from kvtui.ui.screens.main import NOTHING_OPEN, MainScreen
 from kvtui.ui.shell import Shell, bindings
 from kvtui.ui.sizes import parse_arena, parse_resident
-from kvtui.ui.specs import TAIL, canonical, has_beam, has_index, is_remote, next_that_runs, with_tail, without_tail
+from kvtui.ui.specs import has_beam, next_that_runs
+from kvtui.ui.switching import Switcher
+from kvtui.units import printable
+
+WARNING_S = 20
 
 
 class Recorded(Protocol):
@@ -65,15 +71,32 @@ class KvtuiApp(Shell):
     main: MainScreen
 
     def __init__(
-        self, engine: EngineLink, settings: Settings, first_run: bool, recorder: Recorded | None = None
+        self,
+        engine: EngineLink,
+        settings: Settings,
+        first_run: bool,
+        recorder: Recorded | None = None,
+        preferences: Preferences | None = None,
+        history: History | None = None,
     ) -> None:
+        """Without `preferences` and `history`, nothing outlives the run."""
         super().__init__()
         self.link = Link(engine, settings)
         self.first_run, self.recorder = first_run, recorder
+        self.preferences, self.history = preferences, history
+        self.switcher = Switcher(self, self.link, self.require_cache)
         self.inbox, self.next_frame = Inbox(), 0.0
+        self.not_prefilled: Settings | None = None
+        if preferences:
+            self.link.remember = preferences.keep
+        self.remembered = preferences.display if preferences else Display()
+        self.link.live = self.remembered.live
+        if self.remembered.theme in self.available_themes:
+            self.theme = self.remembered.theme
 
     def get_default_screen(self) -> Screen:
-        self.main = MainScreen(self.link, self.recorder.step if self.recorder else None, covered=self.first_run)
+        self.main = MainScreen(self.link, self.recorder.step if self.recorder else None, self.first_run, self.history)
+        self.main.watching = self.remembered.inspector
         return self.main
 
     @property
@@ -89,11 +112,20 @@ class KvtuiApp(Shell):
             gc.disable()  # nearly everything made before the first frame is there to stay
 
     def on_mount(self) -> None:
-        self.link.send(Watch(True))  # so that an export has sources, whichever panes were in sight
+        self.link.send(Watch(self.main.watching))  # so that an export has sources, whichever panes were in sight
+        self.watch(self, "theme", lambda theme: self.link.remember({"theme": theme}), init=False)
+        for file in (each.file for each in (self.preferences, self.history) if each):
+            file.warn = self.warn
+            for trouble in file.troubles:
+                self.warn(trouble)
         if self.first_run:
             self.do_prefill()
         else:
             self.link.send(Open(self.link.settings))
+
+    def warn(self, trouble: str) -> None:
+        """From any thread."""
+        self.notify(printable(trouble), severity="warning", timeout=WARNING_S, markup=False)
 
     def on_ready(self) -> None:
         # Importing torch holds the GIL for seconds, so the engine starts once there is something to look at.
@@ -121,7 +153,10 @@ class KvtuiApp(Shell):
         for event in self.inbox.take():
             self.link.receive(event)
             if isinstance(event, NotPrefilled):
-                self.offer_prefill(event.settings)
+                self.not_prefilled = event.settings
+            elif isinstance(event, Done) and self.not_prefilled:  # by now no screen is in the middle of that job
+                self.offer_prefill(self.not_prefilled)
+                self.not_prefilled = None
 
     def on_main_screen_open_failed(self, message: MainScreen.OpenFailed) -> None:
         self.offer_prefill(message.settings, message.error)
@@ -148,9 +183,14 @@ class KvtuiApp(Shell):
     def do_prefill(self) -> None:
         self.offer_prefill(self.link.wanted)
 
+    def do_caches(self) -> None:
+        from kvtui.ui.screens.caches import CachesScreen
+
+        self.visit(CachesScreen(self.link, self.offer_prefill))
+
     def do_system(self, text: str = "") -> None:
         if text:
-            self.offer_prefill(replace(self.link.wanted, system=text))
+            self.offer_prefill(replace(self.link.wanted, system=text, saved=None))
         else:
             self.do_settings("#system")
 
@@ -204,48 +244,11 @@ class KvtuiApp(Shell):
         else:
             self.do_settings("#resident")
 
-    def choice(self, spec: str) -> RetrieverChoice | None:
-        return next((choice for choice in self.require_cache().choices if choice.spec == spec), None)
-
     def do_retriever(self, spec: str) -> None:
-        spec = canonical(spec)
-        choice = self.choice(spec) or self.choice(without_tail(spec)) or self.choice(with_tail(spec))
-        # Of a spec that is not listed nothing is known, and a build that finds its index whole ends at once.
-        if choice.needs_index if choice else has_index(spec):
-            self.build_index(spec)
-        else:
-            self.link.configure(retriever=spec)
+        self.switcher.use(spec)
 
     def do_remedy(self, spec: str) -> None:
-        from kvtui.ui.screens.dialog import Offer
-
-        choice = self.choice(spec)
-        if choice and choice.needs_index:
-            self.build_index(spec)
-        elif choice and is_remote(spec) and self.link.wanted.url and not choice.needs_tail:
-            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy, "Try again")
-            self.push_screen(offer, lambda accepted: self.link.configure(retriever=spec) if accepted else None)
-        elif choice:
-            accept = "Open the tailM screen" if choice.needs_tail else ""
-            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy or choice.obstacle, accept)
-            self.push_screen(offer, lambda accepted: self.build_tail_for(spec) if accepted else None)
-
-    def build_index(self, spec: str) -> None:
-        from kvtui.ui.screens.index import IndexScreen
-
-        self.visit(IndexScreen(self.link, spec), lambda built: self.use_index(spec) if built else None)
-
-    def use_index(self, spec: str) -> None:
-        tail = self.require_cache().tail
-        if TAIL in spec and not (tail and tail.gated):
-            self.build_tail_for(spec)
-        else:
-            self.link.configure(retriever=spec)
-
-    def build_tail_for(self, spec: str) -> None:
-        """A finished build adds the tail to the retriever that runs."""
-        self.link.configure(retriever=without_tail(spec))
-        self.do_tailm()
+        self.switcher.remedy(spec)
 
     def do_next(self) -> None:
         self.do_retriever(next_that_runs(self.link.wanted.retriever, self.require_cache().choices))
@@ -259,11 +262,11 @@ class KvtuiApp(Shell):
 
     def do_watch(self) -> None:
         self.main.watching = not self.main.watching
-        self.link.send(Watch(self.main.watching))
+        self.link.send(Watch(self.main.watching), changes={"inspector": self.main.watching})
         self.main.show_switches()
 
     def do_live(self) -> None:
-        self.link.live = not self.link.live
+        self.link.set_live(not self.link.live)
         self.main.show_switches()
         self.notify(f"Rendering {'while generating' if self.link.live else 'at the end'}", timeout=2, markup=False)
 
@@ -272,6 +275,10 @@ class KvtuiApp(Shell):
 
     def do_tailm_check(self) -> None:
         self.link.configure(tailm_check=not self.link.wanted.tailm_check)
+
+    def action_help_quit(self) -> None:
+        self.link.stop()
+        super().action_help_quit()
 
     def do_quit(self) -> None:
         self.link.stop()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvtui.messages import Event, Tokens
 
-FRAME_S = 0.1
+FRAME_S = 0.25  # drawing takes the GIL from the model
 
 
 def joined(events: Iterable[Event]) -> list[Event]:

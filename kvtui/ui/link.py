@@ -1,11 +1,13 @@
 """The screens' end of the line to the engine: what was sent, what is known, and who listens."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from kvtui.messages import (
     Ask,
+    BuildTail,
     Closed,
     Command,
     Configure,
@@ -21,6 +23,7 @@ from kvtui.messages import (
     Status,
     Watch,
 )
+from kvtui.ui.specs import canonical
 
 
 class Follower(Protocol):
@@ -44,6 +47,7 @@ class Sender(Protocol):
 class Sent(NamedTuple):
     command: Command
     sender: Sender | None
+    changes: dict[str, Any] | None = None  # the settings that the user asked for
 
 
 class Link:
@@ -53,6 +57,8 @@ class Link:
         self.engine = engine
         self.rationed = rationed  # frames are, where drawing takes time from a model
         self.launched_with = settings
+        self.preferred = settings.retriever  # the last one asked for, whatever stands in for it
+        self.remember: Callable[[dict[str, Any]], None] = lambda changes: None  # those that took effect
         self.settings = settings
         self.machine: Machine | None = None
         self.ready: Ready | None = None
@@ -74,8 +80,8 @@ class Link:
     def follow(self, follower: Follower) -> None:
         self._followers.append(follower)
 
-    def send(self, command: Command, sender: Sender | None = None) -> None:
-        self.pending.append(Sent(command, sender))
+    def send(self, command: Command, sender: Sender | None = None, changes: dict[str, Any] | None = None) -> None:
+        self.pending.append(Sent(command, sender, changes))
         if self._started:
             self.engine.send(command)
 
@@ -87,15 +93,22 @@ class Link:
                 self.receive(Done(job, "stopped"))
 
     def configure(self, sender: Sender | None = None, **changes: Any) -> None:
-        """Raises `UsageError` for a value out of range."""
+        """Raises `UsageError` for a value out of range, or a spec that names nothing."""
+        if "retriever" in changes:
+            changes["retriever"] = canonical(changes["retriever"])
         command = Configure(replace(self.wanted, **changes))
         if self.status or self.opening:
-            self.send(command, sender)
+            self.send(command, sender, changes)
         else:
             # With no cache there is nothing to configure yet: the next `Open` carries the change.
             self.settings = command.settings
-            self.pending.append(Sent(command, sender))
+            self.pending.append(Sent(command, sender, changes))
             self.receive(Done(command))
+
+    def set_live(self, live: bool) -> None:
+        if live != self.live:
+            self.live = live
+            self.remember({"live": live})
 
     @property
     def wanted(self) -> Settings:
@@ -150,6 +163,10 @@ class Link:
         if sent is None:
             return done, self.fallback
         self.pending.remove(sent)
+        changes = {"retriever": self.settings.retriever} if isinstance(sent.command, BuildTail) else sent.changes
+        if changes and done.outcome == "ok":
+            self.preferred = changes.get("retriever", self.preferred)
+            self.remember(changes)
         if isinstance(done.command, Configure):
             n = done.command.settings.n_retrieved
             self.refused_n = n if done.outcome == "failed" and n != self.settings.n_retrieved else None

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from textual.app import App
 from textual.content import Content
@@ -22,6 +23,12 @@ def plain(text: str, style: str = "") -> Content:
 
 def one_line(text: str) -> str:
     return re.sub(r"\s", " ", printable(text))
+
+
+def short(name: str) -> str:
+    """A model or a text without its folders. Several texts stand one on a line."""
+    first, *others = name.split("\n")
+    return one_line(PurePath(first).name or first) + f" +{len(others)}" * bool(others)
 
 
 def token_label(piece: str) -> str:

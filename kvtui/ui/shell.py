@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
@@ -16,7 +16,9 @@ from kvtui.errors import UsageError
 from kvtui.ui.actions import Action, key_label
 from kvtui.ui.inspector.metrics import EXACT, METRICS
 from kvtui.ui.inspector.turn import Scope
+from kvtui.ui.key_order import KeysInOrder
 from kvtui.ui.screens.panes import PaneScreen
+from kvtui.ui.terminal import TidyApp
 
 MAIN_SCREEN_ONLY = ("next", "view", "new", "stop", "inspect")
 
@@ -30,7 +32,7 @@ def bindings(actions: dict[str, Action]) -> list[BindingType]:
     ]
 
 
-class Shell(App[None]):
+class Shell(KeysInOrder, TidyApp):
     TITLE = "kvtui"
     CSS_PATH = Path(__file__).with_name("kvtui.tcss")
     ACTIONS: ClassVar[dict[str, Action]]

@@ -1,11 +1,14 @@
 """A scripted engine, and the means to drive the app against it."""
 
 import asyncio
+import os
+import time
 
 import numpy as np
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.store import manifest as store
 from kvtui.ui.app import KvtuiApp
 
 WIDE, SMALL = (120, 40), (80, 24)
@@ -102,6 +105,8 @@ class FakeEngine:
                 self.settings = command.settings if self.tails else replace(command.settings, retriever="native")
                 self.emit(self.ready(), self.passage(), self.status())
                 self.emit(m.Notice("native runs on the numba kernel; attention is SDPA."))
+            case m.Close():
+                self.emit(m.Closed())
             case m.Watch():
                 self.watching = command.on
             case m.Examine():
@@ -134,9 +139,9 @@ class FakeEngine:
     def ready(self):
         layers, heads = self.shape
         files = self.files
-        model, dataset = self.settings.model, self.settings.dataset
+        model, dataset, folder = self.settings.model, self.settings.dataset, self.settings.saved or "cache"
         return m.Ready(
-            model, dataset, self.tokens, 0, "cache", "cpu", "float32", list(range(layers)), heads, 4, files, SUGGESTIONS
+            model, dataset, self.tokens, 0, folder, "cpu", "float32", list(range(layers)), heads, 4, files, SUGGESTIONS
         )
 
     def status(self):
@@ -196,8 +201,32 @@ class FakeEngine:
         return m.Answered(prompt, "".join(PIECES), [self.settings.retriever], *figures)
 
 
-def make_app(engine, first_run=False, **settings):
-    app = KvtuiApp(engine, m.Settings(**settings), first_run, engine.recorder)
+def write_caches(cache_dir):
+    """The folders of three, the last used first: two that are whole, and one whose prefill was stopped."""
+    folders = []
+    for number, (text, model, tokens, age_s) in enumerate(
+        [
+            ("niah", m.DEFAULT_MODEL, 30_720, 5),
+            ("/books/[b]moby[b] dick.txt", "Qwen/Qwen3.5-9B", 262_144, 3.5 * 3600),
+            ("/code/engine", m.DEFAULT_MODEL, 8192, 12.5 * 86400),
+        ]
+    ):
+        name, origin = f"{number:016x}", store.Origin(model, text, None, None, None, "int8" if number == 1 else None)
+        (folder := cache_dir / text.split("/")[-1] / "model" / name).mkdir(parents=True)
+        store.segment_path(folder, name).write_bytes(b"kv" * tokens)
+        if number < 2:
+            described = store.Identity(model, "", "float32", None, None), store.Shape((0,), 1, 1, 16, 1.0), origin
+            segments = [store.Segment(name, tokens, 2 * tokens)]
+            store.write_manifest(folder, store.Manifest(1, name, *described, tokens, segments, [], 1.0))
+        else:
+            store.write_description(folder / store.UNFINISHED, store.Unfinished(1, origin, tokens))
+        os.utime(folder, (time.time() - age_s,) * 2)
+        folders.append(folder)
+    return folders
+
+
+def make_app(engine, first_run=False, preferences=None, history=None, **settings):
+    app = KvtuiApp(engine, m.Settings(**settings), first_run, engine.recorder, preferences, history)
     app.animation_level = "none"
     return app
 

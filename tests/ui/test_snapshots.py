@@ -1,12 +1,15 @@
 """After a deliberate change: pytest tests/ui/test_snapshots.py --snapshot-update"""
 
+from pathlib import Path
+
 import pytest
 
 from kvtui import messages as m
 from kvtui.recording.reader import Recording
+from kvtui.store.catalogue import list_caches
 from kvtui.ui.replay import ReplayApp
 from tests.recorded import MadeUp
-from tests.ui.fake_engine import PAGING, SMALL, WIDE, FakeEngine, make_app, until
+from tests.ui.fake_engine import PAGING, SMALL, WIDE, FakeEngine, make_app, until, write_caches
 
 # The keys that lead from an answered question to each screen, and a text that shows it is complete.
 SCREENS = {
@@ -47,6 +50,28 @@ def test_screen_looks_as_approved(snap_compare, screen, size):
         await hold_still(pilot)
 
     assert snap_compare(make_app(FakeEngine()), terminal_size=size, run_before=reach)
+
+
+@SIZES
+def test_caches_look_as_approved(snap_compare, size, tmp_path, monkeypatch):
+    write_caches(tmp_path)
+    home = Path("/data/kvtui")
+    sizes = (940_000_000, 9_100_000_000, 120_000_000)
+    caches = [
+        each._replace(folder=home / each.folder.relative_to(tmp_path), size=size, own_size=size)
+        for each, size in zip(list_caches(tmp_path), sizes, strict=True)
+    ]
+    monkeypatch.setattr("kvtui.ui.screens.caches.list_caches", lambda cache_dir: caches)
+
+    async def reach(pilot):
+        await until(pilot, "Try asking")
+        await pilot.press("ctrl+l")
+        await until(pilot, "3 caches")
+        await pilot.press("down")
+        await until(pilot, "/books/")
+
+    app = make_app(FakeEngine(), cache_dir=str(home), saved=str(caches[0].folder))
+    assert snap_compare(app, terminal_size=size, run_before=reach)
 
 
 @SIZES

@@ -24,7 +24,6 @@ from kvtui.messages import (
 from kvtui.ui.inspector.state import Inspector
 from kvtui.ui.phrases import MUTED, one_line
 from kvtui.ui.widgets.answer import WARNING, Answer, Entry
-from kvtui.ui.widgets.pace import TEXT_INTERVAL_S, Pace
 from kvtui.ui.widgets.transcript import Transcript
 
 MAX_ENTRIES = 2000
@@ -46,7 +45,6 @@ class ConversationPane(Vertical):
         self.inspector, self.link, self.suggesting = inspector, inspector.link, suggesting
         self.transcript = Transcript(inspector)
         self.entries = self.transcript.entries
-        self.pace = Pace(self, self.draw_answer, self.link.rationed, TEXT_INTERVAL_S)
         self.suggestions = OptionList(id="suggestions")
         self.suggestions.border_title = "Try asking"
         self.suggestions.border_subtitle = "↓ and Enter, or click"
@@ -87,7 +85,7 @@ class ConversationPane(Vertical):
                 self.unasked = [question for question in self.unasked if question != event.prompt]
                 self.add(self.answer)
             case Tokens() if self.link.live:
-                self.pace.request()
+                self.draw_answer()
             case Answered() if self.answer:
                 self.answer.finish(event)
                 self.transcript.changed()

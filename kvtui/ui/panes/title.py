@@ -1,20 +1,14 @@
 """The top line: what is open, and how it runs."""
 
-from pathlib import PurePath
-
 from textual.content import Content
 from textual.widget import Widget
 
 from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, one_line, speed
+from kvtui.ui.phrases import MUTED, one_line, short, speed
 from kvtui.ui.specs import has_beam, stream_serves_full
 from kvtui.ui.widgets.pace import Pace
 from kvtui.units import counted
-
-
-def short(name: str) -> str:
-    return one_line(PurePath(name).name or name)
 
 
 class TitleLine(Widget):

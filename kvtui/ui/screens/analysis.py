@@ -25,7 +25,7 @@ from kvtui.recording.analysis.run import analyse, locate_cache
 from kvtui.recording.reader import Recording
 from kvtui.ui.phrases import MUTED, bar, one_line, plain, progress_figures
 from kvtui.ui.screens.dialog import Offer
-from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.screens.frugal import FrugalScreen
 from kvtui.ui.widgets.analysis_plot import PlotView
 from kvtui.ui.widgets.analysis_table import TableView
 from kvtui.ui.widgets.key_bar import KeyBar, key_for
@@ -36,7 +36,7 @@ LIST_FROM_WIDTH = 100
 Change = Callable[[], None]
 
 
-class AnalysisScreen(StyledOnce):
+class AnalysisScreen(FrugalScreen):
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "back"),

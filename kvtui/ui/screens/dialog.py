@@ -1,4 +1,4 @@
-"""A box over the screen that Esc closes, and the simplest one: a question."""
+"""A box over the screen that Esc closes, and the simplest ones: questions."""
 
 from typing import ClassVar, TypeVar
 
@@ -8,6 +8,7 @@ from textual.containers import HorizontalGroup, VerticalGroup
 from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
+from textual.widgets.button import ButtonVariant
 
 from kvtui.ui.phrases import one_line, plain
 
@@ -26,6 +27,9 @@ class Offer(Dialog[bool]):
     """Says what stands in the way and, with `accept`, offers to remove it."""
 
     AUTO_FOCUS = "Button"
+    VARIANT: ClassVar[ButtonVariant] = "primary"
+    DECLINE = "Close"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("left", "app.focus_previous"), Binding("right", "app.focus_next")]
 
     def __init__(self, subject: str, text: str, accept: str = "") -> None:
         super().__init__()
@@ -37,8 +41,14 @@ class Offer(Dialog[bool]):
             yield Static(plain(self.text))
             with HorizontalGroup(classes="buttons"):
                 if self.accept:
-                    yield Button(self.accept, variant="primary", compact=True)
-                yield Button("Close", compact=True, action="screen.close")
+                    yield Button(self.accept, variant=self.VARIANT, compact=True)
+                yield Button(self.DECLINE, id="decline", compact=True, action="screen.close")
 
     def on_button_pressed(self) -> None:
         self.dismiss(True)
+
+
+class Confirm(Offer):
+    """For what cannot be undone: Enter alone declines."""
+
+    AUTO_FOCUS, VARIANT, DECLINE = "#decline", "error", "Keep"

@@ -19,6 +19,7 @@ PROMPT = {
         ("↑ ↓", "Earlier prompts; ↓ when empty: suggestions"),
         ("Tab", "Complete a command; go to the next pane"),
         ("PgUp, PgDn", "Scroll the conversation"),
+        ("Ctrl+C", "Copy a selection, or stop; twice, quit"),
         ("Ctrl+P", "Command palette, with the themes"),
     ],
 }

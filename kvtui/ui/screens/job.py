@@ -11,12 +11,12 @@ from textual.widgets import Button, Static
 from kvtui.messages import Command, Done, Event, Progress, Stage
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, plain
-from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.screens.frugal import FrugalScreen
 from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
 from kvtui.ui.widgets.stages import Stages
 
 
-class JobScreen(StyledOnce):
+class JobScreen(FrugalScreen):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "back")]
 
     def __init__(self, link: Link) -> None:

@@ -14,19 +14,20 @@ from kvtui.ui.link import Link
 from kvtui.ui.panes.activity import Activity
 from kvtui.ui.panes.conversation import ConversationPane
 from kvtui.ui.panes.retrievers import RetrieverPane
+from kvtui.ui.remembered.history import History
 from kvtui.ui.screens.panes import TABS, PaneScreen
 from kvtui.ui.sizes import exact_size
 from kvtui.ui.widgets.key_bar import Key, key_for
 from kvtui.ui.widgets.prompt import Hints, Prompt
 from kvtui.units import printable
 
-NOTHING_OPEN = "No text is open. Press Ctrl+O to choose one."
-_IN_THE_BAR = ("help", "next", "view", "inspect", "prefill", "tailm", "compare", "export", "analyze", "new", "settings")
+NOTHING_OPEN = "No text is open. Press Ctrl+O to prefill one, or Ctrl+L to open a saved one."
+_IN_THE_BAR = "help next view inspect prefill caches tailm compare export analyze new settings"
 
 
 class MainScreen(PaneScreen):
     AUTO_FOCUS = "#prompt"
-    KEYS: ClassVar[list[Key]] = [*map(key_for, _IN_THE_BAR), ("^P", "Palette", "app.command_palette")]
+    KEYS: ClassVar[list[Key]] = [*map(key_for, _IN_THE_BAR.split()), ("^P", "Palette", "app.command_palette")]
 
     class Invoked(Message):
         def __init__(self, invocation: Invocation) -> None:
@@ -38,11 +39,11 @@ class MainScreen(PaneScreen):
             super().__init__()
             self.settings, self.error = settings, error
 
-    def __init__(self, link: Link, read: Callable[[int], Step] | None, covered: bool) -> None:
+    def __init__(self, link: Link, read: Callable[[int], Step] | None, covered: bool, history: History | None) -> None:
         super().__init__(link, read)
         self.postponed = covered  # the screen on top is painted sooner without these panes
         self.activity = Activity(link)
-        self.controls = self.prompt = Prompt(link, Hints())
+        self.controls = self.prompt = Prompt(link, Hints(), history)
         self.watching = True
 
     def compose(self) -> ComposeResult:

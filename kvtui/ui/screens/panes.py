@@ -26,7 +26,7 @@ from kvtui.ui.panes.title import TitleLine
 from kvtui.ui.panes.token import TokenPane
 from kvtui.ui.panes.trace import TracePane
 from kvtui.ui.phrases import CURSOR, MUTED
-from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.screens.frugal import FrugalScreen
 from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
 from kvtui.units import printable
 
@@ -37,7 +37,7 @@ WIDE_VIEWS = ("all", "heads", "chat")
 TABS = ("chat", "heads", "cache")
 
 
-class PaneScreen(StyledOnce):
+class PaneScreen(FrugalScreen):
     # The prompt takes every printable key, so these work only in a pane.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("pageup", "page(-1)", priority=True),

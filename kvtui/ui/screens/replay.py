@@ -10,13 +10,14 @@ from textual.content import Content
 
 from kvtui.messages import Done, Estimate, Examine, Open, Settings
 from kvtui.recording.reader import Recording
-from kvtui.ui.inbox import FRAME_S
 from kvtui.ui.link import Link
 from kvtui.ui.panes.transport import Transport
 from kvtui.ui.phrases import one_line
 from kvtui.ui.player import Player
 from kvtui.ui.screens.panes import PaneScreen
 from kvtui.ui.widgets.key_bar import Key, key_for
+
+FRAME_S = 0.1
 
 
 class ReplayScreen(PaneScreen):

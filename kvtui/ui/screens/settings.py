@@ -116,8 +116,8 @@ class SettingsScreen(Dialog[None]):
         self.error.display = True
 
     def saved(self) -> None:
-        self.link.live = self.ticked("live")
+        self.link.set_live(self.ticked("live"))
         if self.system.entered == (self.given.system or ""):
             self.action_close()
         else:
-            self.prefill(replace(self.link.wanted, system=self.system.entered or None))
+            self.prefill(replace(self.link.wanted, system=self.system.entered or None, saved=None))

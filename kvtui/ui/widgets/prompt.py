@@ -6,6 +6,7 @@ from textual.widget import Widget
 from kvtui.ui.actions import completions
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line
+from kvtui.ui.remembered.history import History
 from kvtui.ui.widgets.fields import Editor
 
 HINT_ROWS = 6
@@ -41,10 +42,11 @@ class Hints(Widget):
 
 
 class Prompt(Editor):
-    def __init__(self, link: Link, hints: Hints) -> None:
+    def __init__(self, link: Link, hints: Hints, history: History | None) -> None:
         super().__init__(id="prompt", placeholder="Ask about the text, or type / for commands")
-        self.link, self.hints = link, hints
-        self.sent: list[str] = []
+        self.link, self.hints, self.kept = link, hints, history
+        self.cursor_blink = False  # each blink is a frame, which a running model pays for
+        self.sent = list(history.prompts) if history else []
         self.recalled = 0  # how far back in `sent`; 0 is the draft
         self.draft = ""
 
@@ -66,6 +68,8 @@ class Prompt(Editor):
         text = self.text.strip()
         if text and self.sent[-1:] != [text]:
             self.sent.append(text)
+            if self.kept and text != "/quit":  # Up and Enter should not end the next run
+                self.kept.keep(text)
         self.recalled = 0
         self.clear()
         self.post_message(self.Submitted(text))

@@ -54,15 +54,17 @@ class Stages(Widget):
 
     def render(self) -> Content:
         current = self.current
+        # A stage that was passed over had nothing to do, such as the download of a model already here.
+        reached = self.plan.index(current.stage) if current and current.stage in self.plan else -1
+        # Parts of opening run early, which does not finish it.
+        ahead = [stage for stage in self.plan[reached + 1 :] if stage not in self.seen or stage == "open"]
         rows = [
             Content.assemble(("✓ ", "$text-success"), TITLES[stage])
             for stage in self.seen
-            if current and stage != current.stage
+            if current and stage != current.stage and stage not in ahead
         ]
         rows += self.describe(current) if current else [Content(f"{spinner(self.app)} Waiting for the engine")]
-        # A stage that was passed over had nothing to do, such as the download of a model already here.
-        reached = self.plan.index(current.stage) if current and current.stage in self.plan else 0
-        rows += [Content.styled(f"○ {TITLES[stage]}", MUTED) for stage in self.plan[reached:] if stage not in self.seen]
+        rows += [Content.styled(f"○ {TITLES[stage]}", MUTED) for stage in ahead]
         return lines(*rows)
 
     def describe(self, progress: Progress) -> list[Content]:

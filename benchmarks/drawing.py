@@ -1,0 +1,77 @@
+"""The processor time that the app's thread takes from each second of an answer. On a CPU the model waits for it.
+
+Real steps from assets/needle.kvrec arrive at a fixed rate, so the figure holds on a busy machine too.
+
+uv run python -m benchmarks.drawing
+"""
+
+import asyncio
+import gc
+import threading
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+from kvtui.messages import AnswerStarted, Ask, Command, Done, Listener, Open, Passage, Ready, Settings, Status, Tokens
+from kvtui.recording.reader import Recording
+from kvtui.ui.app import KvtuiApp
+
+TOKENS_PER_S, SECONDS = 19, 20
+
+
+class Playback:
+    """Stands in for the engine."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.opening = [event for _, event in recording.events if isinstance(event, Ready | Passage | Status)]
+        self.steps = [recording.step(index) for index in range(len(recording))]
+
+    def start(self, listener: Listener) -> None:
+        self.emit = listener
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Ask):
+            self.answering = threading.Thread(target=self.answer, args=(command,))
+            self.answering.start()
+            return
+        for event in (*(self.opening if isinstance(command, Open) else ()), Done(command)):
+            self.emit(event)
+
+    def answer(self, command: Ask) -> None:
+        self.emit(AnswerStarted(command.prompt))
+        for number, step in enumerate(islice(cycle(self.steps), TOKENS_PER_S * SECONDS)):
+            time.sleep(1 / TOKENS_PER_S)
+            self.emit(Tokens([step], TOKENS_PER_S + number % 7 / 10))
+
+    def stop(self) -> None:
+        pass
+
+
+class TimedApp(KvtuiApp):
+    """Headless, but it still makes each frame's escape codes."""
+
+    frames = 0
+
+    def _display(self, screen: object, update: object) -> None:
+        if hasattr(update, "render_segments"):
+            update.render_segments(self.console)
+            self.frames += 1
+
+
+async def measure(engine: Playback, size: tuple[int, int]) -> None:
+    app = TimedApp(engine, Settings(), first_run=False)
+    async with app.run_test(size=size):
+        await asyncio.sleep(3)
+        gc.freeze()  # as the app does in a terminal
+        app.main.ask("Why?")
+        await asyncio.sleep(1)  # the first frames import numpy's helpers and fill caches
+        processor, wall, app.frames = time.thread_time(), time.perf_counter(), 0
+        await asyncio.to_thread(engine.answering.join)
+        processor, wall = time.thread_time() - processor, time.perf_counter() - wall
+        print(f"{size[0]}x{size[1]}: {processor / wall * 1000:.0f} ms and {app.frames / wall:.1f} frames a second")
+
+
+if __name__ == "__main__":
+    with Recording(Path(__file__).parents[1] / "assets" / "needle.kvrec") as needle:
+        for terminal in ((120, 40), (80, 24)):
+            asyncio.run(measure(Playback(needle), terminal))

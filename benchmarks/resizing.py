@@ -1,0 +1,116 @@
+"""Every screen at many sizes, down to 1x1, with keys pressed at each. A crash ends it with its traceback.
+
+uv run python -m benchmarks.resizing
+"""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+
+from textual import events
+from textual.app import App
+from textual.geometry import Size
+from textual.pilot import Pilot
+
+from kvtui.messages import BuildIndex, Settings
+from kvtui.recording.reader import Recording
+from kvtui.recording.run import RunRecorder
+from kvtui.ui.replay import ReplayApp
+from kvtui.ui.screens.browse import BrowseScreen
+from tests.picked import with_cache
+from tests.recorded import MadeUp
+from tests.ui.fake_engine import PAGING, WIDE, FakeEngine, drive, screen_text, until, write_caches
+
+Sizes = list[tuple[int, int]]
+# The action or the keys that lead from the screen before to each, and a text that shows it is there.
+SCREENS = {
+    "main": ("", "first token"),
+    "hints": ("slash", "/help"),
+    "heads": ("backspace ctrl+t f3 f", "Layer 14, head 3"),
+    "passage": ("enter", "source 1"),
+    "prefill": ("ctrl+o", "705 MB"),
+    "browse": ("/browse", "Esc"),
+    "caches": ("ctrl+l", "3 caches"),
+    "delete": ("d", "Keep"),
+    "tailm": ("f4", "Corrected heads"),
+    "compare": ("f8", "KL mean"),
+    "analysis": ("f9", "1 of"),
+    "settings": ("f2", "Top-p"),
+    "export": ("ctrl+s", "Export"),
+    "help": ("f1", "/help"),
+    "palette": ("f1 escape escape ctrl+p", "Search"),
+    "index": ("/hnsw", "Index for hnsw"),
+}
+
+
+async def resize(pilot: Pilot, size: tuple[int, int]) -> None:
+    app = pilot.app
+    app._driver._size = size  # type: ignore[union-attr]
+    app.post_message(events.Resize(Size(*size), Size(*size)))
+    await until(pilot, lambda: app.screen.outer_size == size)
+    screen_text(app)  # a headless app draws only when asked
+
+
+async def sweep(pilot: Pilot, sizes: Sizes, keys: list[str]) -> None:
+    for size in sizes:
+        await resize(pilot, size)
+        for key in keys:
+            await pilot.press(key)
+            screen_text(pilot.app)
+    await resize(pilot, WIDE)
+
+
+def resize_app(sizes: Sizes, folder: Path, names: Sequence[str] = tuple(SCREENS), with_keys: bool = False) -> list[str]:
+    """The screens that were whole again afterwards."""
+    write_caches(folder)
+    engine, survived = FakeEngine(hold=(BuildIndex,), paging=PAGING), []
+    with closing(RunRecorder(Settings(cache_dir=str(folder)), always=True)) as engine.recorder:
+
+        @drive(engine, cache_dir=str(folder))
+        async def _(app: App, pilot: Pilot) -> None:
+            await pilot.press("down", "enter")
+            for name in names:
+                keys, text = SCREENS[name]
+                if keys == "/browse":
+                    app.push_screen(BrowseScreen(str(folder)))
+                elif keys == "/hnsw":
+                    app.action_perform("retriever", "hnsw")  # type: ignore[attr-defined]
+                else:
+                    await pilot.press(*keys.split())
+                await until(pilot, text)
+                await sweep(pilot, sizes, [])
+                await until(pilot, text)
+                if with_keys and name == "main":
+                    await sweep(pilot, sizes, ["f3", "plus", "ctrl+t", "left", "z", "ctrl+t", "ctrl+t", "escape"])
+                survived.append(name)
+
+    return survived
+
+
+def resize_replay(sizes: Sizes, folder: Path, analysis_pages: int = 0) -> str:
+    """What is on screen afterwards."""
+
+    async def scenario(app: ReplayApp) -> str:
+        async with app.run_test(size=WIDE) as pilot:
+            await pilot.press("3")
+            await sweep(pilot, sizes, ["ctrl+t"] * 3)
+            shown = screen_text(app)
+            for page in range(analysis_pages):
+                await pilot.press("right" if page else "f9")
+                await until(pilot, lambda: not app.screen.has_class("-working"))
+                await sweep(pilot, sizes, [])
+            return shown
+
+    with Recording(with_cache(folder) if analysis_pages else MadeUp().write(folder / "run.kvrec")) as recording:
+        return asyncio.run(scenario(ReplayApp(recording, playing=False)))
+
+
+if __name__ == "__main__":
+    every = [*product((1, 2, 3, 5, 9, 14, 30), (1, 3, 6, 12)), (109, 27), (110, 28), (1, 100), (300, 1), (300, 100)]
+    with tempfile.TemporaryDirectory() as temporary:
+        print(f"{len(every)} sizes on:", *resize_app(every, Path(temporary), with_keys=True), flush=True)
+        resize_replay(every, Path(temporary), analysis_pages=12)
+        print("and on the replay and the 12 pages of its analysis")

@@ -1,0 +1,131 @@
+"""The app's memory over 200 questions with changes of retriever, and over switches between two models' caches.
+
+It runs the real app and engine on tiny random models, with the inspector on and its recording spooled.
+
+uv run python -m benchmarks.soak
+"""
+
+import asyncio
+import gc
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from msgspec.structs import replace
+from textual.pilot import Pilot
+
+from kvtui.engine.worker import Engine
+from kvtui.messages import Done, Event, Listener, Open, Settings
+from kvtui.recording.run import RunRecorder
+from kvtui.ui.app import KvtuiApp
+from tests.tiny import TinyModels, prose
+
+RETRIEVERS = ("native+tailm", "full", "topk", "window", "stream", "topk+tailm", "native+q8", "stream+q4", "native")
+CONVERSATION = 10  # questions, after which Ctrl+N is pressed
+
+
+class Held(NamedTuple):
+    ram: int
+    tensors: int  # bytes
+    objects: int
+    files: int
+
+    @classmethod
+    def now(cls) -> "Held":
+        gc.collect()
+        objects, process = gc.get_objects(), psutil.Process()
+        storages = (each.untyped_storage() for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter))
+        tensors = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+        return cls(process.memory_info().rss, tensors, len(objects), len(process.open_files()))
+
+    def __str__(self) -> str:
+        megabytes = f"RAM {self.ram / 1e6:.1f} MB, tensors {self.tensors / 1e6:.2f} MB"
+        return f"{megabytes}, {self.objects:,} objects, {self.files} open files"
+
+
+class RecordedEngine(Engine):
+    def __init__(self, recorder: RunRecorder) -> None:
+        super().__init__("cpu")
+        self.recorder, self.failures = recorder, list[str]()
+
+    def start(self, listener: Listener) -> None:
+        def note(event: Event) -> None:
+            if isinstance(event, Done) and event.outcome != "ok":
+                self.failures.append(event.traceback)
+            listener(event)
+
+        super().start(self.recorder.before(note))
+
+
+class Driver:
+    def __init__(self, app: KvtuiApp, pilot: Pilot, engine: RecordedEngine) -> None:
+        self.app, self.pilot, self.engine = app, pilot, engine
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        async with asyncio.timeout(600):
+            while self.app.link.pending or not condition():
+                await asyncio.sleep(0.01)
+        if self.engine.failures:
+            raise RuntimeError(self.engine.failures[0])
+
+    async def type(self, text: str) -> None:
+        self.app.main.prompt.put(text)
+        await self.pilot.press("enter")
+        await self.until(lambda: not self.app.main.prompt.text)
+        self.app.screen._compositor.render_strips()  # a headless app draws only when asked
+
+    async def ask(self, number: int, retriever: str) -> None:
+        await self.type(f"/{retriever}")
+        await self.type(f"What is word {number}?")
+        if retriever == "native":  # an n that was never used before, and back
+            await self.type(f"/n {17 + number}")
+            await self.type("/n 16")
+        if number % CONVERSATION == 0:
+            await self.type("/new")
+
+    async def switch(self) -> None:
+        before = self.app.link.settings.model
+        await self.pilot.press("ctrl+l")
+        await self.until(lambda: self.app.screen is not self.app.main and self.app.screen.list.caches)
+        await self.pilot.press("down", "enter")
+        await self.until(lambda: self.app.link.settings.model != before and self.app.screen is self.app.main)
+        await self.type("Why?")
+
+
+async def soak(first: Settings, second: Settings, questions: int, switches: int) -> dict[str, Held]:
+    held = {}
+    with closing(RunRecorder(first, always=True)) as recorder:
+        app = KvtuiApp(engine := RecordedEngine(recorder), first, False, recorder)
+        app.link.send(Open(second, build=True))
+        app.link.send(Open(first, build=True))
+        try:
+            async with app.run_test(size=(120, 40)) as pilot:
+                driver = Driver(app, pilot, engine)
+                await driver.until(lambda: app.link.status)
+                for number, retriever in zip(range(1, questions + 1), cycle(RETRIEVERS)):
+                    await driver.ask(number, retriever)
+                    if number % (2 * CONVERSATION) == 0:
+                        held[f"{number} questions"] = Held.now()
+                for number in range(1, switches + 1):
+                    await driver.switch()
+                    if number % 2 == 0:
+                        held[f"{number} switches"] = Held.now()
+        finally:
+            engine.close(30)
+    return held
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        tiny = TinyModels(folder)
+        (folder / "prose.txt").write_text(prose(4000))
+        paths = {"model": str(tiny["llama"]), "dataset": str(folder / "prose.txt"), "cache_dir": str(folder / "cache")}
+        llama = Settings(**paths, device="cpu", n_retrieved=16, max_new_tokens=24)
+        for when, figures in asyncio.run(soak(llama, replace(llama, model=str(tiny["qwen3"])), 200, 20)).items():
+            print(f"{when:>14}: {figures}")

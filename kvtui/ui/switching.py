@@ -1,0 +1,58 @@
+"""Going to another retriever, by way of whichever screens build what it lacks."""
+
+from collections.abc import Callable
+
+from kvtui.messages import RetrieverChoice, Status
+from kvtui.ui.link import Link
+from kvtui.ui.shell import Shell
+from kvtui.ui.specs import TAIL, canonical, has_index, is_remote, with_tail, without_tail
+
+
+class Switcher:
+    def __init__(self, app: Shell, link: Link, status: Callable[[], Status]) -> None:
+        """`status` raises `UsageError` while no cache is open."""
+        self.app, self.link, self.status = app, link, status
+
+    def use(self, spec: str) -> None:
+        spec = canonical(spec)
+        choice = self._choice(spec) or self._choice(without_tail(spec)) or self._choice(with_tail(spec))
+        # Of a spec that is not listed nothing is known, and a build that finds its index whole ends at once.
+        if choice.needs_index if choice else has_index(spec):
+            self._build_index(spec)
+        else:
+            self.link.configure(retriever=spec)
+
+    def remedy(self, spec: str) -> None:
+        """Say why it cannot run, and offer what would change that."""
+        from kvtui.ui.screens.dialog import Offer
+
+        choice = self._choice(spec)
+        if choice and choice.needs_index:
+            self._build_index(spec)
+        elif choice and is_remote(spec) and self.link.wanted.url and not choice.needs_tail:
+            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy, "Try again")
+            self.app.push_screen(offer, lambda accepted: self.link.configure(retriever=spec) if accepted else None)
+        elif choice:
+            accept = "Open the tailM screen" if choice.needs_tail else ""
+            offer = Offer(f"{spec}: {choice.obstacle}", choice.remedy or choice.obstacle, accept)
+            self.app.push_screen(offer, lambda accepted: self._build_tail(spec) if accepted else None)
+
+    def _choice(self, spec: str) -> RetrieverChoice | None:
+        return next((choice for choice in self.status().choices if choice.spec == spec), None)
+
+    def _build_index(self, spec: str) -> None:
+        from kvtui.ui.screens.index import IndexScreen
+
+        self.app.visit(IndexScreen(self.link, spec), lambda built: self._use_index(spec) if built else None)
+
+    def _use_index(self, spec: str) -> None:
+        tail = self.status().tail
+        if TAIL in spec and not (tail and tail.gated):
+            self._build_tail(spec)
+        else:
+            self.link.configure(retriever=spec)
+
+    def _build_tail(self, spec: str) -> None:
+        """A finished build adds the tail to the retriever that runs."""
+        self.link.configure(retriever=without_tail(spec))
+        self.app.action_perform("tailm")

@@ -1,0 +1,89 @@
+"""Giving the terminal back as it was, however the app ends."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from textual.app import App
+from textual.worker import WorkerFailed
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+_DEADLINE_S = 3.0
+_AGAIN_S = 2.0
+# Off: the mouse, focus and size reports, bracketed paste, the key protocol and the other screen. On: wrap and cursor.
+_RESET = "".join(f"\x1b[?{mode}l" for mode in (1000, 1003, 1015, 1006, 1016, 1004, 2048, 2026, 2004))
+_RESET += "\x1b[<u\x1b[?1049l\x1b[?7h\x1b[?25h\x1b[m"
+_KILLED = "kvtui ended abruptly. If memory ran out, lower --context or use --weights int4. Finished caches are kept."
+_WATCH = 'read -r _ || { printf "%s\\r\\n%s\\r\\n" "$1" "$2"; stty icanon echo isig iexten icrnl ixon <&1; }'
+
+
+@contextmanager
+def _restored_if_killed() -> Iterator[None]:
+    """No code of ours runs after a segfault or the out-of-memory killer, so a shell waits for its pipe to close."""
+    if os.name != "posix":
+        yield
+        return
+    command = ["/bin/sh", "-c", _WATCH, "kvtui", _RESET, _KILLED]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield
+    finally:
+        watcher.communicate(b"\n")
+
+
+class TidyApp(App[None]):
+    """`run` raises what crashed the app, or `SystemExit` after a signal, once the terminal is restored."""
+
+    _crash: BaseException | None = None
+    _interrupted_at = -_AGAIN_S
+
+    def run(self, **options: Any) -> None:
+        # Textual draws on standard error, which `2> log` would take off the screen.
+        stderr, sys.__stderr__ = sys.__stderr__, sys.__stdout__  # type: ignore[misc]
+        deadline = threading.Timer(_DEADLINE_S, lambda: os._exit(self.return_code or 1))
+
+        def leave(number: int, frame: object) -> None:
+            if not os.isatty(1):  # it hung up, and a failed write would leave Textual waiting for its writer
+                for descriptor in (1, 2):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            if self.return_code is None:
+                self._return_code = 128 + number
+                deadline.start()
+                if self._loop and not self._loop.is_closed():
+                    self._loop.call_soon_threadsafe(self.exit, None, 128 + number)
+
+        handlers = {number: signal.signal(number, leave) for number in _SIGNALS}
+        try:
+            with _restored_if_killed():
+                super().run(**options)
+        finally:
+            deadline.cancel()
+            sys.__stderr__ = stderr  # type: ignore[misc]
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        if self._crash:
+            raise self._crash
+        if self.return_code:
+            raise SystemExit(self.return_code)
+
+    def _handle_exception(self, error: Exception) -> None:
+        """Textual's own prints every frame's variables, which hold the user's text."""
+        if self.is_headless:
+            super()._handle_exception(error)
+        else:
+            self._crash = self._crash or (error.error if isinstance(error, WorkerFailed) else error)
+            self.panic()
+
+    def action_help_quit(self) -> None:
+        """Ctrl+C, when there is no selection to copy."""
+        if time.monotonic() - self._interrupted_at < _AGAIN_S:
+            self.exit(return_code=128 + signal.SIGINT)
+        else:
+            self._interrupted_at = time.monotonic()
+            self.notify("Press Ctrl+C again to quit.", timeout=_AGAIN_S, markup=False)

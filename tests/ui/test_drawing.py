@@ -1,0 +1,45 @@
+"""Frames that draw only what changed, and terminals of any size."""
+
+from textual._compositor import ChopsUpdate
+
+from benchmarks.resizing import resize_app
+from kvtui import messages as m
+from tests.ui.fake_engine import PIECES, FakeEngine, drive, send, until
+
+
+def cells(strip, start=0):
+    return dict(enumerate(((letter, str(each.style)) for each in strip or () for letter in each.text), start))
+
+
+def test_each_small_update_draws_what_textuals_own_full_frame_holds(monkeypatch):
+    engine, compared = FakeEngine(hold=(m.Ask,)), []
+
+    @drive(engine)
+    async def _(app, pilot):
+        def display(screen, update):
+            if isinstance(update, ChopsUpdate):
+                whole = screen._compositor.render_strips()
+                for y, start, stop in update.spans:
+                    drawn = {}
+                    for x, strip in update.chops[y].items():
+                        drawn |= cells(strip, x)
+                    expected = cells(whole[y])
+                    compared.append([drawn.get(x) == expected[x] for x in range(start, stop)])
+
+        monkeypatch.setattr(app, "_display", display)
+        await send(pilot, "Why?")
+        engine.emit(m.AnswerStarted("Why?"))
+        for index, piece in enumerate(PIECES[:2]):
+            engine.emit(m.Tokens([engine.step(index, piece)], 20.0))
+            await until(pilot, "".join(PIECES[: index + 1]) + "  ")
+        engine.emit(engine.answered("Why?"), m.Done(engine.held.pop()))
+        await pilot.press("f3", "right", "m", "escape", "slash", "down")
+
+    assert len(compared) > 50
+    assert all(map(all, compared))
+
+
+def test_the_smallest_terminal_crashes_no_screen(tmp_path):
+    """benchmarks/resizing.py goes through all of them, at many sizes."""
+    names = ["caches", "delete", "settings"]
+    assert resize_app([(1, 1)], tmp_path, names) == names
