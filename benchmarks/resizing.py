@@ -10,9 +10,7 @@ from contextlib import closing
 from itertools import product
 from pathlib import Path
 
-from textual import events
 from textual.app import App
-from textual.geometry import Size
 from textual.pilot import Pilot
 
 from kvtui.messages import BuildIndex, Settings
@@ -48,8 +46,7 @@ SCREENS = {
 
 async def resize(pilot: Pilot, size: tuple[int, int]) -> None:
     app = pilot.app
-    app._driver._size = size  # type: ignore[union-attr]
-    app.post_message(events.Resize(Size(*size), Size(*size)))
+    await pilot.resize_terminal(*size)
     await until(pilot, lambda: app.screen.outer_size == size)
     screen_text(app)  # a headless app draws only when asked
 

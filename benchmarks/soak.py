@@ -8,7 +8,7 @@ uv run python -m benchmarks.soak
 import asyncio
 import gc
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import cycle
 from pathlib import Path
@@ -26,7 +26,6 @@ from kvtui.ui.app import KvtuiApp
 from tests.tiny import TinyModels, prose
 
 RETRIEVERS = ("native+tailm", "full", "topk", "window", "stream", "topk+tailm", "native+q8", "stream+q4", "native")
-CONVERSATION = 10  # questions, after which Ctrl+N is pressed
 
 
 class Held(NamedTuple):
@@ -82,11 +81,9 @@ class Driver:
     async def ask(self, number: int, retriever: str) -> None:
         await self.type(f"/{retriever}")
         await self.type(f"What is word {number}?")
-        if retriever == "native":  # an n that was never used before, and back
+        if retriever == "topk":  # an n that was never used before, and back
             await self.type(f"/n {17 + number}")
             await self.type("/n 16")
-        if number % CONVERSATION == 0:
-            await self.type("/new")
 
     async def switch(self) -> None:
         before = self.app.link.settings.model
@@ -97,7 +94,10 @@ class Driver:
         await self.type("Why?")
 
 
-async def soak(first: Settings, second: Settings, questions: int, switches: int) -> dict[str, Held]:
+async def soak(
+    first: Settings, second: Settings, retrievers: Sequence[str], conversations: int, length: int, switches: int
+) -> dict[str, Held]:
+    """Measured after each conversation of `length` questions, and whenever `first` is open again."""
     held = {}
     with closing(RunRecorder(first, always=True)) as recorder:
         app = KvtuiApp(engine := RecordedEngine(recorder), first, False, recorder)
@@ -107,9 +107,10 @@ async def soak(first: Settings, second: Settings, questions: int, switches: int)
             async with app.run_test(size=(120, 40)) as pilot:
                 driver = Driver(app, pilot, engine)
                 await driver.until(lambda: app.link.status)
-                for number, retriever in zip(range(1, questions + 1), cycle(RETRIEVERS)):
+                for number, retriever in zip(range(1, conversations * length + 1), cycle(retrievers)):
                     await driver.ask(number, retriever)
-                    if number % (2 * CONVERSATION) == 0:
+                    if number % length == 0:
+                        await driver.type("/new")
                         held[f"{number} questions"] = Held.now()
                 for number in range(1, switches + 1):
                     await driver.switch()
@@ -127,5 +128,6 @@ if __name__ == "__main__":
         (folder / "prose.txt").write_text(prose(4000))
         paths = {"model": str(tiny["llama"]), "dataset": str(folder / "prose.txt"), "cache_dir": str(folder / "cache")}
         llama = Settings(**paths, device="cpu", n_retrieved=16, max_new_tokens=24)
-        for when, figures in asyncio.run(soak(llama, replace(llama, model=str(tiny["qwen3"])), 200, 20)).items():
+        qwen = replace(llama, model=str(tiny["qwen3"]))
+        for when, figures in asyncio.run(soak(llama, qwen, RETRIEVERS, 10, 20, switches=20)).items():
             print(f"{when:>14}: {figures}")

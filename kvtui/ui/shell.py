@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.timer import Timer
 
 from kvtui.errors import UsageError
 from kvtui.ui.actions import Action, key_label
@@ -48,6 +49,12 @@ class Shell(KeysInOrder, TidyApp):
     @property
     def recording_path(self) -> Path | None:
         raise NotImplementedError
+
+    def set_timer(self, *arguments: Any, **options: Any) -> Timer:
+        """Textual drops a short one if the thread is held up as it starts, and then follows no resize ever again."""
+        timer = super().set_timer(*arguments, **options)
+        timer._skip = False
+        return timer
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "command_palette" or (action == "perform" and parameters[0] in MAIN_SCREEN_ONLY):

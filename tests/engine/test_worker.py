@@ -3,14 +3,15 @@ import queue
 import pytest
 from msgspec.structs import replace
 
+from kvtui.engine.failures import MAX_LOG_BYTES, explain
 from kvtui.engine.worker import Engine
-from kvtui.messages import Answered, Ask, Configure, Done, Open, Tokens
+from kvtui.messages import Answered, Ask, Configure, Done, NewConversation, Open, Tokens
 from kvtui.model.chat import Chat
 
 
 @pytest.fixture
-def engine():
-    running, events = Engine(), queue.Queue()
+def engine(tmp_path):
+    running, events = Engine(log=tmp_path / "logs" / "kvtui.log"), queue.Queue()
     running.start(events.put)
     running.next = lambda kind: next(
         event for event in iter(lambda: events.get(timeout=120), None) if isinstance(event, kind)
@@ -26,6 +27,35 @@ def test_a_failure_is_answered_and_the_engine_carries_on(engine, settings_for):
     assert "/no/such/folder" in engine.next(Done).error
     engine.send(Open(settings_for(), build=True))
     assert engine.next(Done).outcome == "ok"
+
+
+@pytest.mark.parametrize("fault", [IndexError("planted"), SystemExit("planted")], ids=["error", "exit"])
+def test_an_unforeseen_failure_is_told_and_logged_and_the_next_answer_is_as_if_it_never_was(
+    engine, settings_for, tmp_path, monkeypatch, fault
+):
+    def failing_step(*_):
+        raise fault
+
+    for command in (Open(settings_for(length=100, max_new_tokens=4), build=True), Ask("Why?"), NewConversation()):
+        engine.send(command)
+    undisturbed = engine.next(Answered).answer
+    while not isinstance(engine.next(Done).command, NewConversation):
+        pass
+    with monkeypatch.context() as patch:
+        patch.setattr("kvtui.model.decoder.Decoder.step", failing_step)
+        engine.send(Ask("How?"))
+        error, log = engine.next(Done).error, tmp_path / "logs" / "kvtui.log"
+    assert error == f"Unexpected {type(fault).__name__}: planted. Its traceback is in {log}"
+    assert "in failing_step" in log.read_text()
+    engine.send(Ask("Why?"))
+    assert engine.next(Answered).answer == undisturbed
+
+
+def test_a_log_is_bounded_and_one_that_cannot_be_written_is_not_pointed_to(tmp_path):
+    (log := tmp_path / "kvtui.log").write_bytes(b"x" * (MAX_LOG_BYTES + 1))
+    explain(ValueError("new"), log)
+    assert log.stat().st_size < 100 and (tmp_path / "kvtui.log.1").stat().st_size == MAX_LOG_BYTES + 1
+    assert "could not be written" in explain(ValueError("new"), log / "beneath a file")
 
 
 def test_settings_overtake_an_answer_and_a_stop_ends_only_what_was_sent_before_it(engine, settings_for, monkeypatch):

@@ -1,5 +1,8 @@
 """Frames that draw only what changed, and terminals of any size."""
 
+import time
+from types import SimpleNamespace
+
 from textual._compositor import ChopsUpdate
 
 from benchmarks.resizing import resize_app
@@ -37,6 +40,15 @@ def test_each_small_update_draws_what_textuals_own_full_frame_holds(monkeypatch)
 
     assert len(compared) > 50
     assert all(map(all, compared))
+
+
+def test_a_resize_is_followed_though_the_thread_is_held_up(monkeypatch):
+    @drive(FakeEngine())
+    async def _(app, pilot):
+        slow = SimpleNamespace(get_time=lambda: time.sleep(0.01) or time.perf_counter())  # resizes wait 1/120 s
+        monkeypatch.setattr("textual.timer._time", slow)
+        await pilot.resize_terminal(80, 24)
+        await until(pilot, lambda: app.main.outer_size == (80, 24))
 
 
 def test_the_smallest_terminal_crashes_no_screen(tmp_path):

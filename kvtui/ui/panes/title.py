@@ -40,6 +40,7 @@ class TitleLine(Widget):
     def render(self) -> Content:
         ready, settings = self.link.ready, self.link.settings
         what = short((ready or settings).model) + " · " + short((ready or settings).dataset)
+        what = what if ready or self.link.opening else "no text is open"
         size = f" · {counted(ready.context_tokens, 'token')}" if ready else ""
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
         right = Content.assemble(
