@@ -1,20 +1,24 @@
 """The command line: it starts the app or a headless run, and turns the outcome into an exit status."""
 
 import os
+import signal
 import sys
 import traceback
+from typing import NoReturn
 
-from kvtui.cli.surroundings import is_interactive
-from kvtui.engine.environment import default_cache_dir, server_from_environment
 from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
-from kvtui.messages import Settings
 from kvtui.units import printable
 
 
 def _start(arguments: list[str]) -> None:
+    """It imports only here, where Ctrl+C is already caught."""
+    from kvtui.cli.surroundings import is_interactive
+
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
+        from kvtui.engine.environment import default_cache_dir, server_from_environment
+        from kvtui.messages import Settings
 
         run_app(Settings(cache_dir=default_cache_dir(), **server_from_environment()), resume=True, debug=False)
     else:
@@ -54,5 +58,7 @@ def run(arguments: list[str]) -> int:
         return 0
 
 
-def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+def main() -> NoReturn:
+    status = run(sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # unloading torch takes a while, and Ctrl+C there prints a traceback
+    sys.exit(status)

@@ -31,5 +31,5 @@ def _logged(error: BaseException, log: Path) -> str:
         with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{''.join(traceback.format_exception(error))}\n")
     except OSError as refusal:
-        return f"Its traceback could not be written to {log} ({refusal.strerror}); --debug prints it on leaving."
+        return f"Its traceback could not be written to {log} ({refusal.strerror})."
     return f"Its traceback is in {log}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine import indexing, reports, review
+from kvtui.engine import building, reports, review
 from kvtui.engine.conversation import Conversation
 from kvtui.engine.estimate import estimate
 from kvtui.engine.open_cache import OpenCache
@@ -39,7 +39,7 @@ from kvtui.messages import (
 )
 from kvtui.model.card import ModelCard, read_card
 from kvtui.model.loaded import Model, load_model
-from kvtui.retrieval.registry import SERVER, TAIL, Spec, parse_spec
+from kvtui.retrieval.registry import TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tail_files import TailRefused
 from kvtui.store.context import is_whole
@@ -93,7 +93,7 @@ class Session:
             case BuildTail():
                 self._build_tail(command, job)
             case BuildIndex(spec):
-                self.build_index(parse_spec(spec), self.settings, job)
+                building.build_index(self.cache, parse_spec(spec), self.settings, job)
                 self.announce(job, start_up=False)
             case Examine():
                 job.emit(review.examine(*self._opened(), command, job))
@@ -146,7 +146,7 @@ class Session:
             return
         try:
             if build and indexes:
-                self._build_offered(indexes, settings, job)
+                building.build_offered(self.cache, indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
             self._open = None
@@ -157,15 +157,6 @@ class Session:
         self.announce(job)
         if refusals:
             job.notice(f"{' '.join(refusals)} Running {self.settings.retriever} without it.", warning=True)
-
-    def _build_offered(self, indexes: Sequence[str], settings: Settings, job: Job) -> None:
-        """One that fails does not cost the chat."""
-        self._build_missing_tail(settings, job)  # first, as it records the answers that check a graph
-        for spec in map(parse_spec, indexes):
-            try:
-                self.build_index(spec, settings, job)
-            except KvtuiError as error:
-                job.notice(f"The index of {spec} is not finished. {error}", warning=True)
 
     def _prepare_nearest(self, settings: Settings, job: Job, build: bool, strict: bool) -> list[str]:
         """Gives the reasons why what runs is not what was asked for."""
@@ -181,44 +172,8 @@ class Session:
             return [str(error), *self._prepare_nearest(instead, job, still_build, strict)]
         return []
 
-    def build_index(self, spec: Spec, settings: Settings, job: Job) -> None:
-        self.cache.shelf.forget(spec.name)
-        indexing.build_with_model(self.cache, spec, settings, job)
-
     def build_missing(self, settings: Settings, job: Job) -> None:
-        """An upload is never implied: sending a text's cache to a server takes the user's word."""
-        spec = parse_spec(settings.retriever)
-        if spec.name == SERVER:  # before a tailM build that may take minutes
-            if settings.upsert:
-                self.build_index(spec, settings, job)
-            self.cache.shelf.get(with_retriever(settings, spec._replace(tail=False)), job)
-        self._build_missing_tail(settings, job)
-        if spec.entry.index and spec.name != SERVER:
-            try:
-                self.cache.shelf.get(settings, job)
-            except IndexRefused as error:
-                if not error.missing:
-                    raise
-                if error.obstacle in ("damaged", "stale"):
-                    job.notice(f"{error} Building it again.", warning=True)
-                self.build_index(spec, settings, job)
-
-    def _lacks_tail(self, settings: Settings) -> bool:
-        try:
-            self.cache.shelf.require_tail(settings)
-        except TailRefused as error:
-            if not error.missing:
-                raise
-            return True
-        return False
-
-    def _build_missing_tail(self, settings: Settings, job: Job) -> None:
-        if not (parse_spec(settings.retriever).tail and self._lacks_tail(settings)):
-            return
-        with self.cache.shelf.sole_tail_builder(settings, job):
-            if self._lacks_tail(settings):  # another process may have built it meanwhile
-                # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
-                job.emit(TailBuilt(build_tail(self.cache, settings, BuildTail(gate=not settings.synthetic), job)))
+        building.build_missing(self.cache, settings, job)
 
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""

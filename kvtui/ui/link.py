@@ -56,7 +56,6 @@ class Link:
     def __init__(self, engine: EngineLink, settings: Settings, rationed: bool = True) -> None:
         self.engine = engine
         self.rationed = rationed  # frames are, where drawing takes time from a model
-        self.launched_with = settings
         self.preferred = settings.retriever  # the last one asked for, whatever stands in for it
         self.remember: Callable[[dict[str, Any]], None] = lambda changes: None  # those that took effect
         self.settings = settings

@@ -16,6 +16,7 @@ from textual.widgets import Button, OptionList, Static
 from textual.widgets.option_list import Option
 
 from kvtui.engine.failures import explain
+from kvtui.engine.user_files import log_path
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Progress
@@ -128,7 +129,7 @@ class AnalysisScreen(FrugalScreen):
             except Interrupted:
                 self.soon(partial(self.tell, "Stopped. The files written so far are whole.", "warning"))
             except Exception as error:
-                self.soon(partial(self.tell, explain(error), "error"))
+                self.soon(partial(self.tell, explain(error, log_path()), "error"))
             self.soon(self.finish)
 
         self._stop.clear()

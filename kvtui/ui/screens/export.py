@@ -12,11 +12,12 @@ from textual.message import Message
 from textual.widgets import Button, Input, Static
 
 from kvtui.engine.failures import explain
+from kvtui.engine.user_files import log_path
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.recording.export import HOLDS_TEXT, Exists, export, writing
 from kvtui.recording.reader import Recording
 from kvtui.ui.phrases import plain
-from kvtui.ui.screens.dialog import Dialog, Offer
+from kvtui.ui.screens.dialog import Confirm, Dialog
 from kvtui.ui.widgets.choice import Choice
 from kvtui.ui.widgets.fields import Field, Tick, labelled
 from kvtui.units import format_bytes
@@ -32,10 +33,6 @@ FORMATS = {
 }
 _WEB_FONTS = re.compile(r',\s+url\("https://[^"]+"\) format\("woff2?"\)')  # Rich's SVG would fetch them when opened
 _UNWIND_S = 0.3
-
-
-class Overwrite(Offer):
-    AUTO_FOCUS = "Button:last-child"  # a second Enter must not be taken for a yes
 
 
 class ExportScreen(Dialog[Path]):
@@ -159,10 +156,10 @@ class ExportScreen(Dialog[Path]):
     def conclude(self, ended: Ended) -> None:
         self.share, self.outcome.display = None, False
         if isinstance(ended.error, Exists):
-            question = Overwrite("The file exists", f"{ended.path} exists. Overwrite it?", "Overwrite")
+            question = Confirm("The file exists", f"{ended.path} exists. Overwrite it?", "Overwrite")
             self.app.push_screen(question, lambda agreed: self.start(overwrite=True) if agreed else None)
         elif ended.error:
-            self.say(explain(ended.error), failed=True)
+            self.say(explain(ended.error, log_path()), failed=True)
         else:
             wrote = f"Wrote {ended.path} ({format_bytes(ended.path.stat().st_size)})"
             self.app.notify(plain(wrote).plain, markup=False, timeout=8)
