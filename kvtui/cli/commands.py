@@ -63,6 +63,7 @@ def chat(
         chooses_cache = any(getattr(options, name) for name in Origin.__struct_fields__)
         run_app(settings, resume=not chooses_cache, debug=options.debug, named=options.named())
     else:
+        _check_text(settings)
         from kvtui.cli.pipe import run_pipe
 
         run_pipe(settings, options.json)
@@ -127,6 +128,7 @@ def evaluate(
         raise UsageError("--questions has no effect without --task. Use --tokens.")
     _require_at_least(1, tokens=tokens, questions=questions)
     each = [options.settings(spec, _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS) for spec in specs]
+    _check_text(each[0])
     from kvtui.cli import measuring
 
     if task:
@@ -180,6 +182,7 @@ def bench(
         [replace(one.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs)]
         for one in (dataclasses.replace(options, context=length) for length in lengths)
     ]
+    _check_text(by_length[0][0])
     from kvtui.cli import measuring
 
     measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, repeats)
@@ -188,6 +191,13 @@ def bench(
 commands.command(replay)
 commands.command(export)
 commands.command(analyze)
+
+
+def _check_text(settings: Settings) -> None:
+    """Now, since importing torch takes seconds."""
+    from kvtui.corpus.datasets import check_local
+
+    check_local(settings.dataset)
 
 
 def _require_at_least(least: int, **values: int | None) -> None:

@@ -1,6 +1,7 @@
 """Questions on stdin, one conversation each; answers on stdout."""
 
 import codecs
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -84,6 +85,8 @@ class _Printer:
 def run_pipe(settings: Settings, as_json: bool) -> None:
     prompts, reporter = _checked_prompts(), Reporter()
     printer = _Printer(reporter, as_json)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what an ASCII or Windows locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     with closing(RunRecorder(settings)) as recorder, headless(reporter, recorder.before(printer)) as (session, job):
         session.watching = recorder.wanted
         session.open(settings, job, strict=True)

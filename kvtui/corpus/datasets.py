@@ -51,6 +51,12 @@ def load_corpus(
     raise corpus.no_text(display_name(", ".join(sources)))
 
 
+def check_local(dataset: str) -> None:
+    """Raises what `load_corpus` would, where that takes no download."""
+    if dataset not in BUILT_IN_DATASETS and not any(map(is_git_url, sources_of(dataset))):
+        load_corpus(dataset, 0, len, Path())
+
+
 def load_sources(sources: list[str], clones: dict[str, Path], job: Job, missing_ok: bool = False) -> Corpus:
     """A source's files are named without regard to later sources, so that one more leaves the beginning as it was."""
     skipped: Skipped = {}

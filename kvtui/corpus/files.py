@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -81,11 +82,19 @@ def _refusal(path: Path | str, error: Unreadable) -> KvtuiError:
 
 
 def _blocks(found: Found, kind: Format | None, skipped: Skipped) -> Iterator[str]:
+    size = found.status.st_size
+    if kind and size and not kind.paged:
+        yield from _parsed_whole(kind, found.path, size, found.status.st_mtime_ns)
+        return
     with Path(found.path).open("rb") as file:
-        if kind is None or not found.status.st_size:
-            yield from text_blocks(file)
-        else:
-            yield from _pages(found.name, read_format(kind, file, found.status.st_size), skipped)
+        yield from _pages(found.name, read_format(kind, file, size), skipped) if kind and size else text_blocks(file)
+
+
+@lru_cache(maxsize=1)
+def _parsed_whole(kind: Format, path: str, size: int, modified_ns: int) -> list[str]:
+    """Kept, since a book takes seconds and is asked for by the first check, each estimate and the prefill."""
+    with Path(path).open("rb") as file:
+        return list(filter(None, read_format(kind, file, size)))
 
 
 def _pages(name: str, pages: Iterator[str | None], skipped: Skipped) -> Iterator[str]:

@@ -99,7 +99,7 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     sizes = card.parameters[0] - card.parameters[1], width
     prefill_s = (prefill_work(plan.length, *sizes) - prefill_work(saved, *sizes)) / rate
     build_s = 0.0
-    if spec.tail and not (plan.folder / "tailm").exists():
+    if spec.tail and not any(plan.folder.glob("tailm/n*.safetensors")):
         step_s = 0.04 if device.type == "cuda" else 1.7 * weights / _CPU_BYTES_PER_S  # generated, then read again
         build_s = (FIT_TOKENS + GATE_TOKENS) * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
     download = hub.missing_bytes(card.name, card.folder, job) if card.folder else 0

@@ -1,18 +1,22 @@
 """What -d and stdin may be, through the command line."""
 
 import io
+import subprocess
 import sys
 
 import pytest
 
 from kvtui.cli import pipe, run
 from kvtui.engine.session import Session
+from tests.documents import write
 
 
 @pytest.fixture
-def asked(monkeypatch):
+def asked(monkeypatch, tmp_path):
     """The settings that a pipe is started with."""
     found = []
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, dict.fromkeys(["a", "a b", "c,d", "e.md", '["1"]', "--json"], "text"))
     monkeypatch.setattr(pipe, "run_pipe", lambda settings, as_json: found.append(settings))
     return found
 
@@ -52,3 +56,13 @@ def test_a_bad_file_of_prompts_is_refused_before_anything_is_prefilled(monkeypat
     monkeypatch.setattr(Session, "open", lambda *_, **__: pytest.fail("opened"))
     assert run([]) == 1
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["--json", "eval", "bench"])
+def test_a_text_past_a_limit_is_refused_before_torch_is_imported(tmp_path, command):
+    with (tmp_path / "a.html").open("wb") as file:
+        file.truncate(10**8)
+    code = "import sys, kvtui.cli; print(kvtui.cli.run(sys.argv[1:]), 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, command, "-d", file.name], capture_output=True, text=True)
+    assert done.stdout == "1 False\n"
+    assert "the limit for HTML is 64.0 MB" in done.stderr

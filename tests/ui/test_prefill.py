@@ -65,7 +65,8 @@ def test_a_missing_cache_opens_the_form_filled_in():
     async def _(app, pilot):
         await pilot.press("enter")
         await until(pilot, "Try asking")
-        assert engine.commands(m.Open) == [m.Open(app.link.launched_with, build) for build in (False, True)]
+        given = m.Settings(dataset="notes", context=2048, system="Be\nbrief", n_retrieved=64)
+        assert engine.commands(m.Open) == [m.Open(given, build) for build in (False, True)]
 
 
 def test_weights_are_chosen_by_key_or_click_and_estimated():

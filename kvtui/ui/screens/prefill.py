@@ -52,8 +52,8 @@ class PrefillScreen(JobScreen):
         self.context = Field(settings.context, id="context", placeholder="default")
         self.system = Editor(settings.system, id="system", placeholder="the model's own")
         # Without its files the engine falls back to the bare retriever, which is no wish to do without them.
-        launched = link.launched_with.retriever
-        wanted = TAIL in settings.retriever or (TAIL in launched and settings.retriever == without_tail(launched))
+        preferred = link.preferred
+        wanted = TAIL in settings.retriever or (TAIL in preferred and settings.retriever == without_tail(preferred))
         self.tail = Tick("Build it too, to stay closer to full attention", wanted, id="tail")
         self.indexes = IndexOffers()
         self.start = Button("Start", id="start", variant="primary", compact=True)
