@@ -1,19 +1,24 @@
 """The command line: it starts the app or a headless run, and turns the outcome into an exit status."""
 
 import os
+import signal
 import sys
 import traceback
+from typing import NoReturn
 
-from kvtui.cli.surroundings import default_cache_dir, is_interactive, server_from_environment
 from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
-from kvtui.messages import Settings
 from kvtui.units import printable
 
 
 def _start(arguments: list[str]) -> None:
+    """It imports only here, where Ctrl+C is already caught."""
+    from kvtui.cli.surroundings import is_interactive
+
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
+        from kvtui.engine.environment import default_cache_dir, server_from_environment
+        from kvtui.messages import Settings
 
         run_app(Settings(cache_dir=default_cache_dir(), **server_from_environment()), resume=True, debug=False)
     else:
@@ -22,16 +27,20 @@ def _start(arguments: list[str]) -> None:
         dispatch(arguments)
 
 
-def run(arguments: list[str]) -> int:
-    """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Inside an import or a compiled function, Ctrl+C comes out as some other error."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
+
+
+def _status(arguments: list[str]) -> int:
     try:
         _start(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has what it wanted; the flush at exit must not complain either
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception as error:
+    except BrokenPipeError:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if _was_interrupted(error):
+            return 130
         if "--debug" in arguments:
             traceback.print_exc()
         print(f"kvtui: {printable(explain(error))}", file=sys.stderr)
@@ -39,5 +48,17 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+def run(arguments: list[str]) -> int:
+    """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
+    try:
+        return _status(arguments)
+    except BrokenPipeError:  # the reader has what it wanted; the flushes at exit must not complain either
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 0
+
+
+def main() -> NoReturn:
+    status = run(sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # unloading torch takes a while, and Ctrl+C there prints a traceback
+    sys.exit(status)

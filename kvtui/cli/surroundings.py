@@ -1,13 +1,9 @@
 """What kvtui takes from where it is started."""
 
-import os
 import sys
-from pathlib import Path
-from typing import Any
 
-from platformdirs import user_cache_dir
-
-from kvtui.messages import Secret
+from kvtui.engine.environment import default_cache_dir as default_cache_dir
+from kvtui.engine.environment import server_from_environment as server_from_environment
 from kvtui.units import printable
 
 
@@ -22,13 +18,3 @@ def can_ask() -> bool:
 def agrees(question: str) -> bool:
     print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def server_from_environment() -> dict[str, Any]:
-    """As fields of `Settings`."""
-    key = os.environ.get("QDRANT_API_KEY")
-    return {"url": os.environ.get("QDRANT_URL") or None, "api_key": Secret(key) if key else None}
-
-
-def default_cache_dir() -> str:
-    return os.environ.get("KVTUI_CACHE") or ("cache" if Path("cache").is_dir() else user_cache_dir("kvtui"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine import indexing, reports, review
+from kvtui.engine import building, reports, review
 from kvtui.engine.conversation import Conversation
 from kvtui.engine.estimate import estimate
 from kvtui.engine.open_cache import OpenCache
@@ -22,6 +22,7 @@ from kvtui.messages import (
     Ask,
     BuildIndex,
     BuildTail,
+    Close,
     Closed,
     Command,
     Compare,
@@ -38,13 +39,13 @@ from kvtui.messages import (
 )
 from kvtui.model.card import ModelCard, read_card
 from kvtui.model.loaded import Model, load_model
-from kvtui.retrieval.registry import SERVER, TAIL, Spec, parse_spec
+from kvtui.retrieval.registry import TAIL, Spec, parse_spec
 from kvtui.retrieval.stream import Stream
 from kvtui.retrieval.tail_files import TailRefused
 from kvtui.store.context import is_whole
 
 _CHOOSE_THE_CACHE = ("model", "dataset", "context", "system", "device", "dtype", "weights", "cache_dir", "synthetic")
-_FIXED_WHILE_OPEN = (*_CHOOSE_THE_CACHE, "record", "record_indices")
+_FIXED_WHILE_OPEN = (*_CHOOSE_THE_CACHE, "saved", "trust_remote_code", "record", "record_indices")
 
 
 class Session:
@@ -53,7 +54,7 @@ class Session:
     def __init__(self, between_tokens: Callable[[], None] = lambda: None) -> None:
         self.settings, self.watching, self.prefilled = Settings(), False, 0
         self._between_tokens = between_tokens
-        self._card: tuple[str, ModelCard] | None = None
+        self._card: tuple[tuple[str, bool], ModelCard] | None = None
         self._model: Model | None = None
         self._open: tuple[OpenCache, Conversation] | None = None
 
@@ -67,7 +68,7 @@ class Session:
 
     def _opened(self) -> tuple[OpenCache, Conversation]:
         if self._open is None:
-            raise KvtuiError("No text is open. Press Ctrl+O to prefill or open one.")
+            raise KvtuiError("No text is open. Press Ctrl+O to prefill one, or Ctrl+L to open a saved one.")
         return self._open
 
     def handle(self, command: Command, job: Job) -> None:
@@ -76,6 +77,9 @@ class Session:
                 job.emit(estimate(self.plan(settings, job), settings, job))
             case Open(settings, build, indexes):
                 self.open(settings, job, build, indexes=indexes)
+            case Close():
+                self.close()
+                job.emit(Closed())
             case Configure(settings):
                 self.configure(settings, job)
             case Watch(on):
@@ -89,7 +93,7 @@ class Session:
             case BuildTail():
                 self._build_tail(command, job)
             case BuildIndex(spec):
-                self.build_index(parse_spec(spec), self.settings, job)
+                building.build_index(self.cache, parse_spec(spec), self.settings, job)
                 self.announce(job, start_up=False)
             case Examine():
                 job.emit(review.examine(*self._opened(), command, job))
@@ -101,8 +105,9 @@ class Session:
 
     def plan(self, settings: Settings, job: Job) -> Plan:
         job.progress("read", "Reading the text")
-        if self._card is None or self._card[0] != settings.model:
-            self._card = settings.model, read_card(settings.model, job)
+        wanted = settings.model, settings.trust_remote_code
+        if self._card is None or self._card[0] != wanted:
+            self._card = wanted, read_card(settings.model, job, settings.trust_remote_code)
         return make_plan(settings, self._card[1], job)
 
     def load(self, settings: Settings, job: Job, build: bool = True) -> bool:
@@ -141,7 +146,7 @@ class Session:
             return
         try:
             if build and indexes:
-                self._build_offered(indexes, settings, job)
+                building.build_offered(self.cache, indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
             self._open = None
@@ -152,15 +157,6 @@ class Session:
         self.announce(job)
         if refusals:
             job.notice(f"{' '.join(refusals)} Running {self.settings.retriever} without it.", warning=True)
-
-    def _build_offered(self, indexes: Sequence[str], settings: Settings, job: Job) -> None:
-        """One that fails does not cost the chat."""
-        self._build_missing_tail(settings, job)  # first, as it records the answers that check a graph
-        for spec in map(parse_spec, indexes):
-            try:
-                self.build_index(spec, settings, job)
-            except KvtuiError as error:
-                job.notice(f"The index of {spec} is not finished. {error}", warning=True)
 
     def _prepare_nearest(self, settings: Settings, job: Job, build: bool, strict: bool) -> list[str]:
         """Gives the reasons why what runs is not what was asked for."""
@@ -176,38 +172,8 @@ class Session:
             return [str(error), *self._prepare_nearest(instead, job, still_build, strict)]
         return []
 
-    def build_index(self, spec: Spec, settings: Settings, job: Job) -> None:
-        self.cache.shelf.forget(spec.name)
-        indexing.build_with_model(self.cache, spec, settings, job)
-
     def build_missing(self, settings: Settings, job: Job) -> None:
-        """An upload is never implied: sending a text's cache to a server takes the user's word."""
-        spec = parse_spec(settings.retriever)
-        if spec.name == SERVER:  # before a tailM build that may take minutes
-            if settings.upsert:
-                self.build_index(spec, settings, job)
-            self.cache.shelf.get(with_retriever(settings, spec._replace(tail=False)), job)
-        self._build_missing_tail(settings, job)
-        if spec.entry.index and spec.name != SERVER:
-            try:
-                self.cache.shelf.get(settings, job)
-            except IndexRefused as error:
-                if not error.missing:
-                    raise
-                if error.obstacle in ("damaged", "stale"):
-                    job.notice(f"{error} Building it again.", warning=True)
-                self.build_index(spec, settings, job)
-
-    def _build_missing_tail(self, settings: Settings, job: Job) -> None:
-        if not parse_spec(settings.retriever).tail:
-            return
-        try:
-            self.cache.shelf.require_tail(settings)
-        except TailRefused as error:
-            if not error.missing:
-                raise
-            # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
-            job.emit(TailBuilt(build_tail(self.cache, settings, BuildTail(gate=not settings.synthetic), job)))
+        building.build_missing(self.cache, settings, job)
 
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""
@@ -264,7 +230,8 @@ class Session:
         return answered
 
     def _build_tail(self, command: BuildTail, job: Job) -> None:
-        summary = build_tail(self.cache, self.settings, command, job)
+        with self.cache.shelf.sole_tail_builder(self.settings, job):
+            summary = build_tail(self.cache, self.settings, command, job)
         job.emit(TailBuilt(summary))
         spec = parse_spec(self.settings.retriever)
         if TAIL in spec.entry.modifiers:

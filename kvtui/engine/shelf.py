@@ -1,5 +1,6 @@
 """The retrievers of one open cache: built on first use, and kept while memory allows, so that switching is instant."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from kvtui.messages import RetrieverChoice, Secret, Settings, TailMap
 from kvtui.model.live import capacity_for
 from kvtui.retrieval.contract import Retriever, Supplies, build_retriever
 from kvtui.retrieval.index import index_type
-from kvtui.retrieval.registry import LISTED, SERVER, TAIL, Spec, parse_spec
+from kvtui.retrieval.registry import SERVER, TAIL, Spec, listed, parse_spec
 from kvtui.retrieval.stream import Layout, Stream
 from kvtui.retrieval.tail_files import TailBuild, TailFolder, TailRefused
 from kvtui.retrieval.tiers import HOLD_LESS, DoesNotFit, Tiers
@@ -90,6 +91,8 @@ class Shelf:
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
                 del self._built[old]  # its arena would stand beside the new one
             self._built[key] = self._build(key.spec, settings, job)
+            # Only now, so that what the two share is not read again. Each n or ef ever tried would otherwise stay.
+            self._built = {each: built for each, built in self._built.items() if each.spec != key.spec or each == key}
             self._refused.pop((key.spec.name, key.server), None)
         return self._built[key]
 
@@ -138,6 +141,9 @@ class Shelf:
         path = Path(settings.tailm_dir).expanduser().resolve() if settings.tailm_dir else context.folder / TAIL
         return TailFolder(path, context.fingerprint, self._identity.model, self._identity.revision)
 
+    def sole_tail_builder(self, settings: Settings, job: Job) -> AbstractContextManager[None]:
+        return self.tail_folder(settings).sole_builder(job) if self.tiers.context.saved else nullcontext()
+
     def require_tail(self, settings: Settings) -> None:
         if self.tiers.context.saved:
             self.tail_folder(settings).require_gated(settings.n_retrieved)
@@ -166,7 +172,7 @@ class Shelf:
             return None
 
     def choices(self, settings: Settings) -> list[RetrieverChoice]:
-        specs = [parse_spec(text) for text in LISTED]
+        specs = [parse_spec(text) for text in listed()]
         if (current := parse_spec(settings.retriever)) not in specs:
             specs.append(current)
         return [self._choice(spec, settings) for spec in specs]
@@ -175,7 +181,7 @@ class Shelf:
         choice = RetrieverChoice(str(spec), spec.summary)
         on_cpu, size = self.tiers.device.type == "cpu", self.tiers.nbytes
         holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
-        if holds_all.get(spec.name) and size > self._room:
+        if holds_all.get(spec.name, spec.entry.selector is not None) and size > self._room:
             sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"
             return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")
         try:

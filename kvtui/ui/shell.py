@@ -8,15 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.timer import Timer
 
 from kvtui.errors import UsageError
 from kvtui.ui.actions import Action, key_label
 from kvtui.ui.inspector.metrics import EXACT, METRICS
 from kvtui.ui.inspector.turn import Scope
+from kvtui.ui.key_order import KeysInOrder
 from kvtui.ui.screens.panes import PaneScreen
+from kvtui.ui.terminal import TidyApp
 
 MAIN_SCREEN_ONLY = ("next", "view", "new", "stop", "inspect")
 
@@ -30,7 +33,7 @@ def bindings(actions: dict[str, Action]) -> list[BindingType]:
     ]
 
 
-class Shell(App[None]):
+class Shell(KeysInOrder, TidyApp):
     TITLE = "kvtui"
     CSS_PATH = Path(__file__).with_name("kvtui.tcss")
     ACTIONS: ClassVar[dict[str, Action]]
@@ -46,6 +49,12 @@ class Shell(App[None]):
     @property
     def recording_path(self) -> Path | None:
         raise NotImplementedError
+
+    def set_timer(self, *arguments: Any, **options: Any) -> Timer:
+        """Textual drops a short one if the thread is held up as it starts, and then follows no resize ever again."""
+        timer = super().set_timer(*arguments, **options)
+        timer._skip = False
+        return timer
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "command_palette" or (action == "perform" and parameters[0] in MAIN_SCREEN_ONLY):

@@ -1,20 +1,14 @@
 """The top line: what is open, and how it runs."""
 
-from pathlib import PurePath
-
 from textual.content import Content
 from textual.widget import Widget
 
 from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Status, Tokens
 from kvtui.ui.link import Link
-from kvtui.ui.phrases import MUTED, one_line, speed
+from kvtui.ui.phrases import MUTED, one_line, short, speed
 from kvtui.ui.specs import has_beam, stream_serves_full
 from kvtui.ui.widgets.pace import Pace
 from kvtui.units import counted
-
-
-def short(name: str) -> str:
-    return one_line(PurePath(name).name or name)
 
 
 class TitleLine(Widget):
@@ -46,6 +40,7 @@ class TitleLine(Widget):
     def render(self) -> Content:
         ready, settings = self.link.ready, self.link.settings
         what = short((ready or settings).model) + " · " + short((ready or settings).dataset)
+        what = what if ready or self.link.opening else "no text is open"
         size = f" · {counted(ready.context_tokens, 'token')}" if ready else ""
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
         right = Content.assemble(

@@ -16,6 +16,7 @@ from textual.widgets import Button, OptionList, Static
 from textual.widgets.option_list import Option
 
 from kvtui.engine.failures import explain
+from kvtui.engine.user_files import log_path
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Progress
@@ -25,7 +26,7 @@ from kvtui.recording.analysis.run import analyse, locate_cache
 from kvtui.recording.reader import Recording
 from kvtui.ui.phrases import MUTED, bar, one_line, plain, progress_figures
 from kvtui.ui.screens.dialog import Offer
-from kvtui.ui.screens.styled_once import StyledOnce
+from kvtui.ui.screens.frugal import FrugalScreen
 from kvtui.ui.widgets.analysis_plot import PlotView
 from kvtui.ui.widgets.analysis_table import TableView
 from kvtui.ui.widgets.key_bar import KeyBar, key_for
@@ -36,7 +37,7 @@ LIST_FROM_WIDTH = 100
 Change = Callable[[], None]
 
 
-class AnalysisScreen(StyledOnce):
+class AnalysisScreen(FrugalScreen):
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "back"),
@@ -128,7 +129,7 @@ class AnalysisScreen(StyledOnce):
             except Interrupted:
                 self.soon(partial(self.tell, "Stopped. The files written so far are whole.", "warning"))
             except Exception as error:
-                self.soon(partial(self.tell, explain(error), "error"))
+                self.soon(partial(self.tell, explain(error, log_path()), "error"))
             self.soon(self.finish)
 
         self._stop.clear()
