@@ -123,6 +123,7 @@ class Conversation:
         answer = _Answer(cache, self._steps, job)
         ids = self._unread + cache.chat.turn(prompt, live.count == 0, settings.thinking)
         cache.require_room(live.count, ids)
+        cache.warn_if_short_of_room(live.count + len(ids), settings.max_new_tokens, job)
         self._require_arena_room(live.count + len(ids), settings, job)
         job.emit(AnswerStarted(prompt, cache.chat.opens_reasoning(settings.thinking)))
         mark, runs = live.mark(), list[Run]()

@@ -177,4 +177,5 @@ class Prefill:
         if saving is not None:
             index = saving.result()
             if not (self._can_pin and self._is_streamed(index)):
-                self._source[index] = segment_rows(map_tensors(segment_path(self._folder, self._names[index])))
+                just_saved = map_tensors(segment_path(self._folder, self._names[index]), check=())
+                self._source[index] = segment_rows(just_saved)

@@ -91,7 +91,7 @@ def _read(card: ModelCard, config: Any, options: dict[str, Any]) -> Any:
             card.folder,
             config=config,
             use_safetensors=True,
-            trust_remote_code=False,
+            trust_remote_code=card.trust_remote_code,
             output_loading_info=True,
             **options,
         )
