@@ -12,7 +12,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import memory
 from kvtui.kernels.partial import Partial
-from kvtui.model.live import LiveTokens
+from kvtui.model.live import AttendContext, LiveTokens
 from kvtui.model.loaded import Model
 from kvtui.retrieval.arena import Split, split_arena
 from kvtui.retrieval.pager import Pager
@@ -26,7 +26,7 @@ from kvtui.units import format_bytes
 CALIBRATION_POSITIONS = 2048
 _CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
 _MIN_CHUNK_TOKENS = 256
-_QUERY_REACH = 256  # calibration queries stand up to this far past the context, as questions and answers will
+QUERY_REACH = 256  # calibration queries stand up to this far past the context, as questions and answers will
 _KEEP_STATE_EVERY = 8  # segments
 
 
@@ -43,6 +43,14 @@ def plan_prefill(model: Model, length: int, arena: int) -> tuple[int, Split]:
     while chunk > _MIN_CHUNK_TOKENS and 4 * chunk * layers * row_bytes > arena:
         chunk //= 2
     return chunk, split_arena(arena, chunk * layers * row_bytes, length, layers, row_bytes, model.device)
+
+
+def read_chunk(live: LiveTokens, ids: Tensor, context: AttendContext) -> None:
+    if not live.forward(ids.to(live.model.device, torch.int64), context).isfinite().all():
+        raise KvtuiError(
+            f"The model overflowed in {live.model.identity.dtype} before token {live.start + live.count:,}, so its "
+            "cache would be useless. Use --dtype bfloat16 or float32."
+        )
 
 
 class Prefill:
@@ -129,7 +137,7 @@ class Prefill:
         random = torch.Generator().manual_seed(index)
         count = math.ceil(min(1, CALIBRATION_POSITIONS / length) * (stop - start))
         sampled = start + torch.randperm(stop - start, generator=random)[:count].sort().values
-        distances = length + torch.randint(_QUERY_REACH, (count,), generator=random) - sampled
+        distances = length + torch.randint(QUERY_REACH, (count,), generator=random) - sampled
         queries: list[list[Tensor]] = [[] for _ in live.rows]
         for first in range(start, stop, self._chunk):
             last = min(first + self._chunk, stop)
@@ -154,11 +162,7 @@ class Prefill:
             queries.append(self._model.rotary.move(layer, query[:, offsets], distances))
             return pager.attend(layer, query)
 
-        if not live.forward(self._ids[first:last].to(self._model.device, torch.int64), attend).isfinite().all():
-            raise KvtuiError(
-                f"The model overflowed in {self._model.identity.dtype} before token {last:,}, so its cache would be "
-                "useless. Use --dtype bfloat16 or float32."
-            )
+        read_chunk(live, self._ids[first:last], attend)
         return queries
 
     def _report(self, done: int) -> None:

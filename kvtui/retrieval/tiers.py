@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from kvtui.job import Job
 from kvtui.kernels import kernels_for, memory
 from kvtui.kernels.partial import Partial, by_group, merge
 from kvtui.kernels.sketch import Sketch, build_sketch, row_statistics
-from kvtui.store.context import Context, Rows
+from kvtui.store.context import Context, Rows, map_checked
 from kvtui.store.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Damaged, Versioned
-from kvtui.store.tensors import map_tensors, read_header, save_tensors
+from kvtui.store.tensors import read_header, save_tensors
 from kvtui.units import format_bytes
 
 HOLD_LESS = "Use `stream` or `native+q8`, which hold less. With --kv-stream, `stream` also serves `full`."
@@ -48,12 +49,19 @@ class _SketchHeader(Versioned, frozen=True):
     layer: int
 
 
+def _copy(target: Tensor, source: Tensor) -> Tensor:
+    if target.device == source.device:
+        return target.copy_(source)
+    for head in range(len(source)):  # contiguous copies need no staging between devices
+        target[head].copy_(source[head])
+    return target
+
+
 def concatenate(spans: Iterable[Rows], into: Rows) -> Rows:
     start = 0
     for span in spans:
-        for head in range(len(span.keys)):  # contiguous copies need no staging between devices
-            for target, source in zip(into.between(start, start + span.tokens), span, strict=True):
-                target[head].copy_(source[head])
+        for target, source in zip(into.between(start, start + span.tokens), span, strict=True):
+            _copy(target, source)
         start += span.tokens
     return into
 
@@ -66,6 +74,7 @@ class Tiers:
         self.token_bytes = 2 * len(self.layers) * self.shape.kv_heads * self.shape.dim * context.dtype.itemsize
         self.nbytes = self.token_bytes * context.length
         self._shared: weakref.WeakValueDictionary[str, PerLayer] = weakref.WeakValueDictionary()
+        self._checked_sketches: dict[Path, dict[str, Tensor]] = {}
 
     def shared(
         self, name: str, job: Job, label: str, build: Callable[[int], Any], check: Callable[[], None]
@@ -122,10 +131,7 @@ class Tiers:
             yield from (span[kind].to(self.device).contiguous() for span in self.context.spans(layer))
             return
         for rows in pinned[layer][kind].split(SEGMENT_TOKENS, dim=1):
-            block = self.allocate_on_device(rows.shape, rows.dtype)
-            for head in range(len(rows)):
-                block[head].copy_(rows[head])
-            yield block
+            yield _copy(self.allocate_on_device(rows.shape, rows.dtype), rows)
 
     def key_statistics(self, layer: int) -> tuple[Tensor, Tensor]:
         return row_statistics(functools.partial(self._blocks, layer, _KEYS), self.device)
@@ -133,13 +139,18 @@ class Tiers:
     def sketch(self, layer: int) -> Sketch:
         """Read from the cache's folder, or built and saved there."""
         context, number = self.context, self.shape.layers[layer]
-        path = context.folder / "sketch" / f"layer{number:02d}.safetensors"
+        path, *later = (
+            context.folder / "sketch" / f"layer{each:02d}.safetensors" for each in self.shape.layers[layer:]
+        )
         header = _SketchHeader(FORMAT_VERSION, context.fingerprint, number)
         if context.saved and path.exists():
             found = read_header(path, _SketchHeader)
             if (found.fingerprint, found.layer) != (header.fingerprint, header.layer):
                 raise Damaged(path, "it belongs to another cache or layer")
-            return Sketch(**{name: part.to(self.device) for name, part in map_tensors(path).items()})
+            if path not in self._checked_sketches:  # with the later layers', on all cores
+                paths = [path, *filter(Path.exists, later)]
+                self._checked_sketches = dict(zip(paths, map_checked(paths, Job()), strict=True))
+            return Sketch(**{name: part.to(self.device) for name, part in self._checked_sketches.pop(path).items()})
         sketch = build_sketch(functools.partial(self._blocks, layer, _KEYS), self.calibration(layer))
         if context.saved:
             save_tensors(path, sketch._asdict(), header)
