@@ -19,6 +19,7 @@ def describe(estimate: Estimated) -> Content:
     size += f" from {counted(estimate.files, 'file')}" if estimate.files else ""
     if estimate.saved_tokens:
         size += Content.styled(f" · {'all' if whole else f'{estimate.saved_tokens:,}'} already prefilled", "$success")
+    size += f" · {len(estimate.skipped):,} skipped, listed below" if estimate.skipped else ""
     places = [place("device", estimate.device), place("RAM", estimate.ram), place("disk", estimate.disk)]
     costs = [
         ("download", format_bytes(estimate.download_bytes) if estimate.download_bytes else "nothing"),
@@ -44,8 +45,7 @@ def since_older(older: OlderCache | None) -> list[Content]:
 def skipped(files: list[tuple[str, str]]) -> list[Content]:
     """The rarest reason first, as it is the least expected."""
     groups = sorted(by_reason(files).items(), key=lambda group: len(group[1]))
-    rows = [plain(f"  {why}: ", MUTED) + plain(some_of(names, NAMED_SKIPS)) for why, names in groups]
-    return [Content.styled(f"Skipped {len(files):,}", "bold"), *rows] if files else []
+    return [plain(f"skipped, {why}: ", MUTED) + plain(some_of(names, NAMED_SKIPS)) for why, names in groups]
 
 
 def place(name: str, usage: Usage | None) -> Content:
