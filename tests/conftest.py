@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; its kernels then run on CPU tensors
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+# Started first, so that no worker is left alone with one at the end. The first two compile different kernels.
+_LONGEST = ("test_contract.py", "test_kernels.py", "test_real_model.py", "test_strongest.py", "test_architectures.py")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -25,6 +27,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _LONGEST.index(item.path.name) if item.path.name in _LONGEST else len(_LONGEST))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
     """The engine collects garbage whenever it frees a cache. Each time it would scan all that was ever imported."""
@@ -32,6 +38,10 @@ def pytest_runtest_protocol():
     gc.collect()
     gc.freeze()
     return result
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaks
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
