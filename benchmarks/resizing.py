@@ -7,7 +7,6 @@ import asyncio
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import product
 from pathlib import Path
 
 from textual.app import App
@@ -17,6 +16,7 @@ from kvtui.messages import BuildIndex, Settings
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
 from kvtui.ui.replay import ReplayApp
+from kvtui.ui.resizes import MIN_WIDTH
 from kvtui.ui.screens.browse import BrowseScreen
 from tests.picked import with_cache
 from tests.recorded import MadeUp
@@ -39,7 +39,7 @@ SCREENS = {
     "settings": ("f2", "Top-p"),
     "export": ("ctrl+s", "Export"),
     "help": ("f1", "/help"),
-    "palette": ("f1 escape escape ctrl+p", "Search"),
+    "palette": ("escape escape escape ctrl+p", "Tables and plots"),
     "index": ("/hnsw", "Index for hnsw"),
 }
 
@@ -47,7 +47,7 @@ SCREENS = {
 async def resize(pilot: Pilot, size: tuple[int, int]) -> None:
     app = pilot.app
     await pilot.resize_terminal(*size)
-    await until(pilot, lambda: app.screen.outer_size == size)
+    await until(pilot, lambda: app.screen.outer_size == (max(size[0], MIN_WIDTH), size[1]))
     screen_text(app)  # a headless app draws only when asked
 
 
@@ -106,7 +106,15 @@ def resize_replay(sizes: Sizes, folder: Path, analysis_pages: int = 0) -> str:
 
 
 if __name__ == "__main__":
-    every = [*product((1, 2, 3, 5, 9, 14, 30), (1, 3, 6, 12)), (109, 27), (110, 28), (1, 100), (300, 1), (300, 100)]
+    every = [
+        (1, 1),
+        (5, 12),
+        *zip(range(MIN_WIDTH, 46), range(2, 18), strict=True),
+        (109, 27),
+        (110, 28),
+        (300, 1),
+        (1, 99),
+    ]
     with tempfile.TemporaryDirectory() as temporary:
         print(f"{len(every)} sizes on:", *resize_app(every, Path(temporary), with_keys=True), flush=True)
         resize_replay(every, Path(temporary), analysis_pages=12)

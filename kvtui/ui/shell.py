@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
-from textual.timer import Timer
 
 from kvtui.errors import UsageError
 from kvtui.ui.actions import Action, key_label
 from kvtui.ui.inspector.metrics import EXACT, METRICS
 from kvtui.ui.inspector.turn import Scope
 from kvtui.ui.key_order import KeysInOrder
+from kvtui.ui.resizes import AnySize
 from kvtui.ui.screens.panes import PaneScreen
 from kvtui.ui.terminal import TidyApp
 
@@ -33,7 +33,7 @@ def bindings(actions: dict[str, Action]) -> list[BindingType]:
     ]
 
 
-class Shell(KeysInOrder, TidyApp):
+class Shell(AnySize, KeysInOrder, TidyApp):
     TITLE = "kvtui"
     CSS_PATH = Path(__file__).with_name("kvtui.tcss")
     ACTIONS: ClassVar[dict[str, Action]]
@@ -49,12 +49,6 @@ class Shell(KeysInOrder, TidyApp):
     @property
     def recording_path(self) -> Path | None:
         raise NotImplementedError
-
-    def set_timer(self, *arguments: Any, **options: Any) -> Timer:
-        """Textual drops a short one if the thread is held up as it starts, and then follows no resize ever again."""
-        timer = super().set_timer(*arguments, **options)
-        timer._skip = False
-        return timer
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "command_palette" or (action == "perform" and parameters[0] in MAIN_SCREEN_ONLY):

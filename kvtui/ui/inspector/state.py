@@ -86,7 +86,7 @@ class Inspector:
             case Ready() | Closed() | Done(command=NewConversation(), outcome="ok"):
                 if not isinstance(event, Done) and self.link.ready is not self.ready:
                     self._open(self.link.ready)
-                self.turns, self.turn, self.cursor = [], None, None
+                self.turns, self.turn, self.cursor, self.steps = [], None, None, Steps(self._read)
             case Passage() if self.text:
                 self.text.add(event)
             case AnswerStarted():
@@ -113,7 +113,7 @@ class Inspector:
     def _open(self, ready: Ready | None) -> None:
         from kvtui.recording.text import ContextText
 
-        self.ready, self.steps, self.count, self.scope, self.view = ready, Steps(self._read), 0, Scope(), None
+        self.ready, self.count, self.scope, self.view = ready, 0, Scope(), None
         self.text = (self._recorded_text or ContextText(ready.files, ready.context_tokens)) if ready else None
 
     def _extend(self, turn: Turn, steps: list[Step]) -> None:
