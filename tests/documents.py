@@ -19,6 +19,10 @@ def write(root, tree):
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
+def text_of(document):
+    return "".join(document.blocks())
+
+
 def git(folder, *arguments):
     env = {"PATH": os.environ["PATH"], "HOME": str(folder), "GIT_CONFIG_NOSYSTEM": "1"}
     command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments]

@@ -15,7 +15,7 @@ from kvtui.errors import KvtuiError
 
 
 def read_text(path: Path | str) -> str:
-    """A whole file of plain text that the user named. It may be a pipe."""
+    """A whole file of plain text that the user named. It may be a pipe. Empty if blank."""
     try:
         with Path(path).open("rb") as file:
             data, size = file.read(MOST_PARSED + 1), os.fstat(file.fileno()).st_size
@@ -25,7 +25,7 @@ def read_text(path: Path | str) -> str:
         raise _refusal(path, too_large(max(size, len(data)), MOST_PARSED, "a file that is read whole"))
     if (text := decode_text(data)) is None:
         raise _refusal(path, not_text())
-    return text
+    return text if text.strip() else ""
 
 
 def named_document(path: Path, skipped: Skipped) -> Document:

@@ -56,7 +56,7 @@ def _tidy(text: str) -> str:
 
 def _pdf(file: BinaryIO) -> Iterator[str | None]:
     import pypdfium2
-    from pypdfium2.raw import FPDF_ERR_PASSWORD, FPDF_PAGEOBJ_IMAGE
+    from pypdfium2.raw import FPDF_ERR_PASSWORD, FPDF_PAGEOBJ_IMAGE, FPDF_PAGEOBJ_PATH
 
     with _PDFIUM:
         try:
@@ -70,7 +70,9 @@ def _pdf(file: BinaryIO) -> Iterator[str | None]:
         for number in range(count):
             with _PDFIUM, closing(document[number]) as page, closing(page.get_textpage()) as found:
                 text = found.get_text_range().replace("\ufffe", "")  # its mark for a word broken at a line's end
-                scanned = not text.strip() and any(True for _ in page.get_objects([FPDF_PAGEOBJ_IMAGE]))
+                scanned = not text.strip() and any(
+                    True for _ in page.get_objects([FPDF_PAGEOBJ_IMAGE, FPDF_PAGEOBJ_PATH])
+                )
             yield None if scanned else text
     finally:
         with _PDFIUM:

@@ -21,9 +21,6 @@ class Document:
     def of(name: str, text: str) -> "Document":
         return Document(name, len(text.encode()), lambda: iter([text] if text.strip() else []))
 
-    def read(self) -> str:
-        return "".join(self.blocks())
-
     def has_text(self) -> bool:
         return any(self.blocks())
 

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from kvtui.corpus.changes import ChangeFinder
 from kvtui.corpus.datasets import load_corpus
-from kvtui.corpus.names import downloads_folder, from_anywhere
+from kvtui.corpus.names import as_path, downloads_folder, from_anywhere
 from kvtui.corpus.squad import is_downloaded
 from kvtui.corpus.text import Corpus
 from kvtui.corpus.tokens import TokenisedText, tokenise
@@ -63,7 +63,7 @@ def make_plan(settings: Settings, card: ModelCard, job: Job) -> Plan:
     if settings.weights not in (None, "int8", "int4"):
         raise UsageError(f"--weights takes int8 or int4, not {settings.weights!r}.")
     if settings.saved is not None:
-        return _reopened(Path(settings.saved).expanduser().resolve(), settings, card, device, job)
+        return _reopened(as_path(settings.saved).resolve(), settings, card, device, job)
     if settings.synthetic:
         blank = np.zeros(settings.context or built_in_context(device), np.int32)
         return _plan_of(Corpus("synthetic", []), TokenisedText(blank, blank, [], "", [], "", blank), settings, card)

@@ -20,6 +20,7 @@ from huggingface_hub.errors import (
 )
 from tqdm import tqdm
 
+from kvtui.corpus.names import as_path
 from kvtui.errors import KvtuiError
 from kvtui.job import FRAME_S, Job
 
@@ -114,7 +115,7 @@ def _download(name: str, patterns: list[str], job: Job, label: str, total: int |
 
 
 def is_folder(name: str) -> bool:
-    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (pathlib raises on an odd name)
+    return os.path.isdir(as_path(name))  # noqa: PTH112 (pathlib raises on an odd name)
 
 
 def describe_files(name: str, job: Job, with_code: bool = False) -> Path:

@@ -12,7 +12,7 @@ from kvtui.corpus.decoding import decode_text
 from kvtui.corpus.files import read_text
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from tests.documents import git, needs_git, write
+from tests.documents import git, needs_git, text_of, write
 
 CLEAN = "Café “naïve” – 5 €\nsecond line\n"
 
@@ -23,7 +23,7 @@ def load(*sources):
 
 def read(*sources):
     corpus = load(*sources)
-    return [document.name for document in corpus.documents if document.read()], corpus.skipped
+    return [document.name for document in corpus.documents if text_of(document)], corpus.skipped
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -31,7 +31,7 @@ def read(*sources):
 def test_saved_forms_give_the_clean_text(tmp_path, encoding, line_end):
     data = CLEAN.replace("\n", line_end).encode(encoding)
     write(tmp_path, {"a": data})
-    assert decode_text(data) == read_text(tmp_path / "a") == load(tmp_path).documents[0].read() == CLEAN
+    assert decode_text(data) == read_text(tmp_path / "a") == text_of(load(tmp_path).documents[0]) == CLEAN
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=12))
@@ -46,7 +46,7 @@ def test_a_long_file_reads_the_same_wherever_its_head_ends(tmp_path, monkeypatch
     monkeypatch.setattr(decoding, "HEAD", 1024)
     text = "x" * shift + "日本😊😊語\n" * 500
     write(tmp_path, {"a": ("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)})
-    assert load(tmp_path / "a").documents[0].read() == text
+    assert text_of(load(tmp_path / "a").documents[0]) == text
 
 
 def test_a_huge_binary_is_refused_unread(tmp_path):
@@ -109,7 +109,7 @@ def test_a_file_that_vanishes_before_its_turn_is_skipped_once(tmp_path):
     write(tmp_path, {"a": "text"})
     corpus = load(tmp_path)
     (tmp_path / "a").unlink()
-    assert corpus.documents[0].read() == corpus.documents[0].read() == ""
+    assert text_of(corpus.documents[0]) == text_of(corpus.documents[0]) == ""
     assert list(corpus.skipped) == ["a"]
 
 
@@ -163,14 +163,14 @@ def test_a_glob_enters_no_ignored_folder_and_takes_no_secret(tmp_path):
 
 def test_a_name_that_exists_is_no_pattern(tmp_path):
     write(tmp_path, {"[a] b*.txt": "this", "a b.txt": "not this"})
-    assert load(tmp_path / "[a] b*.txt").documents[0].read() == "this"
+    assert text_of(load(tmp_path / "[a] b*.txt").documents[0]) == "this"
 
 
 def test_several_sources_keep_their_order_and_get_names_of_their_own(tmp_path):
     write(tmp_path, {"z/a.md": "1", "one/mod.rs": "2", "two/mod.rs": "3", "tests/a.md": "4", "id_rsa": "5"})
     sources = [tmp_path / name for name in ("z", "one/mod.rs", "two/mod.rs", "tests", "z/a.md", "id_rsa")]
     assert read(*sources) == (["a.md", "mod.rs", "two/mod.rs", "tests/a.md"], {"id_rsa": "may hold secrets"})
-    assert [document.read() for document in load(*sources).documents] == list("1234")
+    assert [text_of(document) for document in load(*sources).documents] == list("1234")
 
 
 def test_too_many_files_are_refused_with_the_limit(tmp_path, monkeypatch):

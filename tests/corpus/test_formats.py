@@ -6,7 +6,7 @@ import pytest
 from kvtui.corpus.datasets import load_corpus
 from kvtui.corpus.tokens import tokenise
 from kvtui.errors import KvtuiError
-from tests.documents import PICTURE, docx, epub, notebook, paragraph, pdf, write, zipped
+from tests.documents import PICTURE, docx, epub, notebook, paragraph, pdf, text_of, write, zipped
 
 PAGE = "<html><head><style>p {}</style><script>run()</script></head><body><h1>Café</h1><p>Fish &amp;\n <b>chips</b></p>"
 
@@ -46,7 +46,7 @@ def test_a_docx_has_its_tables_and_tracked_insertions_but_not_what_was_deleted(t
     table = f"<w:tbl><w:tr><w:tc>{paragraph('left')}</w:tc><w:tc>{paragraph('right')}</w:tc></w:tr></w:tbl>"
     edit = "<w:del><w:r><w:delText>old</w:delText></w:r></w:del><w:ins><w:r><w:t>new</w:t></w:r></w:ins>"
     write(tmp_path, {"a.docx": docx(f"{table}<w:p>{edit}</w:p>")})
-    assert load(tmp_path / "a.docx").documents[0].read().split() == ["left", "right", "new"]
+    assert text_of(load(tmp_path / "a.docx").documents[0]).split() == ["left", "right", "new"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -9,7 +9,7 @@ from kvtui.corpus.datasets import load_corpus
 from kvtui.corpus.names import join_sources
 from kvtui.errors import Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
-from tests.documents import git, needs_git, write
+from tests.documents import git, needs_git, text_of, write
 
 pytestmark = needs_git
 RUST = ["lib/segment/src/index/hnsw.rs", "lib/segment/src/a.rs", "src/main.rs", "lib/api/grpc.rs"]
@@ -37,7 +37,7 @@ def names_in(folder):
 
 def texts(dataset, tmp_path, job=None):
     corpus = load_corpus(dataset, 100, len, tmp_path / "downloads", job)
-    return {document.name: document.read() for document in corpus.documents}
+    return {document.name: text_of(document) for document in corpus.documents}
 
 
 def test_a_url_is_cloned_once_and_then_needs_no_server(repository, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from kvtui.corpus.niah import load_niah
 from kvtui.corpus.tokens import tokenise
+from tests.documents import text_of
 
 
 def encode(text):
@@ -27,7 +28,7 @@ def test_the_haystack_fills_the_budget_and_loses_nothing(budget):
 
 def test_each_answer_stands_once_at_its_depth_and_line():
     corpus = load_niah(8192, count)
-    text = corpus.documents[0].read()
+    text = text_of(corpus.documents[0])
     grid = {(kind, depth) for kind in ("single", "multi-key", "multi-value") for depth in (0.1, 0.3, 0.5, 0.7, 0.9)}
     assert {(question.kind, question.depth) for question in corpus.questions} == grid
     assert [question.kind for question in corpus.questions[:5]] == ["single"] * 5
@@ -45,12 +46,12 @@ def test_each_answer_stands_once_at_its_depth_and_line():
 
 def test_some_keys_are_never_asked_about():
     corpus = load_niah(4096, count)
-    people = set(re.findall(r"locker number of (\w+) is", corpus.documents[0].read()))
+    people = set(re.findall(r"locker number of (\w+) is", text_of(corpus.documents[0])))
     assert len(people) > sum(question.kind == "multi-key" for question in corpus.questions)
 
 
 def test_the_seed_decides_the_text():
-    first, again, other = (load_niah(2000, count, seed).documents[0].read() for seed in (0, 0, 1))
+    first, again, other = (text_of(load_niah(2000, count, seed).documents[0]) for seed in (0, 0, 1))
     assert first == again != other
 
 

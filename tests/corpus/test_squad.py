@@ -10,6 +10,7 @@ from kvtui.corpus import squad
 from kvtui.corpus.datasets import load_corpus
 from kvtui.corpus.text import Question
 from kvtui.errors import KvtuiError
+from tests.documents import text_of
 
 XQUAD = Path(__file__).parents[3] / "shared/data/xquad/xquad.en.json"
 ASKED = [
@@ -47,7 +48,7 @@ def server(monkeypatch):
 def test_a_squad_file_gives_articles_and_answerable_questions(tmp_path):
     (tmp_path / "set.json").write_bytes(SAMPLE)
     corpus = load(tmp_path / "set.json", tmp_path)
-    assert [document.read() for document in corpus.documents] == ["A lake.\nAnn rows.\n"] * 2
+    assert [text_of(document) for document in corpus.documents] == ["A lake.\nAnn rows.\n"] * 2
     assert corpus.questions == [Question("Who rows?", ("Ann",), name, 2, "squad") for name in ("Boats", "Boats (2)")]
 
 
@@ -55,13 +56,13 @@ def test_a_squad_file_gives_articles_and_answerable_questions(tmp_path):
 def test_other_json_stays_plain_text(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
     corpus = load(tmp_path / "other.json", tmp_path)
-    assert (corpus.documents[0].read(), corpus.questions) == (text, [])
+    assert (text_of(corpus.documents[0]), corpus.questions) == (text, [])
 
 
 @pytest.mark.skipif(not XQUAD.exists(), reason="XQuAD is not in ../shared/data/xquad")
 def test_every_xquad_answer_is_on_its_line(tmp_path):
     corpus = load(XQUAD, tmp_path)
-    lines = {document.name: document.read().split("\n") for document in corpus.documents}
+    lines = {document.name: text_of(document).split("\n") for document in corpus.documents}
     assert len(corpus.questions) == 1190
     assert all(q.answers[0] in lines[q.document][q.line - 1] for q in corpus.questions)
 

@@ -13,6 +13,7 @@ from textual.containers import HorizontalGroup, Vertical
 from textual.content import Content
 from textual.widgets import Button, DirectoryTree, Static
 
+from kvtui.corpus.names import as_path
 from kvtui.ui.phrases import keep_end, one_line
 from kvtui.ui.screens.dialog import Dialog
 
@@ -51,7 +52,7 @@ class BrowseScreen(Dialog[str]):
     def __init__(self, near: str) -> None:
         super().__init__()
         # These never raise, as pathlib's do for an unknown ~user or a name that is too long.
-        path = Path(os.path.abspath(os.path.expanduser(near)))  # noqa: PTH100, PTH111
+        path = Path(os.path.abspath(as_path(near)))  # noqa: PTH100
         self.files = Files(next(folder for folder in (path, *path.parents) if os.path.isdir(folder)))  # noqa: PTH112
         self.where = Static(id="where")
 
