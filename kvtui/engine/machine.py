@@ -8,7 +8,7 @@ import torch
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.kernels import memory
 from kvtui.messages import DEFAULT_MODEL, Machine, ModelChoice
-from kvtui.units import format_bytes
+from kvtui.units import counted, format_bytes
 
 DTYPES = ("bfloat16", "float16", "float32")
 # Name, a note, and gigabytes of 16-bit weights; from the weakest to the best.
@@ -50,9 +50,8 @@ def choose_dtype(name: str | None, device: torch.device) -> str:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, {format_bytes(memory.total_bytes(device))}"
-    return (
-        f"{platform.machine()} CPU, {torch.get_num_threads()} threads, {format_bytes(memory.total_bytes(device))} RAM"
-    )
+    threads = counted(torch.get_num_threads(), "thread")
+    return f"{platform.machine()} CPU, {threads}, {format_bytes(memory.total_bytes(device))} RAM"
 
 
 def survey(device_name: str | None) -> Machine:
