@@ -1,8 +1,8 @@
 """Kills, second processes and bad disks, in turn over every job that writes to a cache.
 
-uv run python -m benchmarks.faults kill 56
-uv run python -m benchmarks.faults pair 16
-unshare --map-root-user --mount uv run python -m benchmarks.faults full_disk 24 read_only 8
+uv run python -m benchmarks.faults kill 63
+uv run python -m benchmarks.faults pair 9
+unshare --map-root-user --mount uv run python -m benchmarks.faults full_disk 18 read_only 9
 
 The last two mount a small disk of their own, which takes Linux.
 """

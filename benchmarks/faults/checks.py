@@ -63,8 +63,8 @@ def _refused(trial: Trial, reports: dict[str, object]) -> str:
     if "failure" not in reports:
         trial.require_sound(reports)
         return "it ran"
-    assert str(trial.cache) in (message := str(reports["failure"])), message
-    return message
+    assert str(trial.cache) in str(reports["failure"]), reports
+    return str(reports["failure"])
 
 
 def _remount(trial: Trial, option: str) -> bool:
@@ -77,7 +77,7 @@ def full_disk(trial: Trial, draw: random.Random) -> str:
     size, run = shutil.disk_usage(trial.cache).total, trial.run()
     run.process.join(draw.choice([0, draw.uniform(0, trial.seconds / 3)]))
     while not _remount(trial, f"size={max(1, shutil.disk_usage(trial.cache).used)}"):  # unless the job wrote meanwhile
-        assert run.process.is_alive() or _remount(trial, "rw")
+        assert _remount(trial, "rw"), "this disk cannot be remounted at all"
     message = _refused(trial, run.reports())
     assert _remount(trial, f"size={size}")
     trial.require_sound(trial.run().reports())

@@ -1,6 +1,7 @@
 """Each job that writes to a cache, on a tiny model, in a process forked from one that has already started up."""
 
 import gc
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -17,6 +18,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Settings, TailBuilt, Tokens
 from kvtui.recording.run import RunRecorder
+from tests.qdrant_server import FakeQdrant, qdrant_server
 from tests.tiny import TinyModels, prose
 
 _LONG, _SHORT = 8400, 700  # tokens: three segments, and enough for a build
@@ -29,6 +31,7 @@ JOBS: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
     "tailm": ({"retriever": "native"}, {"retriever": "native+tailm"}),
     "hnsw": ({"retriever": "native+tailm"}, {"retriever": "hnsw+proj"}),
     "edge": ({}, {"retriever": "edge+hnsw", "hnsw_ef": _SHORT}),
+    "qdrant": ({}, {"retriever": "qdrant", "upsert": True}),
     "recording": ({"retriever": "native"}, {"retriever": "native", "record_indices": True, "max_new_tokens": 40}),
 }
 _FORK = multiprocessing.get_context("fork")
@@ -78,10 +81,10 @@ def _work(session: Session, settings: Settings, sender: Any) -> None:
 class Trial:
     """One job, what it gives when nothing goes wrong, and a cache folder that can be put back to its start."""
 
-    def __init__(self, name: str, session: Session, base: Settings, work: Path) -> None:
+    def __init__(self, name: str, session: Session, base: Settings, work: Path, server: FakeQdrant) -> None:
         before, changes = JOBS[name]
         self.name, self.cache, self._session, self._start = name, Path(base.cache_dir), session, work / name
-        self._settings = replace(base, **changes)
+        self._settings, self._server = replace(base, **changes, url=server.url if name == "qdrant" else None), server
         self._start.mkdir()
         if before is not None:
             assert "answer" in Run(session, replace(base, cache_dir=str(self._start), **before)).reports()
@@ -92,6 +95,8 @@ class Trial:
         assert "answer" in self.sound, self.sound
 
     def reset(self) -> None:
+        self._server.collections.clear()
+        self._server.requests.clear()
         shutil.rmtree(self.cache, ignore_errors=True)
         shutil.copytree(self._start, self.cache)
 
@@ -114,5 +119,8 @@ def trials(names: list[str], work: Path, cache: Path, architecture: str) -> Iter
     session.open(replace(base, cache_dir=str(work / "warm"), context=300, retriever="native"), Job())
     session.ask("Why?", Job())
     gc.freeze()  # or each fork's first collection would copy the whole heap
-    for name in names:
-        yield Trial(name, session, base, work)
+    if "qdrant" in names:
+        importlib.import_module("kvtui.retrieval.qdrant.upload")  # it takes seconds
+    with qdrant_server() as server:
+        for name in names:
+            yield Trial(name, session, base, work, server)

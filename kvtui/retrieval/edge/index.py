@@ -18,7 +18,7 @@ from kvtui.retrieval.index import NOT_BUILT, Cost, how_to_build, not_built
 from kvtui.retrieval.points import encoded_width, heads_by_name
 from kvtui.retrieval.registry import Spec
 from kvtui.store.context import Context
-from kvtui.store.drafts import Draft
+from kvtui.store.drafts import Draft, remove_leftovers
 from kvtui.store.faults import cannot_write
 from kvtui.store.locks import sole_writer
 from kvtui.store.manifest import Shape
@@ -150,4 +150,5 @@ class ShardIndex:
         except OSError as error:
             raise cannot_write(context.folder, error) from error
         with sole_writer(self.folder, job, "index", "Waiting for another kvtui that is building these shards"):
+            remove_leftovers(self.folder, ".*.shard")  # what earlier versions called their drafts
             yield
