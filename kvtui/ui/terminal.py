@@ -44,6 +44,8 @@ class TidyApp(App[None]):
     _interrupted_at = -_AGAIN_S
 
     def run(self, **options: Any) -> None:
+        if options.get("headless"):
+            return super().run(**options)
         # Textual draws on standard error, which `2> log` would take off the screen.
         stderr, sys.__stderr__ = sys.__stderr__, sys.__stdout__  # type: ignore[misc]
         deadline = threading.Timer(_DEADLINE_S, lambda: os._exit(self.return_code or 1))
@@ -71,6 +73,7 @@ class TidyApp(App[None]):
             raise self._crash
         if self.return_code:
             raise SystemExit(self.return_code)
+        return None
 
     def _handle_exception(self, error: Exception) -> None:
         """Textual's own prints every frame's variables, which hold the user's text."""
