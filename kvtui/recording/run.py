@@ -42,6 +42,7 @@ class RunRecorder:
         self._settings, self._always = settings, always
         self._asked = None if settings.record is None else Path(settings.record).expanduser()
         self._recorder: Recorder | None = None
+        self._target: Path | None = None  # for the message, should not even its first bytes be written
         self._spool: Draft | None = None
         self._machine: Machine | None = None
         self._writing = self._closed = False
@@ -89,7 +90,7 @@ class RunRecorder:
                 return self._record(event)
             except OSError as error:
                 self._finish(whole=False)
-                where = error.filename or self.path
+                where = error.filename or self._target
                 self.failure = (
                     f"Recording stopped, because {where} cannot be written: {error.strerror or error}. "
                     "What came before is kept. Make room there, or name another place with --record."
@@ -133,7 +134,11 @@ class RunRecorder:
             if earlier:
                 earlier.unlink(missing_ok=True)
         first.parent.mkdir(parents=True, exist_ok=True)
-        self._recorder = Recorder(next(path for path in _numbered(first) if not os.path.lexists(path)))
+        names = _numbered(first)
+        while self._recorder is None:
+            self._target = next(names)
+            with suppress(FileExistsError):  # another process may take a name at any moment
+                self._recorder = Recorder(self._target)
         self._writing = True
         if self.wanted:
             self.kept.append(self._recorder.path)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -37,7 +38,13 @@ class Recorder:
         self._step_frames: list[int] = []  # where each begins
         self._size = 0
         self._file = path.open("xb")
-        self._write(frames.PREAMBLE)
+        try:
+            self._write(frames.PREAMBLE)
+        except OSError:  # an empty file would only stand in the way of the next attempt
+            with suppress(OSError):
+                self._file.close()
+            path.unlink()
+            raise
 
     def __call__(self, event: Event) -> None:
         seconds = self._clock() - self._began

@@ -1,4 +1,4 @@
-"""A safetensors file as kvtui stores it: its metadata has a header, and a checksum of that and of each tensor."""
+"""A safetensors file as kvtui stores it: with a header that has checksums of itself and of each tensor."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,15 +11,20 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from kvtui.store.faults import Damaged, cannot_read
-from kvtui.store.manifest import T, Versioned, decode_versioned
+from kvtui.store.manifest import T, Versioned, decode_versioned, require_sealed, sealed
 
-_HEADER, _CHECKSUMS = "kvtui", "xxh3"
+_HEADER = "kvtui"
 
 
 class Named(Versioned, frozen=True):
     """The header of a file whose name says all, so that another file cannot take its place."""
 
     file: str | None = None
+
+
+class _AnyHeader(Named, frozen=True):
+    xxh3: dict[str, str] | None = None  # of each tensor
+    checksum: str = ""
 
 
 def checksum(dtype: str, shape: Sequence[int], data: np.ndarray) -> str:
@@ -30,29 +35,24 @@ def checksum(dtype: str, shape: Sequence[int], data: np.ndarray) -> str:
 
 
 def metadata_for(header: Versioned, checksums: Mapping[str, str]) -> dict[str, str]:
-    encoded = msgspec.json.encode(header)
-    listed = msgspec.json.encode({_HEADER: xxhash.xxh3_64_hexdigest(encoded), **checksums})
-    return {_HEADER: encoded.decode(), _CHECKSUMS: listed.decode()}
+    """All under one key: safetensors writes several in any order, and equal files should have equal bytes."""
+    return {_HEADER: msgspec.json.encode(sealed(msgspec.to_builtins(header) | {"xxh3": checksums})).decode()}
 
 
 class StoredFile:
     """Its header has been checked. The first files had no checksums, and for them `has_checksums` is false."""
 
     def __init__(self, path: Path, file: Any) -> None:
-        self.path, self.file, metadata = path, file, file.metadata() or {}
+        self.path, self.file, self._header = path, file, (file.metadata() or {}).get(_HEADER, "")
         self.names: list[str] = file.keys()
-        self._header = metadata.pop(_HEADER, "")
-        named = self.header(Named).file
-        self.has_checksums = bool(metadata)
-        self._checksums: dict[str, str] = {}
+        found = self.header(_AnyHeader)
+        self._checksums, self.has_checksums = found.xxh3 or {}, found.xxh3 is not None or bool(found.checksum)
         if self.has_checksums:
-            self._checksums = msgspec.json.decode(metadata.get(_CHECKSUMS, "{}"), type=dict[str, str])
-            if self._checksums.keys() != {_HEADER, *self.names}:
+            require_sealed(self._header, path)
+            if self._checksums.keys() != set(self.names):
                 raise Damaged(path, "its checksums are not those of its tensors")
-            if self._checksums[_HEADER] != xxhash.xxh3_64_hexdigest(self._header.encode()):
-                raise Damaged(path, "its header's checksum is wrong")
-        if named not in (None, path.name):
-            raise Damaged(path, f"it was saved as {named}")
+        if found.file not in (None, path.name):
+            raise Damaged(path, f"it was saved as {found.file}")
 
     def header(self, kind: type[T]) -> T:
         return decode_versioned(self._header, kind, self.path)

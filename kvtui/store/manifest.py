@@ -119,8 +119,15 @@ def decode_versioned(data: bytes | str, kind: type[T], path: Path) -> T:
         raise Damaged(path, str(error)) from error
 
 
-def _checksum(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(msgspec.json.encode(fields | {"checksum": ""}, order="sorted")).hexdigest()[:16]
+def sealed(fields: dict[str, Any]) -> dict[str, Any]:
+    """With a `checksum` of the other fields."""
+    digest = hashlib.sha256(msgspec.json.encode(fields | {"checksum": ""}, order="sorted"))
+    return fields | {"checksum": digest.hexdigest()[:16]}
+
+
+def require_sealed(text: str, path: Path) -> None:
+    if (fields := msgspec.json.decode(text)) != sealed(fields):
+        raise Damaged(path, "its checksum is wrong")
 
 
 def read_description(path: Path, kind: type[Description]) -> Description | None:
@@ -131,15 +138,14 @@ def read_description(path: Path, kind: type[Description]) -> Description | None:
     except OSError as error:
         raise cannot_read(path, error) from error
     description = decode_versioned(data, kind, path)
-    if description.checksum and description.checksum != _checksum(msgspec.json.decode(data.decode(errors="replace"))):
-        raise Damaged(path, "its checksum is wrong")
+    if description.checksum:
+        require_sealed(data.decode(errors="replace"), path)
     return description
 
 
 def write_description(path: Path, description: Manifest | Unfinished) -> None:
-    fields = msgspec.to_builtins(description)
     with appearing(path) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(fields | {"checksum": _checksum(fields)})))
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(sealed(msgspec.to_builtins(description)))))
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -51,6 +51,14 @@ def test_any_changed_byte_of_a_tensor_file_or_a_manifest_is_refused_by_name(tmp_
                 read(file)
 
 
+def test_equal_tensors_make_equal_files(tmp_path):
+    files = set()
+    for _ in range(8):
+        save_tensors(path := tmp_path / "some.safetensors", {"a": torch.ones(2), "b": torch.zeros(3)})
+        files.add(path.read_bytes())
+    assert len(files) == 1
+
+
 def test_a_file_under_another_ones_name_is_refused(tmp_path):
     save_tensors(tmp_path / "kv-1.safetensors", {"keys": torch.ones(2)})
     with pytest.raises(KvtuiError, match=r"kv-2\.safetensors is damaged .*saved as kv-1"):
