@@ -85,6 +85,7 @@ def test_a_cache_is_in_use_from_its_prefill_until_it_is_closed(settings_for, tmp
     with pytest.raises(Interrupted):
         session.load(settings, Job(stop_the_prefill))
     assert [(each.condition, each.in_use, each.model) for each in during] == [("unfinished", True, settings.model)]
+    assert not session.load(settings, Job(), build=False)
     session.load(settings, Job())
     with pytest.raises(KvtuiError, match="Close it there first"):
         delete_cache(during[0].folder)

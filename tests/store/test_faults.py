@@ -17,10 +17,10 @@ from tests.recorded import MadeUp
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_kills_at_random_moments_and_a_second_process_lose_nothing():
-    command = [sys.executable, "-m", "benchmarks.faults", "kill", "4", "pair", "2", "--jobs", "sketch", "recording"]
+    command = [sys.executable, "-m", "benchmarks.faults", "kill", "3", "pair", "1", "--jobs", "recording", "prefill"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("killed after"), done.stdout.count("two at once")) == (4, 2)
+    assert (done.stdout.count("killed after"), done.stdout.count("two at once")) == (3, 1)
 
 
 @contextmanager

@@ -1,13 +1,9 @@
 import json
-import subprocess
-import sys
-import time
 
 import pytest
 from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError
-from kvtui.messages import NotPrefilled
 from tests.tiny import Driven
 
 
@@ -49,26 +45,3 @@ def test_a_newer_format_is_refused_by_name(settings_for):
     path.write_text('{"version": 99}')
     with pytest.raises(KvtuiError, match=r"format 99.*Update kvtui"):
         Driven(settings_for())
-
-
-def test_a_killed_prefill_leaves_no_cache_that_looks_whole(settings_for, tmp_path):
-    settings = settings_for(length=30_000)
-    flags = [
-        "-m",
-        settings.model,
-        "-d",
-        settings.dataset,
-        "--cache-dir",
-        settings.cache_dir,
-        "--dtype",
-        "float32",
-        "--device",
-        "cpu",
-    ]
-    with subprocess.Popen([sys.executable, "-m", "kvtui", *flags, "-r", "full"], stdin=subprocess.DEVNULL) as process:
-        while not any(tmp_path.glob("cache/*/*/*/state-*")):
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.kill()
-    assert Driven(settings, build=False).of(NotPrefilled)
-    assert 0 < Driven(settings).session.prefilled < 30_000 - 4000
