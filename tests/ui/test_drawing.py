@@ -53,5 +53,5 @@ def test_a_resize_is_followed_though_the_thread_is_held_up(monkeypatch):
 
 def test_the_smallest_terminal_crashes_no_screen(tmp_path):
     """benchmarks/resizing.py goes through all of them, at many sizes."""
-    names = ["caches", "delete", "palette"]
+    names = ["caches", "palette"]
     assert resize_app([(5, 12), (1, 1)], tmp_path, names) == names
