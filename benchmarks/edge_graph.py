@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvtui.cli.console import Reporter, headless
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.engine.environment import default_cache_dir
 from kvtui.engine.open_cache import OpenCache, read_through
 from kvtui.engine.questions import SCORING, built_in_questions
 from kvtui.job import Job

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kvtui.cli.console import Reporter, headless
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.engine.environment import default_cache_dir
 from kvtui.engine.open_cache import read_through
 from kvtui.engine.questions import SCORING, built_in_questions
 from kvtui.kernels.partial import by_group

@@ -16,8 +16,8 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
-from kvtui.cli.surroundings import default_cache_dir
 from kvtui.engine import reports
+from kvtui.engine.environment import default_cache_dir
 from kvtui.engine.machine import describe
 from kvtui.engine.session import Session
 from kvtui.engine.sources import passage

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvtui.bench.timing import QUESTION
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.engine.environment import default_cache_dir
 from kvtui.engine.open_cache import read_through
 from kvtui.engine.session import Session
 from kvtui.job import Job

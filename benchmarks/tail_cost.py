@@ -9,7 +9,7 @@ from statistics import median, quantiles
 import torch
 from msgspec.structs import replace
 
-from kvtui.cli.surroundings import default_cache_dir
+from kvtui.engine.environment import default_cache_dir
 from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Settings

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from kvtui.cli.options import Switch
-from kvtui.cli.surroundings import agrees, can_ask, default_cache_dir
+from kvtui.cli.surroundings import agrees, can_ask
+from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from kvtui.cli.options import Switch
-from kvtui.cli.surroundings import agrees, can_ask, default_cache_dir, is_interactive
+from kvtui.cli.surroundings import agrees, can_ask, is_interactive
+from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.units import format_bytes, printable
 

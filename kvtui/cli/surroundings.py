@@ -2,8 +2,6 @@
 
 import sys
 
-from kvtui.engine.environment import default_cache_dir as default_cache_dir
-from kvtui.engine.environment import server_from_environment as server_from_environment
 from kvtui.units import printable
 
 

@@ -16,7 +16,7 @@ from kvtui.kernels import memory
 from kvtui.messages import INDEXES, Estimated, IndexOffer, Settings, Usage
 from kvtui.model import hub
 from kvtui.model.prefill import CALIBRATION_POSITIONS, prefill_work
-from kvtui.model.weights import weight_bytes
+from kvtui.model.weights import bytes_in_ram, weight_bytes
 from kvtui.retrieval.index import index_type
 from kvtui.retrieval.native import sketch_bytes
 from kvtui.retrieval.packed import packed_row_bytes
@@ -85,8 +85,9 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
         on_device, in_ram = None, Usage(weights + sketch + (0 if streams else kv), ram)
     else:
         resident = spec.name in ("full", "topk") and not streams
-        on_device = Usage(weights + sketch + (kv if resident else 0), memory.total_bytes(device))
-        in_ram = Usage(0 if resident else kv, ram)
+        table = bytes_in_ram(card, plan.dtype)
+        on_device = Usage(weights - table + sketch + (kv if resident else 0), memory.total_bytes(device))
+        in_ram = Usage(table + (0 if resident else kv), ram)
     places = (("device memory", on_device), ("RAM", in_ram), ("disk", disk))
     warnings = [
         f"It needs {format_bytes(usage.used)} of {place}, of {format_bytes(usage.available)}. Lower the context."
@@ -100,7 +101,7 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     prefill_s = (prefill_work(plan.length, *sizes) - prefill_work(saved, *sizes)) / rate
     build_s = 0.0
     if spec.tail and not any(plan.folder.glob("tailm/n*.safetensors")):
-        step_s = 0.04 if device.type == "cuda" else 1.7 * weights / _CPU_BYTES_PER_S  # generated, then read again
+        step_s = 0.02 if device.type == "cuda" else 1.7 * weights / _CPU_BYTES_PER_S
         build_s = (FIT_TOKENS + GATE_TOKENS) * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
     download = hub.missing_bytes(card.name, card.folder, job) if card.folder else 0
     return Estimated(

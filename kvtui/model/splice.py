@@ -7,19 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kernels import kernels_for
 from kvtui.kernels.partial import Partial, merge
 from kvtui.model.live import LiveTokens
 from kvtui.model.loaded import Model
-from kvtui.model.prefill import CALIBRATION_POSITIONS
+from kvtui.model.prefill import CALIBRATION_POSITIONS, QUERY_REACH, read_chunk
 from kvtui.store.context import REUSED, Rows, map_checked, segment_rows
 from kvtui.store.manifest import SEGMENT_TOKENS, segment_path, state_path
 from kvtui.store.reuse import Beginning
 from kvtui.store.tensors import map_tensors, save_tensors
-
-_QUERY_REACH = 256  # as in a prefill
 
 
 class Splice:
@@ -67,7 +64,7 @@ class Splice:
         model, live, own = self._model, self._live, segment_rows(self._segment)
         random = torch.Generator().manual_seed(first)
         offsets = torch.randperm(last - first, generator=random)[: self._samples(last - first)].sort().values
-        distances = len(self._ids) + torch.randint(_QUERY_REACH, offsets.shape, generator=random) - first - offsets
+        distances = len(self._ids) + torch.randint(QUERY_REACH, offsets.shape, generator=random) - first - offsets
         attend_to = kernels_for(model.device).attend
 
         def attend(layer: int, query: Tensor) -> Partial:
@@ -78,11 +75,7 @@ class Splice:
             spans = [*(rows[layer] for rows in self._earlier), own[layer].between(0, first - self._start)]
             return functools.reduce(merge, (attend_to(query, *x.to(model.device), model.shape.scale) for x in spans))
 
-        if not live.forward(self._ids[first:last].to(model.device, torch.int64), attend).isfinite().all():
-            raise KvtuiError(
-                f"The model overflowed in {model.identity.dtype} before token {last:,}, so its cache would be "
-                "useless. Use --dtype bfloat16 or float32."
-            )
+        read_chunk(live, self._ids[first:last], attend)
         for rows, fresh in zip(own, live.rows, strict=True):
             rows.between(first - self._start, last - self._start).copy_(fresh.between(0, last - first))
         live.move_to(last, 0)

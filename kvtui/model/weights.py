@@ -70,6 +70,11 @@ def load_weights(
     return model.eval().requires_grad_(False)
 
 
+def bytes_in_ram(card: ModelCard, dtype: torch.dtype) -> int:
+    """Of `weight_bytes`, what stays off a CUDA device: input embeddings that are not the output layer too."""
+    return 0 if _is_tied(card.text_config) else card.parameters[1] * dtype.itemsize
+
+
 def _place(
     model: Any, module: nn.Module, device: torch.device, activations: torch.dtype, weights: str | None
 ) -> nn.Module | None:

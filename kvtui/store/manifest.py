@@ -12,7 +12,6 @@ from kvtui.errors import KvtuiError
 from kvtui.messages import FileSpan
 from kvtui.store.drafts import appearing
 from kvtui.store.faults import Damaged, cannot_read
-from kvtui.store.faults import cannot_write as cannot_write
 
 FORMAT_VERSION = 1
 MANIFEST, UNFINISHED, TEXT_FILE = "manifest.json", "unfinished.json", "text.safetensors"

@@ -112,7 +112,6 @@ def test_a_prompt_past_the_limit_or_the_window_is_refused_before_it_runs(setting
     assert not driven.of(AnswerStarted)
 
 
-@pytest.mark.xfail(reason="Conversation.ask does not call warn_if_short_of_room yet", strict=False)
 def test_an_answer_that_the_window_may_cut_is_announced_first(settings_for):
     driven = Driven(settings_for("short", length=350, max_new_tokens=200))
     driven.events.clear()

@@ -150,7 +150,6 @@ def test_a_models_own_code_is_fetched_and_run_only_with_the_flag(with_code, serv
     assert (tmp_path / "ran").exists()
 
 
-@pytest.mark.xfail(reason="load_weights does not pass the card's trust on yet", strict=False)
 def test_a_trusted_models_own_code_answers(with_code, settings_for):
     own = Driven(settings_for(model=str(with_code), trust_remote_code=True, length=100))
     assert type(own.session.cache.model.module).__name__ == "OwnModel"

@@ -86,7 +86,7 @@ def test_calibration_queries_are_as_many_as_a_fresh_prefill_has_and_stand_past_t
 ):
     for module in ("prefill", "splice"):
         monkeypatch.setattr(f"kvtui.model.{module}.CALIBRATION_POSITIONS", 200)
-        monkeypatch.setattr(f"kvtui.model.{module}._QUERY_REACH", 1)
+        monkeypatch.setattr(f"kvtui.model.{module}.QUERY_REACH", 1)
     book, text = Book(settings_for()), prose(1500)
     book.prefill(text[:before])
     context = book.prefill(text[:after])
