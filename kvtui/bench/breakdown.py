@@ -20,7 +20,7 @@ PROBE_BYTES = 2**29  # more than any processor's cache
 
 class Breakdown(Struct, frozen=True):
     seconds: dict[str, float]  # `weights`; `native`'s stages, or else `attention`; `rest`
-    read_bytes: int | None  # the weights, and the sketch or all of K and V; None for other retrievers
+    read_bytes: int | None  # the weights, and the sketch or all of K and V; None for other retrievers, and with experts
     memory_bytes_per_s: float
     floor_s: float | None
 
@@ -38,7 +38,8 @@ def by_stage(cuts: Sequence[float]) -> dict[str, float]:
 
 
 def with_floor(seconds: dict[str, float], model: Model, retriever: Retriever, bandwidth: float) -> Breakdown:
-    if not isinstance(retriever, Native | Full):
+    has_experts = any("experts" in name for name, _ in model.module.named_modules())  # a step reads only some
+    if has_experts or not isinstance(retriever, Native | Full):
         return Breakdown(seconds, None, bandwidth, None)
     read = sum(module.weight.nbytes for module in linear_layers(model)) + retriever.facts.device_bytes
     return Breakdown(seconds, read, bandwidth, read / bandwidth)

@@ -1,5 +1,6 @@
 """Putting any exception into words for the user, and its traceback into a log. No torch, so a usage error is quick."""
 
+import re
 import time
 import traceback
 from pathlib import Path
@@ -14,7 +15,7 @@ def explain(error: BaseException, log: Path | None = None) -> str:
     if isinstance(error, KvtuiError):
         return str(error)
     text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
-    if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
+    if isinstance(error, MemoryError) or re.search("out of memory|can('t|not) allocate memory", text.lower()):
         return (
             "Out of memory. Lower --arena or --context, shrink the model with --weights int4, "
             "or choose `native+q8` or `stream`, which hold less."

@@ -36,7 +36,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         own = self.own
-        if x.numel() > x.shape[-1]:
+        if x.numel() != x.shape[-1]:
             return own(x)
         return own.down_proj(layers.times_vector(own.up_proj.weight, x, own.gate_proj.weight))
 
@@ -50,7 +50,7 @@ class GatedDelta(nn.Module):
 
     @staticmethod
     def fits(block: Any) -> bool:
-        if type(block).__name__ != "Qwen3_5GatedDeltaNet":
+        if type(block).__name__ not in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
             return False
         dims = block.head_k_dim, block.head_v_dim
         return block.conv_kernel_size <= 8 and all(dim >= 16 and dim.bit_count() == 1 for dim in dims)
@@ -67,20 +67,18 @@ class GatedDelta(nn.Module):
 
 
 def fuse_blocks(model: Any, job: Job) -> None:
-    decoder, verdicts = model.get_decoder(), dict[type, bool]()
+    decoder, differing = model.get_decoder(), set()
     width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
     like = model.get_output_embeddings().weight.device, model.get_input_embeddings().weight.dtype
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(*like) for tokens, size in _TRIALS]
     for name, block in list(decoder.named_modules()):
         for kind in (GatedMLP, GatedDelta):
-            if not kind.fits(block):
-                continue
-            if type(block) not in verdicts:
-                verdicts[type(block)] = _agrees(kind(block), block, trials)
-                if not verdicts[type(block)]:
-                    job.notice(f"{type(block).__name__} differs from kvtui's faster kernel, so it runs as it is.")
-            if verdicts[type(block)]:
+            if kind.fits(block) and _agrees(kind(block), block, trials):
                 decoder.set_submodule(name, kind(block))
+            elif kind.fits(block):
+                differing.add(type(block).__name__)
+    for name in sorted(differing):
+        job.notice(f"{name} differs from kvtui's faster kernel, so it runs as it is.")
 
 
 @torch.no_grad()

@@ -34,8 +34,11 @@ class HalfLinear(Linear):
         from kvtui.kernels import cpu
 
         super().__init__(weight, bias)
-        self.weight = weight.detach().contiguous()
-        self._array, self._apply_linear = cpu.as_array(self.weight), cpu.apply_linear
+        self._as_array, self._apply_linear = cpu.as_array, cpu.apply_linear
+        self.hold(weight.detach().contiguous())
+
+    def hold(self, weight: Tensor) -> None:
+        self.weight, self._array = weight, self._as_array(weight)
 
     def product(self, x: Tensor) -> Tensor:
         return self._apply_linear(x, self._array)

@@ -12,18 +12,23 @@ from kvtui.kernels.cpu import as_array, layer
 from kvtui.model.linear import HalfLinear
 from kvtui.model.norm import FusedNorm
 
+_ATTENTION_WEIGHTS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_GRANITE_MLP = ("shared_mlp.input_linear", "shared_mlp.output_linear")  # the gate is the first one's upper half
+
 
 def _mlp_weights(own: Any) -> list[Tensor]:
-    if hasattr(own, "shared_mlp"):  # granite keeps the gate and the other half in one matrix
-        return [*own.shared_mlp.input_linear.weight.chunk(2), own.shared_mlp.output_linear.weight]
-    return [own.mlp.gate_proj.weight, own.mlp.up_proj.weight, own.mlp.down_proj.weight]
+    if hasattr(own, "shared_mlp"):
+        both, down = (own.get_submodule(name).weight for name in _GRANITE_MLP)
+        return [*both.chunk(2), down]
+    return [own.get_submodule(name).weight for name in _MLP]
 
 
 class PlainLayer(nn.Module):
     def __init__(self, own: Any) -> None:
         super().__init__()
         self.own, attention = own, own.self_attn
-        *projections, output = (as_array(getattr(attention, f"{name}_proj").weight) for name in "qkvo")
+        *projections, output = (as_array(own.get_submodule(name).weight) for name in _ATTENTION_WEIGHTS)
         first, second = (
             (norm.weight.numpy(), norm.epsilon) for norm in (own.input_layernorm, own.post_attention_layernorm)
         )
@@ -35,12 +40,13 @@ class PlainLayer(nn.Module):
 
     @staticmethod
     def fits(own: Any) -> bool:
-        leaves = [each for each in own.modules() if hasattr(each, "weight")]
-        linear = [each for each in leaves if type(each) is HalfLinear and each.bias is None]
+        leaves = {name: each for name, each in own.named_modules() if hasattr(each, "weight")}
+        linear = [name for name, each in leaves.items() if type(each) is HalfLinear and each.bias is None]
+        mlp = _GRANITE_MLP if hasattr(own, "shared_mlp") else _MLP
         norms = [getattr(own, f"{name}_layernorm", None) for name in ("input", "post_attention")]
         return (
-            hasattr(getattr(own, "self_attn", None), "q_proj")
-            and (hasattr(own, "shared_mlp") or hasattr(getattr(own, "mlp", None), "gate_proj"))
+            {*_ATTENTION_WEIGHTS, *mlp} == set(linear)
+            and all(hasattr(own.self_attn, name) for name in ("head_dim", "scaling"))
             and all(type(each) is FusedNorm for each in norms)
             and len(linear) + len(norms) == len(leaves)
         )
@@ -73,5 +79,10 @@ def _agrees(stand_in: PlainLayer, width: int) -> bool:
         torch.randn(1, 1, stand_in.own.self_attn.head_dim // 2, generator=draw),
     )
     phases = tuple(each.repeat(1, 1, 2) for each in (angles.cos(), angles.sin()))
-    found, expected = (each(x, position_embeddings=phases, kvtui_attend=attend) for each in (stand_in, stand_in.own))
+    far = torch.tensor([[2**20]])  # where a layer that scales its queries by position shows it
+    options = {"position_embeddings": phases, "position_ids": far, "attention_mask": None, "kvtui_attend": attend}
+    try:
+        found, expected = (each(x, **options) for each in (stand_in, stand_in.own))
+    except (TypeError, AttributeError, KeyError):  # it takes other arguments, so it is another kind of layer
+        return False
     return torch.is_tensor(expected) and bool((found - expected).norm() <= 1e-4 * (expected - x).norm())

@@ -9,11 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kernels import memory
 from kvtui.model import hub
 from kvtui.model.card import ModelCard
 from kvtui.model.embedding import embedding_in_ram
 from kvtui.model.hook import ATTENTION
-from kvtui.model.linear import linear_stand_in
+from kvtui.model.linear import HalfLinear, linear_stand_in
 from kvtui.model.norm import fused_norm
 
 _BITS = {"int8": 8.0, "int4": 4.5}
@@ -67,6 +68,8 @@ def load_weights(
         from kvtui.model.blocks import fuse_blocks
 
         fuse_blocks(model, job)
+    elif not stock:
+        _into_huge_pages(model)
     return model.eval().requires_grad_(False)
 
 
@@ -88,6 +91,22 @@ def _place(
         return stand_in
     _move(module, device, activations)
     return fused_norm(module)
+
+
+def _into_huge_pages(model: Any) -> None:
+    """A CPU reads them faster there than from their mapped file. Where RAM is short, the file is the better place."""
+    layers, table = (
+        [each for each in model.modules() if isinstance(each, HalfLinear)],
+        model.get_input_embeddings().weight,
+    )
+    sizes = [each.weight.nbytes for each in layers]
+    if not sizes or 2 * sum(sizes) > memory.free_bytes(table.device):
+        return
+    for layer, pages in zip(layers, memory.huge_empty([sum(sizes)], torch.uint8).split(sizes), strict=True):
+        moved = pages.view(layer.weight.dtype).view_as(layer.weight).copy_(layer.weight)
+        if table.data_ptr() == layer.weight.data_ptr():
+            table.data = moved
+        layer.hold(moved)
 
 
 def _read(card: ModelCard, config: Any, options: dict[str, Any]) -> Any:

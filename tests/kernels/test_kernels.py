@@ -95,6 +95,16 @@ def test_search_takes_many_queries_and_many_picks(backend, queries, n):
     assert torch.equal(found.picks.positions.cpu().sort().values, expected.sort().values)
 
 
+@pytest.mark.skipif(not ON_CUDA, reason="too long for Triton's interpreter")
+def test_triton_search_takes_more_picks_than_there_are_blocks():
+    from kvtui.kernels import cuda
+
+    query, keys, values = (each.cuda() for each in tensors(135_168, 1, queries=1))
+    found = cuda.search(query, cuda.prepare(build_sketch(lambda: [keys], keys[:, :300])), keys, values, 8192, 0.2, None)
+    assert_partial(found, softmax64(query, keys, values, 0.2, found.picks.positions), 1e-5)
+    assert float(reference.scores(query, keys, 0.2).topk(8192).values.sum() / found.picks.scores.sum()) < 1.001
+
+
 @pytest.mark.parametrize("scale", [0.01, 0.2, 1.0, 8.0])
 def test_the_tail_in_the_search_is_the_reference_tail(backend, scale):
     kernels, device = backend

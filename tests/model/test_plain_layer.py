@@ -31,8 +31,9 @@ def test_steps_give_the_logits_of_stock_transformers(architecture, settings_for)
         (lambda: hf.LlamaConfig(**BASE, hidden_act="gelu"), [False, False]),
         (lambda: hf.Qwen3Config(**BASE, head_dim=32), [False, False]),
         (lambda: hf.SmolLM3Config(**BASE, no_rope_layers=[1, 0]), [True, False]),
+        (lambda: hf.Ministral3Config(**BASE, head_dim=32), [False, False]),
     ],
-    ids=["gelu", "normed heads", "a layer without rotary phases"],
+    ids=["gelu", "normed heads", "a layer without rotary phases", "queries scaled by position"],
 )
 def test_a_layer_that_differs_stays_as_it_is(config, replaced, settings_for, tiny, tmp_path):
     hf.AutoModelForCausalLM.from_config(config()).save_pretrained(tmp_path / "model")

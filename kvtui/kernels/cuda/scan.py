@@ -1,5 +1,7 @@
 """The scan of the sketch in Triton. It keeps only each block's maximum, and then scores the best blocks again."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -97,6 +99,14 @@ def _scan_blocks(
     tl.store(cells, estimate, mask=(slot < count * FAN)[:, None] & (lane == 0)[None, :])
 
 
+@functools.cache
+def _has_room_for_large_tiles(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 6 * _CODE_BYTES
+    )
+
+
 def block_maxima(query: Tensor, sketch: Sketch) -> tuple[Tensor, Tensor]:
     """The mapped queries, and their best score in each FAN keys: [heads, queries, blocks]."""
     (heads, queries, dim), (kv_heads, length, half) = query.shape, sketch.codes.shape
@@ -108,7 +118,7 @@ def block_maxima(query: Tensor, sketch: Sketch) -> tuple[Tensor, Tensor]:
     )  # fmt: skip
     blocks = (length + -length % FAN**3) // FAN  # so that maxima of maxima divide evenly
     maxima, together = mapped.new_empty(heads, queries, blocks), _FEW_ROWS if rows <= _FEW_ROWS else _MANY_ROWS
-    groups, large = triton.cdiv(rows, together), options["EARLY"] and together == _FEW_ROWS
+    groups, large = triton.cdiv(rows, together), together == _FEW_ROWS and _has_room_for_large_tiles(query.device)
     keys = (_CODE_BYTES if large else _SMALL_CODE_BYTES) // max(half, 128)
     _scan[groups, min(blocks * FAN // keys, triton.cdiv(_PROGRAMS, groups * kv_heads)), kv_heads](
         mapped, sketch.codes, sketch.scales, maxima, rows, length, blocks, half, together, keys, FAN, query.is_cuda,
@@ -121,7 +131,7 @@ def scan_sketch(query: Tensor, sketch: Sketch, count: int) -> Tensor:
     """The positions [heads, queries, count] that score best in the sketch, both ends among them."""
     (heads, queries, _), (kv_heads, length, half) = query.shape, sketch.codes.shape
     rows, (mapped, maxima) = heads // kv_heads * queries, block_maxima(query, sketch)
-    chosen = largest(maxima, count)
+    chosen = largest(maxima, min(count, maxima.shape[-1]))
     scores = mapped.new_empty(heads, queries, chosen.shape[-1] * FAN)
     _scan_blocks[heads * queries, triton.cdiv(chosen.shape[-1], _BLOCKS_AGAIN)](
         mapped, sketch.codes, sketch.scales, chosen, scores, rows, length, chosen.shape[-1], half, _FEW_ROWS,
