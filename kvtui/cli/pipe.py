@@ -42,13 +42,15 @@ def _prompts() -> Iterator[str]:
         yield from filter(None, map(str.strip, text.split("\n")))
 
 
-def _checked_prompts() -> Iterable[str]:
+def _checked_prompts(reporter: Reporter) -> Iterable[str]:
     """A file is all there already, so what is wrong with it is said before a prefill that may take minutes."""
     if not sys.stdin.buffer.seekable() or sys.stdin.isatty():
         return _prompts()
     prompts = list(_prompts())
     if prompts and min(map(len, prompts)) > MAX_PROMPT:
         require_prompt_length(prompts[0])
+    if too_long := sum(len(prompt) > MAX_PROMPT for prompt in prompts):
+        reporter.say(f"{too_long:,} of the prompts pass the limit of {MAX_PROMPT:,} characters and get no answer.")
     return prompts
 
 
@@ -83,7 +85,7 @@ class _Printer:
 
 
 def run_pipe(settings: Settings, as_json: bool) -> None:
-    prompts, reporter = _checked_prompts(), Reporter()
+    prompts = _checked_prompts(reporter := Reporter())
     printer = _Printer(reporter, as_json)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what an ASCII or Windows locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -13,6 +13,7 @@ from kvtui.corpus.names import absolute, as_path, folder_safe, is_git_url, sourc
 from kvtui.corpus.niah import load_niah
 from kvtui.corpus.squad import load_squad, may_be_squad, parse_squad
 from kvtui.corpus.text import Corpus, CountTokens, Skipped
+from kvtui.corpus.unwanted import why_by_children, why_by_name
 from kvtui.corpus.walk import Found, Walker, display_name
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
@@ -73,6 +74,11 @@ def load_sources(sources: list[str], clones: dict[str, Path], job: Job, missing_
                 return _load_file(path, source)
             title = repository_name(source) if source in clones else (path if glob else path.parent).name
             prefix = f"{display_name(title)}/" if titles else ""
+            # A shell's `*` names folders that nobody chose.
+            several = len(sources) > 1 and glob is EVERYTHING and source not in clones
+            if why := several and (why_by_name(path.name) or why_by_children({each.name for each in path.iterdir()})):
+                skipped[f"{display_name(title)}/"] = why
+                continue
             found = _listed(source, path, glob, prefix, walker, skipped)
         except _Missing:
             if not missing_ok:

@@ -80,12 +80,22 @@ def _pdf(file: BinaryIO) -> Iterator[str | None]:
 
 
 def _html_text(markup: str) -> str:
-    from inscriptis import get_text
+    from inscriptis import Inscriptis
     from inscriptis.css_profiles import CSS_PROFILES
     from inscriptis.model.config import ParserConfig
+    from lxml import etree, html
 
-    text = get_text(markup, ParserConfig(css=CSS_PROFILES["strict"]))
-    return re.sub(r"(?<=\S) {3,}", "  ", text)  # a table's cells are padded to their column's widest
+    parser = html.HTMLParser(encoding="utf-8", huge_tree=True)
+    page = etree.fromstring(markup.encode(errors="replace") or b" ", parser)
+    if any(error.level_name == "FATAL" and "depth" in error.message for error in parser.error_log):
+        raise RecursionError("its elements are nested too deeply")  # the parser would drop the rest in silence
+    if page is None:
+        return ""
+    for cell in page.iter("td", "th"):  # as a table, every cell would be padded to its column's widest
+        cell.tag, cell.tail = "span", None if cell.getnext() is None else " | "
+    for block in page.iter("table", "tr"):
+        block.tag = "div"
+    return str(Inscriptis(page, ParserConfig(css=CSS_PROFILES["strict"])).get_text())
 
 
 def _page_text(data: bytes) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from kvtui.corpus.names import folder_safe
+from kvtui.corpus.unwanted import CACHE_TAG
 from kvtui.errors import KvtuiError
 from kvtui.job import FRAME_S
 
@@ -23,7 +24,7 @@ _ENVIRONMENT = {
     "GIT_HTTP_LOW_SPEED_LIMIT": "1",
     "GIT_HTTP_LOW_SPEED_TIME": "30",
 }
-_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# kvtui's clones. Backups and its own -d skip this folder.\n"
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_OBJECT_DIRECTORY")  # a hook has them set
 _ABANDONED_S = 24 * 3600
 
 
@@ -45,7 +46,7 @@ def clone(source: str, downloads: Path, tick: Callable[[], None]) -> Path:
         raise KvtuiError(f"Reading {source} takes git, which is not installed. Install it, or name a copy's folder.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        (folder.parent / "CACHEDIR.TAG").write_text(_CACHE_TAG)
+        (folder.parent / "CACHEDIR.TAG").write_text(CACHE_TAG)
         for draft in folder.parent.glob(".clone-*"):  # left by a process that was killed
             if time.time() - draft.stat().st_mtime > _ABANDONED_S:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -75,7 +76,7 @@ def _run_clone(source: str, target: Path, tick: Callable[[], None]) -> None:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        env=os.environ | _ENVIRONMENT,
+        env={name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY} | _ENVIRONMENT,
         start_new_session=True,  # without a terminal, ssh cannot ask questions on the app's screen
     ) as process:
         try:

@@ -12,7 +12,7 @@ from kvtui.messages import BUILT_IN_DATASETS
 LONGEST_NAME = 64  # bytes
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _URL = re.compile(r"(https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:")
-_PASSWORD = re.compile(r"\w+://[^/@:]*:[^/]*@")
+_PASSWORD = re.compile(r"\w+://[^/@:]*:[^/]*@|https?://[^/]*@")  # hosts take a token as the user's name
 
 
 def join_sources(sources: Iterable[str]) -> str:
@@ -20,7 +20,7 @@ def join_sources(sources: Iterable[str]) -> str:
     sources = list(sources)
     if any(map(_PASSWORD.match, sources)):
         raise UsageError(
-            "The URL holds a password, which the cache and recordings would keep. "
+            "The URL holds a password or a token, which the cache and recordings would keep. "
             "Leave it out, and use ssh or one of git's credential helpers."
         )
     return "\n".join(sources)

@@ -1,13 +1,16 @@
 """Files that are kept out of a text: secrets, which the cache and recordings would copy, and what programs wrote."""
 
 import re
+from pathlib import Path
 
+CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Made by kvtui. Backups and its own -d skip this folder.\n"
 _SECRET = (
-    r"\.env(rc)?|\.env\.(?!(example|sample|template|dist)$).*|.*\.env"
+    r"(?!.*[._-](example|sample|template|dist)$)(\.env(rc)?[._~-].*|.*\.env(rc)?(~|\.(local|bak|dev|prod)\w*)?)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(pem|key|ppk|p12|pfx|jks|keystore|tfstate)"
     r"|[._]netrc|\.(npmrc|pypirc|pgpass|htpasswd|git-credentials|ssh|gnupg|aws|kube)"
     r"|credentials\.json|secrets\.(json|toml|ya?ml)"
 )
+_SECRETS = "may hold secrets"
 _LOCK = (
     r".*\.(lock|lockb|lockfile|lock\.(json|hcl))|.*-lock\.(json|ya?ml)|pylock\.(.*\.)?toml"
     r"|npm-shrinkwrap\.json|go(\.work)?\.sum|Package\.resolved|~\$.*|\.~lock\..*"
@@ -16,7 +19,7 @@ _BY_NAME = [
     (re.compile(pattern, re.IGNORECASE), why)
     for pattern, why in (
         (r"\.(git|hg|svn)", "version control"),
-        (_SECRET, "may hold secrets"),
+        (_SECRET, _SECRETS),
         (_LOCK, "lock file"),
         (r".*[.-]min\.([cm]?js|css)|.*\.([cm]?js|css|ts)\.map", "minified"),
         (r".*\.svg", "image"),
@@ -35,6 +38,12 @@ _MINIFIED_LINE = 1000  # characters
 def why_by_name(name: str) -> str:
     """Empty for a file or folder that is wanted."""
     return next((why for pattern, why in _BY_NAME if pattern.fullmatch(name)), "")
+
+
+def why_by_target(target: Path) -> str:
+    """For a link, which may lead into a folder of secrets."""
+    above = {why_by_name(name) for name in target.parent.parts if name.startswith(".")}
+    return _SECRETS if _SECRETS in above else why_by_name(target.name)
 
 
 def why_by_children(names: set[str]) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvtui.corpus.globs import EVERYTHING, Glob
 from kvtui.corpus.ignore import Rule, is_ignored, rules_above, rules_inside
 from kvtui.corpus.text import Skipped
-from kvtui.corpus.unwanted import why_by_children, why_by_name
+from kvtui.corpus.unwanted import why_by_children, why_by_name, why_by_target
 from kvtui.errors import KvtuiError
 from kvtui.units import printable
 
@@ -57,7 +57,7 @@ class Walker:
             status = os.stat(path)  # noqa: PTH116
             target = os.path.realpath(path) if os.path.islink(path) else path  # noqa: PTH114
             why = why_by_name(os.path.basename(path))  # noqa: PTH119
-            why = why or (why_by_name(Path(target).name) if target != path else "")
+            why = why or (why_by_target(Path(target)) if target != path else "")
             why = why or ("" if stat.S_ISREG(status.st_mode) else "not a regular file")
         except OSError as error:
             why = why_unreadable(error)
@@ -104,7 +104,7 @@ class Walker:
         if not self._entered.isdisjoint((target, *target.parents)):
             return "link to a folder that is already listed"
         self._entered.add(target)
-        return why_by_name(target.name)
+        return why_by_target(target)
 
     def _files(self, folder: _Folder) -> Iterator[Found]:
         for entry in folder.entries:

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from kvtui.corpus.unwanted import CACHE_TAG
 from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
 from kvtui.engine.plan import Plan
 from kvtui.engine.synthetic import synthetic_context
@@ -34,10 +35,6 @@ from kvtui.store.manifest import (
 from kvtui.store.reuse import beginnings
 from kvtui.store.tensors import save_tensors
 from kvtui.units import format_bytes
-
-_CACHE_TAG = (
-    "Signature: 8a477f597d28d172789f06886806bc55\n# kvtui's caches. Backups and kvtui's own -d skip this folder.\n"
-)
 
 
 def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tuple[Context, int]:
@@ -76,7 +73,7 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
             "Make room, lower --context, or choose another --cache-dir."
         )
     with appearing(folder.parent / "CACHEDIR.TAG") as draft:
-        draft.write_text(_CACHE_TAG)
+        draft.write_text(CACHE_TAG)
     write_description(folder / UNFINISHED, Unfinished(FORMAT_VERSION, plan.origin, plan.length))
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
     ids = torch.from_numpy(plan.text.ids)

@@ -21,7 +21,8 @@ from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import BUILT_IN_DATASETS, Changes, OlderCache, Settings
 from kvtui.model.card import ModelCard
-from kvtui.store.manifest import MANIFEST, Damaged, Identity, Manifest, Origin, Shape, read_manifest, segment_names
+from kvtui.store.faults import Damaged
+from kvtui.store.manifest import MANIFEST, Identity, Manifest, Origin, Shape, read_manifest, segment_names
 
 CONVERSATION_TOKENS = 2048
 

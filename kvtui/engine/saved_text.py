@@ -8,7 +8,8 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model.chat import Chat
 from kvtui.store.context import TEXT_FILE
-from kvtui.store.manifest import MANIFEST, Damaged, Identity, Manifest, Origin, read_manifest, segment_names
+from kvtui.store.faults import Damaged
+from kvtui.store.manifest import MANIFEST, Identity, Manifest, Origin, read_manifest, segment_names
 from kvtui.store.tensors import map_tensors
 
 

@@ -69,6 +69,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     qdrant_shards: int | None = None  # of each new collection; None leaves it to the server
     qdrant_replicas: int | None = None
 
+    def trusts(self, model: str) -> bool:
+        """The user vouched for one model's code, not for any name typed later."""
+        return self.trust_remote_code and model == self.model
+
     def __post_init__(self) -> None:
         if not 1 <= self.n_retrieved <= MAX_RETRIEVED:
             raise UsageError(f"n is {self.n_retrieved}. Give a number of keys from 1 to {MAX_RETRIEVED:,}.")

@@ -15,7 +15,8 @@ from kvtui.kernels import kernels_for, memory
 from kvtui.kernels.partial import Partial, by_group, merge
 from kvtui.kernels.sketch import Sketch, build_sketch, row_statistics
 from kvtui.store.context import Context, Rows, map_checked
-from kvtui.store.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Damaged, Versioned
+from kvtui.store.faults import Damaged
+from kvtui.store.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Versioned
 from kvtui.store.tensors import read_header, save_tensors
 from kvtui.units import format_bytes
 

@@ -9,11 +9,11 @@ from kvtui.errors import KvtuiError
 from kvtui.store.drafts import remove_leftovers, remove_unheld
 from kvtui.store.locks import alone_in
 from kvtui.store.manifest import (
-    FINGERPRINT,
     UNFINISHED,
     Origin,
     Unfinished,
     cache_folders,
+    is_cache_folder,
     read_description,
     read_manifest,
     require_sizes,
@@ -55,7 +55,7 @@ def list_caches(cache_dir: Path) -> list[Listed]:
 
 def delete_cache(folder: Path) -> None:
     """With all that was built from it. Caches that share its segments keep them."""
-    if not folder.match(FINGERPRINT):
+    if folder.exists() and not is_cache_folder(folder):
         raise KvtuiError(f"{folder} is not a cache's folder, so it is left as it is.")
     try:
         remove_unheld(folder)

@@ -105,7 +105,13 @@ def state_path(folder: Path, name: str) -> Path:
 
 def cache_folders(cache_dir: Path, model_type: str = "*") -> list[Path]:
     """Finished or not."""
-    return sorted(path for path in cache_dir.glob(f"*/{model_type}/{FINGERPRINT}") if path.is_dir())
+    return sorted(filter(is_cache_folder, cache_dir.glob(f"*/{model_type}/{FINGERPRINT}")))
+
+
+def is_cache_folder(path: Path) -> bool:
+    """By its files as well as its name: the cache's folder may be one that other programs use too."""
+    own = (UNFINISHED, TEXT_FILE, segment_path(path, "*").name)
+    return path.match(FINGERPRINT) and any(any(path.glob(name)) for name in own)
 
 
 def decode_versioned(data: bytes | str, kind: type[T], path: Path) -> T:
@@ -174,8 +180,3 @@ def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
             if manifest := read_manifest(folder):
                 return folder, manifest
     return None
-
-
-def last_used(cache_dir: Path) -> Origin | None:
-    found = last_used_cache(cache_dir)
-    return found[1].origin if found else None

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvtui.corpus import decoding, walk
-from kvtui.corpus.datasets import load_sources
+from kvtui.corpus.datasets import load_corpus, load_sources
 from kvtui.corpus.decoding import decode_text
 from kvtui.corpus.files import read_text
 from kvtui.errors import KvtuiError
@@ -180,3 +180,13 @@ def test_too_many_files_are_refused_with_the_limit(tmp_path, monkeypatch):
     write(tmp_path, {"b/one more": "text"})
     with pytest.raises(KvtuiError, match="limit of 10 files and folders"):
         load(tmp_path)
+
+
+def test_secrets_and_packages_stay_out_however_they_are_named(tmp_path):
+    secrets = [".env~", ".env-production", ".env_local", ".envrc.local", "app.env.local"]
+    wanted = ["app.env.example", "jest.env.js", "readme"]
+    write(tmp_path, {f"src/{name}": "text" for name in secrets + wanted} | {".aws/config": "k", "node_modules/a": "a"})
+    (tmp_path / "src/link").symlink_to(tmp_path / ".aws/config")
+    corpus = load_corpus(f"{tmp_path / 'node_modules'}\n{tmp_path / 'src'}", 100, len, tmp_path)
+    assert [document.name for document in corpus.documents] == wanted
+    assert set(corpus.skipped) == {*secrets, "link", "node_modules/"}

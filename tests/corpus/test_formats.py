@@ -46,7 +46,19 @@ def test_a_docx_has_its_tables_and_tracked_insertions_but_not_what_was_deleted(t
     table = f"<w:tbl><w:tr><w:tc>{paragraph('left')}</w:tc><w:tc>{paragraph('right')}</w:tc></w:tr></w:tbl>"
     edit = "<w:del><w:r><w:delText>old</w:delText></w:r></w:del><w:ins><w:r><w:t>new</w:t></w:r></w:ins>"
     write(tmp_path, {"a.docx": docx(f"{table}<w:p>{edit}</w:p>")})
-    assert text_of(load(tmp_path / "a.docx").documents[0]).split() == ["left", "right", "new"]
+    assert text_of(load(tmp_path / "a.docx").documents[0]).split() == ["left", "|", "right", "new"]
+
+
+def test_html_with_unclosed_tags_is_read_whole_or_refused(tmp_path):
+    write(tmp_path, {f"{lines}.html": "".join(f"<font>line {n}<br>" for n in range(lines)) for lines in (400, 5000)})
+    assert text_of(load(tmp_path / "400.html").documents[0]).endswith("line 399\n")
+    with pytest.raises(KvtuiError, match="cannot be read as HTML"):
+        by_line(load(tmp_path / "5000.html"))
+
+
+def test_a_tables_rows_are_lines_whatever_its_widest_cell(tmp_path):
+    write(tmp_path, {"a.html": f"<table><tr><td>{'x' * 9000}</td><td>y</td></tr>{'<tr><th>a<td>b' * 3}</table>"})
+    assert text_of(load(tmp_path / "a.html").documents[0]).splitlines()[1:] == ["a | b"] * 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -88,8 +88,15 @@ def test_a_clone_that_hangs_can_be_stopped(tmp_path, monkeypatch):
     assert names_in(tmp_path / "downloads/git") == ["CACHEDIR.TAG"]
 
 
-def test_a_password_in_a_url_is_refused_and_not_repeated():
+def test_a_clone_leaves_the_index_of_a_hooks_repository_alone(repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_INDEX_FILE", str(tmp_path / "index"))
+    assert texts(f"file://{repository}", tmp_path)["src/main.rs"] == "new"
+    assert not (tmp_path / "index").exists()
+
+
+@pytest.mark.parametrize("who", ["me:hunter2", "hunter2"])
+def test_a_password_in_a_url_is_refused_and_not_repeated(who):
     with pytest.raises(UsageError, match="holds a password") as refusal:
-        join_sources(["notes", "https://me:hunter2@example.invalid/a.git"])
+        join_sources(["notes", f"https://{who}@example.invalid/a.git"])
     assert "hunter2" not in str(refusal.value)
     assert join_sources(["ssh://git@example.invalid:22/a.git"])

@@ -24,7 +24,7 @@ from kvtui.messages import (
     Tokens,
 )
 from kvtui.model.sampling import Sampling, sample
-from kvtui.store.manifest import last_used
+from kvtui.store.manifest import last_used_cache
 from tests.tiny import Driven, prose, stock, stock_greedy
 
 
@@ -229,7 +229,7 @@ def test_the_estimate_is_what_the_prefill_then_writes(settings_for):
     driven = Driven(settings)
     assert (before.context_tokens, before.saved_tokens) == (driven.session.prefilled, 0)
     assert before.disk.used == pytest.approx(driven.of(Status)[-1].disk.used, rel=0.02)
-    assert last_used(driven.session.cache.context.folder.parents[2]).dataset == settings.dataset
+    assert last_used_cache(driven.session.cache.context.folder.parents[2])[1].origin.dataset == settings.dataset
 
 
 def test_the_tail_check_reports_both_errors(device, settings_for):

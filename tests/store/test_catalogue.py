@@ -38,6 +38,8 @@ def test_every_cache_is_listed_with_its_condition_the_last_used_first(tmp_path):
     (folders[2] / "manifest.json").write_text("{")
     (folders[3] / "kv-first.safetensors").unlink()
     (tmp_path / "downloads/git/clone").mkdir(parents=True)
+    (foreign := tmp_path / "other/tool/0123456789abcdef").mkdir(parents=True)
+    (foreign / "manifest.json").write_text("{}")
     for age, folder in enumerate(folders):
         os.utime(folder, (0, 1000 - age))
     listed = list_caches(tmp_path)
@@ -46,8 +48,9 @@ def test_every_cache_is_listed_with_its_condition_the_last_used_first(tmp_path):
     assert "kv-first.safetensors" in listed[1].fault and "manifest.json" in listed[2].fault
     assert (listed[0].model, listed[0].text, listed[0].tokens, listed[0].last_used) == ("m", "text0", 3000, 1000)
     assert listed[0].size == pytest.approx(2 * 3000 * 16 * 2, rel=0.1)
-    with pytest.raises(KvtuiError, match="not a cache"):
-        delete_cache(tmp_path / "downloads")
+    for other in (tmp_path / "downloads", foreign):
+        with pytest.raises(KvtuiError, match="not a cache"):
+            delete_cache(other)
     for folder in folders:
         delete_cache(folder)
     assert not list(tmp_path.glob("*/llama/*"))

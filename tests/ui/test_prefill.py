@@ -41,6 +41,16 @@ def test_esc_cancels_a_prefill_and_keeps_the_form():
         await until(pilot, lambda: engine.held == [m.Open(m.Settings(dataset="notes", retriever="native"), True)])
 
 
+def test_trust_in_remote_code_does_not_pass_to_another_model():
+    engine = FakeEngine(hold=(m.Estimate,))
+
+    @drive(engine, wait_for="Estimating", first_run=True, trust_remote_code=True)
+    async def _(app, pilot):
+        await until(pilot, lambda: engine.held == [m.Estimate(m.Settings(trust_remote_code=True))])
+        app.screen.model.field.fill("half/typed")
+        await until(pilot, lambda: engine.held[-1] == m.Estimate(m.Settings(model="half/typed")))
+
+
 def test_only_the_estimate_for_what_is_on_screen_is_shown():
     engine = FakeEngine(hold=(m.Estimate,))
 

@@ -74,6 +74,7 @@ class CachesScreen(JobScreen):
         else:
             # Not the retriever that runs, which may stand in for one that the open cache lacks.
             settings = replace(self.link.wanted, **asdict(cache.origin), retriever=self.link.preferred, saved=None)
+            settings = replace(settings, trust_remote_code=self.link.wanted.trusts(settings.model))
             if cache.condition == "unfinished":
                 self.prefill(settings)
                 return

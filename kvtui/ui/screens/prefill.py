@@ -116,6 +116,7 @@ class PrefillScreen(JobScreen):
         return replace(
             self.given,
             model=self.model.field.entered,
+            trust_remote_code=self.given.trusts(self.model.field.entered),
             dataset=join_sources(sources_of(self.dataset.field.entered)),
             saved=None,
             weights=self.weights.value,
