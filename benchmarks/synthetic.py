@@ -1,10 +1,11 @@
-"""Does a synthetic cache flatter? How peaked, clustered and changeable the picks of one answer are.
+"""Does a synthetic cache flatter? How peaked, clustered and changeable its picks are, and how fast it answers.
 
-uv run python benchmarks/pick_shape.py ibm-granite/granite-4.0-350m 8k real synthetic
-uv run python benchmarks/pick_shape.py random:qwen3.5-9b 128k synthetic
+uv run python benchmarks/synthetic.py ibm-granite/granite-4.0-350m 30k real synthetic
+uv run python benchmarks/synthetic.py random:qwen3.5-9b 128k synthetic
 """
 
 import sys
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from kvtui.measure.attention import QueryRecorder
 from kvtui.messages import Settings
 from kvtui.units import parse_tokens
 
-_TOKENS, _BLOCK = 32, 16
+_TOKENS, _BLOCK, _ROUNDS = 32, 16, 11
 
 
 def shape_of(scores: Tensor, n: int) -> list[float]:
@@ -31,9 +32,13 @@ def shape_of(scores: Tensor, n: int) -> list[float]:
     return [float(mass.sum(-1).median()), float(blocks.mean()), 1 - float(repeated.mean())]
 
 
-def report(session: Session, settings: Settings) -> None:
-    session.open(settings, job := Job())
-    session.ask(QUESTION, job, to_the_limit=True)
+def rate(session: Session) -> float:
+    session.conversation.reset()
+    return session.ask(QUESTION, Job(), to_the_limit=True).tokens_per_s or 0.0
+
+
+def report(session: Session, rates: tuple[float, ...]) -> None:
+    settings, job = session.settings, Job()
     cache, tokens = session.cache, session.conversation.runs[0].ids
     recorder, layers = QueryRecorder(len(cache.tiers.layers)), []
     read_through(cache.new_decoder(), cache.shelf.get(settings, job), tokens, job, recorder)
@@ -44,7 +49,7 @@ def report(session: Session, settings: Settings) -> None:
     mass, blocks, new = torch.tensor(layers).mean(0).tolist()
     print(
         f"{'synthetic' if settings.synthetic else 'real'}: the picks hold {mass:.0%} of the mass, lie in {blocks:.0f} "
-        f"blocks of {_BLOCK} keys, and {new:.0%} are new at each step"
+        f"blocks of {_BLOCK} keys, and {new:.0%} are new at each step; {median(rates):.1f} tokens/s"
     )
 
 
@@ -52,5 +57,11 @@ if __name__ == "__main__":
     model, length, *kinds = sys.argv[1:]
     chosen = {"context": parse_tokens(length), "cache_dir": default_cache_dir(), "max_new_tokens": _TOKENS}
     with torch.inference_mode():
-        for kind in kinds:
-            report(Session(), Settings(model=model, retriever="native", synthetic=kind == "synthetic", **chosen))
+        sessions = [Session() for _ in kinds]
+        for session, kind in zip(sessions, kinds, strict=True):
+            session.open(Settings(model=model, synthetic=kind == "synthetic", **chosen), Job())
+        rounds = [
+            [rate(session) for session in sessions] for _ in range(_ROUNDS)
+        ]  # in turn, as a machine's speed drifts
+        for session, rates in zip(sessions, zip(*rounds, strict=True), strict=True):
+            report(session, rates)
