@@ -1,11 +1,11 @@
-"""The kernels behind watching. Without CUDA, Triton's run in its interpreter, and the digest's torch on the CPU."""
+"""The kernels behind watching. Without CUDA, Triton's run in its interpreter."""
 
 import math
 
 import pytest
 import torch
 
-from kvtui.kernels import cpu
+from kvtui.kernels import cpu, digest
 from kvtui.kernels.packing import pack, unpack
 from kvtui.kernels.partial import Picks, merge
 from tests.attention import assert_partial, exact_scores, random_context, random_query, retriever_for, softmax64
@@ -105,3 +105,16 @@ def test_a_digest_worked_out_by_hand(backend):  # noqa: F811
     torch.testing.assert_close(metrics[:, 0].T.cpu(), torch.tensor(expected), atol=1e-4, rtol=0, equal_nan=True)
     assert strongest.tolist() == [[[90, 60, 20, 0, 0], [0] * 5]]
     assert codes.tolist() == [[[32, 64, 64, 255, 255], [255] * 5]]
+
+
+@pytest.mark.parametrize("n", [1, 45, 128])
+def test_a_digest_is_the_reference_digest(backend, n):  # noqa: F811
+    kernels, device = backend
+    torch.manual_seed(n)
+    positions, previous = torch.rand(2, 2, 3, 200).argsort()[..., :n].contiguous()
+    picks = Picks(positions, 3 * torch.randn(2, 3, n))
+    given = picks.scores.logsumexp(-1) + torch.rand(2, 3), 5 * torch.randn(2, 3), previous
+    expected = digest.digest(picks, *given, 20, torch.tensor([300]))
+    moved = (Picks(*(part.to(device) for part in picks)), *(part.to(device) for part in given))
+    found = kernels.digest(*moved, 20, torch.tensor([300], device=device))
+    torch.testing.assert_close([part.cpu() for part in found], list(expected), atol=1e-4, rtol=0, equal_nan=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvtui.kernels import reference
 from kvtui.kernels.cuda import dense, flash
+from kvtui.kernels.cuda.digesting import digest as digest
 from kvtui.kernels.cuda.layers import normalise as normalise
 from kvtui.kernels.cuda.newest import attend_newest as attend_newest
 from kvtui.kernels.cuda.rows import attend_picks, score_rows
@@ -14,7 +15,6 @@ from kvtui.kernels.cuda.scan import scan_sketch
 from kvtui.kernels.cuda.select import FAN, largest_in_blocks
 from kvtui.kernels.cuda.strongest import Tracker
 from kvtui.kernels.cuda.tail import add_tail
-from kvtui.kernels.digest import digest as digest
 from kvtui.kernels.digest import likeliest as likeliest
 from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial, Picks, by_group, empty_partial

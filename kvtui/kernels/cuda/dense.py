@@ -10,6 +10,7 @@ from kvtui.kernels.packing import bits_of
 from kvtui.kernels.partial import Partial
 
 _PROGRAMS = 256  # enough to fill a large card
+_OVERLAPPED_STAGES = 3
 
 
 @triton.jit
@@ -119,7 +120,7 @@ def attend(
     keys_at_once = max(16, min(64, 2**14 // (padded * query.element_size())))  # fits 64 KB of shared memory
     # In place of a library's kernel it must load the next keys while it computes: a second buffer, from Ampere on.
     overlaps = kept is not None and not bits_of(keys) and keys.is_cuda and torch.cuda.get_device_capability()[0] >= 8
-    stages = 3 if overlaps else 2
+    stages = _OVERLAPPED_STAGES if overlaps else 2
     _attend[tiles, parts, kv_heads](
         query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
         key_count, keys.shape[2], values.shape[2], bits_of(keys), bits_of(values),
