@@ -4,6 +4,8 @@ import gc
 import threading
 import traceback
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,16 @@ if TYPE_CHECKING:
 
 
 _OVERTAKE = Configure | Watch
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # imports make millions of objects and no garbage: collecting would add a second
+    try:
+        yield
+    finally:
+        gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
+        gc.enable()
 
 
 class Engine:
@@ -59,12 +71,12 @@ class Engine:
     def _run(self) -> None:
         self._emit(Progress("start", "Starting the engine"))
         try:
-            import torch
+            with _importing():
+                import torch
 
-            from kvtui.engine.machine import survey
-            from kvtui.engine.session import Session
+                from kvtui.engine.machine import survey
+                from kvtui.engine.session import Session
 
-            gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
             self._session = Session(self._between_tokens)
             self._emit(survey(self._device))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
