@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvtui.kernels.cpu import as_array, layer
+from kvtui.kernels.cpu import as_array, as_tensor, floats, layer
 from kvtui.model.linear import HalfLinear
 from kvtui.model.norm import FusedNorm
 
@@ -38,6 +38,9 @@ class PlainLayer(nn.Module):
         self._attention = (attention,)  # in a tuple, which a module finds faster than a child
         self.begin, self.finish = layer.begin, layer.finish
 
+    def __call__(self, *given: Any, **options: Any) -> Tensor:
+        return self.forward(*given, **options)  # nothing hooks it, and looking for hooks shows in a step
+
     @staticmethod
     def fits(own: Any) -> bool:
         leaves = {name: each for name, each in own.named_modules() if hasattr(each, "weight")}
@@ -55,11 +58,11 @@ class PlainLayer(nn.Module):
         phases = options.get("position_embeddings")
         if phases is None or phases[0].shape != (1, 1, self._dim):
             return self.own(hidden_states, *unnamed, **options)
-        x, (heads, kv_heads, _) = hidden_states.numpy(), self._heads
+        x, (heads, kv_heads, _) = floats(hidden_states), self._heads
         rows = self.begin(x, *self._before, phases[0].numpy(), phases[1].numpy())
-        parts = map(torch.from_numpy, (rows[:heads], rows[heads:-kv_heads], rows[-kv_heads:]))
+        parts = map(as_tensor, (rows[:heads], rows[heads:-kv_heads], rows[-kv_heads:]))
         attended = options["kvtui_attend"](*self._attention, *parts, {"scaling": self._attention[0].scaling})
-        return torch.from_numpy(self.finish(x, attended.numpy(), *self._after))
+        return as_tensor(self.finish(x, floats(attended), *self._after))
 
 
 def fuse_layers(model: Any) -> None:

@@ -47,12 +47,27 @@ def use_torch_thread_count() -> None:
     numba.set_num_threads(_threads())
 
 
-def _floats(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.float().numpy())
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Of a contiguous array, which it remembers: a step would otherwise convert five hundred times."""
+    tensor = torch.from_numpy(array)
+    vars(tensor)["array"] = array
+    return tensor
+
+
+def _lasting(tensor: Tensor) -> np.ndarray:
+    """`as_array` for a tensor that comes back at every step."""
+    if (array := vars(tensor).get("lasting")) is None:
+        array = vars(tensor)["lasting"] = as_array(tensor)
+    return array
+
+
+def floats(tensor: Tensor) -> np.ndarray:
+    array = vars(tensor).get("array")
+    return np.ascontiguousarray(tensor.float().numpy()) if array is None else array
 
 
 def _rows(query: Tensor, kv_heads: int) -> np.ndarray:
-    return _floats(query).reshape(kv_heads, -1, query.shape[2])
+    return floats(query).reshape(kv_heads, -1, query.shape[2])
 
 
 def _partial(query: Tensor, out: np.ndarray, lse: np.ndarray) -> Partial:
@@ -82,15 +97,15 @@ def attend_newest(
     scale: float,
     context: Partial,
 ) -> tuple[Tensor, Partial]:
-    fresh, found = (_floats(query), _floats(new[0]), _floats(new[1])), (_floats(context.out), _floats(context.lse))
+    fresh, found = (floats(query), floats(new[0]), floats(new[1])), (floats(context.out), floats(context.lse))
     merged, out, lse = step.attend_newest(
-        fresh, scale, as_array(rows[0]), as_array(rows[1]), int(count), found, _threads()
+        fresh, scale, _lasting(rows[0]), _lasting(rows[1]), int(count), found, _threads()
     )
-    return torch.from_numpy(merged), Partial(torch.from_numpy(out), torch.from_numpy(lse))
+    return as_tensor(merged), Partial(torch.from_numpy(out), torch.from_numpy(lse))
 
 
 def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    rows = _floats(x)
+    rows = floats(x)
     return torch.from_numpy(step.normalise(rows.reshape(-1, rows.shape[-1]), gain.numpy(), epsilon).reshape(rows.shape))
 
 
@@ -105,7 +120,7 @@ class _Tracker:
         if shape[1] > 1:
             self.attend(layer, query[:, -1:], keys, values, scale, length)
             return attend(query, keys, values, scale, length)
-        rows, start = _floats(query), self._seen[layer]
+        rows, start = floats(query), self._seen[layer]
         out, lse = strongest.attend(
             rows, scale, as_array(keys), as_array(values), length, _threads(), layer, start, *self._tracked
         )
@@ -176,13 +191,12 @@ def search(
     """Fewer `stages` are for timing: the result is then not filled in."""
     kv_heads, length, _ = keys.shape
     scratch = _scratch(kv_heads, len(query) // kv_heads, sketch[1].shape[1])
-    arrays = _NO_TAIL if tail is None else tuple(part.numpy() for part in tail)
-    rows = _floats(query)
+    arrays = _NO_TAIL if tail is None else tuple(map(_lasting, tail))
+    rows = floats(query)
     found = searching.search(
-        rows, scale, sketch, as_array(keys), as_array(values), min(n, length), arrays, scratch, _threads(), stages
+        rows, scale, sketch, _lasting(keys), _lasting(values), min(n, length), arrays, scratch, _threads(), stages
     )
-    out, lse, positions, scores = map(torch.from_numpy, found)
-    return Partial(out, lse, Picks(positions, scores))
+    return Partial(as_tensor(found[0]), as_tensor(found[1]), Picks(*map(torch.from_numpy, found[2:])))
 
 
 def apply_linear(x: Tensor, weight: np.ndarray) -> Tensor:
