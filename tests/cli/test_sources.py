@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kvtui.cli import pipe, run
+from kvtui.cli.console import Reporter
 from kvtui.engine.session import Session
 from tests.documents import write
 
@@ -44,7 +45,7 @@ def test_a_wrong_source_is_wrong_usage(asked, arguments):
 def test_prompts_are_the_same_however_they_were_saved(monkeypatch, encoding):
     data = "Qu’est-ce?\r\n\r\n 上 😊 \r\nlast".encode(encoding)  # in UTF-16, 上 holds a line feed's byte
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-    assert pipe._checked_prompts() == ["Qu’est-ce?", "上 😊", "last"]
+    assert pipe._checked_prompts(Reporter()) == ["Qu’est-ce?", "上 😊", "last"]
 
 
 @pytest.mark.parametrize(

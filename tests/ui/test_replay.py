@@ -6,6 +6,7 @@ from kvtui import messages as m
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
 from kvtui.ui.replay import ReplayApp
+from kvtui.ui.widgets.pace import INTERVAL_S
 from tests.recorded import MadeUp
 from tests.ui.fake_engine import PAGING, PIECES, WIDE, FakeEngine, click_on, drive, screen_text, send, until
 
@@ -50,7 +51,7 @@ def test_a_replay_shows_the_same_panes_as_the_live_run(tmp_path):
         await until(pilot, "topk n=128")
         engine.emit(m.AnswerStarted("Again?"), engine.stream(PIECES[:6]))
         await until(pilot, "Token 6 of 6")
-        await pilot.pause(0.7)  # for the panes whose frames are rationed
+        await pilot.pause(2 * INTERVAL_S)  # for the panes whose frames are rationed
         live["running"] = snapshot(app)
         engine.emit(engine.answered("Again?", "stopped"))
         await until(pilot, "Sources: whole answer")
