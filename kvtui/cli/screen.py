@@ -5,11 +5,11 @@ import sys
 import traceback
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import asdict, replace
 
+from kvtui.corpus.names import cache_root
 from kvtui.engine.failures import explain
 from kvtui.engine.user_files import history_path, log_path, settings_path
 from kvtui.engine.worker import Engine
@@ -56,7 +56,7 @@ def run_app(settings: Settings, resume: bool, debug: bool, named: Collection[str
     """With `resume`, on the cache that was used last. Saved settings apply, but for those that flags have `named`."""
     preferences, history = Preferences(settings_path()), History(history_path())
     settings = preferences.applied_to(settings, named)
-    last = last_used_cache(Path(settings.cache_dir).expanduser().resolve())
+    last = last_used_cache(cache_root(settings.cache_dir))
     if last and resume:
         folder, manifest = last
         settings = replace(settings, **asdict(manifest.origin), saved=str(folder))

@@ -54,8 +54,12 @@ def absolute(path: Path) -> Path:
     return Path(real) if os.path.isdir(real) else Path(os.path.realpath(path.parent), path.name)  # noqa: PTH112
 
 
+def cache_root(cache_dir: str) -> Path:
+    return Path(cache_dir).expanduser().resolve()
+
+
 def downloads_folder(cache_dir: str) -> Path:
-    return Path(cache_dir).expanduser().resolve() / "downloads"
+    return cache_root(cache_dir) / "downloads"
 
 
 def folder_safe(name: str) -> str:

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from kvtui.corpus.changes import ChangeFinder
 from kvtui.corpus.datasets import load_corpus
-from kvtui.corpus.names import as_path, downloads_folder, from_anywhere
+from kvtui.corpus.names import as_path, cache_root, downloads_folder, from_anywhere
 from kvtui.corpus.squad import is_downloaded
 from kvtui.corpus.text import Corpus
 from kvtui.corpus.tokens import TokenisedText, tokenise
@@ -85,7 +85,7 @@ def _plan_of(corpus: Corpus, text: TokenisedText, settings: Settings, card: Mode
     segments = segment_names(identity, text.ids.astype("<i4").tobytes())
     dataset = from_anywhere(settings.dataset)
     origin = Origin(card.name, dataset, settings.context, settings.system, settings.dtype, settings.weights)
-    folder = Path(settings.cache_dir).expanduser().resolve() / corpus.name / card.config.model_type / segments[-1]
+    folder = cache_root(settings.cache_dir) / corpus.name / card.config.model_type / segments[-1]
     skipped = sorted(corpus.skipped.items(), key=lambda skip: reading_order(skip[0]))
     return Plan(card, identity, device, origin, corpus.name, text, skipped, segments, folder, tuple(corpus.notes))
 

@@ -1,15 +1,13 @@
 """A cache's text from its own folder, whatever has become of the files that it was read from."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from kvtui.corpus.tokens import TokenisedText, with_digests
-from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model.chat import Chat
 from kvtui.store.context import TEXT_FILE
 from kvtui.store.faults import Damaged
-from kvtui.store.manifest import MANIFEST, Identity, Manifest, Origin, read_manifest, segment_names
+from kvtui.store.manifest import MANIFEST, Identity, Manifest, Origin, by_last_use, segment_names
 from kvtui.store.tensors import map_tensors
 
 
@@ -33,10 +31,7 @@ def saved_text(folder: Path, manifest: Manifest, chat: Chat, fills_limit: bool, 
 
 def last_of_origin(caches: Path, origin: Origin, identity: Identity) -> tuple[Path, Manifest] | None:
     """Of the caches in this folder, the one used last that came from the same settings and model."""
-    found = []
-    for path in caches.glob(f"*/{MANIFEST}"):
-        with suppress(KvtuiError, OSError):  # reported when someone asks for that cache
-            manifest = read_manifest(path.parent)
-            if manifest and (manifest.origin, manifest.identity) == (origin, identity):
-                found.append((path.parent, manifest, path.parent.stat().st_mtime))
-    return max(found, key=lambda each: each[2])[:2] if found else None
+    for folder, manifest in by_last_use(path.parent for path in caches.glob(f"*/{MANIFEST}")):
+        if (manifest.origin, manifest.identity) == (origin, identity):
+            return folder, manifest
+    return None

@@ -1,6 +1,7 @@
 """What a cache is and where it lives. The manifest is written last, so a folder without one is not a cache."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -169,14 +170,17 @@ def require_sizes(folder: Path, manifest: Manifest) -> None:
             raise Damaged(path, f"{size:,} bytes where the manifest says {segment.size:,}")
 
 
-def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
-    """Opening a cache touches its folder, and none of its files."""
+def by_last_use(folders: Iterable[Path]) -> Iterator[tuple[Path, Manifest]]:
+    """The finished caches among them, the latest first. Opening a cache touches its folder, and none of its files."""
     touched = []
-    for folder in cache_folders(cache_dir):
+    for folder in folders:
         with suppress(OSError):
             touched.append((folder.stat().st_mtime, folder))
     for _, folder in sorted(touched, reverse=True):
         with suppress(KvtuiError):  # reported when someone asks for that cache
             if manifest := read_manifest(folder):
-                return folder, manifest
-    return None
+                yield folder, manifest
+
+
+def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
+    return next(by_last_use(cache_folders(cache_dir)), None)

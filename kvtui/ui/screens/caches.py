@@ -13,6 +13,7 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import OptionList, Static
 
+from kvtui.corpus.names import cache_root
 from kvtui.errors import KvtuiError
 from kvtui.messages import Close, Done, Open, Settings
 from kvtui.store.catalogue import Listed, delete_cache, list_caches
@@ -32,7 +33,7 @@ class CachesScreen(JobScreen):
     def __init__(self, link: Link, prefill: Callable[[Settings], None]) -> None:
         super().__init__(link)
         self.prefill = prefill
-        self.cache_dir = Path(link.wanted.cache_dir).expanduser().resolve()
+        self.cache_dir = cache_root(link.wanted.cache_dir)
         self.list, self.details = CacheList(), Static(id="details", classes="pane form")
         self.doomed: Listed | None = None  # to be deleted once the engine has let go of it
 
