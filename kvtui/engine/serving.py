@@ -1,7 +1,9 @@
 """One request to the server, a step at a time: find its prefix, compute the rest, answer, and store the answer."""
 
+import functools
+import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -23,10 +25,10 @@ from kvtui.recording.text import ContextText
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.sketches import ContextSketches
-from kvtui.retrieval.tiers import DoesNotFit, concatenate
+from kvtui.retrieval.tiers import DoesNotFit
 from kvtui.runtime.grown import MIN_RETRIEVED_TOKENS, GrownContext, context_length
 from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.prefix import Prefix
+from kvtui.runtime.prefix import Held, Prefix, has_state, message_ends
 from kvtui.runtime.report import AnswerReport, StepMaker
 from kvtui.runtime.runner import StepOptions
 from kvtui.runtime.sequence import Sequence, Snapshot
@@ -37,6 +39,9 @@ from kvtui.store.reuse import common_length
 PROMPT_FILE = "prompt"  # what sources cite where there is no text
 _LIVE_AFTER_TEXT = 2048  # tokens. Up to here, all requests share the text's own context
 _IDLE_CONTEXTS = 8
+_NEXT_MESSAGE = 1024  # tokens that a captured step has room for
+_ANSWER_OPENING = 32  # tokens: the most that a template is taken to put between the last message and the answer
+_QUESTION = 256  # tokens
 Turns = Generator[bool | None, None, None]  # each item ends a turn; True says that it waits for another request
 
 
@@ -46,6 +51,7 @@ class Started(NamedTuple):
     kernel: str
     device: str
     attention: str
+    seconds: dict[str, float]  # since it was submitted: "queue", "look_up", "prefill" and "open"
 
 
 class Generated(NamedTuple):
@@ -85,10 +91,22 @@ class Ticket:
     served: Served | None = None  # if the app shows it, its job also gets the events of a conversation
     should_finish: bool = False
     is_answered: bool = False
+    is_cancelled: bool = False
     prefix: Prefix | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    _lap_start: float = field(default_factory=time.perf_counter)
+
+    def lap(self, name: str) -> None:
+        before, self._lap_start = self._lap_start, time.perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0.0) + self._lap_start - before
+
+    @property
+    def is_watched(self) -> bool:
+        return self.request.sources or self.served is not None
 
     def cancel(self) -> None:
         """No more events come. What is prefilled stays, and an answer that was finished is still stored."""
+        self.is_cancelled = True
         if not self.is_answered:
             self.job.stop()
 
@@ -102,6 +120,10 @@ class _Open:
     tokens: np.ndarray
     users: int = 0
     spare: list[Sequence] = field(default_factory=list)  # one at most, for its captured graph
+
+    @functools.cached_property
+    def spelling(self) -> tuple[str, np.ndarray]:
+        return self.cache.template.spelling(self.tokens.tolist())
 
 
 def needs_a_build(settings: Settings) -> bool:
@@ -119,26 +141,39 @@ class Serving:
         self._tickets: list[Ticket] = []  # in the order of their arrival
 
     def turns(self, ticket: Ticket) -> Turns:
-        """The prompt's last token is left to the first step, as that gives the logits."""
-        request, job = ticket.request, ticket.job
-        prefix = ticket.prefix = Prefix(
-            self._model, self._store, self._text.cache.context if self._text else None, request.tokens[:-1]
-        )
+        request, job, tokens = ticket.request, ticket.job, np.array(ticket.request.tokens, "<i4")
+        base, ends = self._text.cache.context if self._text else None, message_ends(self._model, tokens)
+        exact = self._exact_length(len(tokens), ends)
+        prefix = ticket.prefix = Prefix(self._model, self._store, base, tokens[:exact])
         self._tickets.append(ticket)
         try:
             while self._is_being_computed(ticket):
                 yield True
+            ticket.lap("queue")
             prefix.look_up()
-            cached = prefix.length
-            yield from self._compute(prefix, job)
-            answer = yield from self._answer(ticket, prefix, cached)
+            ticket.lap("look_up")
+            answer = yield from self._answer(ticket, prefix, self._context_length(ticket, exact, ends))
             # The steps' own K and V came through the retriever, and the next prompt will contain this answer.
-            prefix.append(request.tokens[-1:] + answer)
+            prefix.append(request.tokens[exact:] + answer)
             yield None
             yield from self._compute(prefix, job)
+            with suppress(KvtuiError):  # the next turn will meet it again, and say so
+                yield from self._get_ready(ticket, prefix, [*ends, prefix.length, prefix.length])
         finally:
             self._tickets.remove(ticket)
             ticket.prefix = None
+
+    def _exact_length(self, tokens: int, ends: list[int]) -> int:
+        """The rest is left to the first step, which gives the logits: the last token, or all after the last message.
+
+        A model with state must stop at that message's end, and one more exact pass would read the whole prefix again.
+        """
+        earliest = max(tokens - _ANSWER_OPENING, len(self._text.tokens) if self._text else 1)
+        return ends[-1] if has_state(self._model) and ends and ends[-1] >= earliest else tokens - 1
+
+    def _context_length(self, ticket: Ticket, tokens: int, ends: list[int]) -> int:
+        """Only the context can be cited or watched, so it is as long as it can be where that is the prompt itself."""
+        return context_length(tokens, [] if ticket.is_watched and not self._text else ends)
 
     def _is_being_computed(self, ticket: Ticket) -> bool:
         """Whether an earlier request is about to store tokens that this one begins with."""
@@ -151,47 +186,76 @@ class Serving:
 
     def _compute(self, prefix: Prefix, job: Job) -> Iterator[None]:
         computed = prefix.tokens[: prefix.length]
-        held = [each for each in self._held() if _begins(computed, each.tokens)]
-        longest = max(held, key=lambda each: len(each.tokens), default=None)
-        return prefix.compute(longest.cache.tiers if longest else None, job)
+        tiers = ((each.cache.tiers, each.tokens) for each in self._held() if each.cache.tiers.held_rows)
+        held = (Held(each, common_length(computed, tokens)) for each, tokens in tiers)
+        return prefix.compute(max(held, key=lambda each: each.tokens, default=None), job)
 
-    def _answer(self, ticket: Ticket, prefix: Prefix, cached: int) -> Generator[bool | None, None, list[int]]:
-        settings, length = ticket.request.settings, context_length(prefix.length)
-        if self._text and (length < len(self._text.tokens) + _LIVE_AFTER_TEXT or needs_a_build(settings)):
-            opened = self._text
-        else:
-            opened = self._context(prefix, length)
-            settings = settings if length >= MIN_RETRIEVED_TOKENS else replace(settings, retriever="full")
+    def _answer(self, ticket: Ticket, prefix: Prefix, length: int) -> Generator[bool | None, None, list[int]]:
+        request, job, cached = ticket.request, ticket.job, prefix.length
+        if cached < length:  # otherwise the retriever comes first, as the prefill can read its rows
+            yield from self._compute(prefix, job)
+            ticket.lap("prefill")
+        opened, settings = self._context(prefix, length, request.settings)
         with self._using(opened):
-            context = opened.cache.context
-            if isinstance(context, GrownContext) and parse_spec(settings.retriever).name == "native":
-                yield from context.sketch(prefix.used, ticket.job)
-            yield from self._make_room(opened, settings, ticket.job)
-            retriever = opened.cache.pool.get(settings, ticket.job)
-            sequence = opened.spare.pop() if opened.spare else opened.cache.new_sequence()
-            _fill(sequence, prefix, ticket.request.tokens, opened.cache, retriever)
-            ran = str(retriever.spec), status.kernel_name(opened.cache, retriever), str(self._model.device)
-            ticket.request.on_event(Started(cached, *ran, opened.cache.tiers.kernels.dense_name(self._model.dtype)))
-            text = self._announce(ticket, opened, cached) if ticket.request.sources or ticket.served else None
+            yield from _sketch(opened, settings, prefix.used, job)
+            yield from self._make_room(opened, settings, job)
+            ticket.lap("open")
+            yield from self._compute(prefix, job)
+            ticket.lap("prefill")
+            yield from self._make_room(opened, settings, job)  # another request may have needed its memory
+            cache, retriever = opened.cache, opened.cache.pool.get(settings, job)
+            sequence = _filled(opened, prefix, request.tokens[prefix.length :], retriever)
+            text = self._announce(ticket, opened, cached) if ticket.is_watched else None
+            ticket.lap("open")
+            ran = str(retriever.spec), status.kernel_name(cache, retriever), str(self._model.device)
+            request.on_event(Started(cached, *ran, cache.tiers.kernels.dense_name(self._model.dtype), ticket.seconds))
             if ticket.served:
                 shown = replace(settings, max_new_tokens=min(settings.max_new_tokens, self._model.window))
-                window = Usage(len(ticket.request.tokens), self._model.window)
-                ticket.job.emit(status.status(opened.cache, shown, retriever, sequence, window))
-                ticket.job.emit(AnswerStarted(ticket.request.title, thinking=False))
-            answer = yield from self._generate(ticket, opened.cache, sequence, settings, retriever, text)
+                job.emit(
+                    status.status(cache, shown, retriever, sequence, Usage(len(request.tokens), self._model.window))
+                )
+                job.emit(AnswerStarted(request.title, thinking=False))
+            answer = yield from self._generate(ticket, cache, sequence, settings, retriever, text)
             opened.spare[:] = [sequence]
         return answer
 
-    def _context(self, prefix: Prefix, length: int) -> _Open:
+    def _get_ready(self, ticket: Ticket, prefix: Prefix, ends: list[int]) -> Turns:
+        """While a person reads: open the context of the chat's next turn, whose messages end so, and capture a step."""
+        job, length = ticket.job, self._context_length(ticket, prefix.length, ends)
+
+        def is_wanted() -> bool:
+            later = (each.prefix for each in self._tickets[self._tickets.index(ticket) + 1 :] if each.prefix)
+            return not ticket.is_cancelled and not any(_begins(each.tokens, prefix.tokens[:length]) for each in later)
+
+        if length < MIN_RETRIEVED_TOKENS or not is_wanted():
+            return
+        opened, settings = self._context(prefix, length, ticket.request.settings)
+        with self._using(opened):
+            for _ in _sketch(opened, settings, prefix.used, job):
+                yield None
+                if not is_wanted():
+                    return
+            runner, retriever = opened.cache.runner, opened.cache.pool.get(settings, job)
+            if runner.captures(retriever):
+                sequence = _filled(opened, prefix, [0], retriever)
+                runner.reserve(sequence, len(sequence.tokens) + _NEXT_MESSAGE, retriever)
+                watch = WatchOptions(settings.n_retrieved) if ticket.is_watched else None
+                runner.prepare(sequence, StepOptions(retriever, watch=watch))
+                opened.spare[:] = [sequence]
+
+    def _context(self, prefix: Prefix, length: int, settings: Settings) -> tuple[_Open, Settings]:
+        """With the settings that read it."""
+        if self._text and (length < len(self._text.tokens) + _LIVE_AFTER_TEXT or needs_a_build(settings)):
+            return self._text, settings
         if (name := prefix.name_at(length)) not in self._open:
             context, none = GrownContext(prefix, length), np.zeros(0, np.int32)
+            self._close(lambda each: _begins(context.tokens, each.tokens))  # the same chat, a few turns ago
             files = self._plan.text.files if self._text else []
             cache = OpenCache(self._model, context, TokenisedText(context.tokens, none, files, "", [], "", none))
             cache.tiers.sketches = ContextSketches(context, self._model.device, context.sketches)
-            self._close(lambda each: _begins(context.tokens, each.tokens))  # the same chat, a few turns ago
             self._open[name] = _Open(cache, context.tokens)
         self._open[name] = self._open.pop(name)
-        return self._open[name]
+        return self._open[name], settings if length >= MIN_RETRIEVED_TOKENS else replace(settings, retriever="full")
 
     @contextmanager
     def _using(self, opened: _Open) -> Iterator[None]:
@@ -277,8 +341,8 @@ class Serving:
         """Gives the lines that sources cite: the text's, or else the prompt's own."""
         plan, length = self._plan, len(opened.tokens)
         files = plan.text.files if self._text else [FileSpan(PROMPT_FILE, 0)]
-        passage, text = status.passage(plan) if self._text else _prompt_passage(opened), ContextText(files, length)
-        text.add(passage)
+        passage = status.passage(plan) if self._text else _prompt_passage(opened, ticket.request.tokens)
+        (text := ContextText(files, length)).add(passage)
         ready = status.ready(plan, opened.cache, len(ticket.request.tokens) - cached, None)
         dataset = plan.dataset if self._text else PROMPT_FILE
         ticket.job.emit(replace(ready, dataset=dataset, context_tokens=length, files=files, suggestions=[]))
@@ -290,22 +354,41 @@ def _begins(tokens: np.ndarray, start: np.ndarray) -> bool:
     return np.array_equal(tokens[: len(start)], start)
 
 
-def _prompt_passage(opened: _Open) -> Passage:
-    characters, ends = opened.cache.template.spelling(opened.tokens.tolist())
+def _sketch(opened: _Open, settings: Settings, used: float, job: Job) -> Iterator[None]:
+    if isinstance(context := opened.cache.context, GrownContext) and parse_spec(settings.retriever).name == "native":
+        yield from context.sketch(used, job)
+
+
+def _prompt_passage(opened: _Open, prompt: list[int]) -> Passage:
+    """Every head reads the question, which is no source of its answer. Like a template, it gets no line number."""
+    characters, ends = opened.spelling
     lines = 1 + np.searchsorted(newlines(characters), np.append(0, ends[:-1]))
+    lines[_question_start(opened.cache.model, prompt) :] = 0
     return Passage(0, characters, ends.astype("<i4").tobytes(), lines.astype("<i4").tobytes())
 
 
-def _fill(sequence: Sequence, prefix: Prefix, tokens: list[int], cache: OpenCache, retriever: Retriever) -> None:
-    """The prompt's tokens after the context become the live ones, all computed but the last."""
+def _question_start(model: Model, prompt: list[int]) -> int:
+    """Where the last line of the last message begins. If that is too long for a question, where it ends."""
+    stop = [len(prompt), *message_ends(model, np.array(prompt))][-1]
+    start = max(0, stop - _QUESTION)
+    characters, ends = model.config.template.spelling(prompt[start:stop])
+    newline = characters.rstrip().rfind("\n")
+    return stop if newline < 0 else start + 1 + int(np.searchsorted(ends, newline, "right"))
+
+
+def _filled(opened: _Open, prefix: Prefix, pending: list[int], retriever: Retriever) -> Sequence:
+    """The prefix's tokens after the context become the live ones. A spare sequence keeps its size, and so its graph."""
+    sequence = opened.spare.pop() if opened.spare else opened.cache.new_sequence()
     sequence.rewind(Snapshot())
-    cache.runner.reserve(sequence, len(tokens) - sequence.start, retriever)
+    sequence.tokens += prefix.tokens[sequence.start : prefix.length].tolist() + pending
+    count = len(sequence.tokens)
+    opened.cache.runner.reserve(sequence, max(count, min(sequence.capacity, count + _NEXT_MESSAGE)), retriever)
     for layer, live in enumerate(sequence.full):
-        concatenate(prefix.rows(layer, sequence.start, prefix.length), live.kv)
+        prefix.copy_rows(layer, sequence.start, prefix.length, live.kv)
     for each in (sequence.recurrent, *sequence.attention.values()):
         each.restore(prefix.state, prefix.length)
-    sequence.tokens += tokens[sequence.start :]
     sequence.advance(prefix.length - sequence.start)
+    return sequence
 
 
 class _Steering:

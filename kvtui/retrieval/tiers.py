@@ -90,6 +90,11 @@ class Tiers:
         return bool(self._shared)
 
     @property
+    def held_rows(self) -> list[KV] | None:
+        """Each layer's exact K and V, on the device or pinned, if some retriever holds them."""
+        return self._shared.get("device") or self._shared.get("ram")
+
+    @property
     def fits_on_device(self) -> bool:
         return "device" in self._shared or self.nbytes <= self.backend.spare_bytes()
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from kvtui.job import Job
 from kvtui.retrieval.sketches import AllSketches, Sketcher
 from kvtui.runtime.prefill import QUERY_REACH
-from kvtui.runtime.prefix import BLOCK, QUERIED_TOKENS, QUERY_EVERY, Prefix, name_of, rows_between
+from kvtui.runtime.prefix import BLOCK, QUERIED_TOKENS, QUERY_EVERY, Prefix, first_block, name_of, rows_between
 from kvtui.store.context import KV
 from kvtui.store.prompts import Stored
 
 MIN_RETRIEVED_TOKENS = 1024  # below this, retrieval would read most keys anyway
 _STEPS_PER_DOUBLING = 32
+_LATEST_TOKENS = 2048  # the last two messages stay live, if they are no longer than this
 
 
 def _octave(tokens: int) -> int:
@@ -24,9 +25,14 @@ def _step(tokens: int) -> int:
     return max(BLOCK, _octave(tokens) // _STEPS_PER_DOUBLING)
 
 
-def context_length(tokens: int) -> int:
-    """How many of a prompt's tokens are its context. It depends on nothing else, and so neither does the answer."""
-    return tokens if tokens < MIN_RETRIEVED_TOKENS else tokens - tokens % _step(tokens)
+def context_length(tokens: int, ends: list[int]) -> int:
+    """How many of a prompt's tokens are its context, given where its messages end. Nothing else decides the answer.
+
+    It is taken from the prompt of the turn before, so that it can be opened before this one is sent.
+    """
+    earliest = max(MIN_RETRIEVED_TOKENS, tokens - _LATEST_TOKENS)
+    end = next((end for end in ends[-3:] if earliest <= end <= tokens), tokens)
+    return end if end < MIN_RETRIEVED_TOKENS else end - end % _step(end)
 
 
 class GrownContext:
@@ -34,7 +40,7 @@ class GrownContext:
 
     def __init__(self, prefix: Prefix, length: int) -> None:
         self._model, self._store, self._base = prefix.model, prefix.store, prefix.base
-        self._blocks, self._sketches = list(prefix.blocks), list[Stored]()
+        self._blocks, self._sketches = list(prefix.blocks), dict[str, Stored]()
         self.shape, self.dtype, self.folder = self._model.shape, self._model.dtype, self._store.folder
         self.tokens, self.length = prefix.tokens[:length], length
         self.fingerprint = prefix.name_at(length)
@@ -69,7 +75,7 @@ class GrownContext:
 
     def _name(self, stop: int, *parts: str) -> str:
         """Of something that is made from the first tokens. `stop` is a multiple of BLOCK."""
-        index = (stop - (self._base.length - self._base.length % BLOCK if self._base else 0)) // BLOCK
+        index = (stop - first_block(self._base)) // BLOCK
         return name_of(self._blocks[index - 1].name if index > 0 else self._root, str(stop), *parts)
 
     def sketch(self, used: float, job: Job) -> Iterator[None]:
@@ -78,8 +84,12 @@ class GrownContext:
         The maps are fitted anew, and all is sketched again, each time the length has doubled.
         """
         octave, step, store = _octave(self.length), _step(self.length), self._store
-        fitted, device, sketches = min(octave, QUERIED_TOKENS), self._model.device, []
-        if not (maps := store.get(name := self._name(fitted, "maps", str(octave)), used)):
+        fitted, device, sketches = min(octave, QUERIED_TOKENS), self._model.device, {}
+        name = self._name(fitted, "maps", str(octave))
+        if self._sketches:
+            store.touch([name, *self._sketches], used)
+            return
+        if not (maps := store.get(name, used)):
             queries = (self._queries(layer, fitted, octave * 3 // 2) for layer in range(len(self.shape.layers)))
             maps = store.put(name, Sketcher.fit(self.folder, self._rows(0, fitted), queries, octave).maps, used, fitted)
         sketcher = Sketcher(self.folder, {kind: each.to(device) for kind, each in maps.tensors.items()}, octave)
@@ -88,9 +98,9 @@ class GrownContext:
             if not (stored := store.get(name := self._name(stop, sketcher.hash, str(step)), used)):
                 stored = store.put(name, sketcher.sketch(self._rows(stop - step, stop)), used, stop)
                 yield
-            sketches.append(stored)
+            sketches[name] = stored
         self._unmaps, self._sketches = sketcher.unmaps, sketches
 
     def sketches(self) -> AllSketches:
         """Once `sketch` has run."""
-        return self._unmaps, [each.tensors for each in self._sketches]
+        return self._unmaps, [each.tensors for each in self._sketches.values()]

@@ -29,8 +29,8 @@ from kvtui.store.prompts import PromptStore, Stored
 
 BLOCK = BLOCK_ROWS
 QUERY_EVERY, QUERIED_TOKENS = 8, SEGMENT_TOKENS  # the first blocks keep some queries, to fit the sketches' maps
-_LAST_BOUNDARIES = 3
 _STATE_EVERY = 2 * SEGMENT_TOKENS
+_STREAMED_BYTES = 2**27  # of pinned rows on the card at once: a copy then dwarfs its launch
 
 
 class Block(NamedTuple):
@@ -39,13 +39,25 @@ class Block(NamedTuple):
     stored: Stored  # keys and values [layers, kv_heads, tokens, dim], and perhaps queries
 
 
+class Held(NamedTuple):
+    """A context that has a prompt's first `tokens`, and whose retriever may hold their rows."""
+
+    tiers: Tiers
+    tokens: int
+
+
 def name_of(*parts: str | bytes) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
 
 
+def first_block(base: Context | None) -> int:
+    """Where a prompt's own blocks begin: after the base's whole ones."""
+    return base.length - base.length % BLOCK if base else 0
+
+
 def rows_between(base: Context | None, blocks: list[Block], layer: int, at: range) -> Iterator[KV]:
-    """The rows at these positions, a block at a time. `blocks` follow the base's whole blocks."""
-    first = base.length - base.length % BLOCK if base else 0
+    """The rows at these positions, a block at a time."""
+    first = first_block(base)
 
     def cut(rows: KV, start: int) -> Iterator[KV]:
         for offset in range(max(0, at.start - start) // BLOCK * BLOCK, min(rows.tokens, at.stop - start), BLOCK):
@@ -61,17 +73,25 @@ def rows_between(base: Context | None, blocks: list[Block], layer: int, at: rang
         yield from cut(KV(tensors["keys"][layer], tensors["values"][layer]), first + index * BLOCK)
 
 
+def has_state(model: Model) -> bool:
+    return len(model.shape.layers) < len(model.config.layer_kinds)
+
+
+def message_ends(model: Model, tokens: np.ndarray) -> list[int]:
+    return np.flatnonzero(np.isin(tokens, list(model.config.template.end_tokens))).tolist()
+
+
 class Prefix:
     """The first `length` of `tokens` are computed. With a `base`, they begin with that context's."""
 
-    def __init__(self, model: Model, store: PromptStore, base: Context | None, tokens: list[int]) -> None:
+    def __init__(self, model: Model, store: PromptStore, base: Context | None, tokens: np.ndarray) -> None:
         self.model, self.store, self.base, self.used = model, store, base, time.time()
-        self.tokens, self.blocks = np.array(tokens, "<i4"), list[Block]()
+        self.tokens, self.blocks = tokens.astype("<i4"), list[Block]()
         self.state: State = {}  # of the recurrent and sliding-window layers, after `length` tokens
         self.length = base.length if base else 0
-        self._first = self.length - self.length % BLOCK
+        self._first = first_block(base)
         self.root = name_of(msgspec.json.encode(model.identity), base.fingerprint if base else "")
-        self._has_state = len(model.shape.layers) < len(model.config.layer_kinds)
+        self._has_state = has_state(model)
         self._on_device: dict[tuple[int, int], KV] = {}
         self._passing_state: str | None = None
 
@@ -85,28 +105,33 @@ class Prefix:
         tokens = self.tokens[min(self._first + index * BLOCK, position) : position]
         return self.blocks[index - 1].name if index > 0 else self.root, tokens.tobytes()
 
-    def rows(self, layer: int, start: int, stop: int) -> Iterator[KV]:
-        return rows_between(self.base, self.blocks, layer, range(start, stop))
+    def copy_rows(self, layer: int, start: int, stop: int, into: KV) -> KV:
+        """A block crosses the bus whole, which takes a quarter of the calls that its heads would."""
+        spans = rows_between(self.base, self.blocks, layer, range(start, stop))
+        return concatenate((KV(*(rows.to(self.model.device) for rows in span)) for span in spans), into)
 
     def look_up(self) -> None:
         """Begin after the longest stored prefix: with recurrent or window state, the longest that has its state."""
-        known, found, parent = self._first, list[Block](), self.root
-        while known < len(self.tokens) and not (known - self._first) % BLOCK:
-            tokens = self.tokens[known : known + BLOCK]
-            name, count = self.store.nearest(parent, tokens)
-            if not count:
-                break
-            if stored := self.store.get(name, self.used):  # one that is gone has left the index, so look again
-                found.append(Block(parent := name, count, stored))
-                known += count
-        self.blocks = found
-        if self._has_state:
-            known = self._restore_state(known)
+        with self.store.reading():
+            self.blocks = found = self._stored_blocks()
+            known = self._first + sum(block.tokens for block in found)
+            known = self._restore_state(known) if self._has_state else known
         if known > self.length:
             self.length, (whole, rest) = known, divmod(known - self._first, BLOCK)
             self.blocks = found[:whole] + [self._cut(found[whole], rest) for _ in range(bool(rest))]
         else:
             self._begin_after_base()
+
+    def _stored_blocks(self) -> list[Block]:
+        known, found, parent = self._first, list[Block](), self.root
+        while known < len(self.tokens) and not (known - self._first) % BLOCK:
+            name, count = self.store.nearest(parent, self.tokens[known : known + BLOCK])
+            if not count:
+                break
+            if stored := self.store.get(name, self.used):  # one that is gone has left the index, so look again
+                found.append(Block(parent := name, count, stored))
+                known += count
+        return found
 
     def _restore_state(self, known: int) -> int:
         for index in reversed(range(len(self.blocks))):
@@ -136,40 +161,47 @@ class Prefix:
     def append(self, tokens: list[int]) -> None:
         self.tokens = np.append(self.tokens, np.array(tokens, "<i4"))
 
-    def compute(self, in_memory: Tiers | None, job: Job) -> Iterator[None]:
-        """All the tokens, exactly. It saves each chunk, and yields after it. `in_memory` holds some first tokens."""
-        if self.length == len(self.tokens):
+    def compute(self, held: Held | None, job: Job) -> Iterator[None]:
+        """All the tokens, exactly. It saves each chunk, and yields after it.
+
+        Each chunk reads the whole prefix, so a turn that fits one is not cut.
+        """
+        if (start := self.length) == (total := len(self.tokens)):
             return
         model, kept = self.model, self._places_of_state()
         chunk = model.backend.prefill_chunk if model.backend.has_own_memory else BLOCK  # others wait for each
-        ends = {*range(self.length + chunk - self.length % chunk, len(self.tokens), chunk), len(self.tokens), *kept}
-        runner, sequence = ModelRunner(model), Sequence(model, self.length, self.state)
+        ends = {*range(start - start % BLOCK + chunk, total if total - start > chunk else 0, chunk), total, *kept}
+        runner, sequence = ModelRunner(model), Sequence(model, start, self.state)
         try:
-            for stop in sorted(end for end in ends if end > self.length):
-                self._run_chunk(runner, sequence, stop, in_memory, job)
+            for stop in sorted(end for end in ends if end > start):
+                is_far = stop // _STATE_EVERY > self.length // _STATE_EVERY
+                self._run_chunk(runner, sequence, stop, held, job)
                 if self._has_state:
                     self.state = sequence.state()
-                    self._save_state(lasting=stop in kept)
+                    self._save_state(lasting=is_far or stop in kept)
                 yield
         finally:
             self._on_device.clear()
 
     def _places_of_state(self) -> set[int]:
-        """Requests part at the ends of messages: the first, which is a system prompt, and the last few."""
+        """Requests part at the ends of messages: the first, which is a system prompt, and the last few.
+
+        A chat that goes on has a state within its last two turns already.
+        """
         if not self._has_state:
             return set()
-        ends = np.flatnonzero(np.isin(self.tokens, list(self.model.config.template.end_tokens))).tolist()
-        sparse = range(_STATE_EVERY, len(self.tokens), _STATE_EVERY)
-        return {*ends[:1], *ends[-_LAST_BOUNDARIES:], *sparse, len(self.tokens)}
+        ends = message_ends(self.model, self.tokens)
+        last = ends[-2:] if len(ends) > 1 and self.length < ends[-2] else []
+        return {*ends[:1], *last, len(self.tokens)}
 
-    def _run_chunk(self, runner: ModelRunner, sequence: Sequence, stop: int, in_memory: Tiers | None, job: Job) -> None:
+    def _run_chunk(self, runner: ModelRunner, sequence: Sequence, stop: int, held: Held | None, job: Job) -> None:
         start, queries = self.length, []
 
         def attend(layer: int, query: Tensor) -> Partial:
             job.check()
             if start < QUERIED_TOKENS and not self.base:
                 queries.append(query[:, -start % QUERY_EVERY :: QUERY_EVERY].to(self.model.dtype, copy=True))
-            return self._attend(layer, query, in_memory)
+            return functools.reduce(merge, self._partials(layer, query, held), empty_partial(query))
 
         sequence.tokens += self.tokens[start:stop].tolist()
         require_finite(runner.forward(sequence, stop - start, attend), self.model, stop)
@@ -185,21 +217,34 @@ class Prefix:
                 part["queries"] = sampled[:, :, first:last]
             self._save_block(part, end)
 
-    def _attend(self, layer: int, query: Tensor, in_memory: Tiers | None) -> Partial:
-        model, held = self.model, in_memory.context.length if in_memory else 0
-        spans = (self._span(layer, start) for start in range(held, self.length, SEGMENT_TOKENS))
-        found = in_memory.exact(layer, query) if in_memory else empty_partial(query)
-        attend = model.backend.kernels.attend
-        return functools.reduce(merge, (attend(query, *span, model.shape.scale) for span in spans), found)
+    def _partials(self, layer: int, query: Tensor, held: Held | None) -> Iterator[Partial]:
+        """Over the computed tokens: a retriever's copy of them is quicker to read than the blocks are."""
+        attend, scale, device = self.model.backend.kernels.attend, self.model.shape.scale, self.model.device
+        count = 0
+        if held and (layers := held.tiers.held_rows):
+            rows, count = layers[layer], held.tokens
+            if rows.keys.device == device:
+                yield attend(query, *rows, scale, count)
+            else:
+                step = _STREAMED_BYTES // rows.between(0, 1).nbytes
+                for start in range(0, count, step):
+                    span = rows.between(start, min(start + step, count))
+                    yield attend(query, *concatenate([span], self._empty(span.tokens)), scale)
+        for start in range(count, self.length, SEGMENT_TOKENS):
+            yield attend(query, *self._span(layer, start), scale)
+
+    def _empty(self, tokens: int) -> KV:
+        model = self.model
+        return KV(
+            *torch.empty(2, model.shape.kv_heads, tokens, model.shape.dim, dtype=model.dtype, device=model.device)
+        )
 
     def _span(self, layer: int, start: int) -> KV:
         """A segment's worth of rows on the device. A card keeps whole ones for the next chunk, while it has room."""
         if (layer, start) in self._on_device:
             return self._on_device[layer, start]
-        model, count = self.model, min(SEGMENT_TOKENS, self.length - start)
-        rows = torch.empty(2, model.shape.kv_heads, count, model.shape.dim, dtype=model.dtype, device=model.device)
-        span = concatenate(self.rows(layer, start, start + count), KV(*rows))
-        backend = model.backend
+        backend, count = self.model.backend, min(SEGMENT_TOKENS, self.length - start)
+        span = self.copy_rows(layer, start, start + count, self._empty(count))
         if count == SEGMENT_TOKENS and backend.has_own_memory and backend.free_bytes() > backend.total_bytes() // 4:
             self._on_device[layer, start] = span
         return span

@@ -137,6 +137,7 @@ class Completion:
     def start(self, deliver: Callable[[Update], None]) -> None:
         """`deliver` gets deltas, and then an ending or an error."""
         request, prepared, self._deliver = self.request, self._prepared, deliver
+        self._render_s = time.perf_counter() - prepared.arrived
         with self._submitting:
             self._ticket = self._shared.scheduler.submit(
                 Request(
@@ -220,6 +221,8 @@ class Completion:
             "total_tokens": prompt + self._tokens,
             "prompt_tokens_details": {"cached_tokens": started.cached_tokens},
         }
+        parts = {"render": self._render_s} | started.seconds
+        parts["first_step"] = (self._first_token_s or 0.0) - sum(parts.values())
         report = {
             "prompt": self._question,
             "answer": "".join(self._answer).strip(),
@@ -231,6 +234,7 @@ class Completion:
             "prefilled_tokens": prompt - started.cached_tokens,
             "new_tokens": self._tokens,
             "first_token_s": self._first_token_s,
+            "first_token_parts_s": parts,
             "tokens_per_s": event.tokens_per_s,
             "finish": "stopped" if self._is_over else event.reason,
             "streamed_bytes": event.streamed_bytes,

@@ -7,8 +7,9 @@ row without a file is only a miss.
 import sqlite3
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,17 @@ class PromptStore:
     def nbytes(self) -> int:
         return int(self._index.execute("SELECT total(bytes) FROM files").fetchone()[0])
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """One transaction for a look-up, which would otherwise lock and write the index once for each block."""
+        self._index.execute("BEGIN")
+        try:
+            yield
+        finally:
+            with suppress(sqlite3.OperationalError):
+                self._index.commit()
+            self._index.rollback()
+
     def nearest(self, parent: str, tokens: np.ndarray) -> tuple[str, int]:
         """The child of `parent` that begins with the most of these tokens, and how many. It is a neighbour in order."""
         found = [("", 0)]
@@ -90,9 +102,15 @@ class PromptStore:
         )
         return self._index.execute(query, (parent, tokens.tobytes())).fetchall()
 
+    def touch(self, names: list[str], used: float) -> None:
+        with suppress(sqlite3.OperationalError):  # on a full disk, what is stored still serves
+            query = "UPDATE files SET used = ? WHERE name = ? AND used < ?"
+            self._index.executemany(query, [(used, name, used) for name in names])
+
     def get(self, name: str, used: float) -> Stored | None:
-        if not self._index.execute("UPDATE files SET used = max(used, ?) WHERE name = ?", (used, name)).rowcount:
+        if not self._index.execute("SELECT 1 FROM files WHERE name = ?", (name,)).fetchone():
             return None
+        self.touch([name], used)
         if (stored := self._in_use.get(name)) is None:
             try:
                 stored = self._in_use[name] = Stored(map_tensors(self._path(name)))

@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler, Started
+from kvtui.engine.serving import Serving
 from kvtui.errors import UsageError
 from kvtui.messages import Notice
 from kvtui.runtime.grown import GrownContext
@@ -89,7 +90,8 @@ def test_a_chat_computes_only_what_is_new_across_edits_and_a_restart(architectur
         other = server.ask([*noise(300), END, *noise(50, 5)])
     replies, answered = (first, second, again, edited, other), len(chat) - 1
     parted = (len(chat) + 90, 301) if architecture == "llama" else (answered, 300)  # a state stands at a message's end
-    assert [each.started.cached_tokens for each in replies] == [0, answered, len(second.prompt) - 1, *parted]
+    repeated = len(second.prompt) - (1 if architecture == "llama" else 5)
+    assert [each.started.cached_tokens for each in replies] == [0, answered, repeated, *parted]
     for reply in replies:
         assert_exact(settings.model, reply)
 
@@ -109,6 +111,42 @@ def test_a_chat_that_grew_answers_as_that_prompt_sent_at_once(settings_for, tmp_
     assert grown.steps[0].logprob == pytest.approx(fresh.steps[0].logprob, abs=1e-3)
     assert 0 < abs(grown.steps[0].logprob - exact.steps[0].logprob) < 0.05
     assert_exact(settings.model, exact)
+
+
+def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, monkeypatch, device):
+    settings = settings_for("qwen3.5", max_new_tokens=NEW, retriever="native+tailq", device=str(device))
+    run_chunk, get_ready, passes, ready = Prefix._run_chunk, Serving._get_ready, [], queue.Queue()
+
+    def getting_ready(serving, *arguments):
+        yield from get_ready(serving, *arguments)
+        ready.put([len(each.tokens) for each in serving._held()])
+
+    def note(event):
+        if isinstance(event, Started):
+            used.append((len(passes), [len(each.tokens) for each in server._serving._held()]))
+
+    monkeypatch.setattr(Prefix, "_run_chunk", lambda *arguments: passes.append(run_chunk(*arguments)))
+    monkeypatch.setattr(Serving, "_get_ready", getting_ready)
+    with serving(settings) as server:
+        chat, opened, used = noise(1900), [], []
+        for turn in range(3):  # each answer comes back changed, as it does without its reasoning
+            passes.clear()
+            last = Reply(server, [*chat, END, *noise(4, 2)], settings, note).wait()
+            opened.append(ready.get(timeout=600))
+            chat += [END, *noise(20, turn), END, *noise(150, turn)]
+        exact = server.ask(last.prompt, retriever="full")
+    assert (opened, used[1:]) == ([[1792], [2048], [2048]], [(1, [1792]), (1, [2048])])
+    assert last.steps[0].logprob == pytest.approx(exact.steps[0].logprob, abs=0.05)
+    assert_exact(settings.model, exact)
+
+
+def test_the_question_is_not_among_its_own_sources(settings_for):
+    settings = settings_for(max_new_tokens=NEW)
+    with serving(settings) as server:
+        encode = server.config.template.encode
+        prompt = [*encode("The code is 7.\nWhat is the code?")[0], END, *encode("\nAnswer:")[0]]
+        reply = Reply(server, prompt, settings, sources=True).wait()
+    assert [(each.line, each.text) for each in reply.end.sources] == [(1, "The code is 7.")]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])

@@ -37,7 +37,7 @@ class Scripted:
 
     def play(self, ticket, answer):
         tell, tokens = ticket.request.on_event, self.config.template.tokenizer.encode(answer, add_special_tokens=False)
-        tell(Started(3, "full", "kernel", "cpu", "attention"))
+        tell(Started(3, "full", "kernel", "cpu", "attention", {}))
         for count, token in enumerate([*tokens, 1], 1):
             tell(Generated(token, None, [], count > len(tokens)))
             if ticket.finished.is_set():
