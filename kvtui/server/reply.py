@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from kvtui.server.protocol import ApiError, ChatRequest
 
 KEEP_ALIVE_S = 10.0
+STATUS_S = 0.5  # how long a reply that is not streamed waits for a failure, which can then have its own status
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -70,10 +71,10 @@ class Reply:
         finally:
             watching.cancel()
 
-    async def _next(self) -> Update | None:
+    async def _next(self, seconds: float) -> Update | None:
         """An empty delta where nothing came in time."""
         try:
-            async with asyncio.timeout(KEEP_ALIVE_S):
+            async with asyncio.timeout(seconds):
                 return await self._updates.get()
         except TimeoutError:
             return Delta("", "", [], [])
@@ -82,7 +83,7 @@ class Reply:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         await _write(send, self._chunk({"role": "assistant", "content": ""}))
         # A keep-alive is an empty chunk, as some clients' timers do not count comments.
-        while isinstance(update := await self._next(), Delta):
+        while isinstance(update := await self._next(KEEP_ALIVE_S), Delta):
             fields = {"content": update.content, "reasoning_content": update.reasoning, "tool_calls": update.calls}
             await _write(send, self._chunk({name: value for name, value in fields.items() if value}, update.logprobs))
         if update is None:
@@ -109,10 +110,10 @@ class Reply:
         return _event(self._head | {"object": "chat.completion.chunk", "choices": [choice]} | usage | extras)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
-        """The status waits for the first keep-alive, so a quick failure has its own. JSON may begin with spaces."""
+        """A keep-alive is a space, which JSON may begin with."""
         start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
         has_begun = False
-        while isinstance(update := await self._next(), Delta):
+        while isinstance(update := await self._next(KEEP_ALIVE_S if has_begun else STATUS_S), Delta):
             if not has_begun:
                 await send(start)
             has_begun = True

@@ -191,6 +191,7 @@ def test_a_prompt_past_the_window_has_the_words_that_clients_match(serve, script
 @pytest.mark.parametrize("stream", [False, True])
 def test_keep_alives_fill_a_prefill(serve, scripted, monkeypatch, stream):
     monkeypatch.setattr(reply, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(reply, "STATUS_S", 0.01)
     scripted.answer = None
     response = send(serve(), HELLO | {"stream": stream}).getresponse()
     before = b"".join(response.read1() for _ in range(3))
@@ -206,7 +207,17 @@ def test_keep_alives_fill_a_prefill(serve, scripted, monkeypatch, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_cancels_and_a_failure_leaves_the_server_serving(serve, scripted, stream):
+def test_headers_do_not_wait_for_a_keep_alive_and_a_later_failure_is_in_the_body(serve, scripted, monkeypatch, stream):
+    monkeypatch.setattr(reply, "KEEP_ALIVE_S", 600)
+    scripted.answer = None
+    response = send(serve(), HELLO | {"stream": stream}).getresponse()
+    scripted.next().request.on_event(Failed("Out of memory.", False))
+    assert response.status == 200 and b'{"error":{"message":"Out of memory."' in response.read()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_cancels_and_a_failure_leaves_the_server_serving(serve, scripted, monkeypatch, stream):
+    monkeypatch.setattr(reply, "STATUS_S", 600)
     server, scripted.answer = serve(), None
     connection = send(server, HELLO | {"stream": stream})
     ticket = scripted.next()
@@ -223,6 +234,7 @@ def test_a_hang_up_cancels_and_a_failure_leaves_the_server_serving(serve, script
 
 def test_the_limits_answer_at_once_and_closing_tells_who_waits(serve, scripted, monkeypatch):
     monkeypatch.setattr(app, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(reply, "STATUS_S", 600)
     server, scripted.answer = serve(), None
     assert fetch(server, b"", content_length=str(app.MAX_BODY + 1))[0] == 413  # before any of it is sent
     monkeypatch.setattr(app, "MAX_BODY", 1000)

@@ -100,7 +100,7 @@ class CacheList(Vertical):
     BORDER_TITLE = "Looking for caches…"
 
     def __init__(self) -> None:
-        super().__init__(classes="pane form")
+        super().__init__(classes="pane form table")
         self.caches: list[Listed] = []
         self.names: dict[Path, str] = {}
         self.open_folder: Path | None = None

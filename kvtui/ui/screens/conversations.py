@@ -44,10 +44,7 @@ class Rename(Dialog[str]):
 
 class ConversationsScreen(JobScreen):
     DEFAULT_CSS = """
-    ConversationsScreen #found { height: 1fr; }
-    ConversationsScreen #found Static, ConversationsScreen OptionList { text-wrap: nowrap; text-overflow: clip; }
-    ConversationsScreen OptionList { height: 1fr; max-height: 100%; }
-    ConversationsScreen #about { height: 6; text-wrap: nowrap; text-overflow: ellipsis; }
+    ConversationsScreen #about { height: 6; }
     ConversationsScreen .row { padding: 0 2; }
     """
     AUTO_FOCUS = "#search"
@@ -67,8 +64,8 @@ class ConversationsScreen(JobScreen):
         self.found: list[Summary] = []
         self.search = Field(words, id="search", placeholder="Words from a title, a question, an answer or a path")
         self.header, self.options = Static(classes="notice"), OptionList(compact=True)
-        self.list = Vertical(self.header, self.options, id="found", classes="pane form")
-        self.about = Static(id="about", classes="pane form")
+        self.list = Vertical(self.header, self.options, classes="pane form table")
+        self.about = Static(id="about", classes="pane form about-row")
         self.to_delete: Summary | None = None  # once the engine has left it
 
     def compose(self) -> ComposeResult:

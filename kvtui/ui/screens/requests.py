@@ -47,12 +47,7 @@ class RequestScreen(ReplayScreen):
 
 
 class RequestsScreen(FrugalScreen):
-    DEFAULT_CSS = """
-    RequestsScreen #served { height: 1fr; }
-    RequestsScreen #served Static, RequestsScreen OptionList { text-wrap: nowrap; text-overflow: clip; }
-    RequestsScreen OptionList { height: 1fr; max-height: 100%; }
-    RequestsScreen #about { height: 4; text-wrap: nowrap; text-overflow: ellipsis; }
-    """
+    DEFAULT_CSS = "RequestsScreen #about { height: 4; }"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
 
     def __init__(self, log: RequestLog) -> None:
@@ -61,8 +56,8 @@ class RequestsScreen(FrugalScreen):
         self.found: list[Served] = []
         self._drawn: list[Content] = []
         self.header, self.options = Static(classes="notice"), OptionList(compact=True)
-        self.list = Vertical(self.header, self.options, id="served", classes="pane form")
-        self.about = Static(id="about", classes="pane form")
+        self.list = Vertical(self.header, self.options, classes="pane form table")
+        self.about = Static(id="about", classes="pane form about-row")
 
     def compose(self) -> ComposeResult:
         yield Static(heading("Requests", self.url), classes="title")
