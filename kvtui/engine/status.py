@@ -94,8 +94,13 @@ def status(cache: OpenCache, settings: Settings, retriever: Retriever, sequence:
 def start_up(plan: Plan, now: Status, retriever: Retriever) -> list[Notice]:
     settings = now.settings
     weights = f", {plan.identity.weights} weights" if plan.identity.weights else ""
-    running = f"{retriever.spec} on {plan.device} in {plan.identity.dtype}{weights}"
-    lines = [f"Running {running}. Kernel: {now.kernel}. Dense attention: {now.attention}."]
+    spec, place = retriever.spec, f"the GPU ({plan.device})" if plan.backend.has_own_memory else "the CPU"
+    lines = [
+        f"Running on {place} in {plan.identity.dtype}{weights}; attention is computed with {now.attention}. "
+        f"The retriever is {spec}: {spec.summary}."
+    ]
+    if now.kernel.endswith("no CUDA graph"):
+        lines.append("With this model or retriever a step cannot run as one CUDA graph, so tokens come more slowly.")
     if parse_spec(settings.retriever).has_tailm and now.tail:
         lines.append(describe_heads(now.tail, plan.shape.layers))
     return [*map(Notice, lines), *caveats(plan, settings)]

@@ -18,12 +18,11 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from kvtui.errors import KvtuiError
-from kvtui.model.template import ChatTemplate
+from kvtui.model.template import GUARD, ChatTemplate
 
 Message = dict[str, Any]
 
-# Letters and digits pass through `tojson`, `trim` and `string` unchanged, and no client can guess these.
-_GUARD, _CONTEXT = (f"x{secrets.token_hex(6)}x" for _ in range(2))
+_CONTEXT = f"x{secrets.token_hex(6)}x"  # stands for the text; like GUARD, it survives a template
 _CACHED_CHARACTERS = 2**25
 _LONG_TOKEN = 8  # characters; a text with more than this for each token of room is tried in part first
 _ENDING = 4096  # characters
@@ -158,9 +157,9 @@ class ChatRenderer:
         if not self._shows_any_order:
             messages = self._in_turns(messages)
         try:
-            return self._template.apply(self._encoder.guarded(messages), **self._encoder.guarded(variables))
+            return self._template.apply(self._template.guarded(messages), **self._template.guarded(variables))
         except Exception as error:  # a template is a program, and a client's values can fail it in any way
-            reason = str(error).replace(_GUARD, "").rstrip(".")
+            reason = str(error).replace(GUARD, "").rstrip(".")
             raise KvtuiError(f"The model's chat template refused the request: {reason}.") from error
 
     def _shows(self, *roles: str) -> bool:
@@ -198,23 +197,8 @@ class _Encoder:
         self._markup_tokens = {token for token, _ in self._markup.values()}
         names = sorted(self._markup, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})").split
-        self._initials = {name[0] for name in names if not name[0].isalnum()}
-        self._words = [name for name in names if name[0].isalnum()]
         self._pieces: OrderedDict[str, array[int]] = OrderedDict()
         self._held, self._lock = 0, threading.Lock()
-
-    def guarded(self, value: Any) -> Any:
-        """With a guard wherever markup could begin, so that none forms even where a template joins or cuts strings."""
-        if isinstance(value, dict):
-            return {self.guarded(key): self.guarded(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.guarded(item) for item in value]
-        if isinstance(value, str):
-            for word in self._words:
-                value = value.replace(word, word[0] + _GUARD + word[1:])
-            for initial in self._initials:
-                value = value.replace(initial, initial + _GUARD)
-        return value
 
     def encode(self, text: str, start: list[int], window: int) -> list[int]:
         """`start`, then the text's tokens. There must be room for one more."""
@@ -222,7 +206,7 @@ class _Encoder:
         pieces = list(zip(pairwise(parts[::2]), parts[1::2], strict=True))
         for number, ((markup, following), body) in enumerate(pieces):
             body = body.rstrip() if following and self._markup[following][1].lstrip else body
-            body = body.replace(_GUARD, "")
+            body = body.replace(GUARD, "")
             self.refuse_huge(body, window)
             tokens += self._piece(markup, body, continues=bool(start) and not markup)
             if len(tokens) > 2 * window:
@@ -244,7 +228,7 @@ class _Encoder:
 
     def _piece(self, markup: str, body: str, continues: bool) -> "array[int]":
         """Some tokenizers put a space before a text, which one that `continues` another must not get."""
-        key = f"{continues}{markup}{_GUARD}{body}"
+        key = f"{continues}{markup}{GUARD}{body}"
         with self._lock:
             if key in self._pieces:
                 self._pieces.move_to_end(key)

@@ -7,8 +7,9 @@ special tokens: whatever comes from a user or a file stays text.
 import copy
 import datetime
 import re
+import secrets
 from collections.abc import Callable
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -30,7 +31,8 @@ _PLAIN_TEMPLATE = (
 )
 # Llama 3.2 and others write today's date before the context, which would make every cache stale at midnight.
 _FIXED_DATE = datetime.date(2025, 1, 1)
-_GUARDS = 0xF0000  # private-use characters
+# Letters and digits pass through `tojson`, `trim` and `string` unchanged, and no user can guess these.
+GUARD = f"x{secrets.token_hex(6)}x"
 # How a tokenizer's parts say that a text begins with a space, SentencePiece's `▁`, and how they say that it does not.
 _WITHOUT_MARK = {
     r'"prepend_scheme":"\w+"': '"prepend_scheme":"never"',
@@ -88,6 +90,7 @@ class ChatTemplate:
             if _MARKUP.fullmatch(each.content) or (each.content.startswith(("<", "[")) and each.content in source)
         }
         self._names = {token: added[token].content for token in added.keys() & {*self.markup_tokens, *self._special}}
+        self._guarded_starts = {name if name[0].isalnum() else name[0] for name in (_FIRST, *self._names.values())}
         self._letter = self.encode("a")[0]
 
     def _own_source(self) -> str:
@@ -158,12 +161,11 @@ class ChatTemplate:
 
     def opening(self, system: str | None, thinking: bool = False) -> list[int]:
         """What stands before the context, but for its `lead`."""
-        before, guard = self._before_context(system, thinking)
-        return self._tokens(before.removesuffix(" "), guard, begins=True)
+        return self._tokens(self._before_context(system, thinking).removesuffix(" "), begins=True)
 
     def lead(self, system: str | None, thinking: bool = False) -> str:
         """The space, if any, that the template or the tokenizer puts before the context. It joins the first word."""
-        before, decode = self._before_context(system, thinking)[0], self.tokenizer.backend_tokenizer.decode
+        before, decode = self._before_context(system, thinking), self.tokenizer.backend_tokenizer.decode
         opening, led = (decode(self._markup(text), False) for text in (before.removesuffix(" "), before + "a"))
         return led[len(opening) : -1]
 
@@ -178,21 +180,21 @@ class ChatTemplate:
     def turn(self, prompt: str, first: bool, thinking: bool) -> list[int]:
         """From the end of the context, or of the last answer, to where the next answer starts."""
         require_prompt_length(prompt)
-        prompt, guard = self._guarded(prompt)
+        prompt = self.guarded(prompt)
         if first:
-            return self._tokens(self._render([_FIRST + _AFTER_CONTEXT + prompt], thinking).split(_FIRST)[1], guard)
-        return self._tokens(self._render([_FIRST, _ANSWER, prompt], thinking).split(_ANSWER)[1], guard)
+            return self._tokens(self._render([_FIRST + _AFTER_CONTEXT + prompt], thinking).split(_FIRST)[1])
+        return self._tokens(self._render([_FIRST, _ANSWER, prompt], thinking).split(_ANSWER)[1])
 
     def answer(self, text: str, thinking: bool) -> list[int]:
         """An earlier answer without its reasoning, to follow `turn`."""
-        asked, (text, guard) = self._after_prompt(thinking), self._guarded(text)
+        asked, text = self._after_prompt(thinking), self.guarded(text)
         answered = self._render([_FIRST, _ANSWER, _NEXT], thinking).split(_FIRST)[1].split(_ANSWER)[0]
         if self.opens_reasoning(thinking):
             text = f"\n{CLOSES}\n\n{text}"
         elif answered.startswith(asked):
             text = answered.removeprefix(asked) + text
-        before, whole = self._tokens(asked, guard), self._tokens(asked + text, guard)
-        return whole[len(before) :] if whole[: len(before)] == before else self._tokens(text, guard)
+        before, whole = self._tokens(asked), self._tokens(asked + text)
+        return whole[len(before) :] if whole[: len(before)] == before else self._tokens(text)
 
     def opens_reasoning(self, thinking: bool) -> bool:
         return self._after_prompt(thinking).rstrip().endswith(OPENS)
@@ -205,12 +207,10 @@ class ChatTemplate:
         """Whether the switch stands before the context."""
         return self._before_context(system, True) != self._before_context(system, False)
 
-    def _before_context(self, system: str | None, thinking: bool) -> tuple[str, str]:
-        """With its guard."""
+    def _before_context(self, system: str | None, thinking: bool) -> str:
         if system and self._render([_FIRST], thinking, _SYSTEM).split(_FIRST)[0].count(_SYSTEM) != 1:
             raise KvtuiError("This model's chat template has no place for a system prompt. Leave --system out.")
-        system, guard = self._guarded(system) if system else (None, chr(_GUARDS))
-        return self._render([_FIRST], thinking, system).split(_FIRST)[0], guard
+        return self._render([_FIRST], thinking, self.guarded(system)).split(_FIRST)[0]
 
     def _after_prompt(self, thinking: bool) -> str:
         return self._render([_FIRST], thinking).split(_FIRST)[1]
@@ -218,18 +218,22 @@ class ChatTemplate:
     def _between_turns(self) -> str:
         return self._render([_FIRST, _ANSWER, _NEXT], False).split(_ANSWER)[1].split(_NEXT)[0]
 
-    def _guarded(self, text: str) -> tuple[str, str]:
-        """A user's text with a character that it lacks, the guard, after each one that could begin markup.
+    def guarded(self, value: Any) -> Any:
+        """A user's strings, with GUARD after each character that could begin markup.
 
-        The template can then trim or edit the text, and its own markup is still told from the user's.
+        The template can then trim, cut or join them, and its own markup is still told from theirs.
         """
-        used = set(text)
-        guard = next(each for each in map(chr, count(_GUARDS)) if each not in used)
-        return text.translate({ord(name[0]): name[0] + guard for name in (_FIRST, *self._names.values())}), guard
+        if isinstance(value, dict):
+            return {self.guarded(key): self.guarded(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.guarded(item) for item in value]
+        for start in sorted(self._guarded_starts, key=len, reverse=True) if isinstance(value, str) else ():
+            value = value.replace(start, start[0] + GUARD + start[1:])
+        return value
 
-    def _tokens(self, rendered: str, guard: str, begins: bool = False) -> list[int]:
+    def _tokens(self, rendered: str, begins: bool = False) -> list[int]:
         """As the tokenizer reads it within the whole chat, except that what was guarded stays text."""
-        parts = rendered.split(guard)
+        parts = rendered.split(GUARD)
         text, guarded = "".join(parts), np.cumsum(list(map(len, parts[:-1])))
         found = self.tokenizer(
             text, add_special_tokens=False, split_special_tokens=False, return_offsets_mapping=True, verbose=False
