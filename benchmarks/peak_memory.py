@@ -3,7 +3,7 @@
     python -m benchmarks.peak_memory model.gguf Qwen/Qwen3-0.6B+int4 qwen3.5-moe
     python -m benchmarks.peak_memory            # every family
 
-A name of `tests/tiny_gguf.py` stands for that family as a Q8_0 file, with wider layers and more experts.
+A name of `tests/tiny.py` stands for that family with wider layers and more experts: a Q8_0 file where GGUF has it.
 """
 
 import argparse
@@ -32,17 +32,23 @@ _EXPERTS = {"num_experts": 32, "num_local_experts": 32, "intermediate_size": 512
 def widened(name: str, folder: Path) -> Path:
     from transformers import AutoModelForCausalLM
 
-    from tests import tiny_gguf
+    from kvtui.model.random_models import byte_tokenizer
+    from tests import tiny, tiny_gguf
 
-    config = tiny_gguf.CONFIGS[name]()
+    config = (tiny.SUPPORTED | tiny.CPU_ONLY | tiny_gguf.CONFIGS)[name]()
     has_experts = getattr(config, "num_experts_per_tok", 0)
     sizes = _WIDER | (_EXPERTS if has_experts else {}) | ({"num_attention_heads": 32} if name == "phi4" else {})
     for field, size in sizes.items():
-        if hasattr(config, field):
+        is_per_layer = name == "gemma4" and field in ("head_dim", "num_key_value_heads")
+        if not is_per_layer and hasattr(config, field):
             setattr(config, field, size)
     config.initializer_range = 0.02
     model = AutoModelForCausalLM.from_config(config)
-    return tiny_gguf.write_model(folder / f"{name}.gguf", model, tiny_gguf.Type.Q8_0)
+    if name in tiny_gguf.CONFIGS:
+        return tiny_gguf.write_model(folder / f"{name}.gguf", model, tiny_gguf.Type.Q8_0)
+    model.bfloat16().save_pretrained(path := folder / "model" / name)
+    byte_tokenizer(config.vocab_size).save_pretrained(path)
+    return path
 
 
 def _status(field: str) -> int:
@@ -81,14 +87,15 @@ def measure(name: str, settings: Settings) -> None:
 def main() -> None:
     from tests.tiny_gguf import CONFIGS
 
+    families = [*(name for name in CONFIGS if name not in ("smollm2", "llama3.2")), "ministral", "gemma4"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(CONFIGS))
+    parser.add_argument("models", nargs="*", default=families)
     parser.add_argument("--context", type=int, default=2048)
     given = parser.parse_args()
     for name in given.models:
         with tempfile.TemporaryDirectory() as folder:
             model, _, weights = name.partition("+")
-            model = str(widened(model, Path(folder))) if model in CONFIGS else model
+            model = str(widened(model, Path(folder))) if model in families else model
             options: dict[str, Any] = {"dataset": "niah", "context": given.context, "max_new_tokens": 4}
             settings = Settings(model=model, weights=weights or None, cache_dir=folder, **options)
             process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, settings))

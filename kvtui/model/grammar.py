@@ -4,15 +4,17 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from kvtui.errors import KvtuiError
 from kvtui.model.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 Allowed = Callable[[list[int]], Tensor]  # the answer's tokens so far -> bool [vocabulary]
 
@@ -40,8 +42,10 @@ class Grammars:
         }
 
     @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def _tokenizer(self) -> "LLTokenizer":
         """It takes a second to make, so not before a request needs it."""
+        from llguidance import LLTokenizer
+
         template = self._form.template
         size = max(self._vocabulary, len(template.tokenizer))
         try:
@@ -63,6 +67,8 @@ class Grammars:
 
     def allowed(self, demand: Demand, ending: str) -> Allowed:
         """For the answer to a prompt that ends so. Reasoning stays free."""
+        from llguidance import LLMatcher, LLParserLimits
+
         grammar = _Lark(self._form, self._markup).of(demand, ending)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         consumed = 0
