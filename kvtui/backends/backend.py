@@ -29,6 +29,7 @@ class Backend(ABC):
     compiler: str
     has_own_memory: bool  # if not, "on the device" means in RAM
     prefill_chunk: int  # tokens
+    copies_at_once: int  # layers that are read, or segments that are saved, side by side
     min_live_capacity: int  # tokens
     page_bytes: int  # of one page that is streamed
     ram_bytes_per_s: float  # roughly how fast it reads RAM, for estimates
@@ -94,6 +95,10 @@ class Backend(ABC):
         """None where a step cannot be captured."""
         return None
 
+    def prefill_attention(self, dtype: torch.dtype, dim: int) -> str | None:
+        """Which library a prefill uses and why, where there is a choice."""
+        return None
+
     def live_capacity(self, tokens: int) -> int:
         return max(self.min_live_capacity, 1 << (tokens - 1).bit_length())
 
@@ -114,7 +119,7 @@ class Backend(ABC):
 
 class CpuBackend(Backend):
     name, compiler, has_own_memory = "cpu", "numba", False
-    prefill_chunk, min_live_capacity = 1024, 256
+    prefill_chunk, min_live_capacity, copies_at_once = 1024, 256, 1
     page_bytes = 4 * 2**20  # so that the ring stays in the last-level cache
     ram_bytes_per_s, prefill_efficiency = 10e9, 0.7
 
@@ -163,7 +168,7 @@ class CpuBackend(Backend):
 
 class CudaBackend(Backend):
     name, compiler, has_own_memory = "cuda", "Triton", True
-    prefill_chunk = 4096
+    prefill_chunk, copies_at_once = 4096, 4
     min_live_capacity = 1024  # growing means capturing the graph again
     page_bytes = 64 * 2**20  # so that a copy dwarfs its launch
     ram_bytes_per_s, prefill_efficiency = 20e9, 0.35
@@ -211,6 +216,11 @@ class CudaBackend(Backend):
 
     def step_seconds(self, weight_bytes: int) -> float:
         return 0.02
+
+    def prefill_attention(self, dtype: torch.dtype, dim: int) -> str:
+        from kvtui.backends.cuda.flash import trial
+
+        return str(trial(self.device, dtype, dim))
 
     @property
     def graphs(self) -> "CudaGraphs":

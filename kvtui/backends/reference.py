@@ -39,13 +39,10 @@ def _residuals(sketch: Sketch) -> Tensor:
     return (torch.cat([sketch.codes & 15, sketch.codes >> 4], -1).float() - CODE_CENTRE) * sketch.scales[..., None]
 
 
-def _row_means(sketch: Sketch) -> Tensor:
-    return sketch.means.repeat_interleave(BLOCK_ROWS, 1)[:, : sketch.codes.shape[1]]
-
-
 def rows_of(sketch: Sketch) -> Tensor:
     """What a sketch has kept of its rows, [kv_heads, rows, dim]."""
-    return _residuals(sketch) @ sketch.unmap.mT + _row_means(sketch)
+    means = sketch.means.repeat_interleave(BLOCK_ROWS, 1)[:, : sketch.codes.shape[1]]
+    return _residuals(sketch) @ sketch.unmap.mT + means
 
 
 def scan(query: Tensor, sketch: Sketch, scale: float) -> Tensor:
@@ -53,7 +50,8 @@ def scan(query: Tensor, sketch: Sketch, scale: float) -> Tensor:
     rows = by_group(query, len(sketch.codes)).float()
     mapped = rows @ sketch.unmap
     step = mapped.abs().amax(-1, keepdim=True).clamp(min=1e-20) / QUERY_LEVELS
-    estimates = ((mapped / step).round() * step) @ _residuals(sketch).mT + rows @ _row_means(sketch).mT
+    bias = (rows @ sketch.means.mT).repeat_interleave(BLOCK_ROWS, -1)[..., : sketch.codes.shape[1]]
+    estimates = ((mapped / step).round() * step) @ _residuals(sketch).mT + bias
     return estimates.view(*query.shape[:2], -1) * scale
 
 
@@ -84,14 +82,21 @@ def search(
 def quantised_tail(estimates: Tensor, values: Sketch, samples: int | None = None) -> Partial:
     """Attention by estimated scores over the values' sketch.
 
-    With `samples`, the mass is still that of all keys, but the values are read at evenly spaced points of it.
+    With `samples`, the mass and the blocks' means are still those of all keys, but the rest of the values is read at
+    evenly spaced points of that mass.
     """
-    weights = estimates.softmax(-1).nan_to_num_(0.0)
+    weights = read = by_group(estimates.softmax(-1).nan_to_num_(0.0), len(values.codes))
     if samples:
         passed = (weights.cumsum(-1, dtype=torch.float64) * samples + 0.5).floor_()
-        weights = passed.diff(prepend=torch.zeros_like(passed[..., :1])).float() / samples
-    rows = rows_of(values)
-    return Partial((by_group(weights, len(rows)) @ rows).view(*weights.shape[:2], -1), estimates.logsumexp(-1))
+        read = passed.diff(prepend=torch.zeros_like(passed[..., :1])).float() / samples
+    out = (read @ _residuals(values)) @ values.unmap.mT + _by_block(weights) @ values.means
+    return Partial(out.view(*estimates.shape[:2], -1), estimates.logsumexp(-1))
+
+
+def _by_block(weights: Tensor) -> Tensor:
+    """[..., keys] -> [..., blocks]"""
+    padded = torch.nn.functional.pad(weights, (0, -weights.shape[-1] % BLOCK_ROWS))
+    return padded.unflatten(-1, (-1, BLOCK_ROWS)).sum(-1)
 
 
 def tail_features(query: Tensor) -> Tensor:

@@ -69,6 +69,8 @@ def profile(cache: OpenCache, retriever: Retriever, tokens: list[int], step_s: f
     steps = [[query.contiguous() for query in step] for step in zip(*by_layer, strict=True)]
 
     def run(attend: Attend) -> None:
+        for held in retriever.row_caches if isinstance(retriever, Native) else ():
+            held.positions.fill_(-1)
         for step in steps:
             for layer, query in enumerate(step):
                 attend(layer, query)

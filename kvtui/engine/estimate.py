@@ -17,6 +17,7 @@ from kvtui.retrieval.indexes.contract import index_type
 from kvtui.retrieval.packed import packed_row_bytes
 from kvtui.retrieval.registry import SERVER, TAILQ, parse_spec
 from kvtui.retrieval.sketches import sketch_bytes
+from kvtui.retrieval.tiers import leaves_room
 from kvtui.runtime.prefill import CALIBRATION_POSITIONS, prefill_work
 from kvtui.store.context import SavedContext, is_whole
 from kvtui.store.manifest import SEGMENT_TOKENS, read_manifest
@@ -103,7 +104,10 @@ def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     if not backend.has_own_memory:
         on_device, in_ram = None, Usage(program + weights + working + sketch + values + (0 if streams else kv), ram)
     else:
-        resident = spec.name in ("full", "topk") and not streams
+        is_near = (
+            spec.name == "native" and not spec.packing and leaves_room(kv, backend.total_bytes() - weights + table)
+        )
+        resident = is_near or (spec.name in ("full", "topk") and not streams)
         held = weights - table + sketch + (kv if resident else 0)
         fitting = min(values, max(0, backend.total_bytes() - held))  # the rest of the values' sketch stays in RAM
         on_device = Usage(max(held + fitting, weights - table + working), backend.total_bytes())

@@ -1,4 +1,4 @@
-"""The tuned path: scan a 4-bit sketch on the device, then read only the candidates' rows from RAM."""
+"""The tuned path: scan a 4-bit sketch on the device, then read only the candidates' rows, which may be in RAM."""
 
 import functools
 import math
@@ -20,6 +20,7 @@ from kvtui.retrieval.sketches import sketch_bytes
 from kvtui.retrieval.tiers import end_positions, require_room
 
 _FOR_STEPS = 768 * 2**20  # device memory that the values' sketch leaves for scores, activations and live tokens
+_CACHED_ROWS, _CACHED_BYTES = 8192, 2**29  # the most that the device keeps of rows in RAM: for a KV head, and in all
 
 
 class Native(Retriever):
@@ -35,7 +36,7 @@ class Native(Retriever):
             job.notice(f"This context is too short for +{build.spec.packing} to save anything; its rows stay exact.")
         try:
             self._packed = packed_layers(tiers, packing, job) if packing else None
-            self._rows = [layer.middle for layer in self._packed] if self._packed else tiers.in_ram(job)
+            self._rows = [layer.middle for layer in self._packed] if self._packed else tiers.nearest(job)
         except CannotPin as error:
             way_out = "Lower --context" if packing else "Add +q8, which halves them"
             raise KvtuiError(f"{error} `native` reads its rows from pinned RAM. {way_out}, or use `stream`.") from error
@@ -43,9 +44,14 @@ class Native(Retriever):
         check = functools.partial(require_room, "The sketch", size, tiers.device, "Use `stream`, or lower --context.")
         older = not has_tailq and tiers.sketches.has_whole_layers
         prepare = functools.partial(self._prepare_keys, older, job)
-        self._sketches = tiers.shared(f"sketch {packing} {older}", job, "Reading the keys' sketch", prepare, check)
+        label = "Reading the keys' sketch"
+        self._sketches = tiers.shared(f"sketch {packing} {older}", job, label, prepare, check, copies=True)
         self._end_positions = end_positions(length, FIRST_KEYS, LAST_KEYS).to(tiers.device)
         self.info = RetrieverInfo(tiers.kernels.SEARCH, self._n, size, sum(rows.nbytes for rows in self._rows))
+        self._crosses_bus = self._rows[0].keys.device.type != tiers.device.type
+        if tiers.backend.has_own_memory and not self._crosses_bus:
+            kernel = f"{self.info.kernel}, rows on the device"
+            self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
         self.step_bytes = size * (2 if has_tailq and not tiers.backend.has_own_memory else 1)  # CUDA samples values
         self._tailq = self._read_tailq(packing, job) if has_tailq else None
 
@@ -71,23 +77,36 @@ class Native(Retriever):
         def check() -> None:
             require_room("The values' sketch", size - moved * codes, tiers.device, "Use +tailm, or lower --context.")
 
-        short = size + _FOR_STEPS - tiers.backend.free_bytes() if tiers.backend.has_own_memory else 0
+        token_bytes = info.ram_bytes // self._rows[0].tokens
+        slots = min(self._rows[0].tokens, _CACHED_ROWS, _CACHED_BYTES // token_bytes) if self._crosses_bus else 0
+        short = (
+            size + slots * token_bytes + _FOR_STEPS - tiers.backend.free_bytes() if tiers.backend.has_own_memory else 0
+        )
         moved = min(layers, max(0, math.ceil(short / codes)))
         fits = tiers.backend.has_own_memory and moved < layers
         try:
-            self._held = tiers.shared(
-                f"values {packing}", job, "Reading the values' sketch", prepare, (lambda: None) if fits else check
-            )
+            label, guard = "Reading the values' sketch", (lambda: None) if fits else check
+            self._held = tiers.shared(f"values {packing}", job, label, prepare, guard, copies=not moved)
         except CannotPin as error:
             raise KvtuiError(f"{error} The values' sketch fits neither there nor on the device. Use +tailm.") from error
         moved = sum(in_ram for _, in_ram in self._held)
         self.info = info._replace(
             kernel=f"{info.kernel}, {tiers.kernels.TAIL}" + f" (from RAM in {moved} of {layers} layers)" * bool(moved),
             keys_read=candidate_count(self._n, tiers.context.length),
-            device_bytes=info.device_bytes + size - moved * codes,
+            device_bytes=info.device_bytes + size - moved * codes + slots * token_bytes,
             ram_bytes=info.ram_bytes + moved * codes,
         )
-        return [prepared for prepared, _ in self._held]
+        if not slots:
+            return [prepared for prepared, _ in self._held]
+        from kvtui.backends.cuda.row_cache import RowCache
+
+        tiers.backend.release()  # so that the rows take the place of what building left free
+        caches = (RowCache.for_rows(*rows, slots, tiers.device) for rows in self._rows)
+        return [prepared._replace(row_cache=cache) for (prepared, _), cache in zip(self._held, caches, strict=True)]
+
+    @property
+    def row_caches(self) -> list[Any]:
+        return [tail.row_cache for tail in self._tailq or () if self._crosses_bus]
 
     @property
     def is_packed(self) -> bool:

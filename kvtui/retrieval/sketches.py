@@ -5,6 +5,7 @@ grows or is edited keeps the files of its prefix.
 """
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -114,7 +115,10 @@ class Sketcher:
             raise Damaged(path, "it belongs to another segment")
         return header.maps == self.hash
 
-    def sketch(self, layers: list[KV], older: SegmentSketch | None = None, unchanged: int = 0) -> SegmentSketch:
+    def sketch(
+        self, layers: list[KV], older: SegmentSketch | None = None, unchanged: int = 0,
+        to_ram: Callable[[Tensor], Tensor] = Tensor.cpu,
+    ) -> SegmentSketch:  # fmt: skip
         """In RAM. The blocks within the first `unchanged` rows are taken from `older`."""
         start, device = unchanged - unchanged % BLOCK_ROWS if older else 0, self.maps["forward"].device
         found = SegmentSketch()
@@ -124,7 +128,7 @@ class Sketcher:
                 for rows, forward in zip(layers, maps, strict=True)
             ]
             for (part, rows), tensors in zip(_PARTS.items(), zip(*each, strict=True), strict=True):
-                name, new = f"{kind}.{part}", torch.stack(tensors).cpu()
+                name, new = f"{kind}.{part}", to_ram(torch.stack(tensors))
                 found[name] = torch.cat([older[name][:, :, : start // rows], new], 2) if older else new
         return found
 
@@ -139,11 +143,13 @@ class ContextSketches:
         """`made` gives them for a context that keeps its own."""
         self._context, self._device, self._made = context, device, made
         self._saved: AllSketches | None = None
+        self._completing = threading.Lock()  # several layers are read at once
 
     def layer(self, layer: int, kind: Kind, job: Job) -> Sketch:
         context, device = self._context, self._device
         if isinstance(context, SavedContext):
-            self._saved = self._saved or self._complete(context, job)
+            with self._completing:
+                self._saved = self._saved or self._complete(context, job)
         if found := self._made() if self._made else self._saved:
             unmaps, segments = found
             pieces = (tuple(each[f"{kind}.{part}"][layer] for part in _PARTS) for each in segments)

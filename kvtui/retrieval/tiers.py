@@ -3,6 +3,8 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +40,11 @@ def require_room(what: str, needed: int, device: torch.device, way_out: str) -> 
         raise DoesNotFit(what, needed, device, way_out)
 
 
+def leaves_room(kv_bytes: int, spare: int) -> bool:
+    """Whether K and V may take device memory only for speed. Sketches, live tokens and other programs need some too."""
+    return 4 * kv_bytes <= spare
+
+
 class PerLayer(list[Any]):
     """A list that can be referred to weakly."""
 
@@ -71,18 +78,37 @@ class Tiers:
         self.sketches = ContextSketches(context, device)
 
     def shared(
-        self, name: str, job: Job, label: str, build: Callable[[int], Any], check: Callable[[], None]
+        self,
+        name: str,
+        job: Job,
+        label: str,
+        build: Callable[[int], Any],
+        check: Callable[[], None],
+        copies: bool = False,
     ) -> PerLayer:
-        """What `build` gives for each layer, unless some retriever still holds it under this name."""
+        """What `build` gives for each layer, unless some retriever still holds it under this name.
+
+        Where it only `copies` from a saved cache, several layers go at once: pinning and the bus each leave cores idle.
+        """
         layers = self._shared.get(name)
         if layers is None:
             check()
-            layers = PerLayer()
-            for layer in self.layers:
-                job.progress("open", label, layer, len(self.layers), "layers")
-                layers.append(build(layer))
+            layers, at_once = PerLayer(), self.backend.copies_at_once if copies and self.context.saved else 1
+            job.progress("open", label, 0, len(self.layers), "layers")
+            with self._mapping(at_once) as mapped:
+                for built in mapped(torch.inference_mode(torch.is_inference_mode_enabled())(build), self.layers):
+                    layers.append(built)
+                    job.progress("open", label, len(layers), len(self.layers), "layers")
             self._shared[name] = layers
         return layers
+
+    @contextmanager
+    def _mapping(self, threads: int) -> Iterator[Callable[..., Iterable[Any]]]:
+        pool = ThreadPoolExecutor(threads, "kvtui-open", self.backend.activate)
+        try:
+            yield pool.map if threads > 1 else map
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     @property
     def is_held(self) -> bool:
@@ -104,15 +130,20 @@ class Tiers:
 
     def on_device(self, job: Job) -> list[KV]:
         check = functools.partial(require_room, "The whole cache", self.nbytes, self.device, HOLD_LESS)
-        return self.shared("device", job, "Reading the cache", functools.partial(self._read, self.backend.empty), check)
+        read = functools.partial(self._read, self.backend.empty)
+        return self.shared("device", job, "Reading the cache", read, check, copies=True)
 
     def in_ram(self, job: Job) -> list[KV]:
         if not self.backend.has_own_memory:
             return self.on_device(job)
         check = functools.partial(require_room, "The whole cache", self.nbytes, CPU, "Add +q8, which halves it.")
-        return self.shared(
-            "ram", job, "Pinning the cache", functools.partial(self._read, self.backend.empty_in_ram), check
-        )
+        read = functools.partial(self._read, self.backend.empty_in_ram)
+        return self.shared("ram", job, "Pinning the cache", read, check, copies=True)
+
+    def nearest(self, job: Job) -> list[KV]:
+        """For kernels that read single rows: on the device if it has them or room to spare, and else in RAM."""
+        is_small = "device" in self._shared or leaves_room(self.nbytes, self.backend.spare_bytes())
+        return self.on_device(job) if is_small else self.in_ram(job)
 
     def calibration(self, layer: int) -> Tensor:
         """[kv_heads, samples, dim] on the device."""

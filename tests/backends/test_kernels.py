@@ -151,6 +151,30 @@ def test_the_quantised_tail_is_the_reference_s_and_near_a_float64_softmax(backen
     assert (found.lse.cpu() - exact[1]).abs().max() < 0.04
 
 
+@pytest.mark.parametrize("bits", [None, (8, 4)])
+def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits):
+    pytest.importorskip("triton")
+    from kvtui.backends.cuda import dense, row_cache, rows
+
+    device, (query, *exact) = torch.device("cuda" if ON_CUDA else "cpu"), tensors(60, 2, queries=1)
+    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else exact
+    exact = [unpack(each, 64).clone() for each in stored]
+    stored = [pinned_empty(each.shape, each.dtype).copy_(each) if ON_CUDA else each for each in stored]
+    cache = row_cache.RowCache.for_rows(*stored, 23, device)  # so few that rows contend for a slot
+    for _ in range(3):
+        positions = torch.rand(4, 1, 60).topk(18).indices.to(device)
+        row_cache.fetch(cache, *stored, positions)
+        head, slot = (cache.positions >= 0).nonzero().cpu().T
+        held, before = (head, cache.positions.cpu()[head, slot]), [each.clone() for each in stored]
+        for each in stored:  # what the device holds must not come from RAM
+            each[held] = 0
+        parts = rows.attend_candidates(query.to(device), *stored, positions, 0.2, cache)[:2]
+        assert_partial(dense.merge_parts(*parts), softmax64(query, *exact, 0.2, positions), 1e-3 if bits else 1e-5)
+        assert len(slot) > 30 and not cache.claimed.any()
+        for each, kept in zip(stored, before, strict=True):
+            each.copy_(kept)
+
+
 def test_the_gaussian_tail_predicts_the_mass_of_gaussian_keys():
     query, keys, _ = tensors(200_000, dim=16)
     keys = keys * torch.linspace(0.5, 1.5, 16) + 0.3

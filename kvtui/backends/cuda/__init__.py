@@ -1,5 +1,7 @@
 """The kernels for CUDA. None waits for the host, so each can be captured in a graph."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,17 @@ from kvtui.backends.cuda import dense, flash
 from kvtui.backends.cuda.digesting import digest as digest
 from kvtui.backends.cuda.layers import normalise as normalise
 from kvtui.backends.cuda.newest import attend_newest as attend_newest
+from kvtui.backends.cuda.overlap import meanwhile
 from kvtui.backends.cuda.packed import look_up_packed as look_up_packed
 from kvtui.backends.cuda.packed import mix as mix
 from kvtui.backends.cuda.packed import multiply as multiply
+from kvtui.backends.cuda.row_cache import fetch
 from kvtui.backends.cuda.rows import attend_candidates, attend_picks, score_rows
 from kvtui.backends.cuda.scan import best_positions, scan
 from kvtui.backends.cuda.select import FAN, largest_in_blocks
 from kvtui.backends.cuda.strongest import Tracker
 from kvtui.backends.cuda.tailm import add_tail
-from kvtui.backends.cuda.tailq import SampledValues, add_sampled_tail
+from kvtui.backends.cuda.tailq import SampledValues, merge_tail, sample_tail
 from kvtui.backends.digest import likeliest as likeliest
 from kvtui.backends.memory import pinned_empty
 from kvtui.backends.packing import bits_of
@@ -32,7 +36,7 @@ _MIN_ROWS = 16  # of a matrix product: fewer take as long
 
 
 def dense_name(dtype: torch.dtype) -> str:
-    return f"Triton, and {flash.library(dtype).name} for a prefill"
+    return "Triton"
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor | None = None) -> Partial:
@@ -42,18 +46,15 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     if isinstance(length, Tensor) or bits_of(keys) or query.shape[1] <= dense.EXACT_TOKENS:
         return dense.attend(query, keys, values, scale, length)
     rows = by_group(query, len(keys)).to(keys.dtype)
-    out, lse = flash.library(keys.dtype).attend(
-        rows[None], keys[None, :, :length], values[None, :, :length], False, scale
-    )
-    return Partial(out.float().reshape(query.shape), lse.reshape(query.shape[:2]))
+    found = flash.attend(rows, keys[:, :length], values[:, :length], scale)
+    return Partial(found.out.reshape(query.shape), found.lse.reshape(query.shape[:2]))
 
 
 def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
     if query.shape[1] <= dense.EXACT_TOKENS:
         keys, values = keys.float(), values.float()
-    keys, values = (rows.repeat_interleave(len(query) // len(rows), dim=0)[None] for rows in (keys, values))
-    out, lse = flash.library(keys.dtype).attend(query[None].to(keys.dtype), keys, values, True, scale)
-    return Partial(out[0].float(), lse[0])
+    keys, values = (rows.repeat_interleave(len(query) // len(rows), dim=0) for rows in (keys, values))
+    return flash.attend_causal(query.to(keys.dtype), keys, values, scale)
 
 
 def tracker(layers: int, heads: int, n: int, opening: int) -> Tracker:
@@ -113,19 +114,23 @@ def search(
         scanned = scan(query, scanning, scale, with_ends, is_sampled)
         if stages == 1:
             return Partial(query, query)
-        candidates, first = best_positions(scanned, scanning, with_ends, count), 0 if with_ends else FIRST_KEYS
-        if first:
-            candidates = candidates.sub_(first).clamp_(0, length - 1)
+        in_sketch = candidates = best_positions(scanned, scanning, with_ends, count)
+        if not with_ends:
+            candidates = (in_sketch - FIRST_KEYS).clamp_(0, length - 1)
         if stages == 2:
             return Partial(query, query)
-        if scanned.estimates is None:
+        if not isinstance(tail, SampledValues):
             picks = largest_in_blocks(score_rows(query, keys, candidates, scale), candidates, min(n, length))
             kept = attend_picks(query, picks, values)
             return add_tail(kept, query, tail, scale) if isinstance(tail, Tail) and stages == 4 else kept
-        kept = attend_candidates(query, keys, values, candidates, scale, scanned.estimates, first)
-        assert kept.picks is not None and isinstance(tail, SampledValues)
-        kept = kept._replace(picks=largest_in_blocks(kept.picks.scores, candidates, min(n, length)))
-        return add_sampled_tail(kept, scanned, tail) if stages == 4 else kept
+        assert scanned.estimates is not None
+        cache = tail.row_cache
+        with meanwhile(lambda: fetch(cache, keys, values, candidates), query.device) if cache else nullcontext():
+            sampled = sample_tail(scanned.estimates, in_sketch, tail) if stages == 4 else None
+        out, lse, scores = attend_candidates(query, keys, values, candidates, scale, cache)
+        picks = largest_in_blocks(scores, candidates, min(n, length))
+        found = merge_tail(out, lse, sampled, scanned, tail) if sampled else dense.merge_parts(out, lse)
+        return found._replace(picks=picks)
 
-    held = (length + 8 * TAIL_SAMPLES if is_sampled else length // FAN) + count * FAN
+    held = (length + 4 * TAIL_SAMPLES if is_sampled else length // FAN) + count * FAN
     return _joined([chunk_partial(chunk) for chunk in _in_chunks(query, kv_heads, held)])

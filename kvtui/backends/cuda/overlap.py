@@ -4,6 +4,11 @@ A step is hundreds of short kernels. Started early, which Hopper cards can do, e
 ready, and a product has already fetched its first weights.
 """
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,6 +27,28 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextmanager
+def meanwhile(work: Callable[[], None], device: torch.device) -> Iterator[None]:
+    """Runs `work`, which must allocate nothing, beside the block's kernels. In a graph it is a branch."""
+    if not cards.card_of(device).is_real:
+        work()
+        yield
+        return
+    own, second = torch.cuda.current_stream(device), _second_stream(device)
+    second.wait_stream(own)
+    try:
+        with torch.cuda.stream(second):
+            work()
+        yield
+    finally:
+        own.wait_stream(second)
 
 
 @triton.jit

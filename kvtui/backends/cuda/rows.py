@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts
 from kvtui.backends.cuda.overlap import await_inputs, early
+from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.packing import bits_of
 from kvtui.backends.partial import Partial, Picks
 
@@ -42,25 +43,30 @@ def _weigh_rows(
     _store_part(out, lse, row, score, v, DIM, PADDED)
 
 
-@triton.jit(do_not_specialize=["rows", "length", "padded_length"])
+@triton.jit(do_not_specialize=["rows", "length", "slots"])
 def _attend_rows(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, scores: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, estimates: tl.tensor, scale: tl.tensor, padded_length: tl.tensor, FIRST: tl.constexpr,
-    KEY_WIDTH: tl.constexpr, KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, count: tl.tensor,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr,
-    EARLY: tl.constexpr,
+    lse: tl.tensor, cache: tl.tensor, slots: tl.tensor, scale: tl.tensor, KEY_WIDTH: tl.constexpr,
+    KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr,
+    BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Keys and values cross the bus together, as neither waits for the other."""
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
-    column = tl.arange(0, PADDED)
+    column, absent = tl.arange(0, PADDED), pick < count
     await_inputs(EARLY)
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
-    k = load_rows(keys, (row // rows * length + position) * KEY_WIDTH, pick < count, DIM, PADDED, KEY_BITS)
-    v = load_rows(values, (row // rows * length + position) * WIDTH, pick < count, DIM, PADDED, BITS)
+    if cache is not None:
+        slot = row // rows * slots + position.to(tl.int32) % slots
+        is_held = tl.load(cache[2] + slot) == position
+        tl.store(cache[3] + slot, 0)
+        absent &= ~is_held
+    k = load_rows(keys, (row // rows * length + position) * KEY_WIDTH, absent, DIM, PADDED, KEY_BITS)
+    v = load_rows(values, (row // rows * length + position) * WIDTH, absent, DIM, PADDED, BITS)
+    if cache is not None:
+        k = tl.where(is_held[:, None], load_rows(cache[0], slot * KEY_WIDTH, is_held, DIM, PADDED, KEY_BITS), k)
+        v = tl.where(is_held[:, None], load_rows(cache[1], slot * WIDTH, is_held, DIM, PADDED, BITS), v)
     q = tl.load(query + row * DIM + column, mask=column < DIM, other=0.0)
     score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q.to(tl.float32), 1) * scale, float("-inf"))
     tl.store(scores + row * count + pick, score, mask=pick < count)
-    tl.store(estimates + row * padded_length + FIRST + position, float("-inf"), mask=pick < count)
     _store_part(out, lse, row, score, v, DIM, PADDED)
 
 
@@ -103,14 +109,16 @@ def attend_picks(query: Tensor, picks: Picks, values: Tensor) -> Partial:
 
 
 def attend_candidates(
-    query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float, estimates: Tensor, first: int
-) -> Partial:
-    """Over all these rows, which become its picks. Their estimates, `first` places further on, become -inf."""
+    query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float, cache: RowCache | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of attention over all these rows, as `merge_parts` takes them, and the rows' scores."""
     heads, queries, count = positions.shape
     parts, scores = triton.cdiv(count, _ROWS_PER_PROGRAM), torch.empty_like(positions, dtype=torch.float32)
     out, lse = new_parts(query, parts)
+    held = (None, 0) if cache is None else (tuple(cache), cache.keys.shape[1])
+    options = early(query) if cache is None else {"EARLY": False}  # it waits for the fetch, on another stream
     _attend_rows[heads * queries, parts](
-        query.contiguous(), keys, values, positions, scores, out, lse, estimates, scale, estimates.shape[-1], first,
-        keys.shape[2], bits_of(keys), *_row_arguments(query, values, count), **early(query),
+        query.contiguous(), keys, values, positions, scores, out, lse, *held, scale, keys.shape[2], bits_of(keys),
+        *_row_arguments(query, values, count), **options,
     )  # fmt: skip
-    return merge_parts(out, lse)._replace(picks=Picks(positions, scores))
+    return out, lse, scores

@@ -5,24 +5,53 @@ Reading a few thousand rows takes the same time at any length, so the values' co
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kvtui.backends.cuda.overlap import await_inputs, early
+from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.cuda.scan import Scanned
 from kvtui.backends.partial import Partial
 from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, TAIL_SAMPLES, Sketch
 
-_RUN = 16  # keys in a run, and runs in a block: a sample finds its block, then its run, then its key
-_BLOCKS_AT_ONCE, _SAMPLES_AT_ONCE, _COLUMNS = 16, 32, 16
+_RUN = 16  # keys in a run, runs in a block, and blocks in a span: a sample finds its span first, and its key last
+_MIN_SPANS = 256  # so that one compiled kernel serves up to a million keys
+_SAMPLES_AT_ONCE, _COLUMNS, _CANDIDATES_AT_ONCE = 128, 16, 512
 _CENTRE = tl.constexpr(CODE_CENTRE)
 assert _RUN**2 == BLOCK_ROWS
 
 
 class SampledValues(NamedTuple):
     sketch: Sketch
+    row_cache: RowCache | None = None  # for the candidates' rows, where those are in RAM
     samples: int = TAIL_SAMPLES  # a power of two, and at least _SAMPLES_AT_ONCE
+
+
+class Sampled(NamedTuple):
+    """Each has a row for every head and query. A key weighs exp(estimate - bound)."""
+
+    bound: Tensor  # the weakest candidate's estimate
+    masses: Tensor  # [spans]
+    means: Tensor  # [spans, dim]: the blocks' mean values, times their masses
+    residuals: Tensor  # [parts, width]: sums of sampled rows, in the sketch's columns
+
+
+@triton.jit(do_not_specialize=["count", "length"])
+def _set_aside(
+    estimates: tl.tensor, candidates: tl.tensor, bound: tl.tensor, count: tl.tensor, length: tl.tensor,
+    TILE: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """The candidates' estimates become -inf."""
+    row, least = tl.program_id(0).to(tl.int64), tl.full([TILE], 65504.0, tl.float32)
+    await_inputs(EARLY)
+    for first in range(0, count, TILE):
+        slot = first + tl.arange(0, TILE)
+        cells = estimates + row * length + tl.load(candidates + row * count + slot, mask=slot < count, other=0)
+        least = tl.minimum(least, tl.load(cells, mask=slot < count, other=float("inf")).to(tl.float32))
+        tl.debug_barrier()
+        tl.store(cells, float("-inf"), mask=slot < count)
+    tl.store(bound + row, tl.min(least, 0))
 
 
 @triton.jit
@@ -30,20 +59,25 @@ def _weights(estimates: tl.tensor, bound: tl.tensor) -> tl.tensor:
     return tl.exp(tl.minimum(tl.load(estimates).to(tl.float32) - bound, 60.0))
 
 
-@triton.jit(do_not_specialize=["blocks", "means"])
+@triton.jit(do_not_specialize=["rows", "blocks"])
 def _sum_masses(
-    estimates: tl.tensor, bias: tl.tensor, kept_lse: tl.tensor, runs: tl.tensor, masses: tl.tensor, blocks: tl.tensor,
-    means: tl.tensor, RUN: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
+    estimates: tl.tensor, bound: tl.tensor, block_means: tl.tensor, of_runs: tl.tensor, of_blocks: tl.tensor,
+    masses: tl.tensor, means: tl.tensor, rows: tl.tensor, blocks: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr,
+    RUN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """As shares of the candidates' mass: each block's, and within it the running sum over its runs."""
-    row, lane = tl.program_id(1).to(tl.int64), tl.arange(0, RUN)
-    block = row * blocks + tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    run = block[:, None] * RUN + lane[None, :]
+    """One span's mass, and the running sums over its blocks and over each block's runs."""
+    row, lane, column = tl.program_id(0).to(tl.int64), tl.arange(0, RUN), tl.arange(0, PADDED)
+    span, own = row * tl.num_programs(1) + tl.program_id(1), tl.program_id(1) * RUN + lane
+    cells = block_means + (row // rows * blocks + own)[:, None] * DIM + column
+    tile = tl.load(cells, mask=(own < blocks)[:, None] & (column < DIM), other=0.0)
+    run = (span * RUN + lane)[:, None] * RUN + lane[None, :]
     await_inputs(EARLY)
-    bound = tl.load(kept_lse + row) - tl.load(bias + row * means)
-    sums = tl.sum(_weights(estimates + run[:, :, None] * RUN + lane[None, None, :], bound), 2)
-    tl.store(runs + run, tl.cumsum(sums, 1))
-    tl.store(masses + block, tl.sum(sums, 1))
+    sums = tl.sum(_weights(estimates + run[:, :, None] * RUN + lane[None, None, :], tl.load(bound + row)), 2)
+    each = tl.sum(sums, 1)
+    tl.store(of_runs + run, tl.cumsum(sums, 1))
+    tl.store(of_blocks + span * RUN + lane, tl.cumsum(each, 0))
+    tl.store(masses + span, tl.sum(each, 0))
+    tl.store(means + span * DIM + column, tl.sum(tile * each[:, None], 0), mask=column < DIM)
 
 
 @triton.jit
@@ -53,75 +87,101 @@ def _find(running: tl.tensor, target: tl.tensor, RUN: tl.constexpr) -> tuple[tl.
     return tl.minimum(tl.sum(passed.to(tl.int32), 1), RUN - 1), target - tl.max(tl.where(passed, running, 0.0), 1)
 
 
-@triton.jit(do_not_specialize=["rows", "length", "blocks", "means"])
+@triton.jit
+def _level(codes: tl.tensor) -> tl.tensor:
+    """As the lowest bits of 2^22, whose steps are halves. That is quicker than a conversion."""
+    return (codes.to(tl.int32) << 1 | 0x4A800000).to(tl.float32, bitcast=True) - (2.0**22 + _CENTRE)
+
+
+@triton.jit(do_not_specialize=["rows", "length", "spans"])
 def _sample(
-    estimates: tl.tensor, bias: tl.tensor, kept_lse: tl.tensor, runs: tl.tensor, running: tl.tensor, codes: tl.tensor,
-    scales: tl.tensor, block_means: tl.tensor, mapped: tl.tensor, plain: tl.tensor, rows: tl.tensor, length: tl.tensor,
-    blocks: tl.tensor, means: tl.tensor, STEPS: tl.constexpr, HALF: tl.constexpr, DIM: tl.constexpr,
-    PADDED: tl.constexpr, RUN: tl.constexpr, SAMPLES: tl.constexpr, EARLY: tl.constexpr,
+    estimates: tl.tensor, bound: tl.tensor, of_runs: tl.tensor, of_blocks: tl.tensor, masses: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor, residuals: tl.tensor, rows: tl.tensor, length: tl.tensor, spans: tl.tensor,
+    STEPS: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr, SAMPLES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums some samples' residuals into `mapped`, and their blocks' means into `plain`."""
-    part, row, lane = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, RUN)
+    row, part, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, RUN)[None, :]
+    every, first = tl.arange(0, 1 << STEPS), row * spans
     await_inputs(EARLY)
-    running += row * blocks
-    share = (part * SAMPLES + tl.arange(0, SAMPLES) + 0.5) / (tl.num_programs(0) * SAMPLES)
-    target = share * tl.load(running + blocks - 1)
-    block, before = tl.zeros([SAMPLES], tl.int32), tl.zeros([SAMPLES], tl.float32)
+    running = tl.cumsum(tl.load(masses + first + every, mask=every < spans, other=0.0), 0)
+    target = (part * SAMPLES + tl.arange(0, SAMPLES) + 0.5) / (tl.num_programs(1) * SAMPLES) * tl.max(running, 0)
+    span, before = tl.zeros([SAMPLES], tl.int32), tl.zeros([SAMPLES], tl.float32)
     for step in tl.static_range(STEPS - 1, -1, -1):
-        further = block + (1 << step)
-        reached = tl.load(running + further - 1, mask=further < means, other=float("inf"))
-        block, before = tl.where(reached <= target, further, block), tl.where(reached <= target, reached, before)
-    first_run = (row * blocks + block) * RUN
-    run, target = _find(tl.load(runs + first_run[:, None] + lane[None, :]), target - before, RUN)
-    bound = tl.load(kept_lse + row) - tl.load(bias + row * means)
-    weights = _weights(estimates + (first_run + run)[:, None] * RUN + lane[None, :], bound)
+        reached = tl.gather(running, span + ((1 << step) - 1), 0)
+        passed = (reached <= target) & (span + (1 << step) < spans)
+        span, before = tl.where(passed, span + (1 << step), span), tl.where(passed, reached, before)
+    block, target = _find(tl.load(of_blocks + first * RUN + span[:, None] * RUN + lane), target - before, RUN)
+    block += span * RUN
+    run, target = _find(tl.load(of_runs + first * RUN * RUN + block[:, None] * RUN + lane), target, RUN)
+    run += block * RUN
+    weights = _weights(estimates + first * RUN * RUN * RUN + run[:, None] * RUN + lane, tl.load(bound + row))
     key, target = _find(tl.cumsum(weights, 1), target, RUN)
-    key = row // rows * length + tl.minimum((block * RUN + run) * RUN + key, length - 1)
-    byte, column, slot = tl.arange(0, HALF), tl.arange(0, PADDED), row * tl.num_programs(0) + part
+    key = row // rows * length + tl.minimum(run * RUN + key, length - 1)
+    byte, slot = tl.arange(0, HALF), row * tl.num_programs(1) + part
     packed, scale = tl.load(codes + key[:, None] * HALF + byte[None, :]), tl.load(scales + key)[:, None]
-    mean = tl.load(block_means + (row // rows * means + block)[:, None] * DIM + column, (column < DIM)[None, :], 0.0)
-    tl.store(plain + slot * DIM + column, tl.sum(mean, 0), mask=column < DIM)
-    tl.store(mapped + slot * 2 * HALF + byte, tl.sum(((packed & 15).to(tl.float32) - _CENTRE) * scale, 0))
-    tl.store(mapped + (slot * 2 + 1) * HALF + byte, tl.sum(((packed >> 4).to(tl.float32) - _CENTRE) * scale, 0))
+    tl.store(residuals + slot * 2 * HALF + byte, tl.sum(_level(packed & 15) * scale, 0))
+    tl.store(residuals + (slot * 2 + 1) * HALF + byte, tl.sum(_level(packed >> 4) * scale, 0))
 
 
-@triton.jit(do_not_specialize=["rows", "blocks"])
+@triton.jit(do_not_specialize=["rows", "blocks", "spans", "kept"])
 def _merge_samples(
-    mapped: tl.tensor, plain: tl.tensor, running: tl.tensor, unmap: tl.tensor, kept_out: tl.tensor,
-    kept_lse: tl.tensor, out: tl.tensor, lse: tl.tensor, rows: tl.tensor, blocks: tl.tensor, PARTS: tl.constexpr,
-    SAMPLES: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    bound: tl.tensor, masses: tl.tensor, means: tl.tensor, residuals: tl.tensor, bias: tl.tensor, unmap: tl.tensor,
+    kept_out: tl.tensor, kept_lse: tl.tensor, out: tl.tensor, lse: tl.tensor, read: tl.tensor, rows: tl.tensor,
+    blocks: tl.tensor, spans: tl.tensor, kept: tl.tensor, SPANS: tl.constexpr, KEPT: tl.constexpr,
+    PARTS: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, inner = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    column, slot = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), row * PARTS + tl.arange(0, PARTS)
+    row, inner, span, part = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, SPANS), tl.arange(0, KEPT)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     tile = tl.load(unmap + (row // rows * DIM + column[:, None]) * WIDTH + inner[None, :])
     await_inputs(EARLY)
-    residual = tl.sum(tl.load(mapped + slot[:, None] * WIDTH + inner[None, :]), 0)
-    value = tl.sum(tile * residual[None, :], 1) + tl.sum(tl.load(plain + slot[:, None] * DIM + column[None, :]), 0)
-    mass = tl.load(running + (row + 1) * blocks - 1)
-    tl.store(out + row * DIM + column, (tl.load(kept_out + row * DIM + column) + value * (mass / SAMPLES)) / (1 + mass))
-    tl.store(lse + row, tl.load(kept_lse + row) + tl.log(1 + mass))
+    sampled = tl.load(residuals + (row * PARTS + tl.arange(0, PARTS))[:, None] * WIDTH + inner[None, :])
+    of_spans = tl.load(masses + row * spans + span, mask=span < spans, other=0.0)
+    mean = tl.load(means + (row * spans + span)[:, None] * DIM + column, mask=(span < spans)[:, None], other=0.0)
+    each = tl.load(kept_lse + row * kept + part, mask=part < kept, other=float("-inf"))
+    outs = tl.load(kept_out + (row * kept + part)[:, None] * DIM + column, mask=(part < kept)[:, None], other=0.0)
+    level = tl.load(bound + row) + tl.load(bias + row * blocks)
+    mass, peak = tl.sum(of_spans, 0), tl.max(each, 0)
+    rest = tl.sum(tile * tl.sum(sampled, 0)[None, :], 1) * (mass / SAMPLES) + tl.sum(mean, 0)
+    weights, unit = tl.exp(each - peak), tl.exp(tl.minimum(level - peak, 60.0))
+    exact = tl.sum(weights, 0)
+    whole = exact + mass * unit
+    tl.store(out + row * DIM + column, (tl.sum(outs * weights[:, None], 0) + rest * unit) / whole)
+    tl.store(lse + row, peak + tl.log(whole))
+    tl.store(read + row, peak + tl.log(exact))
 
 
-def add_sampled_tail(kept: Partial, scanned: Scanned, tail: SampledValues) -> Partial:
-    """`kept` is over the candidates, whose estimates are -inf by now."""
-    (heads, queries, dim), (codes, scales, block_means, unmap) = kept.out.shape, tail.sketch
-    assert scanned.estimates is not None
-    (kv_heads, length, half), means = codes.shape, block_means.shape[1]
-    count, blocks, parts = heads * queries, scanned.estimates.shape[-1] // BLOCK_ROWS, tail.samples // _SAMPLES_AT_ONCE
-    new, options, weighing = kept.out.new_empty, early(kept.out), (scanned.estimates, scanned.bias, kept.lse)
-    runs, masses = new(count, blocks, _RUN), new(count, blocks)
-    _sum_masses[blocks // _BLOCKS_AT_ONCE, count](
-        *weighing, runs, masses, blocks, means, _RUN, _BLOCKS_AT_ONCE, **options
+def _padded_spans(spans: int) -> int:
+    return max(_MIN_SPANS, triton.next_power_of_2(spans))
+
+
+def sample_tail(estimates: Tensor, candidates: Tensor, tail: SampledValues) -> Sampled:
+    """Over all keys but the candidates. It needs none of their rows, so it can run while those cross the bus."""
+    (codes, scales, block_means, _), (heads, queries, padded) = tail.sketch, estimates.shape
+    (kv_heads, length, half), (_, blocks, dim), options = codes.shape, block_means.shape, early(estimates)
+    count, spans, parts, new = heads * queries, padded // _RUN**3, tail.samples // _SAMPLES_AT_ONCE, scales.new_empty
+    found = Sampled(new(count), new(count, spans), new(count, spans, dim), new(count, parts, 2 * half))
+    running = new(count, spans * _RUN, _RUN), new(count, spans, _RUN)
+    _set_aside[(count,)](
+        estimates, candidates, found.bound, candidates.shape[-1], padded, _CANDIDATES_AT_ONCE, **options
     )
-    running, mapped, plain = masses.cumsum(-1), new(count, parts, 2 * half), new(count, parts, dim)
-    _sample[parts, count](
-        *weighing, runs, running, codes, scales, block_means, mapped, plain, count // kv_heads, length, blocks, means,
-        (blocks - 1).bit_length(), half, dim, triton.next_power_of_2(dim), _RUN, _SAMPLES_AT_ONCE,
-        num_warps=1, **options,
+    _sum_masses[count, spans](
+        estimates, found.bound, block_means, *running, found.masses, found.means, count // kv_heads, blocks, dim,
+        triton.next_power_of_2(dim), _RUN, **options,
     )  # fmt: skip
-    out, lse = torch.empty_like(kept.out), torch.empty_like(kept.lse)
-    _merge_samples[count, dim // _COLUMNS](
-        mapped, plain, running, unmap, kept.out, kept.lse, out, lse, count // kv_heads, blocks, parts, tail.samples,
-        2 * half, dim, _COLUMNS, num_warps=8, **options,
+    _sample[count, parts](
+        estimates, found.bound, *running, found.masses, codes, scales, found.residuals, count // kv_heads, length,
+        spans, _padded_spans(spans).bit_length() - 1, half, _RUN, _SAMPLES_AT_ONCE, **options,
     )  # fmt: skip
-    return Partial(out, lse, kept.picks, kept.lse)
+    return found
+
+
+def merge_tail(kept_out: Tensor, kept_lse: Tensor, sampled: Sampled, scanned: Scanned, tail: SampledValues) -> Partial:
+    """With the parts of attention over the candidates."""
+    (heads, queries, kept, dim), unmap, spans = kept_out.shape, tail.sketch.unmap, sampled.masses.shape[1]
+    out, (lse, read) = kept_out.new_empty(heads, queries, dim), (kept_lse.new_empty(heads, queries) for _ in range(2))
+    _merge_samples[heads * queries, dim // _COLUMNS](
+        *sampled, scanned.bias, unmap, kept_out, kept_lse, out, lse, read, heads * queries // len(unmap),
+        scanned.bias.shape[-1], spans, kept, _padded_spans(spans), triton.next_power_of_2(kept),
+        sampled.residuals.shape[1], tail.samples, unmap.shape[2], dim, _COLUMNS, num_warps=8, **early(out),
+    )  # fmt: skip
+    return Partial(out, lse, None, read)
