@@ -1,6 +1,7 @@
 """Reading the text once: in chunks, exactly, within an arena, and sketched and saved a segment at a time."""
 
 import math
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -87,7 +88,7 @@ class Prefill:
     def run(self, chunk: int, split: Split) -> int:
         """Returns how many tokens it computed."""
         self._chunk, self._split, sequence = chunk, split, self._sequence
-        start, saving = sequence.start, None
+        start, saving = sequence.start, deque[Future[int]]()
         if self._hit:
             self._job.notice(f"Reusing the first {start:,} tokens, which are as in {self._hit.folder}.")
         elif start:
@@ -95,26 +96,29 @@ class Prefill:
         if split.slots:
             ring = f"{split.resident:,} tokens stay in it, and the rest are paged through"
             self._job.notice(f"The cache does not fit the prefill's arena: {ring}. The result is still exact.")
+        backend = self._model.backend
+        if library := backend.prefill_attention(self._model.dtype, self._model.shape.dim):
+            self._job.notice(f"The prefill's attention runs on {library}.")
         sequence.resize(chunk)
         self._source += [segment_rows(self._reopen(index)) for index in range(self._first)]
         older = None
         if self._hit and (found := Sketcher.inherited(self._hit, self._folder, len(self._ids), self._model.device)):
             self._sketcher, older = found
-        with ThreadPoolExecutor(1, "kvtui-save") as writer:
+        with ThreadPoolExecutor(backend.copies_at_once, "kvtui-save") as writer:
             for index in range(self._first, len(self._names)):
                 segment = self._new_segment(index)
                 self._source.append(segment_rows(segment))
                 queries = self._copy_prefix(segment) if self._hit and index == self._first else []
                 segment["queries"] = torch.cat(queries + self._compute(index), dim=2)
                 sketcher = self._sketcher or self._fit_maps(segment["queries"])
-                sketch = sketcher.sketch(self._source[index], older, start - self._first * SEGMENT_TOKENS)
+                sketch = sketcher.sketch(self._source[index], older, start - self._first * SEGMENT_TOKENS, self._to_ram)
                 older = None
-                self._settle(saving)
-                state = {
-                    name: self._staged(each.shape, each.dtype).copy_(each) for name, each in sequence.state().items()
-                }
-                saving = writer.submit(self._save, index, segment, sketch, state)
-            self._settle(saving)
+                if len(saving) == backend.copies_at_once:
+                    self._settle(saving.popleft())
+                state = {name: self._to_ram(each) for name, each in sequence.state().items()}
+                saving.append(writer.submit(self._save, index, segment, sketch, state, saving[-1] if saving else None))
+            while saving:
+                self._settle(saving.popleft())
         return len(self._ids) - start
 
     def _compute(self, index: int) -> list[Tensor]:
@@ -212,6 +216,9 @@ class Prefill:
                 self._stop_pinning(error)
         return torch.empty(size, dtype=dtype)
 
+    def _to_ram(self, tensor: Tensor) -> Tensor:
+        return self._staged(tensor.shape, tensor.dtype).copy_(tensor) if self._can_pin else tensor.cpu()
+
     def _stop_pinning(self, error: CannotPin) -> None:
         self._can_pin = False
         cost = f"reads the rest from the disk. {PAGEABLE_COST}" if self._split.slots else "goes on, more slowly."
@@ -227,11 +234,15 @@ class Prefill:
         share = prefill_work(done, *self._sizes) / prefill_work(len(self._ids), *self._sizes)
         self._job.progress("prefill", "Prefilling", done, len(self._ids), "tokens", share)
 
-    def _save(self, index: int, segment: dict[str, Tensor], sketch: SegmentSketch, state: State) -> int:
+    def _save(
+        self, index: int, segment: dict[str, Tensor], sketch: SegmentSketch, state: State, before: Future[int] | None
+    ) -> int:
         # The state comes last, as a prefill resumes only after one. By then the prefix has its new queries.
         save_tensors(segment_path(self._folder, self._names[index]), segment)
         assert self._sketcher is not None
         self._sketcher.save(self._names[index], sketch)
+        if before:
+            before.result()
         if self._hit and index == self._first:
             self._hit.link_into(self._folder)
         save_tensors(state_path(self._folder, self._names[index]), state)
@@ -239,8 +250,8 @@ class Prefill:
             state_path(self._folder, self._names[index - 1]).unlink(missing_ok=True)
         return index
 
-    def _settle(self, saving: Future[int] | None) -> None:
+    def _settle(self, saving: Future[int]) -> None:
         """Wait for a segment to be saved. Unless it is pinned, later chunks then read its file, which frees its RAM."""
-        if saving is not None and not self._is_pinned(index := saving.result()):
+        if not self._is_pinned(index := saving.result()):
             just_saved = map_tensors(segment_path(self._folder, self._names[index]), check=())
             self._source[index] = segment_rows(just_saved)

@@ -16,6 +16,10 @@ OPERATORS = {
     "_scaled_dot_product_efficient_attention": (
         FLASH, "query key value attn_bias compute_log_sumexp dropout_p is_causal scale", "output log_sumexp"
     ),
+    "_scaled_dot_product_cudnn_attention": (
+        FLASH, "query key value attn_bias compute_log_sumexp dropout_p is_causal return_debug_mask scale",
+        "output logsumexp",
+    ),
 }  # fmt: skip
 
 
