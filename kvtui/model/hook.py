@@ -60,13 +60,18 @@ class RecurrentStates:
                 saved[f"conv.{number}"].to(self._device, self._dtype),
                 saved[f"recurrent.{number}"].to(self._device),
             )
-            if not layer.is_conv_states_initialized[0]:
-                layer.lazy_initialization(conv_states=conv, recurrent_states=recurrent)
-            layer.conv_states[0].copy_(conv)
-            layer.recurrent_states[0].copy_(recurrent)
-            layer.has_previous_state[0] = True
-            if hasattr(layer, "cumulative_length_linear"):  # older transformers keep no count
-                layer.cumulative_length_linear.fill_(position)
+            set_state(layer, conv, recurrent, position)
+
+
+def set_state(layer: Any, conv: Tensor, recurrent: Tensor, position: int) -> None:
+    """Of one recurrent layer of a cache."""
+    if not layer.is_conv_states_initialized[0]:
+        layer.lazy_initialization(conv_states=conv, recurrent_states=recurrent)
+    layer.conv_states[0].copy_(conv)
+    layer.recurrent_states[0].copy_(recurrent)
+    layer.has_previous_state[0] = True
+    if hasattr(layer, "cumulative_length_linear"):  # older transformers keep no count
+        layer.cumulative_length_linear.fill_(position)
 
 
 @functools.cache

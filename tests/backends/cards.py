@@ -8,6 +8,7 @@ import importlib
 import json
 import pkgutil
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from kvtui.backends import cards, cuda, packing
 from kvtui.backends.cuda import delta, dense, layers, overlap, rows
+from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import BLOCK_ROWS, Sketch
@@ -44,8 +46,10 @@ def search(dtype):
     query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
     codes, means = tensor(KV_HEADS, LENGTH, DIM // 2, dtype=torch.uint8), tensor(KV_HEADS, LENGTH // BLOCK_ROWS, DIM)
     sketch = Sketch(codes, tensor(KV_HEADS, LENGTH), means, tensor(KV_HEADS, DIM, DIM))
-    for tokens in (1, 16):
-        cuda.search(tensor(HEADS, tokens, DIM), (sketch, True), kv, kv, N, 1.0, cuda.prepare_tail(sketch, False))
+    cache = RowCache.for_rows(kv, kv, 1024, kv.device)
+    with patch.object(cuda, "meanwhile", lambda work, _: nullcontext(work())):
+        for tokens in (1, 16):
+            cuda.search(tensor(HEADS, tokens, DIM), (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache))
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))
     rows.score_rows(query, kv, picks.positions, 1.0)
     tail = Tail(tensor(KV_HEADS, DIM), tensor(KV_HEADS, DIM, DIM), tensor(HEADS, DIM + 1, DIM), tensor(HEADS))
@@ -59,7 +63,11 @@ def model_layers(dtype):
     layers.normalise(x, x[0], 1e-6, x)
     layers.look_up(weight, tensor(1, dtype=torch.int64))
     mixed = delta.convolve(tensor(1, 8192), tensor(8192, 4, dtype=dtype), tensor(1, 8192, 4))
-    delta.recur(mixed, tensor(1, 32), tensor(1, 32), tensor(32), tensor(32), tensor(1, 32, 128, 128))
+    for recur in (delta.recur, delta.recur_in_steps)[: 1 + cards.card_of(x.device).has_matrix_units]:
+        recur(mixed, tensor(1, 32), tensor(1, 32), tensor(32), tensor(32), tensor(1, 32, 128, 128))
+    queries, phases = tensor(1, 2 * HEADS * DIM), tensor(1, 1, 64)
+    turned, _ = layers.turn_heads(queries, tensor(1, KV_HEADS * DIM), (tensor(DIM),) * 2, 1e-6, phases, phases)
+    layers.add(x, layers.gate_heads(turned, queries))
     overlap.add_clock(tensor(1, dtype=torch.int64), 1)
 
 

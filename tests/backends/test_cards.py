@@ -30,7 +30,8 @@ def test_every_kernel_compiles_for_each_card_and_fits_its_shared_memory():
     found = json.loads(done.stdout)
     for capability, limit in SHARED_KIB.items():
         needs = found["shared"][str(capability)]
-        assert sorted(needs) == found["kernels"], "cards.py must launch every kernel"
+        unused = ["delta._chain_steps", "delta._solve_steps"] * (capability < 80)  # they are for matrix units
+        assert sorted([*needs, *unused]) == found["kernels"], "cards.py must launch every kernel"
         assert {name: size for name, size in needs.items() if size > limit * 1024} == {}, f"sm_{capability}"
 
 

@@ -5,20 +5,22 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from kvtui.backends.memory import CannotPin
 from kvtui.backends.weights import FORMATS
 from kvtui.job import Job
-from kvtui.model.config import RECURRENT
-from kvtui.model.hook import RecurrentStates, cache_keyword
+from kvtui.model.config import FULL, RECURRENT
+from kvtui.model.fused.norm import fused_norm
+from kvtui.model.hook import ATTENTION, RecurrentStates, cache_keyword
 from kvtui.model.linear import PackedLinear
 from tests.backends.formats import random_matrix
 from tests.tiny import BASE, QWEN35
 
 pytest.importorskip("triton")
-from kvtui.backends.cuda import layers
-from kvtui.model.fused.cuda import CudaLinear, GatedDelta, GatedMLP, embedding, fuse
+from kvtui.backends.cuda import delta, layers
+from kvtui.model.fused.cuda import CudaLinear, GatedDelta, GatedMLP, HybridLayer, embedding, fuse
 
 pytestmark = pytest.mark.usefixtures("inference")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -98,6 +100,55 @@ def test_the_delta_rule_continues_from_the_models_own_state():
     assert relative(torch.cat(found, 1), expected) < 1e-3
     for name, state in whole.state().items():
         assert relative(pieces.state()[name], state) < 1e-3
+
+
+@pytest.mark.parametrize("keys", ["random", "equal"])
+def test_a_prefill_s_delta_rule_is_the_token_by_token_one_in_float64(keys):
+    torch.manual_seed(0)
+    tokens, heads, dim = (150, 2, 32) if DEVICE == "cpu" else (1000, 4, 128)
+    mixed, (decays, rates) = torch.randn(tokens, 2 + heads, dim), torch.randn(2, tokens, heads)
+    if keys == "equal":
+        mixed[:, 1], rates = mixed[0, 1].clone(), rates + 4
+    log_speed, bias, state = torch.linspace(-7, 2, heads), torch.randn(heads), torch.randn(1, heads, dim, dim)
+    memory, expected = state[0].double(), []
+    for row, decay, rate in zip(mixed.double(), decays.double(), rates.double(), strict=True):
+        q, k = torch.nn.functional.normalize(row[:2], dim=1)
+        memory = memory * (-log_speed.exp() * torch.nn.functional.softplus(decay + bias)).exp()[:, None, None]
+        memory = memory + k[:, None] * ((row[2:] - k @ memory) * rate.sigmoid()[:, None])[:, None]
+        expected.append(q @ memory / dim**0.5)
+    given = [each.to(DEVICE) for each in (mixed.flatten(1), decays, rates, log_speed, bias, state)]
+    assert relative(delta.recur_in_steps(*given), torch.stack(expected)) < 2e-3
+    assert relative(given[-1][0], memory) < 2e-3
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["linear attention", "attention"])
+def test_a_whole_hybrid_layer_is_the_model_s_own(number):
+    torch.manual_seed(0)
+    decoder = hf.AutoModel.from_config(hf.Qwen3_5TextConfig(**QWEN35 | {"linear_value_head_dim": 16})).to(DEVICE)
+    own, x = decoder.layers[number], torch.randn(1, 3, 128, device=DEVICE)
+    for name, weight in own.named_parameters():
+        weight += torch.randn_like(weight) * (0.5 if "norm" in name else 0.05)
+    block = copy.deepcopy(own)
+    for name, module in list(block.named_modules()):
+        if found := fused_norm(module) or (GatedDelta.fits(module) and GatedDelta(module)):
+            block.set_submodule(name, found)
+    assert HybridLayer.fits(block)
+
+    def attend(module, query, keys, values, options):
+        assert module.layer_idx == number
+        return scaled_dot_product_attention(
+            query, keys, values, None, 0, True, scale=options["scaling"], enable_gqa=True
+        )
+
+    decoder.config._attn_implementation = ATTENTION
+    phases = decoder.rotary_emb(x, torch.arange(500, 503, device=DEVICE).expand(3, 1, -1))
+    keyword = cache_keyword(type(own).forward, "past_key_values")
+
+    def added(layer):
+        cache = RecurrentStates((RECURRENT, FULL), x.device, x.dtype).cache
+        return layer(x, position_embeddings=phases, kvtui_attend=attend, **{keyword: cache}) - x
+
+    assert relative(added(HybridLayer(block)), added(own)) < 1e-3
 
 
 class ClampedMLP(LlamaMLP):

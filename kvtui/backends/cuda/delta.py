@@ -1,13 +1,16 @@
 """The gated delta rule of Qwen3.5's linear-attention layers, and the convolution before it. Both update in place."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import cards
 from kvtui.backends.cuda.overlap import await_inputs, early
 
 _TOKENS, _CHANNELS = 8, 128
 _COLUMNS, _WARPS = 16, 2  # of one head's state, for each program
+_STEP, _STEP_COLUMNS = 64, 32  # tokens that go through matrix products at once, and a program's share of the state
 
 
 @triton.jit
@@ -50,6 +53,11 @@ def convolve(x: Tensor, weight: Tensor, past: Tensor) -> Tensor:
     return out
 
 
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _recur(
     mixed: tl.tensor, decays: tl.tensor, rates: tl.tensor, log_speed: tl.tensor, bias: tl.tensor, state: tl.tensor,
@@ -76,7 +84,7 @@ def _recur(
         )  # fmt: skip
         q *= tl.rsqrt((tl.sum(q * q, 0) + 1e-6) * KEY_DIM)
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
-        memory *= tl.exp(-speed * (tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))))
+        memory *= tl.exp(-speed * _softplus(decay))
         memory += ((v - tl.sum(memory * k[None, :], 1)) * tl.sigmoid(rate))[:, None] * k[None, :]
         tl.store(out + token * HEADS * VALUE_DIM, tl.sum(memory * q[None, :], 1))
     tl.store(cells, memory)
@@ -94,4 +102,87 @@ def recur(mixed: Tensor, decays: Tensor, rates: Tensor, log_speed: Tensor, bias:
         mixed, decays.contiguous(), rates.contiguous(), log_speed, bias, state, out, tokens, heads, key_heads, key_dim,
         value_dim, _COLUMNS, num_warps=_WARPS, num_stages=1, **early(mixed),
     )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _solve_steps(
+    mixed: tl.tensor, decays: tl.tensor, rates: tl.tensor, log_speed: tl.tensor, bias: tl.tensor, rows: tl.tensor,
+    squares: tl.tensor, faded: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """All of one head's step that does not depend on the state. Tokens past the end neither write nor fade."""
+    head, lane, inner = tl.program_id(1), tl.arange(0, STEP), tl.arange(0, KEY_DIM)[None, :]
+    width: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    token, step = tl.program_id(0).to(tl.int64) * STEP + lane, head.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    inside, i, j = token < tokens, lane[:, None], lane[None, :]
+    queries = mixed + token[:, None] * width + head // (HEADS // KEY_HEADS) * KEY_DIM + inner
+    q, k = tl.load(queries, inside[:, None], 0.0), tl.load(queries + KEY_HEADS * KEY_DIM, inside[:, None], 0.0)
+    q = (q * tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_DIM)[:, None]).to(tl.float16)
+    k = (k * tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]).to(tl.float16)
+    decay = tl.load(decays + token * HEADS + head, inside, 0.0) + tl.load(bias + head).to(tl.float32)
+    fade = tl.cumsum(tl.where(inside, -tl.exp(tl.load(log_speed + head).to(tl.float32)) * _softplus(decay), 0.0), 0)
+    rate = tl.where(inside, tl.sigmoid(tl.load(rates + token * HEADS + head, inside, 0.0)), 0.0)
+    between = tl.where(i >= j, tl.exp(tl.minimum(fade[:, None] - fade[None, :], 0.0)), 0.0)
+    overlap = (tl.dot(k, tl.trans(k)) * between * rate[:, None]).to(tl.float16)
+    # The inverse of 1 + overlap's lower part, by blocks that double. A power series would overflow on equal keys.
+    inverse = tl.where(i == j, 1.0, tl.where(((i ^ j) == 1) & (i > j), -overlap.to(tl.float32), 0.0))
+    size = 2
+    while size < STEP:
+        known, corner = inverse.to(tl.float16), ((i ^ j) >= size) & ((i ^ j) < 2 * size) & (i > j)
+        inverse -= tl.dot(tl.dot(known, tl.where(corner, overlap, 0.0).to(tl.float16)).to(tl.float16), known)
+        size *= 2
+    tl.store(rows + (2 * step * STEP + i) * KEY_DIM + inner, q)
+    tl.store(rows + ((2 * step + 1) * STEP + i) * KEY_DIM + inner, k)
+    tl.store(squares + (2 * step * STEP + i) * STEP + j, inverse * rate[None, :])
+    tl.store(squares + ((2 * step + 1) * STEP + i) * STEP + j, tl.dot(q, tl.trans(k)) * between)
+    tl.store(faded + step * STEP + lane, fade)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _chain_steps(
+    mixed: tl.tensor, rows: tl.tensor, squares: tl.tensor, faded: tl.tensor, state: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    STEP: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, lane, inner = tl.program_id(1), tl.arange(0, STEP), tl.arange(0, KEY_DIM)
+    width: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    column, steps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.cdiv(tokens, STEP)
+    cells, i = state + (head * KEY_DIM + inner[:, None]) * VALUE_DIM + column, lane[:, None]
+    memory = tl.load(cells).to(tl.float32)  # [KEY_DIM, COLUMNS]
+    for number in range(steps):
+        step, token = head.to(tl.int64) * steps + number, (number * STEP + i).to(tl.int64)
+        q = tl.load(rows + (2 * step * STEP + i) * KEY_DIM + inner[None, :])
+        k = tl.load(rows + ((2 * step + 1) * STEP + i) * KEY_DIM + inner[None, :])
+        solve = tl.load(squares + (2 * step * STEP + i) * STEP + lane[None, :])
+        within = tl.load(squares + ((2 * step + 1) * STEP + i) * STEP + lane[None, :])
+        v = tl.load(mixed + token * width + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, token < tokens, 0.0)
+        fade, last = tl.load(faded + step * STEP + i), tl.load(faded + step * STEP + STEP - 1)
+        known = memory.to(tl.float16)
+        written = tl.dot(solve, (v - tl.exp(fade) * tl.dot(k, known)).to(tl.float16))
+        found = tl.dot(within, written.to(tl.float16), tl.exp(fade) * tl.dot(q, known))
+        tl.store(out + (token * HEADS + head) * VALUE_DIM + column, found, token < tokens)
+        memory = tl.dot(tl.trans(k), (written * tl.exp(last - fade)).to(tl.float16), memory * tl.exp(last))
+    tl.store(cells, memory)
+
+
+def recur_in_steps(
+    mixed: Tensor, decays: Tensor, rates: Tensor, log_speed: Tensor, bias: Tensor, state: Tensor
+) -> Tensor:
+    """`recur` for a prefill, 64 tokens at a time on the matrix units. Operands are rounded to float16; sums are not.
+
+    What a step's tokens write depends on each other through a triangular system, which is solved for all steps at once.
+    """
+    (tokens, width), (heads, key_dim, value_dim) = mixed.shape, state.shape[1:]
+    sizes = tokens, heads, (width - heads * value_dim) // (2 * key_dim), key_dim, value_dim, _STEP
+    steps, columns, out = (
+        triton.cdiv(tokens, _STEP),
+        min(_STEP_COLUMNS, value_dim),
+        mixed.new_empty(tokens, heads, value_dim),
+    )
+    rows, squares = (mixed.new_empty(heads, steps, 2, _STEP, last, dtype=torch.float16) for last in (key_dim, _STEP))
+    solved = rows, squares, mixed.new_empty(heads, steps, _STEP)
+    _solve_steps[steps, heads](mixed, decays.contiguous(), rates.contiguous(), log_speed, bias, *solved, *sizes)
+    stages = 2 if cards.card_of(mixed.device).shared_bytes > 160 * 1024 else 1
+    _chain_steps[value_dim // columns, heads](mixed, *solved, state, out, *sizes, columns, num_stages=stages)
     return out

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from kvtui.backends import cards
 from kvtui.backends.backend import CPU
 from kvtui.backends.cuda import delta, layers, packed
 from kvtui.backends.cuda.dense import EXACT_TOKENS
 from kvtui.backends.memory import CannotPin, pinned_empty
 from kvtui.backends.weights import Packed
 from kvtui.job import Job
-from kvtui.model.config import RECURRENT
-from kvtui.model.hook import RecurrentStates, cache_keyword
+from kvtui.model.fused.norm import FusedNorm
+from kvtui.model.hook import Attend, RecurrentStates, cache_keyword, set_state
 from kvtui.model.linear import Linear, PackedLinear
 
 _TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # tokens, and their size: large ones show a clamp
@@ -109,11 +110,13 @@ class GatedMLP(nn.Module):
 
 
 class GatedDelta(nn.Module):
-    """Qwen3.5's linear attention in three kernels. The model's own block reads the first chunk, to make the state."""
+    """Qwen3.5's linear attention in three kernels, or four in a prefill."""
 
     def __init__(self, own: Any) -> None:
         super().__init__()
-        self.own, self._gain = own, own.norm.weight.float()
+        self.own, self._gain, weight = own, own.norm.weight.float(), own.in_proj_qkv.weight
+        is_rounded = isinstance(weight, Packed) or weight.dtype != torch.float32  # as the products around it are
+        self._takes_steps = is_rounded and cards.card_of(weight.device).has_matrix_units
 
     @staticmethod
     def fits(block: Any) -> bool:
@@ -123,14 +126,50 @@ class GatedDelta(nn.Module):
         return block.conv_kernel_size <= 8 and all(dim >= 16 and dim.bit_count() == 1 for dim in dims)
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
-        own, cache = self.own, options.get("cache", options.get("cache_params"))  # renamed in transformers 5.27
-        if cache is None or not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
-            return own(hidden_states, **options)
-        x = hidden_states[0]
+        own, x = self.own, hidden_states[0]
+        cache = next(options[name] for name in ("cache", "cache_params", "past_key_values") if name in options)
+        if not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
+            recurrent = x.new_zeros(1, own.num_v_heads, own.head_k_dim, own.head_v_dim)
+            set_state(saved, x.new_zeros(1, own.conv_dim, own.conv_kernel_size), recurrent, 0)
         decays, rates, gate = own.in_proj_a(x), own.in_proj_b(x), own.in_proj_z(x)
         mixed = delta.convolve(own.in_proj_qkv(x), own.conv1d.weight, saved.conv_states[0])
-        out = delta.recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
+        recur = delta.recur_in_steps if self._takes_steps and len(x) > EXACT_TOKENS else delta.recur
+        out = recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
         return own.out_proj(layers.normalise(out, self._gain, own.layer_norm_epsilon, gate).view(1, len(x), -1))
+
+
+class HybridLayer(nn.Module):
+    """A whole layer of Qwen3.5, so that no operator of torch's stands between two kernels that start early."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own = own
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        if type(block).__name__ not in ("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer"):
+            return False
+        norms = [block.input_layernorm, block.post_attention_layernorm]
+        if hasattr(block, "self_attn"):
+            norms += [block.self_attn.q_norm, block.self_attn.k_norm]
+        elif not isinstance(block.linear_attn, GatedDelta):
+            return False
+        return all(isinstance(norm, FusedNorm) for norm in norms)
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
+        own, norm = self.own, self.own.post_attention_layernorm
+        mix = self._attend if hasattr(own, "self_attn") else own.linear_attn
+        x = mix(own.input_layernorm(hidden_states), **options)
+        normed = layers.normalise(x, norm.weight, norm.epsilon, residual=hidden_states.contiguous())
+        return layers.add(x, own.mlp(normed))
+
+    def _attend(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], kvtui_attend: Attend, **_: Any) -> Tensor:
+        own, x = self.own.self_attn, x[0]
+        queries, keys, values = own.q_proj(x), own.k_proj(x), own.v_proj(x).view(len(x), -1, own.head_dim)
+        gains = own.q_norm.weight, own.k_norm.weight
+        turned = layers.turn_heads(queries, keys, gains, own.q_norm.epsilon, *position_embeddings)
+        attended = kvtui_attend(own, *turned, values.transpose(0, 1), {"scaling": own.scaling})
+        return own.o_proj(layers.gate_heads(attended, queries))[None]
 
 
 def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Module | None:
@@ -146,9 +185,9 @@ def fuse(model: Any, job: Job) -> None:
     width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
     device = model.get_output_embeddings().weight.device
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(device) for tokens, size in _TRIALS]
-    for name, block in list(decoder.named_modules()):
-        for kind in (GatedMLP, GatedDelta):
-            if kind.fits(block) and _agrees(kind(block), block, trials):
+    for kind in (GatedMLP, GatedDelta, HybridLayer):  # the last is made of the others
+        for name, block in list(decoder.named_modules()):
+            if kind.fits(block) and _agrees(kind(block), block, trials, decoder):
                 decoder.set_submodule(name, kind(block))
             elif kind.fits(block):
                 differing.add(type(block).__name__)
@@ -156,14 +195,22 @@ def fuse(model: Any, job: Job) -> None:
         job.notice(f"{name} differs from kvtui's faster kernel, so it runs as it is.")
 
 
+def _trial_attention(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+    return query * options["scaling"] + (keys + values).repeat_interleave(len(query) // len(keys), dim=0)
+
+
 @torch.no_grad()
-def _agrees(fused: nn.Module, block: Any, trials: list[Tensor]) -> bool:
+def _agrees(fused: nn.Module, block: Any, trials: list[Tensor], decoder: Any) -> bool:
     def outputs(module: nn.Module) -> list[Tensor]:
-        options = {}
+        if isinstance(fused, GatedMLP):
+            return [module(x).float() for x in trials]
+        cache = RecurrentStates(tuple(decoder.config.layer_types), trials[0].device, trials[0].dtype).cache
         if isinstance(fused, GatedDelta):
-            states = RecurrentStates((RECURRENT,) * (block.layer_idx + 1), trials[0].device, trials[0].dtype)
-            options[cache_keyword(type(block).forward, "cache_params")] = states.cache
-        return [module(x, **options).float() for x in trials]
+            return [module(x, **{cache_keyword(type(block).forward, "cache_params"): cache}).float() for x in trials]
+        options = {cache_keyword(type(block).forward, "past_key_values"): cache, "kvtui_attend": _trial_attention}
+        positions = (torch.arange(x.shape[1], device=x.device).expand(3, 1, -1) + 77 for x in trials)
+        phases = map(decoder.rotary_emb, trials, positions)
+        return [module(x, position_embeddings=each, **options) - x for x, each in zip(trials, phases, strict=True)]
 
     pairs = zip(outputs(fused), outputs(block), strict=True)
     return all((found - expected).norm() <= _TOLERANCE * expected.norm() for found, expected in pairs)
