@@ -105,7 +105,7 @@ class Chat:
                 if self._known.setdefault(name, entry) is not entry:  # registered again, with other code
                     session.cache.pool.forget(name)
                     self._known[name] = entry
-            session.plan.backend.activate()
+            session.activate()
             yield session
 
     def ask(self, prompt: str, *, on_text: Callable[[str], object] | None = None) -> Answer:
@@ -131,7 +131,8 @@ class Chat:
     def configure(self, **options: Any) -> None:
         """Change the retriever or the sampling, and build what that needs. If it fails, nothing has changed."""
         if fixed := [name for name in options if name in FIXED]:
-            raise UsageError(f"{fixed[0]} chooses the cache, so it cannot change in a chat. Give it to open_cache.")
+            why = "is set as the model loads" if fixed[0] == "threads" else "chooses the cache"
+            raise UsageError(f"{fixed[0]} {why}, so it cannot change in a chat. Give it to open_cache.")
         with self._using() as session:
             session.prepare(with_options(session.settings, options), Job(_Listener()), build=True)
 
@@ -189,7 +190,7 @@ CHANGEABLE = (
 )
 FIXED = (
     *("model", "dataset", "encoding", "exclude", "context", "system", "device", "dtype", "weights", "cache_dir"),
-    "trust_remote_code",
+    *("trust_remote_code", "threads"),
 )
 _PARSERS = {"context": parse_tokens, "resident_tokens": parse_tokens, "arena": parse_bytes}
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)} | {"api_key": str | None}

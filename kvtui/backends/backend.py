@@ -14,7 +14,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from kvtui.backends import Kernels, cards, memory
+from kvtui.backends import Kernels, cards, cores, memory
 from kvtui.backends.lanes import CudaLane, Lane, ThreadLane
 from kvtui.backends.ram import ram
 from kvtui.errors import KvtuiError, UsageError
@@ -124,9 +124,9 @@ class CpuBackend(Backend):
     ram_bytes_per_s, prefill_efficiency = 10e9, 0.7
 
     def activate(self) -> None:
-        from kvtui.backends.cpu import use_torch_thread_count
+        from kvtui.backends.cpu import use_threads
 
-        use_torch_thread_count()
+        use_threads(cores.chosen_threads())
 
     def describe(self) -> str:
         threads = counted(torch.get_num_threads(), "thread")
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
         return "bfloat16"
 
     def default_context(self) -> int:
-        return 8192 if torch.get_num_threads() > 4 else 4096
+        return 8192 if cores.TORCH_THREADS > 4 else 4096
 
     def total_bytes(self) -> int:
         return ram().total

@@ -19,14 +19,14 @@ def ram(proc: Path = Path("/proc/self")) -> Ram:
     """The tightest of the host and every cgroup around this process. Total and free may come from different ones."""
     host = psutil.virtual_memory()
     bounds = [Ram(host.total, host.available)]
-    for kind, folder in _cgroups(proc):
+    for kind, folder in cgroups(proc, "memory"):
         with suppress(OSError):  # a root cgroup, or one without the memory controller, has no such files
             bounds += _v2(folder) if kind == "cgroup2" else _v1(folder)
     return Ram(min(each.total for each in bounds), max(0, min(each.free for each in bounds)))
 
 
-def _cgroups(proc: Path) -> Iterator[tuple[str, Path]]:
-    """The file system type and folder of this process's memory cgroups, and of those above them that are mounted."""
+def cgroups(proc: Path, wanted: str) -> Iterator[tuple[str, Path]]:
+    """The file system type and folder of this process's cgroups with a controller, and of those mounted above them."""
     try:
         groups, mounts = (os.fsdecode((proc / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo"))
     except OSError:  # not Linux
@@ -34,7 +34,7 @@ def _cgroups(proc: Path) -> Iterator[tuple[str, Path]]:
     paths = {name: path for _, names, path in (line.split(":", 2) for line in groups) for name in names.split(",")}
     for fields in (line.split(" ") for line in mounts):
         kind, options = fields[-3], fields[-1].split(",")
-        controller = "" if kind == "cgroup2" else "memory" if kind == "cgroup" and "memory" in options else None
+        controller = "" if kind == "cgroup2" else wanted if kind == "cgroup" and wanted in options else None
         if controller in paths:
             root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in fields[3:5])
             if (own := PurePosixPath(paths[controller])).is_relative_to(root):

@@ -4,8 +4,9 @@ import functools
 import time
 import timeit
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import groupby
 from statistics import median
 from typing import Any
 
@@ -13,12 +14,15 @@ import torch
 from torch import Tensor
 
 from kvtui.backends import cpu
+from kvtui.backends.cpu.team import Callback, Phase, Program
 from kvtui.backends.partial import Partial
-from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, by_stage, linear_layers, with_floor
+from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
 from kvtui.job import Job
 from kvtui.model.fused.cpu import PlainLayer
+from kvtui.model.loader import Model
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native
+from kvtui.runtime.compiled import CompiledStep
 from kvtui.runtime.open_cache import OpenCache
 
 
@@ -30,77 +34,82 @@ def memory_bandwidth() -> float:
     return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
 
 
-class StepProfile:
-    """Times the parts inside real steps, where each finds the processor's caches as the one before left them.
+class _Clock:
+    """Adds the time since its last tick to the part that has just ended."""
 
-    `native`'s stages are one fused call. So each step first runs it cut short after some stage, and a stage's time
-    is the difference between two cuts.
-    """
+    def __init__(self) -> None:
+        self._steps: list[dict[str, float]] = []
+        self._last = 0.0
 
-    def __init__(self, cache: OpenCache, retriever: Retriever) -> None:
-        self._cache, self._sequence, self._retriever = cache, cache.new_sequence(), retriever
-        self._linear = linear_layers(cache.model)
-        self._fused = [each for each in cache.model.module.modules() if isinstance(each, PlainLayer)]
-        self._staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
-        self._weights_s: list[float] = []
-        self._attention_s: dict[int, list[float]] = defaultdict(list)  # by the number of stages run
-        self._rest_s: list[float] = []
-        self._started, self._cut, self._attending_s = 0.0, 0, 0.0
+    def begin_step(self) -> None:
+        self._steps.append(defaultdict(float))
+        self._last = time.perf_counter()
 
-    def add(self, tokens: list[int], job: Job) -> None:
-        """One step for each token, after the live tokens."""
-        with ExitStack() as hooks:
-            for module in self._linear:
-                hooks.enter_context(module.register_forward_pre_hook(self._before_linear))
-                hooks.enter_context(module.register_forward_hook(self._after_linear))
-            for layer in self._fused:
-                for name in ("begin", "finish"):
-                    hooks.callback(setattr, layer, name, getattr(layer, name))
-                    setattr(layer, name, self._timed(getattr(layer, name)))
-            for token in tokens:
-                job.check()
-                self._cut = len(self._weights_s) % len(STAGES) + 1 if self._staged else len(STAGES)
-                self._weights_s.append(0.0)
-                self._attention_s[self._cut].append(0.0)
-                self._attending_s, started = 0.0, time.perf_counter()
-                self._sequence.tokens.append(token)
-                self._cache.runner.forward(self._sequence, 1, self._attend)
-                self._rest_s.append(time.perf_counter() - started - self._weights_s[-1] - self._attending_s)
+    def tick(self, part: str, *_: Any) -> None:
+        now = time.perf_counter()
+        self._steps[-1][part] += now - self._last
+        self._last = now
 
-    def _timed(self, products: Callable[..., Any]) -> Callable[..., Any]:
+    def among(self, phases: Iterable[Phase]) -> Program:
+        """These phases, with a tick after each run of one part."""
+        timed: list[Phase] = []
+        for part, run in groupby(phases, lambda phase: phase.name):
+            timed += [*run, Phase(part, Callback(functools.partial(self.tick, part)), (), range(1))]
+        return Program(timed)
+
+    def around(self, part: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*operands: Any) -> Any:
-            self._before_linear()
-            out = products(*operands)
-            self._after_linear()
-            return out
+            self.tick("rest")
+            result = work(*operands)
+            self.tick(part)
+            return result
 
         return timed
 
-    def _before_linear(self, *_: Any) -> None:
-        self._started = time.perf_counter()
+    def medians(self, parts: Iterable[str]) -> dict[str, float]:
+        return {part: median(step[part] for step in self._steps) for part in parts}
 
-    def _after_linear(self, *_: Any) -> None:
-        self._weights_s[-1] += time.perf_counter() - self._started
 
-    def _attend(self, layer: int, query: Tensor) -> Partial:
-        started = time.perf_counter()
-        if self._staged and self._cut < len(STAGES):
-            cpu.search(query, *self._staged.operands(layer), stages=self._cut)
-            self._attention_s[self._cut][-1] += time.perf_counter() - started
-            found = self._retriever.attend(layer, query)
-        else:
-            found = self._retriever.attend(layer, query)
-            self._attention_s[self._cut][-1] += time.perf_counter() - started
-        self._attending_s += time.perf_counter() - started
-        return found
-
-    def result(self) -> Breakdown:
-        cuts = [median(each) for _, each in sorted(self._attention_s.items())]
-        seconds = {"weights": median(self._weights_s), **by_stage(cuts), "rest": median(self._rest_s)}
-        return with_floor(seconds, self._cache.model, self._retriever, memory_bandwidth())
+def _time_weights(model: Model, clock: _Clock, undo: ExitStack) -> None:
+    for module in linear_layers(model):
+        undo.enter_context(module.register_forward_pre_hook(lambda *_: clock.tick("rest")))
+        undo.enter_context(module.register_forward_hook(lambda *_: clock.tick("weights")))
+    for layer in model.module.modules():
+        if isinstance(layer, PlainLayer) and (alone := layer.alone):
+            undo.callback(setattr, layer, "alone", alone)
+            layer.alone = alone._replace(
+                before=clock.around("weights", alone.before), after=clock.around("weights", alone.after)
+            )
 
 
 def profile(cache: OpenCache, retriever: Retriever, tokens: list[int], step_s: float, job: Job) -> Breakdown:
-    steps = StepProfile(cache, retriever)
-    steps.add(tokens, job)
-    return steps.result()
+    """One step for each token. Its parts are timed inside it, so each finds the caches as the last left them."""
+    clock, sequence, runner = _Clock(), cache.new_sequence(), cache.runner
+    staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
+
+    def in_stages(layer: int, query: Tensor) -> Partial:
+        assert staged is not None
+        found = Partial(torch.empty(query.shape), torch.empty(query.shape[:2]), None, torch.empty(query.shape[:2]))
+        program = clock.among(cpu.native.phases(found, query.contiguous(), *staged.operands(layer)))
+        clock.tick("rest")
+        program()
+        return found
+
+    runner.reserve(sequence, len(tokens), retriever)
+    compiled = CompiledStep(sequence, staged, None) if staged and runner.compiles(staged) else None
+    with ExitStack() as undo:
+        if compiled:
+            compiled.program = clock.around("rest", clock.among(compiled.phases))
+        else:
+            _time_weights(cache.model, clock, undo)
+        for token in tokens:
+            job.check()
+            sequence.tokens.append(token)
+            clock.begin_step()
+            if compiled:
+                compiled.run(sequence, 0)
+            else:
+                runner.forward(sequence, 1, in_stages if staged else clock.around("attention", retriever.attend))
+            clock.tick("rest")
+    seconds = clock.medians(("weights", *(STAGES if staged else ["attention"]), "rest"))
+    return with_floor(seconds, cache.model, retriever, memory_bandwidth())

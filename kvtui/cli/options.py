@@ -19,7 +19,7 @@ _DEFAULT = Settings()
 # The flags whose values go into `Settings` unchanged.
 _AS_GIVEN = (
     *("model", "trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
-    *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas"),
+    *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas", "threads"),
 )
 _MODEL_HELP = (
     "A hub name or a folder; a GGUF model as FILE.gguf, owner/repo:Q4_K_M or ollama:NAME; or, for timing, "
@@ -94,6 +94,8 @@ class Options:
     """cpu, cuda or cuda:1. Default: the best there is."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """Of the weights and the cache. A CPU always computes in float32."""
+    threads: int | None = None
+    """CPU threads. Default: the physical cores that this process may use."""
     cache_dir: PathText | None = None
     """Also KVTUI_CACHE. Default: ./cache if it exists, else your cache folder."""
     tailm: Switch = False

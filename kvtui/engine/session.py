@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvtui.backends.backend import HOST
+from kvtui.backends.cores import choose_threads
 from kvtui.corpus.datasets import refresh_clones
 from kvtui.corpus.names import downloads_folder, is_git_url, sources_of
 from kvtui.corpus.text import reread_notice
@@ -97,6 +98,11 @@ class Session:
             raise KvtuiError("No text is open.", action="open_text")
         return self._open
 
+    def activate(self) -> None:
+        """Before using it from another thread, or after another session has run."""
+        choose_threads(self.settings.threads)
+        self.plan.backend.activate()
+
     def handle(self, command: Command, job: Job) -> None:
         match command:
             case Estimate(settings):
@@ -168,6 +174,7 @@ class Session:
         return make_plan(settings, self.config(settings, job), job)
 
     def config(self, settings: Settings, job: Job) -> ModelConfig:
+        choose_threads(settings.threads)  # every estimate and every load begins here
         wanted = settings.model, settings.trust_remote_code
         if self._config is None or self._config[0] != wanted or not self._config[1].is_current():
             self._config = wanted, read_config(settings.model, job, settings.trust_remote_code)
@@ -195,6 +202,7 @@ class Session:
             job.emit(Closed())
         if self._model and (self._model.identity, self._model.device) != (plan.identity, plan.device):
             self._model = None
+        choose_threads(settings.threads)
         plan.backend.activate()
         plan.backend.release()
         self._model = self._model or load_model(plan.config, plan.identity, plan.backend, job)

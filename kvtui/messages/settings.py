@@ -68,7 +68,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 # The settings that are fixed while a cache is open: a change takes an `Open`. The others change by `Configure`.
 FIXED_WHILE_OPEN = (
     *("model", "dataset", "saved", "trust_remote_code", "context", "system", "device", "dtype", "weights"),
-    *("encoding", "exclude", "cache_dir", "synthetic", "record", "record_indices"),
+    *("encoding", "exclude", "cache_dir", "synthetic", "record", "record_indices", "threads"),
 )
 
 
@@ -91,6 +91,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     synthetic: bool = False
     record: str | None = None
     record_indices: bool = False
+    threads: int | None = None  # None is the physical cores that the process may use
     # The answer.
     max_new_tokens: int = 512
     thinking: bool = False
@@ -127,6 +128,10 @@ class Settings(Sampling, frozen=True, kw_only=True):
             raise UsageError(f"The number of resident tokens is {self.resident_tokens}. Give 0 or more.")
         if not 1 <= self.hnsw_ef <= MAX_BEAM:
             raise UsageError(f"ef is {self.hnsw_ef}. Give a beam from 1 to {MAX_BEAM:,}.")
-        for what, count in (("shards", self.qdrant_shards), ("replicas", self.qdrant_replicas)):
+        for what, count in (
+            ("shards", self.qdrant_shards),
+            ("replicas", self.qdrant_replicas),
+            ("threads", self.threads),
+        ):
             if count is not None and count < 1:
                 raise UsageError(f"The number of {what} is {count}. Give 1 or more.")

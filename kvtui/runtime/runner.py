@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +12,19 @@ from kvtui.backends.digest import UNKNOWN
 from kvtui.backends.memory import CannotPin
 from kvtui.backends.partial import Partial
 from kvtui.job import Job
+from kvtui.model.config import SLIDING
 from kvtui.model.hook import run_model
 from kvtui.model.loader import Model
 from kvtui.retrieval.contract import AttendContext, Retriever
+from kvtui.retrieval.native import Native
 from kvtui.runtime.caches import Observer
 from kvtui.runtime.sampling import sample
 from kvtui.runtime.sequence import Sequence
 from kvtui.runtime.watching import StepSummary, Watcher, WatchOptions, summarise
 from kvtui.store.context import KV
+
+if TYPE_CHECKING:
+    from kvtui.runtime.compiled import CompiledStep
 
 _SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
 
@@ -59,7 +64,7 @@ class ModelRunner:
         """The context's text begins at `text_start`, and no answer goes past the position `window`."""
         self.model, self._backend, self._text_start, self._window = model, model.backend, text_start, window
         # A graph holds the addresses of one sequence's caches and one retriever's tensors, and goes with either.
-        self._graphs: weakref.WeakKeyDictionary[Sequence, weakref.WeakKeyDictionary[Retriever, _Graph]]
+        self._graphs: weakref.WeakKeyDictionary[Sequence, weakref.WeakKeyDictionary[Retriever, _Graph | CompiledStep]]
         self._graphs = weakref.WeakKeyDictionary()
         self._can_capture = self._backend.graphs is not None
 
@@ -88,10 +93,8 @@ class ModelRunner:
         with self._backend.lock:
             if sequence.pending > 1:
                 output = self._read_prompt(sequence, options, job)
-            elif graph := self.prepare(sequence, options):
-                output = self._replay(sequence, graph)
             else:
-                output = self._run(sequence, self._next_ids(sequence, 1), options, sequence.last_picks)
+                output = self._next_token(sequence, options)
             answer = sequence.tokens[sequence.answer_start :]
             logits = options.steer(output.logits) if options.steer else output.logits
             token = sample(logits, sequence.sampling, answer, sequence.draw())
@@ -147,6 +150,14 @@ class ModelRunner:
         sequence.advance(len(ids))
         return logits
 
+    def _next_token(self, sequence: Sequence, options: StepOptions) -> _Output:
+        prepared = self.prepare(sequence, options)
+        if isinstance(prepared, _Graph):
+            return self._replay(sequence, prepared)
+        if prepared and not options.observe:
+            return _Output(*prepared.run(sequence, self._text_start))
+        return self._run(sequence, self._next_ids(sequence, 1), options, sequence.last_picks)
+
     def _next_ids(self, sequence: Sequence, count: int) -> Tensor:
         return torch.tensor(sequence.tokens[sequence.computed : sequence.computed + count], device=self.model.device)
 
@@ -184,19 +195,32 @@ class ModelRunner:
     def captures(self, retriever: Retriever) -> bool:
         return self._can_capture and retriever.info.capturable
 
-    def prepare(self, sequence: Sequence, options: StepOptions) -> _Graph | None:
-        """Make the sequence's next step ready to run, capturing it if need be."""
+    def compiles(self, retriever: Retriever) -> bool:
+        """Whether a step is one compiled call, as it can be on a CPU."""
+        is_plain = hasattr(self.model.module, "kvtui_plain") and not self.model.sinks
+        has_no_window = SLIDING not in self.model.config.layer_kinds
+        return is_plain and has_no_window and isinstance(retriever, Native) and not retriever.is_packed
+
+    def prepare(self, sequence: Sequence, options: StepOptions) -> "_Graph | CompiledStep | None":
+        """Make the sequence's next step ready to run, capturing or compiling it if need be."""
         retriever = options.retriever
         with self._backend.lock:
             self.reserve(sequence, sequence.computed + 1, retriever)
-            if not self.captures(retriever):
+            if not self.captures(retriever) and not self.compiles(retriever):
                 return None
             graphs, wanted = self._graphs[sequence], (options.watch, retriever.layout_version)
             if retriever not in graphs or graphs[retriever].captured_for != wanted:
                 graphs.pop(retriever, None)
-                if graph := self._capture(sequence, options._replace(observe=None)):
+                make = self._compile if self.compiles(retriever) else self._capture
+                if graph := make(sequence, options._replace(observe=None)):
                     graphs[retriever] = graph
             return graphs.get(retriever)
+
+    def _compile(self, sequence: Sequence, options: StepOptions) -> "CompiledStep":
+        from kvtui.runtime.compiled import CompiledStep  # CUDA never waits for numba
+
+        assert isinstance(options.retriever, Native)
+        return CompiledStep(sequence, options.retriever, options.watch)
 
     def _capture(self, sequence: Sequence, options: StepOptions) -> _Graph | None:
         graphs, token = self._backend.graphs, torch.zeros(1, dtype=torch.int64, device=self.model.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT, UNKNOWN
 from kvtui.backends.partial import Partial, Picks
 from kvtui.messages import Indices
-from kvtui.retrieval.contract import Retriever, Watched
+from kvtui.retrieval.contract import Retriever
 from kvtui.runtime.sequence import Sequence
 
 ALTERNATIVES = 5
@@ -30,6 +30,16 @@ class StepSummary(NamedTuple):
     positions: Tensor
     weights: Tensor
     indices: tuple[Tensor, ...]  # the positions, scores and queries of `Indices`, or empty
+
+
+class Attended(NamedTuple):
+    """What one token's heads read in all layers. The picks are [layers, heads, n], and each lse [layers, heads]."""
+
+    picks: Picks
+    context: Tensor
+    live: Tensor
+    read: Tensor | None  # as in `Partial`
+    opening: Tensor | None = None  # as in `Watched`
 
 
 def _last(parts: Iterable[Tensor]) -> Tensor:
@@ -57,16 +67,26 @@ class Watcher:
         queries, *lse, picked, read = zip(*self._layers, strict=True)
         seen, (context, live) = self._result(), map(_last, lse)
         picks = seen.picks or Picks(*map(_last, zip(*picked, strict=True)))
-        if previous is None or previous.shape != picks.positions.shape:
-            previous = torch.full_like(picks.positions, UNKNOWN)
-        newest = self._sequence.cursor.position_on_device - 1
-        digest = self._sequence.model.backend.kernels.digest(picks, context, live, previous, self._opening, newest)
-        _count_unpicked_keys(digest.metrics, seen, context, live, None if read[0] is None else _last(read))
-        for layer, cache in enumerate(self._sequence.full):
-            if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
-                digest.metrics[SINK, layer] += (cache.sink[:, 0] - torch.logaddexp(context[layer], live[layer])).exp_()
-        indices = (picks.positions.int(), picks.scores, _last(queries).float()) if self._with_indices else ()
-        return [*digest, *indices], picks.positions
+        attended = Attended(picks, context, live, None if read[0] is None else _last(read), seen.opening)
+        kept = _last(queries).float() if self._with_indices else None
+        return digest(self._sequence, attended, kept, previous, self._opening)
+
+
+def digest(
+    sequence: Sequence, attended: Attended, queries: Tensor | None, previous: Tensor | None, opening: int
+) -> tuple[list[Tensor], Tensor]:
+    """As `Watcher.digest`, of the newest token. With queries [layers, heads, dim], the indices are sent too."""
+    picks, context, live = attended[:3]
+    if previous is None or previous.shape != picks.positions.shape:
+        previous = torch.full_like(picks.positions, UNKNOWN)
+    newest = sequence.cursor.position_on_device - 1
+    found = sequence.model.backend.kernels.digest(picks, context, live, previous, opening, newest)
+    _count_unpicked_keys(found.metrics, attended)
+    for layer, cache in enumerate(sequence.full):
+        if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
+            found.metrics[SINK, layer] += (cache.sink[:, 0] - torch.logaddexp(context[layer], live[layer])).exp_()
+    indices = () if queries is None else (picks.positions.int(), picks.scores, queries)
+    return [*found, *indices], picks.positions
 
 
 def summarise(sequence: Sequence, logits: Tensor, token: Tensor, watched: list[Tensor]) -> StepSummary:
@@ -94,11 +114,12 @@ class IndicesMaker:
         return Indices(positions, scores, queries, new_keys, first, sequence.model.shape.scale)
 
 
-def _count_unpicked_keys(metrics: Tensor, seen: Watched, context: Tensor, live: Tensor, read: Tensor | None) -> None:
+def _count_unpicked_keys(metrics: Tensor, attended: Attended) -> None:
     """The digest counts all mass beyond the picks as tail. Move that of keys which were read exactly."""
-    if seen.opening is not None:
+    _, context, live, read, opening = attended
+    if opening is not None:
         total = torch.logaddexp(context, live)
-        metrics[SINK].copy_((seen.opening - total[..., None]).exp_().sum(-1))
+        metrics[SINK].copy_((opening - total[..., None]).exp_().sum(-1))
         metrics[TEXT].copy_((context - total).exp_().sub_(metrics[SINK]).clamp_(min=0))
         metrics[KEPT].fill_(1.0)
         metrics[TAIL].zero_()

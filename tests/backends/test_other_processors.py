@@ -56,6 +56,7 @@ def emit_for_arm():
     import numpy as np
     from numba import njit, typeof
 
+    from kvtui.backends.cpu import lines
     from kvtui.backends.cpu import simd as s
 
     @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # numba's reference counts are for this CPU
@@ -63,8 +64,11 @@ def emit_for_arm():
         s.prefetch(x, s.per_line(x))
         a = s.fma(s.load(x, 0), s.load(brain, 0), s.load(half, 0))
         b = s.load_row(q8, 0, 0, 32) * s.load_row(q4, 0, 0, 32)
-        c, d = s.widen(s.add_nibble_products(s.no_shorts(), q4, 0, (np.int32(q8[0]), np.int32(q8[1]))))
-        a = s.exp(s.totals((a, b, c, d, s.minimum(a, b), s.maximum(c, d), s.swap_halves(a), s.splat(x[0]))))
+        a = s.exp(s.totals((a, b, a, b, s.minimum(a, b), s.maximum(a, b), s.swap_halves(a), s.splat(x[0]))))
+        floats, codes = lines.start_of(x), lines.start_of(q4)
+        lines.store_totals(floats, lines.nibble_products(codes, codes + 3, len(x)))
+        row = lines.finite_or(lines.load_row(len(q8), codes, len(half), len(q4)), lines.load(floats))
+        x[9] = lines.largest(lines.store_levels(codes, row)) + lines.at_least(row, lines.splat(x[1]))
         s.store_rounded(brain, 0, a)
         s.store_rounded(half, 0, a)
         s.store(x, 0, s.exp(s.fma(s.load_strip(x, 0), s.spread(x, 1), s.splat_strip(x[2]))))

@@ -1,7 +1,5 @@
 """The kernels for a CPU: numba, vectorised and threaded. Arithmetic is float32 whatever the stored type."""
 
-import functools
-import threading
 from typing import Any
 
 import numba
@@ -11,16 +9,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvtui.backends import reference
-from kvtui.backends.cpu import dense, linear, scan, step, strongest, tiled
+from kvtui.backends.cpu import dense, linear, live, native, step, strongest, tiled
 from kvtui.backends.cpu import digest as digesting
-from kvtui.backends.cpu import search as searching
+from kvtui.backends.cpu.native import prepare as prepare
+from kvtui.backends.cpu.native import prepare_tail as prepare_tail
 from kvtui.backends.cpu.packed import look_up_packed as look_up_packed
 from kvtui.backends.cpu.packed import mix as mix
 from kvtui.backends.cpu.packed import multiply as multiply
+from kvtui.backends.cpu.team import Program
 from kvtui.backends.digest import Digest
 from kvtui.backends.partial import Partial, Picks, empty_partial
-from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Sketch
 from kvtui.messages import METRICS, STRONGEST
 
 SEARCH = "numba 4-bit scan"
@@ -29,11 +27,8 @@ TOP_N = "torch.topk"
 add_tail = reference.add_tail
 
 _AS_INTEGERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
-_NO_TAILM = tuple(np.empty((0,) * rank, np.float32) for rank in (2, 3, 3, 1))
-_NO_TAILQ = np.empty((0,) * 5, np.int16), *(np.empty((0,) * rank, np.float32) for rank in (2, 3, 3))
 _MANY_TOKENS = 32  # from here on, the tiled kernels earn back their widening and transposing
 _SCORES_AT_ONCE = 2**24
-_per_thread = threading.local()
 
 
 def dense_name(dtype: torch.dtype) -> str:
@@ -44,34 +39,14 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return tensor.view(_AS_INTEGERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
-@functools.cache
-def _threads() -> int:
-    """As many as torch uses, which is the physical cores. numba's default counts hyper-threads."""
-    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-
-
-def use_torch_thread_count() -> None:
+def use_threads(count: int) -> None:
     """numba's setting is per thread: call this on the one that runs the kernels."""
-    numba.set_num_threads(_threads())
-
-
-def as_tensor(array: np.ndarray) -> Tensor:
-    """Of a contiguous array, which it remembers: a step would otherwise convert five hundred times."""
-    tensor = torch.from_numpy(array)
-    vars(tensor)["array"] = array
-    return tensor
-
-
-def _lasting(tensor: Tensor) -> np.ndarray:
-    """`as_array` for a tensor that comes back at every step."""
-    if (array := vars(tensor).get("lasting")) is None:
-        array = vars(tensor)["lasting"] = as_array(tensor)
-    return array
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)  # in starting, numba has set OpenMP's count to its own, with hyper-threads
 
 
 def floats(tensor: Tensor) -> np.ndarray:
-    array = vars(tensor).get("array")
-    return np.ascontiguousarray(tensor.float().numpy()) if array is None else array
+    return np.ascontiguousarray(tensor.float().numpy())
 
 
 def _rows(query: Tensor, kv_heads: int) -> np.ndarray:
@@ -89,7 +64,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
     if query.shape[1] >= _MANY_TOKENS:
         return _partial(query, *tiled.attend(*given, np.full(given[0].shape[1], count)))
-    return _partial(query, *dense.attend(*given, count, _threads()))
+    return _partial(query, *dense.attend(*given, count, numba.get_num_threads()))
 
 
 def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
@@ -105,11 +80,11 @@ def attend_newest(
     scale: float,
     context: Partial,
 ) -> tuple[Tensor, Partial]:
-    fresh, found = (floats(query), floats(new[0]), floats(new[1])), (floats(context.out), floats(context.lse))
-    merged, out, lse = step.attend_newest(
-        fresh, scale, _lasting(rows[0]), _lasting(rows[1]), int(count), found, _threads()
-    )
-    return as_tensor(merged), Partial(torch.from_numpy(out), torch.from_numpy(lse))
+    query, keys, values, *found = (each.float().contiguous() for each in (query, *new, *context[:2]))
+    out, own = torch.empty(query.shape), Partial(torch.empty(query.shape), torch.empty(query.shape[:2]))
+    work = live.workspace(len(query), query.shape[2], int(count) + 1)
+    Program(live.phases((query, keys, values), rows, count, scale, Partial(*found), own, out, work))()
+    return out, own
 
 
 def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
@@ -130,7 +105,7 @@ class _Tracker:
             return attend(query, keys, values, scale, length)
         rows, start = floats(query), self._seen[layer]
         out, lse = strongest.attend(
-            rows, scale, as_array(keys), as_array(values), length, _threads(), layer, start, *self._tracked
+            rows, scale, as_array(keys), as_array(values), length, numba.get_num_threads(), layer, start, *self._tracked
         )
         self._seen[layer] += length
         return Partial(torch.from_numpy(out), torch.from_numpy(lse))
@@ -165,61 +140,12 @@ def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> 
     return reference.attend_picks(Picks(torch.cat(positions, 1), torch.cat(scores, 1)), values)
 
 
-def prepare(keys: Sketch, with_ends: bool) -> tuple[Any, ...]:
-    """Interleave the codes of each sixteen keys. The ends and the padding get a scale of nan, so no scan picks them."""
-    kv_heads, length, size = keys.codes.shape
-    padding = -length % scan.SPAN
-    words = pad(keys.codes, (0, 0, 0, padding)).view(torch.int16).view(kv_heads, -1, scan.TILE, size // 2)
-    scales = pad(keys.scales, (0, padding)).clone()
-    scales[:, :FIRST_KEYS] = scales[:, max(0, length - LAST_KEYS) :] = torch.nan
-    return *(part.contiguous().numpy() for part in (words.mT, scales, keys.means, keys.unmap)), with_ends
-
-
-def prepare_tail(values: Sketch, in_ram: bool) -> tuple[np.ndarray, ...]:
-    """A word holds one column of four keys: the first two in its bytes' low nibbles, and the others in the high."""
-    padding = -values.codes.shape[1] % scan.SPAN
-    keys = pad(values.codes, (0, 0, 0, padding)).unflatten(1, (-1, scan.SPAN // 4, 2, 2))  # [..., nibble, byte, column]
-    low, high = keys.unbind(3)
-    pairs = torch.cat([(low & 15) | (high << 4), (low >> 4) | (high & 0xF0)], -1).to(torch.int16)
-    words = (pairs[..., 0, :] | (pairs[..., 1, :] << 8)).unflatten(-1, (-1, scan.TILE)).transpose(2, 3)
-    parts = words, pad(values.scales, (0, padding)), values.means, values.unmap.mT
-    return tuple(part.contiguous().numpy() for part in parts)
-
-
-def _scratch(kv_heads: int, group: int, keys: int) -> tuple[np.ndarray, ...]:
-    """Scores, maxima, the best and their positions. A thread keeps its own: fresh pages cost as much as a scan."""
-    rows = (kv_heads, group + -group % linear.QUAD)
-    kept = getattr(_per_thread, "scratch", None)
-    if kept is None or kept[0].shape != (*rows, keys):
-        kept = _per_thread.scratch = (
-            np.empty((*rows, keys), np.float32),
-            np.empty((*rows, keys // 16), np.float32),
-            np.empty((*rows, keys), np.float32),
-            np.empty((*rows, keys), np.int64),
-        )
-    return kept
-
-
-def search(
-    query: Tensor,
-    sketch: tuple[Any, ...],
-    keys: Tensor,
-    values: Tensor,
-    n: int,
-    scale: float,
-    tail: Tail | tuple[np.ndarray, ...] | None,
-    stages: int = searching.ALL_STAGES,
-) -> Partial:
-    """Fewer `stages` are for timing: the result is then not filled in."""
-    kv_heads, length, _ = keys.shape
-    scratch = _scratch(kv_heads, len(query) // kv_heads, sketch[1].shape[1])
-    tailm, tailq = (tuple(map(_lasting, tail)), None) if isinstance(tail, Tail) else (_NO_TAILM, tail)
-    rows = _lasting(keys), _lasting(values)
-    out, lse, positions, scores, read = searching.search(
-        floats(query), scale, sketch, rows, min(n, length), tailm, tailq or _NO_TAILQ, scratch, _threads(), stages
-    )
-    picks = Picks(torch.from_numpy(positions), torch.from_numpy(scores))
-    return Partial(as_tensor(out), as_tensor(lse), picks, torch.from_numpy(read) if tailq else None)
+def search(query: Tensor, sketch: Any, keys: Tensor, values: Tensor, n: int, scale: float, tail: Any) -> Partial:
+    query, rows, n = query.float().contiguous(), query.shape[:2], min(n, keys.shape[1])
+    picks = Picks(torch.empty(*rows, n, dtype=torch.int64), torch.empty(*rows, n))
+    found = Partial(torch.empty(query.shape), torch.empty(rows), picks, torch.empty(rows))
+    Program(native.phases(found, query, sketch, keys, values, n, scale, tail))()
+    return found if isinstance(tail, native.Interleaved) else found._replace(read=None)
 
 
 def apply_linear(x: Tensor, weight: np.ndarray) -> Tensor:

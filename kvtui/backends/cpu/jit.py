@@ -7,6 +7,7 @@ other files. So the cache is keyed here on the kernel's module and on all that i
 import ast
 import functools
 import hashlib
+import re
 import sys
 from collections.abc import Callable
 from importlib.util import resolve_name
@@ -21,6 +22,7 @@ __all__ = ["FEATURES", "TRIPLE", "array_data", "get_or_insert_function", "inline
 __all__ += ["pack_array", "threaded_kernel", "unpack_tuple"]
 
 TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()  # numba's disk cache is keyed by these too
+_IMPORT = re.compile(rb"^[ \t]*((?:from [\w.]+ )?import (?:\([^)]*\)|[\w., ]+))", re.MULTILINE)
 inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 
 
@@ -60,7 +62,7 @@ def _read(module: str) -> tuple[bytes, list[str]]:
         raise ImportError(f"The source of {module} is missing, and numba's disk cache is keyed on it.")
     source, names = path.read_bytes(), []
     package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.parse(b"\n".join(_IMPORT.findall(source))).body:  # parsing it all would take half a second
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

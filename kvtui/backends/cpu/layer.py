@@ -1,69 +1,136 @@
-"""One token through a plain transformer layer, in two calls: what comes before attention, and what comes after.
+"""One token through a plain transformer layer, less its attention, as phases of `team`.
 
-Weights are records of `tiles`, packed or not, with their biases. The outputs of several are put end to end.
+Weights are records of `tiles`, packed or not, with their biases. The rows of several are put end to end.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
-from numpy import ndarray
+import torch
+from numba import carray
+from torch import Tensor
 
-from kvtui.backends.cpu.jit import kernel
-from kvtui.backends.cpu.products import gated, times_tokens
-from kvtui.backends.cpu.step import normalise
-from kvtui.backends.cpu.tiles import ROWS
+from kvtui.backends.cpu.jit import inlined, kernel
+from kvtui.backends.cpu.linear import streamed_dot
+from kvtui.backends.cpu.lines import WIDE, address, load, scratch, splat, store
+from kvtui.backends.cpu.products import BFLOAT16_ROWS
+from kvtui.backends.cpu.rows import dot
+from kvtui.backends.cpu.simd import exp, fma, maximum, minimum
+from kvtui.backends.cpu.team import Bytes, Floats, Longs, Phase, operands
+from kvtui.backends.cpu.tiles import (
+    BIAS,
+    CODES,
+    CODING,
+    COLUMNS,
+    FIELDS,
+    ROUNDED,
+    ROWS,
+    multiply_tile,
+    pointer,
+    round_block,
+)
+from kvtui.backends.weights import BLOCK, TILE
+
+SET, ADD, GATE = range(3)  # what becomes of a product: `factor` times it is stored, or added, or its halves are gated
+Norm = tuple[Tensor | None, float]  # a gain, and epsilon
+NO_NORM: Norm = None, 0.0
+
+
+class _Product(NamedTuple):
+    x: Floats
+    gain: Floats  # of an RMS norm before the product, or None
+    epsilon: float
+    normed: Floats
+    rounded: Bytes
+    matrices: Longs
+    tiles: int  # of the output
+    use: int
+    factor: float
+    out: Floats
+
+
+@inlined
+def _normalise(x: Any, gain: Any, epsilon: float, count: int, out: Any) -> None:
+    factor = splat(1 / np.sqrt(dot(x, x, count) / count + epsilon))
+    for column in range(0, count, WIDE):
+        store(out + column, load(x + column) * factor * load(gain + column))
 
 
 @kernel
-def _project(matrices: ndarray, x: ndarray) -> ndarray:
-    """x [1, columns] -> [1, all their rows]. Each has whole tiles."""
-    spans, rows = np.empty((len(matrices), 3), np.int64), 0
-    for index in range(len(matrices)):
-        spans[index, 0], spans[index, 1], spans[index, 2] = 0, 1, rows
-        rows += matrices[index, ROWS]
-    out = np.empty((1, rows), np.float32)
-    times_tokens(matrices, spans, x, out)
-    return out
+def _round(given: int, _: int) -> None:
+    at = operands(_Product, given)
+    if address(at.gain):
+        _normalise(at.x, at.gain, at.epsilon, at.matrices[COLUMNS], at.normed)
+    for block in range(at.matrices[COLUMNS] // BLOCK):
+        round_block((address(at.normed + block * BLOCK), address(at.rounded + 4 * ROUNDED * block)))
+
+
+@inlined
+def _multiply_tile(at: _Product, tile: int, out: Any) -> None:
+    matrix = at.matrices
+    while tile * TILE >= matrix[ROWS]:
+        tile, matrix = tile - matrix[ROWS] // TILE, matrix + FIELDS
+    first, shape = tile * TILE, (matrix[ROWS], matrix[COLUMNS])
+    count = min(TILE, shape[0] - first)
+    if matrix[CODING] < BFLOAT16_ROWS:
+        multiply_tile((address(matrix), tile, address(at.normed), address(at.rounded), address(out)))
+    else:
+        x, weights = carray(at.normed, shape[1]), pointer(matrix[CODES])
+        for row in range(count):
+            if matrix[CODING] == BFLOAT16_ROWS:
+                out[row] = streamed_dot(carray(weights, shape, np.int16), first + row, x)
+            else:
+                out[row] = streamed_dot(carray(weights, shape, np.uint16), first + row, x)
+    if matrix[BIAS]:
+        bias = carray(pointer(matrix[BIAS]), shape[0], np.float32)
+        for row in range(count):
+            out[row] += bias[first + row]
 
 
 @kernel
-def begin(
-    x: ndarray, gain: ndarray, epsilon: float, matrices: ndarray, heads: int, head_gains: ndarray,
-    head_epsilon: float, cos: ndarray, sin: ndarray,
-) -> ndarray:  # fmt: skip
-    """x [1, 1, width] and the rotary phases [1, 1, rotated] -> queries, keys and values: [all their heads, 1, dim].
+def _multiply(given: int, tile: int) -> None:
+    at, products = operands(_Product, given), scratch()
+    for half in range(2 if at.use == GATE else 1):
+        _multiply_tile(at, half * at.tiles + tile, products + half * TILE)
+    found, out = load(products), at.out + tile * TILE
+    if at.use == GATE:
+        rising = exp(minimum(found, splat(0)))  # a sigmoid that overflows on neither side
+        store(out, found * rising / (rising + exp(splat(0) - maximum(found, splat(0)))) * load(products + TILE))
+    else:
+        store(out, fma(found, splat(at.factor), load(out) if at.use == ADD else splat(0)))
 
-    head_gains [2, dim] are those of the queries' and the keys' norms; [0, dim] for a layer that has none.
-    """
-    dim, half = head_gains.shape[1], cos.shape[2] // 2
-    out = _project(matrices, normalise(x[0], gain, epsilon)).reshape(-1, 1, dim)
-    for head in range((len(out) + heads) // 2):
-        row = out[head, 0]
-        if len(head_gains):
-            normed = normalise(out[head], head_gains[0 if head < heads else 1], head_epsilon)
-            for column in range(dim):
-                row[column] = normed[0, column]
-        for low in range(half):
-            first, second = row[low], row[half + low]
-            row[low] = first * cos[0, 0, low] - second * sin[0, 0, low]
-            row[half + low] = second * cos[0, 0, half + low] + first * sin[0, 0, half + low]
-    return out
+
+def product(x: Tensor, norm: Norm, matrices: Tensor, use: int, factor: float, out: Tensor) -> list[Phase]:
+    """`matrices` are records. All but the last have whole tiles, and so does `out`."""
+    normed, tiles = x if norm[0] is None else torch.empty_like(x), out.numel() // TILE
+    rounded = torch.empty(x.numel() // BLOCK, ROUNDED, dtype=torch.int32)
+    at = _Product(x, *norm, normed, rounded, matrices, tiles, use, factor, out)
+    return [Phase("weights", _round, at, range(1)), Phase("weights", _multiply, at, range(tiles))]
+
+
+class _Rotation(NamedTuple):
+    rows: Floats  # [all heads of Q and K, dim]
+    heads: int
+    dim: int
+    gains: Floats  # [2, dim]: of the queries' and the keys' norms; or None
+    epsilon: float
+    angles: Floats  # [2, 2 * half]: cos and sin
+    half: int
 
 
 @kernel
-def _add_product(matrices: ndarray, x: ndarray, factor: float, to: ndarray) -> None:
-    product = _project(matrices, x)
-    for row in range(len(to)):
-        to[row] += np.float32(factor) * product[0, row]
+def _rotate(given: int, head: int) -> None:
+    at = operands(_Rotation, given)
+    row, half, cos, sin = at.rows + head * at.dim, at.half, at.angles, at.angles + 2 * at.half
+    if address(at.gains):
+        _normalise(row, at.gains + (0 if head < at.heads else at.dim), at.epsilon, at.dim, row)
+    for low in range(half):
+        first, second = row[low], row[half + low]
+        row[low] = first * cos[low] - second * sin[low]
+        row[half + low] = second * cos[half + low] + first * sin[half + low]
 
 
-@kernel
-def finish(x: ndarray, attended: ndarray, matrices: ndarray, gain: ndarray, epsilon: float, factor: float) -> ndarray:
-    """x plus `factor` times the attention's projection, and then plus as much of the gated MLP, if it is given.
-
-    `matrices` are the projection; then gate and up, as one or two; then down.
-    """
-    out = x.copy()
-    _add_product(matrices[:1], attended.reshape(1, -1), factor, out[0, 0])
-    if len(matrices) > 1:
-        both = _project(matrices[1:-1], normalise(out[0], gain, epsilon))
-        _add_product(matrices[-1:], gated(both, both.shape[1] // 2, 1.0, np.inf, 0.0), factor, out[0, 0])
-    return out
+def rotation(rows: Tensor, heads: int, norms: Norm, angles: Tensor | None) -> Phase:
+    """In place, of the queries and keys in rows [all heads of Q, K and V, 1, dim]. Some layers have no `angles`."""
+    at = _Rotation(rows, heads, rows.shape[2], *norms, angles, 0 if angles is None else angles.shape[1] // 2)
+    return Phase("rest", _rotate, at, range((len(rows) + heads) // 2))

@@ -6,9 +6,11 @@ import numpy as np
 from numpy import ndarray
 
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.simd import LANES, at_least, count_bits, load, splat
+from kvtui.backends.cpu.lines import WIDE, at_least, finite_or, largest, load, splat, start_of
+from kvtui.backends.cpu.simd import count_bits, maximum, minimum
 
 _INFINITY_BITS = 0x7F800000
+_BY_VALUE = 24  # halvings of the scores' range. Those after them halve the floats between, which ends after 32 more
 
 
 @inlined
@@ -19,10 +21,16 @@ def _float_of_rank(rank: int) -> Any:
 
 
 @inlined
-def _count_at_least(scores: ndarray, count: int, bound: float) -> int:
-    found, whole = 0, count - count % LANES
-    for at in range(0, whole, LANES):
-        found += count_bits(at_least(load(scores, at), splat(bound)))
+def _rank_of(value: Any) -> int:
+    bits = np.int64(np.float32(value).view(np.int32))
+    return bits if bits >= 0 else -(bits & 0x7FFFFFFF)
+
+
+@inlined
+def _count_at_least(scores: Any, count: int, bound: float) -> int:
+    found, whole = 0, count - count % WIDE
+    for at in range(0, whole, WIDE):
+        found += count_bits(at_least(load(scores + at), splat(bound)))
     for at in range(whole, count):
         found += scores[at] >= bound
     return found
@@ -31,43 +39,37 @@ def _count_at_least(scores: ndarray, count: int, bound: float) -> int:
 @kernel
 def threshold(scores: ndarray, count: int, n: int) -> float:
     """A bound that exactly n of the first `count` scores reach, or the nth largest where ties prevent that."""
-    low, high = -_INFINITY_BITS, _INFINITY_BITS + 1
-    while count > n and high - low > 1:
-        middle = (low + high) // 2
-        found = _count_at_least(scores, count, _float_of_rank(middle))
+    if count <= n:
+        return np.float32(-np.inf)
+    first, lows, highs = start_of(scores), splat(np.inf), splat(-np.inf)
+    for at in range(0, count - count % WIDE, WIDE):
+        some = load(first + at)
+        lows, highs = minimum(finite_or(some, splat(np.inf)), lows), maximum(some, highs)
+    below, above = -largest(splat(0) - lows), largest(highs)
+    low, high, tries = -_INFINITY_BITS, _INFINITY_BITS + 1, 0
+    while high - low > 1:
+        middle, tries = _rank_of((below + above) * np.float32(0.5)), tries + 1
+        if tries > _BY_VALUE or not low < middle < high:
+            middle = (low + high) // 2
+        bound = _float_of_rank(middle)
+        found = _count_at_least(first, count, bound)
         if found == n:
-            return _float_of_rank(middle)
-        low, high = (middle, high) if found > n else (low, middle)
+            return bound
+        low, high, below, above = (middle, high, bound, above) if found > n else (low, middle, below, bound)
     return _float_of_rank(low)
 
 
 @kernel
 def keep_best(scores: ndarray, positions: ndarray, count: int, n: int) -> int:
     """Move the n best of the first `count` entries to the front, in their order, and return how many that is."""
-    bound = threshold(scores, count, n)
-    surplus = _count_at_least(scores, count, bound) - n  # ties at the bound
+    bound, first, places = threshold(scores, count, n), start_of(scores), start_of(positions)
+    surplus = _count_at_least(first, count, bound) - n  # ties at the bound
     kept = 0
     for at in range(count):
-        score = scores[at]
+        score = first[at]
         if surplus > 0 and score == bound:
             surplus -= 1
             continue
-        scores[kept], positions[kept] = score, positions[at]
+        first[kept], places[kept] = score, places[at]
         kept += score >= bound
-    return kept
-
-
-@kernel
-def keep_at_least(scores: ndarray, best: ndarray, positions: ndarray, bound: float) -> int:
-    """Copy the scores that reach the bound into `best`, note their positions, and return how many they are."""
-    kept = 0
-    for at in range(0, len(scores), 4 * LANES):
-        bits = 0
-        for part in range(0, 4 * LANES, LANES):
-            bits |= at_least(load(scores, at + part), splat(bound)) << part
-        while bits:
-            position = at + count_bits((bits & -bits) - 1)
-            best[kept], positions[kept] = scores[position], position
-            kept += 1
-            bits &= bits - 1
     return kept

@@ -19,7 +19,7 @@ LANES = 8
 STRIP = 64 if "+avx512f" in jit.FEATURES else 16  # lanes of a wide vector: four of them fill half the registers
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
-_FLOATS, _INTS, _SHORTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
+_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 _STRIP, _HALVES = ir.VectorType(_F32, STRIP), ir.VectorType(ir.HalfType(), LANES)
 
 
@@ -31,10 +31,10 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, {"floats": _FLOATS, "strip": _STRIP, "shorts": _SHORTS}[vector.name])
+        super().__init__(manager, vector, {"floats": _FLOATS, "strip": _STRIP}[vector.name])
 
 
-floats, strip, shorts = Vector("floats"), Vector("strip"), Vector("shorts")
+floats, strip = Vector("floats"), Vector("strip")
 _LIKE_FIRST = None  # as a result: the type of the first argument
 
 
@@ -227,14 +227,6 @@ def total(context: Any, builder: Any, given: Any, vector: Any) -> Any:
     return builder.extract_element(vector, _I32(0))
 
 
-@_instruction(types.float32)
-def largest(context: Any, builder: Any, given: Any, vector: Any) -> Any:
-    for distance in (4, 2, 1):
-        other = _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
-        vector = builder.select(builder.fcmp_ordered(">", vector, other), vector, other)
-    return builder.extract_element(vector, _I32(0))
-
-
 @_instruction(floats)
 def totals(context: Any, builder: Any, given: Any, eight_vectors: Any) -> Any:
     """Lane i holds the sum of vector i."""
@@ -279,52 +271,6 @@ def at_least(context: Any, builder: Any, given: Any, vector: Any, bound: Any) ->
 @_instruction(types.int64)
 def count_bits(context: Any, builder: Any, given: Any, bits: Any) -> Any:
     return builder.ctpop(bits)
-
-
-@_instruction(shorts)
-def no_shorts(context: Any, builder: Any, given: Any) -> Any:
-    return _SHORTS([0] * 2 * LANES)
-
-
-@_instruction(shorts)
-def add_nibble_products(context: Any, builder: Any, given: Any, sums: Any, codes: Any, offset: Any, levels: Any) -> Any:
-    """For sixteen keys side by side, add four dimensions' products to `sums`.
-
-    Each key has two bytes at `offset`. `levels` is two int32, for the low and the high nibbles: two int8, twice.
-    """
-    words = builder.load(_address(context, builder, given[1], codes, offset, _SHORTS), align=1)
-
-    def constant(value: int) -> Any:
-        return _SHORTS([value] * 2 * LANES)
-
-    for shift, pair in zip((0, 4), jit.unpack_tuple(builder, levels), strict=True):
-        nibbles = builder.and_(builder.lshr(words, constant(shift)), constant(0x0F0F))
-        pairs = builder.bitcast(_broadcast(builder, pair), _SHORTS)
-        if "+avx2" in jit.FEATURES:
-            as_bytes = (builder.bitcast(operand, ir.VectorType(ir.IntType(8), 32)) for operand in (nibbles, pairs))
-            products = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *as_bytes)
-        else:
-            eight = constant(8)
-            even = builder.mul(builder.and_(nibbles, constant(15)), builder.ashr(builder.shl(pairs, eight), eight))
-            products = builder.add(even, builder.mul(builder.lshr(nibbles, eight), builder.ashr(pairs, eight)))
-        sums = builder.add(sums, products)
-    return sums
-
-
-@_instruction(floats)
-def store_levels(context: Any, builder: Any, given: Any, levels: Any, offset: Any, vector: Any) -> Any:
-    """Eight floats from 0 to 127, cut to integers, as the four int32 that `add_nibble_products` reads. Gives them."""
-    integers, byte = builder.fptosi(vector, _INTS), ir.IntType(8)
-    wide = builder.bitcast(integers, ir.VectorType(byte, 4 * LANES))
-    pairs = _shuffle(builder, wide, wide, [first + at for first in range(0, 32, 8) for at in (0, 4, 0, 4)])
-    builder.store(pairs, _address(context, builder, given[0], levels, offset, pairs.type), align=1)
-    return builder.sitofp(integers, _FLOATS)
-
-
-@_instruction(types.UniTuple(floats, 2))
-def widen(context: Any, builder: Any, given: Any, sums: Any) -> Any:
-    halves = [_shuffle(builder, sums, sums, range(start, start + LANES)) for start in (0, LANES)]
-    return jit.pack_array(builder, [builder.sitofp(half, _FLOATS) for half in halves])
 
 
 def _define_operator(function: Any, opcode: str) -> None:

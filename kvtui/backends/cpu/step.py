@@ -1,37 +1,11 @@
-"""The small parts of a decode step, one call each: as torch operators, their overhead is many times their work."""
+"""An RMS norm in one call: as torch operators, its overhead is many times its work."""
 
 import numpy as np
 from numpy import ndarray
 
-from kvtui.backends.cpu import dense
 from kvtui.backends.cpu.jit import kernel
 from kvtui.backends.cpu.linear import dot
-from kvtui.backends.cpu.simd import LANES, load, splat, store, store_rounded
-
-
-@kernel
-def _append(new: ndarray, rows: ndarray, count: int) -> None:
-    kv_heads, capacity, dim = rows.shape
-    for head in range(kv_heads):
-        for column in range(0, dim, LANES):
-            store_rounded(rows, (head * capacity + count) * dim + column, load(new, head * dim + column))
-
-
-@kernel
-def attend_newest(
-    fresh: tuple, scale: float, keys: ndarray, values: ndarray, count: int, context: tuple, threads: int
-) -> tuple[ndarray, ndarray, ndarray]:
-    """The output over the context and the live tokens, then the live tokens' own out and lse."""
-    (query, new_keys, new_values), (context_out, context_lse) = fresh, context
-    heads, _, dim = query.shape
-    _append(new_keys, keys, count)
-    _append(new_values, values, count)
-    out, lse = dense.attend(query.reshape(len(keys), -1, dim), scale, keys, values, count + 1, threads)
-    live_out, live_lse = out.reshape(heads, 1, dim), lse.reshape(heads, 1)
-    merged = live_out.copy()
-    for head in range(heads):
-        dense.merge_row(merged[head, 0], live_lse[head, 0], context_out[head, 0], context_lse[head, 0])
-    return merged, live_out, live_lse
+from kvtui.backends.cpu.simd import LANES, load, splat, store
 
 
 @kernel

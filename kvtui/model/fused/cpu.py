@@ -1,17 +1,21 @@
 """Fused modules for a CPU, where one token's thirty small operators a layer take a quarter of a step."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import HOST
-from kvtui.backends.cpu import apply_linear, as_array, as_tensor, floats, layer
+from kvtui.backends.cpu import apply_linear, as_array, layer
 from kvtui.backends.cpu.packed import record
+from kvtui.backends.cpu.team import Phase, Program
+from kvtui.backends.cpu.tiles import COLUMNS
 from kvtui.backends.weights import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
+from kvtui.model.hook import run_model
 from kvtui.model.linear import Linear, PackedLinear
 
 # How models name a layer's matrices. Where several are one, the gate or the queries come first.
@@ -54,28 +58,69 @@ def _present(choices: tuple[tuple[str, ...], ...], leaves: dict[str, Any]) -> tu
     return next((names for names in choices if set(names) <= set(leaves)), ())
 
 
+def _records(*linears: Any) -> Tensor:
+    return torch.from_numpy(np.stack([record(each.weight, each.bias) for each in linears]))
+
+
+def _is_readable(linear: Any) -> bool:
+    return type(linear) in (HalfLinear, PackedLinear) and getattr(linear, "order", None) is None
+
+
+class _Alone(NamedTuple):
+    """A layer's programs outside a compiled step, and their operands."""
+
+    before: Callable[[], None]
+    after: Callable[[], None]
+    x: np.ndarray
+    angles: np.ndarray
+    rows: np.ndarray
+    attended: np.ndarray
+
+
 class PlainLayer(nn.Module):
     """One token through a Llama-like layer in two calls, or three with experts. Prompts go through its own layer."""
 
     def __init__(self, own: Any, rotates: bool = True) -> None:
         super().__init__()
-        self.own, attention, leaves = own, own.self_attn, _leaves(own)
-
-        def records(*names: str) -> np.ndarray:
-            return np.stack([record(leaves[name].weight, leaves[name].bias) for name in names])
-
-        first, second = ((leaves[name].weight.numpy(), leaves[name].epsilon) for name in _NORMS)
-        head_norms, dim = [leaves[name] for name in _HEAD_NORMS if name in leaves], attention.head_dim
-        head_gains = np.array([norm.weight.numpy() for norm in head_norms], np.float32).reshape(-1, dim)
-        self._heads = leaves[_OUTPUT].in_features // dim
-        head_epsilon = head_norms[0].epsilon if head_norms else 0.0
-        self._before = *first, records(*_present(_PROJECTIONS, leaves)), self._heads, head_gains, head_epsilon
-        self._after = records(_OUTPUT, *_present(_MLPS, leaves)), *second, float(getattr(own, "residual_multiplier", 1))
+        self.own, self.rotates, attention, leaves = own, rotates, own.self_attn, _leaves(own)
+        projections, mlp = ([leaves[name] for name in _present(names, leaves)] for names in (_PROJECTIONS, _MLPS))
+        self.projections, self.output = _records(*projections), _records(leaves[_OUTPUT])
+        self.gate_up, self.down = (_records(*mlp[:-1]), _records(mlp[-1])) if mlp else (None, None)
+        self.norms = [(leaves[name].weight, leaves[name].epsilon) for name in _NORMS]
+        self.head_norms: layer.Norm = layer.NO_NORM
+        if head_norms := [leaves[name] for name in _HEAD_NORMS if name in leaves]:
+            self.head_norms = torch.stack([norm.weight for norm in head_norms]), head_norms[0].epsilon
+        self.dim, self.scale = attention.head_dim, float(attention.scaling)
+        self.heads, self.factor = leaves[_OUTPUT].in_features // self.dim, float(getattr(own, "residual_multiplier", 1))
+        self.all_heads = sum(each.out_features for each in projections) // self.dim  # of Q, K and V
         # In tuples, which a module finds faster than its children.
         self._attention = (attention,)
         self._mixture = (own.post_attention_layernorm, own.mlp) if _has_experts(own) else None
-        self._no_phases = None if rotates else (np.empty((1, 1, 0), np.float32),) * 2
-        self.begin, self.finish = layer.begin, layer.finish
+        self.alone: _Alone | None = None
+
+    def before(self, x: Tensor, angles: Tensor, rows: Tensor) -> list[Phase]:
+        """From x [width], and cos and sin [2, rotated], to queries, keys and values: rows [all_heads, 1, dim]."""
+        rotation = layer.rotation(rows, self.heads, self.head_norms, angles if self.rotates else None)
+        return [*layer.product(x, self.norms[0], self.projections, layer.SET, 1.0, rows), rotation]
+
+    def after(self, x: Tensor, attended: Tensor) -> list[Phase]:
+        """Add to x the attention's projection, and then the gated MLP, unless that is a mixture."""
+        phases = layer.product(attended, layer.NO_NORM, self.output, layer.ADD, self.factor, x)
+        if self.gate_up is not None and self.down is not None:
+            inner = torch.empty(int(self.down[0, COLUMNS]))
+            phases += layer.product(x, self.norms[1], self.gate_up, layer.GATE, 1.0, inner)
+            phases += layer.product(inner, layer.NO_NORM, self.down, layer.ADD, self.factor, x)
+        return phases
+
+    def split(self, rows: Any) -> tuple[Any, Any, Any]:
+        values = (self.all_heads + self.heads) // 2
+        return rows[: self.heads], rows[self.heads : values], rows[values:]
+
+    def _programs(self, width: int, rotated: int) -> _Alone:
+        x, angles = torch.empty(1, 1, width), torch.empty(2, rotated)
+        rows, attended = torch.empty(self.all_heads, 1, self.dim), torch.empty(self.heads, 1, self.dim)
+        programs = Program(self.before(x, angles, rows)), Program(self.after(x, attended))
+        return _Alone(*programs, x.numpy(), angles.numpy(), rows.numpy(), attended.numpy())
 
     def __call__(self, *given: Any, **options: Any) -> Tensor:
         return self.forward(*given, **options)  # nothing hooks it, and looking for hooks shows in a step
@@ -89,9 +134,7 @@ class PlainLayer(nn.Module):
             return False
         return (
             all(hasattr(own.self_attn, name) for name in ("head_dim", "scaling"))
-            and all(type(leaves[name]) in (HalfLinear, PackedLinear) for name in matrices)
-            and all(getattr(leaves[name], "order", None) is None for name in matrices)
-            and all(leaves[name].out_features % TILE == 0 for name in matrices)
+            and all(_is_readable(leaves[name]) and leaves[name].out_features % TILE == 0 for name in matrices)
             and all(type(leaves[name]) is FusedNorm for name in (*_NORMS, *head_norms))
             and all(len(leaves[name].weight) == own.self_attn.head_dim for name in head_norms)
         )
@@ -99,16 +142,54 @@ class PlainLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *unnamed: Any, **options: Any) -> Tensor:
         if hidden_states.shape[:2] != (1, 1) or (given := options.get("position_embeddings")) is None:
             return self.own(hidden_states, *unnamed, **options)
-        x, heads = floats(hidden_states), self._heads
-        rows = self.begin(x, *self._before, *self._no_phases or (given[0].numpy(), given[1].numpy()))
-        values = (len(rows) + heads) // 2
-        parts = map(as_tensor, (rows[:heads], rows[heads:values], rows[values:]))
-        attended = options["kvtui_attend"](*self._attention, *parts, {"scaling": self._attention[0].scaling})
-        out = as_tensor(self.finish(x, floats(attended), *self._after))
+        cos, sin = (each.numpy() for each in given)
+        if (alone := self.alone) is None or alone.angles.shape[1] != cos.size:
+            alone = self.alone = self._programs(hidden_states.shape[2], cos.size)
+        alone.x[:], alone.angles[0], alone.angles[1] = hidden_states.numpy(), cos, sin
+        alone.before()
+        parts = map(torch.from_numpy, self.split(alone.rows.copy()))
+        alone.attended[:] = options["kvtui_attend"](*self._attention, *parts, {"scaling": self.scale}).numpy()
+        alone.after()
+        out = torch.from_numpy(alone.x.copy())
         if self._mixture is None:
             return out
         norm, mlp = self._mixture
         return out + mlp(norm(out))
+
+
+class PlainModel:
+    """An embedding, plain layers without experts, a norm and a head: a model whose whole step can be one program."""
+
+    def __init__(self, model: Any) -> None:
+        decoder, config = model.get_decoder(), model.config.get_text_config()
+        self.layers: list[PlainLayer] = list(decoder.layers)
+        self._table, self._rotary, self._head = (
+            model.get_input_embeddings(),
+            decoder.rotary_emb,
+            model.get_output_embeddings(),
+        )
+        self._norm = decoder.norm.weight, decoder.norm.epsilon
+        self._factors = getattr(config, "embedding_multiplier", 1), 1 / getattr(config, "logits_scaling", 1)
+
+    @staticmethod
+    def fits(model: Any) -> bool:
+        decoder = model.get_decoder()
+        return (
+            all(type(each) is PlainLayer and each.down is not None for each in decoder.layers)
+            and type(getattr(decoder, "norm", None)) is FusedNorm
+            and _is_readable(model.get_output_embeddings())
+        )
+
+    def inputs(self, token: int, position: int) -> tuple[Tensor, Tensor]:
+        """x [1, 1, width], and cos and sin [2, rotated]."""
+        x = self._table(torch.tensor([[token]])) * self._factors[0]
+        return x, torch.cat(self._rotary(x, torch.tensor([[position]])))[:, 0]
+
+    def head(self, x: Tensor) -> tuple[list[Phase], Tensor]:
+        """And the logits that they fill."""
+        rows = self._head.out_features
+        logits = torch.empty(rows + -rows % TILE)
+        return layer.product(x, self._norm, _records(self._head), layer.SET, self._factors[1], logits), logits[:rows]
 
 
 def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Module | None:
@@ -146,19 +227,37 @@ def fuse(model: Any, job: Job) -> None:
     for index, own in enumerate(layers):
         candidates = (PlainLayer(own, rotates) for rotates in (True, False) if PlainLayer.fits(own))
         layers[index] = next((fused for fused in candidates if _agrees(fused, width, len(frequencies))), own)
+    if layers and PlainModel.fits(model) and _agrees_whole(plain := PlainModel(model), model):
+        model.kvtui_plain = plain
+
+
+def _trial_attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+    return query * options["scaling"] + (keys + values).repeat_interleave(len(query) // len(keys), dim=0)
+
+
+def _agrees_whole(plain: PlainModel, model: Any) -> bool:
+    """Its layers agree one by one. This shows whatever else the model does before, between and after them."""
+    token, position = 5, 77
+    expected = run_model(model, torch.tensor([token]), torch.tensor([position]), None, kvtui_attend=_trial_attend)[0]
+    try:
+        x, angles = plain.inputs(token, position)
+    except TypeError:  # its rotary embedding takes other arguments
+        return False
+    for each in plain.layers:
+        x = each(x, position_embeddings=angles, kvtui_attend=_trial_attend)
+    phases, found = plain.head(x)
+    Program(phases)()
+    return bool((found - expected).norm() <= 1e-4 * expected.norm())
 
 
 def _agrees(fused: PlainLayer, width: int, frequencies: int) -> bool:
-    def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-        return query * options["scaling"] + (keys + values).repeat_interleave(len(query) // len(keys), dim=0)
-
     draw = torch.Generator().manual_seed(0)
     x, angles = torch.randn(1, 1, width, generator=draw), torch.randn(1, 1, frequencies, generator=draw)
     phases = tuple(each.repeat(1, 1, 2) for each in (angles.cos(), angles.sin()))
     far = torch.tensor([[2**20]])  # where a layer that scales its queries by position shows it
-    options = {"position_embeddings": phases, "position_ids": far, "attention_mask": None, "kvtui_attend": attend}
+    options = {"position_embeddings": phases, "position_ids": far, "attention_mask": None}
     try:
-        expected, found = (each(x, **options) for each in (fused.own, fused))
+        expected, found = (each(x, **options, kvtui_attend=_trial_attend) for each in (fused.own, fused))
     except (TypeError, AttributeError, KeyError, RuntimeError):  # it takes other arguments: another kind of layer
         return False
     return torch.is_tensor(expected) and bool((found - expected).norm() <= 1e-4 * (expected - x).norm())

@@ -1,0 +1,56 @@
+"""How many threads compute. One pool, OpenMP's, serves torch and the kernels in turn."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvtui.backends.ram import cgroups
+from kvtui.errors import UsageError
+from kvtui.units import counted
+
+TORCH_THREADS = torch.get_num_threads()  # before any choice: by OMP_NUM_THREADS, or a host program's own call
+_chosen: int | None = None
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _quotas(proc: Path) -> Iterator[float]:
+    """In CPUs, of every cgroup around this process that has one."""
+    for kind, folder in cgroups(proc, "cpu"):
+        names = ["cpu.max"] if kind == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError):  # a root cgroup, or one without the controller, has no such files
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                yield int(quota) / int(period)
+
+
+def usable_cores(proc: Path = Path("/proc/self"), topology: Path = Path("/sys/devices/system/cpu")) -> int:
+    """The physical cores in this process's affinity, or fewer under a quota, which would stop all threads at once."""
+    cpus = _allowed_cpus()
+    try:
+        cores = len({(topology / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus})
+    except OSError:  # not Linux
+        cores = min(len(cpus), psutil.cpu_count(logical=False) or len(cpus))
+    return max(1, min(cores, *map(math.floor, _quotas(proc)), len(cpus)))
+
+
+def choose_threads(threads: int | None) -> None:
+    """For the whole process, as `--threads` gives it. `Backend.activate` hands it to a thread's kernels."""
+    global _chosen
+    if threads and threads > (cpus := len(_allowed_cpus())):
+        raise UsageError(
+            f"--threads is {threads}, but this process may use {counted(cpus, 'CPU')}. Give at most {cpus}."
+        )
+    _chosen = threads or min(TORCH_THREADS, usable_cores())
+    torch.set_num_threads(_chosen)
+
+
+def chosen_threads() -> int:
+    return _chosen or min(TORCH_THREADS, usable_cores())
