@@ -80,6 +80,8 @@ class ChatTemplate:
         if channels := has_channels(set(self._special.values())):
             self.end_tokens.add(tokenizer.convert_tokens_to_ids("<|return|>"))
             self.end_tokens.discard(tokenizer.convert_tokens_to_ids("<|end|>"))  # the reasoning ends with it too
+        after_question = [token for token in self._markup(self._after_prompt(False)) if token in added]
+        self.message_end_tokens = self.end_tokens | {*after_question[:1]}  # such as `[/INST]`, which ends no answer
         self.can_think = self.thinking_changes(None)
         self.always_thinks = channels or self.opens_reasoning(False)
         # Those that no text may become. Qwen's `</think>`, for one, is not among those that it calls special.

@@ -78,7 +78,7 @@ def has_state(model: Model) -> bool:
 
 
 def message_ends(model: Model, tokens: np.ndarray) -> list[int]:
-    return np.flatnonzero(np.isin(tokens, list(model.config.template.end_tokens))).tolist()
+    return np.flatnonzero(np.isin(tokens, list(model.config.template.message_end_tokens))).tolist()
 
 
 class Prefix:

@@ -119,6 +119,12 @@ def context_ids(chat, text, system=None, thinking=False):
     return chat.opening(system, thinking) + tokenise(corpus, chat.encode, 10**6, chat.lead(system)).ids.tolist()
 
 
+@pytest.mark.parametrize(("name", "end"), [("spaced", "[/INST]"), ("channels", "<|end|>")])
+def test_what_ends_a_question_need_not_end_an_answer(name, end):
+    chat = ChatTemplate(tokenizer := tokenizer_for(source(name)), set())
+    assert chat.message_end_tokens - chat.end_tokens == {tokenizer.convert_tokens_to_ids(end)}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", [*OWN, *NAMES])
 def test_first_and_later_turns_are_the_tokens_of_apply_chat_template(name, kind, new_year):
