@@ -12,7 +12,7 @@ more lie in order. Narrower ones are a plane of 4 bits, then one of 1 or 2 for t
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,6 +89,13 @@ class Packed:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
         scales, offsets = (None if part is None else change(part) for part in (self.scales, self.offsets))
         return Packed(self.format, self.shape, change(self.codes), scales, offsets)
+
+    @classmethod
+    def stacked(cls, matrices: "list[Packed]") -> "Packed":
+        """The rows of each after those of the last. They have one format, and whole tiles."""
+        first, parts = matrices[0], zip(*((each.codes, each.scales, each.offsets) for each in matrices), strict=True)
+        joined: list[Any] = [None if kind[0] is None else torch.cat(kind) for kind in parts]
+        return cls(first.format, (sum(each.shape[0] for each in matrices), first.shape[1]), *joined)
 
     def to(self, device: torch.device) -> "Packed":
         return self.map(lambda part: part.to(device))

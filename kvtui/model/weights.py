@@ -250,7 +250,8 @@ class _Loader:
             _assign(module, "weight", weight.float())
         elif isinstance(module, nn.Embedding):
             is_untied = layout.is_untied_table(module)
-            table = self._matrix(name, module, "weight", own.pop("weight"), _CPU if is_untied else device)
+            stays_in_ram = is_untied and layout.config.folder is not None  # random ones are slow to round there
+            table = self._matrix(name, module, "weight", own.pop("weight"), _CPU if stays_in_ram else device)
             if is_untied and (replacement := fused.embedding(table, self._job)):
                 return replacement
             if isinstance(table, Packed):

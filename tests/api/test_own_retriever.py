@@ -15,11 +15,8 @@ import kvtui
 from kvtui.engine.worker import Engine
 from kvtui.retrieval import custom as own
 from kvtui.retrieval.registry import listed, parse_spec, refused_plugins
-from kvtui.ui.app import KvtuiApp
 from tests.attention import assert_partial, random_context, random_query, recall_of, retriever_for
 from tests.tiny import Driven
-from tests.ui.fake_engine import send
-from tests.ui.test_with_the_engine import shown
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,6 +63,10 @@ def test_the_example_is_short_and_asks_and_is_measured_by_eval_and_bench(script)
 
 
 def test_it_is_listed_in_the_app_and_answers_with_sources(settings_for):
+    from kvtui.ui.app import KvtuiApp  # here, so that the others run on a GPU machine without Textual
+    from tests.ui.fake_engine import send
+    from tests.ui.test_with_the_engine import shown
+
     kvtui.retriever("mine")(exact_top)
     engine = Engine("cpu")
 

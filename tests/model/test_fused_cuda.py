@@ -20,7 +20,7 @@ from tests.tiny import BASE, QWEN35
 
 pytest.importorskip("triton")
 from kvtui.backends.cuda import delta, layers
-from kvtui.model.fused.cuda import CudaLinear, GatedDelta, GatedMLP, HybridLayer, embedding, fuse
+from kvtui.model.fused.cuda import CudaLinear, GatedDelta, GatedMLP, HybridLayer, Projections, embedding, fuse
 
 pytestmark = pytest.mark.usefixtures("inference")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -75,15 +75,35 @@ def test_embeddings_are_read_from_ram_before_and_after_pinning(is_packed, can_pi
 
 def test_a_gated_mlp_takes_two_formats_and_biases():
     torch.manual_seed(0)
-    own = LlamaMLP(hf.LlamaConfig(hidden_size=32, intermediate_size=16, mlp_bias=True))
+    own = LlamaMLP(hf.LlamaConfig(hidden_size=32, intermediate_size=32, mlp_bias=True))
     block = copy.deepcopy(own).to(DEVICE)
     for name, kind in (("gate_proj", "Q4_0"), ("up_proj", "Q5_K")):
-        (packed, values), plain = random_matrix(FORMATS[kind], 16, 32), getattr(own, name)
+        (packed, values), plain = random_matrix(FORMATS[kind], 32, 32), getattr(own, name)
         plain.weight.copy_(values)
         block.set_submodule(name, PackedLinear(packed.to(DEVICE), plain.bias.to(DEVICE)))
     assert GatedMLP.fits(block)
     for x in (torch.randn(1, 1, 32), torch.randn(1, 12, 32)):
         assert relative(GatedMLP(block)(x.to(DEVICE)), own(x)) < 1e-4
+    (packed, values), (x, residual) = random_matrix(FORMATS["Q4_K"], 32, 32), torch.randn(2, 1, 1, 32)
+    own.down_proj = torch.nn.Identity()
+    for down in (PackedLinear(packed.to(DEVICE)), CudaLinear(values.float().to(DEVICE), None)):
+        block.down_proj = down
+        found = GatedMLP(block).added_to(residual.to(DEVICE), x.to(DEVICE))
+        assert relative(found, residual + own(x).double() @ values.T) < 1e-4
+
+
+def test_projections_that_are_stored_alike_are_joined_and_give_what_each_gave():
+    torch.manual_seed(0)
+    matrices = [random_matrix(FORMATS[kind], rows, 32) for kind, rows in (("Q4_K", 32), ("Q6_K", 16), ("Q4_K", 16))]
+    plain = [torch.randn(rows, 32) for rows in (16, 5, 32)]
+    linears = [PackedLinear(packed.to(DEVICE)) for packed, _ in matrices]
+    linears += [CudaLinear(each.to(DEVICE), None) for each in plain]
+    project = Projections(*linears)
+    places = [getattr(each.weight, "codes", each.weight).untyped_storage().data_ptr() for each in linears]
+    assert [places.index(place) for place in places] == [0, 1, 0, 3, 4, 3]
+    for x in (torch.randn(1, 32), torch.randn(2, 32)):
+        for found, values in zip(project(x.to(DEVICE)), [each for _, each in matrices] + plain, strict=True):
+            assert relative(found, x.double() @ values.double().T) < 1e-4
 
 
 def test_the_delta_rule_continues_from_the_models_own_state():

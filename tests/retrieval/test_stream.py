@@ -150,5 +150,6 @@ def test_memory_that_cannot_be_pinned_is_reported_with_its_cost(tmp_path, monkey
     one_pass(stream, context, CUDA)
     assert any(re.search("could not be pinned.*more slowly", getattr(event, "text", "")) for event in events)
     assert not stream.info.capturable
+    monkeypatch.setattr("kvtui.retrieval.tiers.leaves_room", lambda *_: False)
     with pytest.raises(KvtuiError, match=r"could not be pinned.*use `stream`"):
         retriever_for("native", context, CUDA)

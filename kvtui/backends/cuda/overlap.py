@@ -59,3 +59,13 @@ def _add_clock(counter: tl.tensor, SIGN: tl.constexpr) -> None:
 def add_clock(counter: Tensor, sign: int) -> None:
     """Add or subtract the time in ns: -1 before some work and +1 after it leave its duration, in a graph too."""
     _add_clock[(1,)](counter, sign, num_warps=1)
+
+
+@triton.jit
+def prefetch(start: tl.tensor, size: tl.tensor) -> None:
+    """Asks for `size` bytes, if any, to be brought into the L2 cache. From Hopper on; both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        "  @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [start.to(tl.int64, bitcast=True), tl.cast(size, tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip

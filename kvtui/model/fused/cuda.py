@@ -1,6 +1,7 @@
 """Fused modules for CUDA, where a step's time is otherwise lost between thousands of small operators."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from kvtui.backends.backend import CPU
 from kvtui.backends.cuda import delta, layers, packed
 from kvtui.backends.cuda.dense import EXACT_TOKENS
 from kvtui.backends.memory import CannotPin, pinned_empty
-from kvtui.backends.weights import Packed
+from kvtui.backends.weights import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, RecurrentStates, cache_keyword, set_state
@@ -43,6 +44,45 @@ class CudaLinear(Linear):
             return torch.mm(high, weight.T, out_dtype=torch.float32).view(*x.shape[:-1], -1)
         both = torch.cat([high, (rows - high).to(weight.dtype)])  # the rounding, and what it left
         return torch.mm(both, weight.T, out_dtype=torch.float32).view(2, *x.shape[:-1], -1).sum(0)
+
+
+class Projections:
+    """Linear layers that read the same input. For one token, those that are stored alike are one kernel.
+
+    Their weights become views of one matrix.
+    """
+
+    def __init__(self, *linears: Any) -> None:
+        self._linears, alike = linears, defaultdict[object, list[Any]](list)
+        for each in linears:
+            alike[self._storage(each)].append(each)
+        self._groups = [(self._join(group) if len(group) > 1 else group[0], group) for group in alike.values()]
+
+    @staticmethod
+    def _storage(linear: Any) -> object:
+        if not isinstance(linear, Linear) or linear.bias is not None or linear.out_features % TILE:
+            return linear
+        if isinstance(linear, PackedLinear):
+            return linear.weight.format if linear.order is None else linear
+        return linear.weight.dtype
+
+    @staticmethod
+    def _join(group: list[Any]) -> Linear:
+        weights, start = [each.weight for each in group], 0
+        is_packed = isinstance(weights[0], Packed)
+        whole: Any = Packed.stacked(weights) if is_packed else torch.cat(weights)
+        for each in group:
+            stop = start + each.out_features
+            each.weight, start = whole.rows(start, stop) if is_packed else whole[start:stop], stop
+        return type(group[0])(whole, None)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        if len(x) > 1:  # the parts of a joined product would not be contiguous
+            return [each(x) for each in self._linears]
+        found: dict[Any, Tensor] = {}
+        for joined, group in self._groups:
+            found.update(zip(group, joined(x).split([each.out_features for each in group], -1), strict=True))
+        return [found[each] for each in self._linears]
 
 
 class EmbeddingInRam(nn.Module):
@@ -95,18 +135,31 @@ class GatedMLP(nn.Module):
         return is_silu and hasattr(block, "down_proj") and len(inspect.signature(block.forward).parameters) == 1
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.own.down_proj(self._opened(x))
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """For one token the residual goes in as a bias, which saves a kernel."""
+        down = self.own.down_proj
+        is_plain = isinstance(down, Linear) and down.bias is None and getattr(down, "order", None) is None
+        if not is_plain or x.numel() > x.shape[-1]:
+            return layers.add(residual, self(x))
+        if isinstance(down, PackedLinear):
+            return packed.multiply(self._opened(x), down.weight, residual)
+        return layers.times_vector(down.weight, self._opened(x), bias=residual)
+
+    def _opened(self, x: Tensor) -> Tensor:
         own, tokens = self.own, x.numel() // x.shape[-1]
         gate, up = own.gate_proj, own.up_proj
         if isinstance(up, PackedLinear):
             if tokens <= packed.FEW_TOKENS:
-                return own.down_proj(packed.gated(x, (gate.weight, gate.bias), (up.weight, up.bias)))
-            return own.down_proj(silu(gate(x), inplace=True).mul_(up(x)))
+                return packed.gated(x, (gate.weight, gate.bias), (up.weight, up.bias))
+            return silu(gate(x), inplace=True).mul_(up(x))
         if tokens == 1:
-            return own.down_proj(layers.times_vector(up.weight, x, gate.weight, up.bias, gate.bias))
+            return layers.times_vector(up.weight, x, gate.weight, up.bias, gate.bias)
         if tokens > EXACT_TOKENS and gate.bias is None and up.bias is None:
             x = x.to(up.weight.dtype)  # a prefill's widest tensors stay in 16 bits
-            return own.down_proj(own.act_fn(x @ gate.weight.T) * (x @ up.weight.T))
-        return own(x)
+            return own.act_fn(x @ gate.weight.T) * (x @ up.weight.T)
+        return own.act_fn(gate(x)) * up(x)
 
 
 class GatedDelta(nn.Module):
@@ -117,6 +170,7 @@ class GatedDelta(nn.Module):
         self.own, self._gain, weight = own, own.norm.weight.float(), own.in_proj_qkv.weight
         is_rounded = isinstance(weight, Packed) or weight.dtype != torch.float32  # as the products around it are
         self._takes_steps = is_rounded and cards.card_of(weight.device).has_matrix_units
+        self._project = Projections(own.in_proj_a, own.in_proj_b, own.in_proj_z, own.in_proj_qkv)
 
     @staticmethod
     def fits(block: Any) -> bool:
@@ -131,8 +185,8 @@ class GatedDelta(nn.Module):
         if not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
             recurrent = x.new_zeros(1, own.num_v_heads, own.head_k_dim, own.head_v_dim)
             set_state(saved, x.new_zeros(1, own.conv_dim, own.conv_kernel_size), recurrent, 0)
-        decays, rates, gate = own.in_proj_a(x), own.in_proj_b(x), own.in_proj_z(x)
-        mixed = delta.convolve(own.in_proj_qkv(x), own.conv1d.weight, saved.conv_states[0])
+        decays, rates, gate, mixed = self._project(x)
+        mixed = delta.convolve(mixed, own.conv1d.weight, saved.conv_states[0])
         recur = delta.recur_in_steps if self._takes_steps and len(x) > EXACT_TOKENS else delta.recur
         out = recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
         return own.out_proj(layers.normalise(out, self._gain, own.layer_norm_epsilon, gate).view(1, len(x), -1))
@@ -144,6 +198,8 @@ class HybridLayer(nn.Module):
     def __init__(self, own: Any) -> None:
         super().__init__()
         self.own = own
+        if hasattr(own, "self_attn"):
+            self._project = Projections(own.self_attn.q_proj, own.self_attn.k_proj, own.self_attn.v_proj)
 
     @staticmethod
     def fits(block: Any) -> bool:
@@ -161,11 +217,12 @@ class HybridLayer(nn.Module):
         mix = self._attend if hasattr(own, "self_attn") else own.linear_attn
         x = mix(own.input_layernorm(hidden_states), **options)
         normed = layers.normalise(x, norm.weight, norm.epsilon, residual=hidden_states.contiguous())
-        return layers.add(x, own.mlp(normed))
+        return own.mlp.added_to(x, normed) if isinstance(own.mlp, GatedMLP) else layers.add(x, own.mlp(normed))
 
     def _attend(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], kvtui_attend: Attend, **_: Any) -> Tensor:
         own, x = self.own.self_attn, x[0]
-        queries, keys, values = own.q_proj(x), own.k_proj(x), own.v_proj(x).view(len(x), -1, own.head_dim)
+        queries, keys, values = self._project(x)
+        values = values.view(len(x), -1, own.head_dim)
         gains = own.q_norm.weight, own.k_norm.weight
         turned = layers.turn_heads(queries, keys, gains, own.q_norm.epsilon, *position_embeddings)
         attended = kvtui_attend(own, *turned, values.transpose(0, 1), {"scaling": own.scaling})
@@ -187,10 +244,13 @@ def fuse(model: Any, job: Job) -> None:
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(device) for tokens, size in _TRIALS]
     for kind in (GatedMLP, GatedDelta, HybridLayer):  # the last is made of the others
         for name, block in list(decoder.named_modules()):
-            if kind.fits(block) and _agrees(kind(block), block, trials, decoder):
-                decoder.set_submodule(name, kind(block))
-            elif kind.fits(block):
+            if not kind.fits(block):
+                continue
+            if _agrees(fused := kind(block), block, trials, decoder):
+                decoder.set_submodule(name, fused)
+            else:
                 differing.add(type(block).__name__)
+            torch.cuda.empty_cache()  # the weights that were joined
     for name in sorted(differing):
         job.notice(f"{name} differs from kvtui's faster kernel, so it runs as it is.")
 
