@@ -32,11 +32,12 @@ def _convolve(
 ) -> None:  # fmt: skip
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    await_inputs(EARLY)
-    sums = tl.zeros([TOKENS, CHANNELS], tl.float32)
+    sums, factors = tl.zeros([TOKENS, CHANNELS], tl.float32), ()
     for tap in tl.static_range(TAPS):
-        factor = tl.load(weight + channel * TAPS + tap, mask=channel < WIDTH, other=0.0).to(tl.float32)
-        sums += factor * _inputs(x, past, token + tap + 1 - TAPS, channel, tokens, WIDTH, TAPS)
+        factors += (tl.load(weight + channel * TAPS + tap, mask=channel < WIDTH, other=0.0),)  # type: ignore[assignment]
+    await_inputs(EARLY)
+    for tap in tl.static_range(TAPS):
+        sums += factors[tap].to(tl.float32) * _inputs(x, past, token + tap + 1 - TAPS, channel, tokens, WIDTH, TAPS)
     tl.store(out + token.to(tl.int64) * WIDTH + channel, sums * tl.sigmoid(sums), (token < tokens) & (channel < WIDTH))
     if tl.program_id(0) == 0:  # the only program that reads `past`
         last = _inputs(x, past, token + tokens - TAPS, channel, tokens, WIDTH, TAPS)

@@ -5,11 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtui.backends import cards
-from kvtui.backends.cuda.overlap import await_inputs, early, prefetch
+from kvtui.backends.cuda.overlap import await_inputs, early
 
 _ROWS, _COLUMNS, _WARPS = 2, 2048, 4
-_FIRST_PROGRAMS, _BYTES_AHEAD = tl.constexpr(2048), 8192  # those that may start early, and what they prefetch of a row
 _NORMED_AT_ONCE, _TILE = 2048, 1024
 
 
@@ -19,11 +17,11 @@ def _weights(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.con
     return tl.load(tile, mask=(column < WIDTH)[None, :], other=0.0, eviction_policy="evict_first")
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
 def _times_vector(
     weight: tl.tensor, gate: tl.tensor, bias: tl.tensor, gate_bias: tl.tensor, x: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, ahead: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    GATED: tl.constexpr, EARLY: tl.constexpr,
+    rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1).to(tl.int64)
     sums, gate_sums = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -33,13 +31,6 @@ def _times_vector(
         if GATED:
             gate_tile = _weights(gate, row, column, WIDTH)
         if start == 0:
-            if ahead is not None:  # the small kernels before it leave the memory idle
-                for each in tl.static_range(ROWS):
-                    rest = tl.minimum(tl.program_id(0) * ROWS + each, rows - 1).to(tl.int64) * WIDTH + COLUMNS
-                    size = tl.where(tl.program_id(0) < _FIRST_PROGRAMS, ahead, 0)
-                    prefetch(weight + rest, size)
-                    if GATED:
-                        prefetch(gate + rest, size)
             await_inputs(EARLY)
         inputs = tl.load(x + column[None, :], mask=(column < WIDTH)[None, :], other=0.0).to(tl.float32)
         sums += tile.to(tl.float32) * inputs
@@ -62,10 +53,8 @@ def times_vector(
     """weight [rows, width] times one token's x [..., width]; with a gate of the same shape, times silu(gate x) too."""
     rows, width = weight.shape
     out, columns = x.new_empty(*x.shape[:-1], rows), min(_COLUMNS, triton.next_power_of_2(width))
-    can_prefetch = cards.card_of(x.device).starts_early and width % 8 == 0 and weight.data_ptr() % 16 == 0
-    ahead = min(_BYTES_AHEAD, (width - columns) * weight.element_size()) if can_prefetch else None
     _times_vector[(triton.cdiv(rows, _ROWS),)](
-        weight, gate, bias, gate_bias, x.contiguous(), out, rows, ahead, width, _ROWS, columns, gate is not None,
+        weight, gate, bias, gate_bias, x.contiguous(), out, rows, width, _ROWS, columns, gate is not None,
         num_warps=_WARPS, **early(x),
     )  # fmt: skip
     return out

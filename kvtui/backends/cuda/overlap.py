@@ -5,8 +5,8 @@ ready, and a product has already fetched its first weights.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import triton
@@ -15,6 +15,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 
 from kvtui.backends import cards
+
+Result = TypeVar("Result")
 
 
 def early(like: Tensor) -> dict[str, bool]:
@@ -30,25 +32,33 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @functools.cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-@contextmanager
-def meanwhile(work: Callable[[], None], device: torch.device) -> Iterator[None]:
-    """Runs `work`, which must allocate nothing, beside the block's kernels. In a graph it is a branch."""
-    if not cards.card_of(device).is_real:
-        work()
-        yield
-        return
-    own, second = torch.cuda.current_stream(device), _second_stream(device)
-    second.wait_stream(own)
-    try:
-        with torch.cuda.stream(second):
-            work()
-        yield
-    finally:
-        own.wait_stream(second)
+class Branches:
+    """Work that runs beside the later kernels of the `with` block, in a graph too. Its results are good after it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._running: list[tuple[torch.cuda.Stream, object]] = []
+
+    def __enter__(self) -> "Branches":
+        return self
+
+    def fork(self, lane: int, work: Callable[[], Result]) -> Result:
+        """Branches that run at once need different lanes."""
+        if not cards.card_of(self._device).is_real:
+            return work()
+        side = _side_stream(self._device, lane)
+        side.wait_stream(torch.cuda.current_stream(self._device))
+        self._running.append((side, work))  # its inputs must not be freed, and used again, while it runs
+        with torch.cuda.stream(side):
+            return work()
+
+    def __exit__(self, *_: object) -> None:
+        for side, _work in self._running:
+            torch.cuda.current_stream(self._device).wait_stream(side)
 
 
 @triton.jit
@@ -59,13 +69,3 @@ def _add_clock(counter: tl.tensor, SIGN: tl.constexpr) -> None:
 def add_clock(counter: Tensor, sign: int) -> None:
     """Add or subtract the time in ns: -1 before some work and +1 after it leave its duration, in a graph too."""
     _add_clock[(1,)](counter, sign, num_warps=1)
-
-
-@triton.jit
-def prefetch(start: tl.tensor, size: tl.tensor) -> None:
-    """Asks for `size` bytes, if any, to be brought into the L2 cache. From Hopper on; both are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
-        "  @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r", [start.to(tl.int64, bitcast=True), tl.cast(size, tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip

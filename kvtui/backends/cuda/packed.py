@@ -21,8 +21,7 @@ FEW_TOKENS = 8  # up to so many, each goes through the one-token kernel, and the
 LIBRARY_TOKENS = 256  # from so many on, widening the weights for cuBLAS costs little beside the product
 _WIDENED_AT_ONCE = 2**26  # weights
 _TOKENS_AT_ONCE = 2048  # through experts, whose activations are several times a dense layer's
-_WARPS_TO_FILL = 3072  # a large card
-_ROUNDS_AHEAD = 2
+_WARPS_TO_FILL = 2048  # a large card
 _FLOATS = {
     E4M3: vector.FLOAT8,
     torch.bfloat16: vector.BFLOAT16,
@@ -87,10 +86,9 @@ def _times_vectors(
         gate_matrix, gate_form = _operands(*gate, x.device)
     out, warps = x.new_empty(count, rows), warps_for(tiles * count, x.shape[1] // BLOCK, form.bits)
     constants = gating and _Gating(*gating, math.isfinite(gating.limit))
-    ahead = _ROUNDS_AHEAD * 8 * warps if cards.card_of(x.device).starts_early else None
     vector.packed_vector[count, tiles](
-        matrix, gate_matrix, x, chosen, shares, out, rows, ahead, x.shape[1], form, gate_form, constants,
-        count // len(x), 8 * warps, num_warps=warps, **early(x),
+        matrix, gate_matrix, x, chosen, shares, out, rows, x.shape[1], form, gate_form, constants, count // len(x),
+        8 * warps, num_warps=warps, **early(x),
     )  # fmt: skip
     return out
 

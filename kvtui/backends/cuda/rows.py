@@ -111,14 +111,16 @@ def attend_picks(query: Tensor, picks: Picks, values: Tensor) -> Partial:
 def attend_candidates(
     query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float, cache: RowCache | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts of attention over all these rows, as `merge_parts` takes them, and the rows' scores."""
+    """The parts of attention over all these rows, as `merge_parts` takes them, and the rows' scores.
+
+    It follows the fetch or begins a branch, so it does not start early.
+    """
     heads, queries, count = positions.shape
     parts, scores = triton.cdiv(count, _ROWS_PER_PROGRAM), torch.empty_like(positions, dtype=torch.float32)
     out, lse = new_parts(query, parts)
     held = (None, 0) if cache is None else (tuple(cache), cache.keys.shape[1])
-    options = early(query) if cache is None else {"EARLY": False}  # it waits for the fetch, on another stream
     _attend_rows[heads * queries, parts](
         query.contiguous(), keys, values, positions, scores, out, lse, *held, scale, keys.shape[2], bits_of(keys),
-        *_row_arguments(query, values, count), **options,
+        *_row_arguments(query, values, count), EARLY=False,
     )  # fmt: skip
     return out, lse, scores

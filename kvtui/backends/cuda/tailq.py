@@ -27,6 +27,10 @@ class SampledValues(NamedTuple):
     row_cache: RowCache | None = None  # for the candidates' rows, where those are in RAM
     samples: int = TAIL_SAMPLES  # a power of two, and at least _SAMPLES_AT_ONCE
 
+    def of_heads(self, heads: slice) -> "SampledValues":
+        cache = self.row_cache and RowCache(*(each[heads] for each in self.row_cache))
+        return SampledValues(Sketch(*(each[heads] for each in self.sketch)), cache, self.samples)
+
 
 class Sampled(NamedTuple):
     """Each has a row for every head and query. A key weighs exp(estimate - bound)."""
@@ -68,8 +72,6 @@ def _sum_masses(
     """One span's mass, and the running sums over its blocks and over each block's runs."""
     row, lane, column = tl.program_id(0).to(tl.int64), tl.arange(0, RUN), tl.arange(0, PADDED)
     span, own = row * tl.num_programs(1) + tl.program_id(1), tl.program_id(1) * RUN + lane
-    cells = block_means + (row // rows * blocks + own)[:, None] * DIM + column
-    tile = tl.load(cells, mask=(own < blocks)[:, None] & (column < DIM), other=0.0)
     run = (span * RUN + lane)[:, None] * RUN + lane[None, :]
     await_inputs(EARLY)
     sums = tl.sum(_weights(estimates + run[:, :, None] * RUN + lane[None, None, :], tl.load(bound + row)), 2)
@@ -77,20 +79,29 @@ def _sum_masses(
     tl.store(of_runs + run, tl.cumsum(sums, 1))
     tl.store(of_blocks + span * RUN + lane, tl.cumsum(each, 0))
     tl.store(masses + span, tl.sum(each, 0))
+    cells = block_means + (row // rows * blocks + own)[:, None] * DIM + column
+    tile = tl.load(cells, mask=(own < blocks)[:, None] & (column < DIM), other=0.0)
     tl.store(means + span * DIM + column, tl.sum(tile * each[:, None], 0), mask=column < DIM)
 
 
 @triton.jit
 def _find(running: tl.tensor, target: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where each row's running sum [samples, RUN] passes its target, and what is left of the target there."""
-    passed = running <= target[:, None]
-    return tl.minimum(tl.sum(passed.to(tl.int32), 1), RUN - 1), target - tl.max(tl.where(passed, running, 0.0), 1)
+    """Where the running sums that begin at each of `running` pass its target, and what is left of the target there."""
+    index, before = tl.zeros(target.shape, tl.int32), tl.zeros_like(target)
+    for at in tl.static_range(RUN - 1):
+        reached = tl.load(running + at)
+        index, before = tl.where(reached <= target, at + 1, index), tl.where(reached <= target, reached, before)
+    return index, target - before
 
 
 @triton.jit
-def _level(codes: tl.tensor) -> tl.tensor:
-    """As the lowest bits of 2^22, whose steps are halves. That is quicker than a conversion."""
-    return (codes.to(tl.int32) << 1 | 0x4A800000).to(tl.float32, bitcast=True) - (2.0**22 + _CENTRE)
+def _add_rows(words: tl.tensor, scale: tl.tensor, sums: tl.tensor, HALF: tl.constexpr) -> None:
+    """Of codes [samples, HALF // 4]. Left in place, a code reads as a subnormal float, and needs no conversion."""
+    centre = tl.sum(scale, 0) * _CENTRE
+    for nibble in tl.static_range(8):
+        field = (words >> nibble // 4 * 16 & 15 << nibble % 4 * 4).to(tl.float32, bitcast=True)
+        total = tl.sum(field * (scale * 2.0**96)[:, None], 0) * 2.0 ** (53 - nibble % 4 * 4)
+        tl.store(sums + nibble % 2 * HALF + nibble // 2 + 4 * tl.arange(0, HALF // 4), total - centre)
 
 
 @triton.jit(do_not_specialize=["rows", "length", "spans"])
@@ -99,7 +110,7 @@ def _sample(
     codes: tl.tensor, scales: tl.tensor, residuals: tl.tensor, rows: tl.tensor, length: tl.tensor, spans: tl.tensor,
     STEPS: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr, SAMPLES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, part, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, RUN)[None, :]
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     every, first = tl.arange(0, 1 << STEPS), row * spans
     await_inputs(EARLY)
     running = tl.cumsum(tl.load(masses + first + every, mask=every < spans, other=0.0), 0)
@@ -109,17 +120,17 @@ def _sample(
         reached = tl.gather(running, span + ((1 << step) - 1), 0)
         passed = (reached <= target) & (span + (1 << step) < spans)
         span, before = tl.where(passed, span + (1 << step), span), tl.where(passed, reached, before)
-    block, target = _find(tl.load(of_blocks + first * RUN + span[:, None] * RUN + lane), target - before, RUN)
+    block, target = _find(of_blocks + first * RUN + span * RUN, target - before, RUN)
     block += span * RUN
-    run, target = _find(tl.load(of_runs + first * RUN * RUN + block[:, None] * RUN + lane), target, RUN)
-    run += block * RUN
-    weights = _weights(estimates + first * RUN * RUN * RUN + run[:, None] * RUN + lane, tl.load(bound + row))
-    key, target = _find(tl.cumsum(weights, 1), target, RUN)
-    key = row // rows * length + tl.minimum(run * RUN + key, length - 1)
-    byte, slot = tl.arange(0, HALF), row * tl.num_programs(1) + part
-    packed, scale = tl.load(codes + key[:, None] * HALF + byte[None, :]), tl.load(scales + key)[:, None]
-    tl.store(residuals + slot * 2 * HALF + byte, tl.sum(_level(packed & 15) * scale, 0))
-    tl.store(residuals + (slot * 2 + 1) * HALF + byte, tl.sum(_level(packed >> 4) * scale, 0))
+    run, target = _find(of_runs + first * RUN * RUN + block * RUN, target, RUN)
+    key, level = (run + block * RUN) * RUN, tl.load(bound + row)
+    of_run = estimates + first * RUN * RUN * RUN + key
+    for at in tl.static_range(RUN - 1):
+        target -= _weights(of_run + at, level)
+        key += (target >= 0).to(tl.int32)
+    key = row // rows * length + tl.minimum(key, length - 1)
+    words = tl.load(codes.to(tl.pointer_type(tl.int32)) + key[:, None] * (HALF // 4) + tl.arange(0, HALF // 4)[None, :])
+    _add_rows(words, tl.load(scales + key), residuals + (row * tl.num_programs(1) + part) * 2 * HALF, HALF)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks", "spans", "kept"])
@@ -176,12 +187,12 @@ def sample_tail(estimates: Tensor, candidates: Tensor, tail: SampledValues) -> S
 
 
 def merge_tail(kept_out: Tensor, kept_lse: Tensor, sampled: Sampled, scanned: Scanned, tail: SampledValues) -> Partial:
-    """With the parts of attention over the candidates."""
+    """With the parts of attention over the candidates, which come from another stream."""
     (heads, queries, kept, dim), unmap, spans = kept_out.shape, tail.sketch.unmap, sampled.masses.shape[1]
     out, (lse, read) = kept_out.new_empty(heads, queries, dim), (kept_lse.new_empty(heads, queries) for _ in range(2))
     _merge_samples[heads * queries, dim // _COLUMNS](
         *sampled, scanned.bias, unmap, kept_out, kept_lse, out, lse, read, heads * queries // len(unmap),
         scanned.bias.shape[-1], spans, kept, _padded_spans(spans), triton.next_power_of_2(kept),
-        sampled.residuals.shape[1], tail.samples, unmap.shape[2], dim, _COLUMNS, num_warps=8, **early(out),
+        sampled.residuals.shape[1], tail.samples, unmap.shape[2], dim, _COLUMNS, num_warps=8, EARLY=False,
     )  # fmt: skip
     return Partial(out, lse, None, read)

@@ -8,7 +8,7 @@ two, which the card multiplies at full speed. The inputs are scaled up to match.
 import triton
 import triton.language as tl
 
-from kvtui.backends.cuda.overlap import await_inputs, prefetch
+from kvtui.backends.cuda.overlap import await_inputs
 
 # How a code becomes a level.
 INTEGER, TABLE, FLOAT8, BFLOAT16, FLOAT16, FLOAT32 = map(tl.constexpr, range(6))
@@ -143,34 +143,17 @@ def _add_blocks(
 
 
 @triton.jit
-def _prefetch_codes(
-    matrix: tl.tensor, tile: tl.tensor, first: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr
-) -> None:
-    start = matrix[0] + (tile * (WIDTH // 32) + first) * (FORM.bits * 16)
-    prefetch(start, tl.minimum(count, WIDTH // 32 - first) * (FORM.bits * 64))
-
-
-@triton.jit
 def _tile_product(
     matrix: tl.tensor, tile: tl.tensor, x: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr,
-    ahead: tl.tensor, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[16], with the bias of the first `rows` rows. Codes are prefetched `ahead` blocks beyond those being read."""
+    """[16], with the bias of the first `rows` rows."""
     block, total = tl.arange(0, BLOCKS)[:, None], tl.zeros([BLOCKS, 16], tl.float32)
     fetched = _fetch(matrix, tile, block, WIDTH, FORM)
-    if ahead is not None:
-        _prefetch_codes(matrix, tile, BLOCKS, ahead, WIDTH, FORM)
-        if FORM.group:
-            size = WIDTH // FORM.group * 32 * tl.minimum(ahead, 1)
-            prefetch(matrix[1] + tile * (WIDTH // FORM.group * 16), size)
-            if FORM.has_offsets:
-                prefetch(matrix[2] + tile * (WIDTH // FORM.group * 16), size)
     await_inputs(EARLY)
     for start in range(0, WIDTH // 32, BLOCKS):
-        if ahead is not None:
-            _prefetch_codes(matrix, tile, start + BLOCKS + ahead, tl.minimum(ahead, BLOCKS), WIDTH, FORM)
-        total = _add_blocks(total, fetched, x, start + block, WIDTH, FORM)
-        fetched = _fetch(matrix, tile, start + BLOCKS + block, WIDTH, FORM)
+        coming = _fetch(matrix, tile, start + BLOCKS + block, WIDTH, FORM)
+        total, fetched = _add_blocks(total, fetched, x, start + block, WIDTH, FORM), coming
     product = tl.sum(total, 0)
     if FORM.has_bias:
         row = tile * 16 + tl.arange(0, 16)
@@ -178,11 +161,11 @@ def _tile_product(
     return product
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
 def packed_vector(
     matrix: tl.tensor, gate: tl.tensor, x: tl.tensor, chosen: tl.tensor, shares: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, ahead: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, GATE_FORM: tl.constexpr,
-    GATING: tl.constexpr, USES: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
+    rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, GATE_FORM: tl.constexpr, GATING: tl.constexpr,
+    USES: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Output i is of input i // USES; with `chosen`, through the `rows` of expert chosen[i], and times shares[i]."""
     output, tile, end = tl.program_id(0), tl.program_id(1).to(tl.int64), rows
@@ -192,9 +175,9 @@ def packed_vector(
         first = tl.load(chosen + output) * rows
         tile, end = tile + first // 16, first + rows
     x += output // USES * WIDTH
-    product = _tile_product(matrix, tile, x, end, WIDTH, FORM, ahead, BLOCKS, EARLY)
+    product = _tile_product(matrix, tile, x, end, WIDTH, FORM, BLOCKS, EARLY)
     if gate is not None:
-        opening = _tile_product(gate, tile, x, end, WIDTH, GATE_FORM, ahead, BLOCKS, False)
+        opening = _tile_product(gate, tile, x, end, WIDTH, GATE_FORM, BLOCKS, False)
         if GATING.is_cut:
             opening = tl.minimum(opening, GATING.limit)
             product = tl.minimum(tl.maximum(product, -GATING.limit), GATING.limit)
