@@ -171,7 +171,7 @@ class CudaBackend(Backend):
     prefill_chunk, copies_at_once = 4096, 4
     min_live_capacity = 1024  # growing means capturing the graph again
     page_bytes = 64 * 2**20  # so that a copy dwarfs its launch
-    ram_bytes_per_s, prefill_efficiency = 20e9, 0.35
+    ram_bytes_per_s, prefill_efficiency = 20e9, 0.65
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
