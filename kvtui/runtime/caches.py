@@ -74,7 +74,9 @@ class FullCache:
         else:
             stored = self.kv.between(at.live, at.live + new.tokens)
             stored.copy_(new)  # rounded as later tokens will see them, so that the size of a chunk changes nothing
-            live = merge(kernels.attend_causal(query, *stored, scale), kernels.attend(query, *self.kv, scale, at.live))
+            live = kernels.attend_causal(query, *stored, scale)
+            if at.live:
+                live = merge(live, kernels.attend(query, *self.kv, scale, at.live))
             found, live = context(self._layer, query), _with_sink(live, self.sink)
             out = merge(found, live).out
         if observe:

@@ -226,16 +226,17 @@ def test_triton_selection_keeps_the_largest_whatever_the_ties(width, count, leve
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("tokens", "rows", "dim"), [(1, 50, 96), (3, 50, 96), (8, 50, 96), (100, 50, 96), (33, 130, 2080)]
+    ("tokens", "rows", "dim"), [(1, 50, 96), (3, 50, 96), (8, 50, 96), (64, 50, 96), (33, 130, 2080), (100, 130, 2080)]
 )
 def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
     torch.manual_seed(0)
     x, weight = torch.randn(1, tokens, dim) / dim**0.5, torch.randn(rows, dim).to(dtype)
     expected = (x.double() @ weight.double().T).float()
-    torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=1e-5, rtol=0)
+    tolerance = 1e-5 if tokens <= 64 else 1e-3  # a prefill's operands may be 16-bit integers
+    torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (70, 1025, 4, 256)])
+@pytest.mark.parametrize(("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (64, 1025, 4, 256)])
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", 8, 4])
 def test_many_queries_read_only_the_first_keys(queries, length, group, dim, stored):
     if isinstance(stored, int):
@@ -245,19 +246,31 @@ def test_many_queries_read_only_the_first_keys(queries, length, group, dim, stor
         each[:, length:] = torch.nan
     keys, values = (pack(each, stored) if isinstance(stored, int) else each.to(getattr(torch, stored)) for each in rows)
     expected = softmax64(query, unpack(keys, dim)[:, :length], unpack(values, dim)[:, :length], 0.7)
-    assert_partial(cpu.attend(query, keys, values, 0.7, length), expected, 1e-5)
+    tolerance = 1e-5 if queries <= 64 or stored == "float32" else 1e-3
+    assert_partial(cpu.attend(query, keys, values, 0.7, length), expected, tolerance)
 
 
 @pytest.mark.parametrize(("tokens", "group", "dim"), [(2, 1, 16), (67, 7, 80), (300, 4, 64)])
-def test_a_chunk_sees_itself_and_nothing_later(tokens, group, dim):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-3)])
+def test_a_chunk_sees_itself_and_nothing_later(tokens, group, dim, dtype, tolerance):
     query, keys, values = tensors(tokens, group, dim, tokens)
     keys = keys * torch.linspace(1, 4, tokens)[:, None]  # so that a later key would outweigh the earlier ones
+    keys, values = keys.to(dtype), values.to(dtype)
     earlier = torch.arange(tokens).minimum(torch.arange(tokens)[:, None]).expand(len(query), -1, -1)
-    assert_partial(cpu.attend_causal(query, keys, values, 0.3), softmax64(query, keys, values, 0.3, earlier), 1e-5)
+    assert_partial(cpu.attend_causal(query, keys, values, 0.3), softmax64(query, keys, values, 0.3, earlier), tolerance)
 
 
-def test_an_overflow_shows_in_a_chunks_attention():
-    query, keys, values = tensors(40, queries=40)
+def test_a_chunk_keeps_many_keys_that_are_each_far_weaker_than_the_first():
+    query, keys, values = torch.ones(1, 70, 16), torch.zeros(1, 20_000, 16), torch.ones(1, 20_000, 16)
+    keys[0, 0], values[0, 0] = 0.75, -1  # each of the rest weighs 6e-6 of it, and together they weigh 0.12
+    keys, values = keys.bfloat16(), values.bfloat16()
+    assert_partial(cpu.attend(query, keys, values, 1.0), softmax64(query, keys, values, 1.0), 1e-3)
+
+
+@pytest.mark.parametrize("tokens", [40, 70])
+def test_an_overflow_shows_in_a_chunks_attention(tokens):
+    query, keys, values = tensors(tokens, queries=tokens)
+    keys, values = keys.half(), values.half()
     keys[0, 3, 0] = torch.nan
     assert cpu.attend_causal(query, keys, values, 0.3).out[:4, 3:].isnan().all()
 

@@ -56,8 +56,10 @@ def emit_for_arm():
     import numpy as np
     from numba import njit, typeof
 
-    from kvtui.backends.cpu import lines
+    from kvtui.backends.cpu import lines, strips
     from kvtui.backends.cpu import simd as s
+
+    six_rows = strips.rows_times_strips(strips.SIX, prefetches=True)
 
     @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # numba's reference counts are for this CPU
     def everything(x, brain, half, q8, q4):
@@ -71,7 +73,12 @@ def emit_for_arm():
         x[9] = lines.largest(lines.store_levels(codes, row)) + lines.at_least(row, lines.splat(x[1]))
         s.store_rounded(brain, 0, a)
         s.store_rounded(half, 0, a)
-        s.store(x, 0, s.exp(s.fma(s.load_strip(x, 0), s.spread(x, 1), s.splat_strip(x[2]))))
+        s.store(
+            x,
+            0,
+            s.exp(s.fma(s.load_strip(x, 0), strips.exp2(s.load_strip(x, 1)), strips.logistic(s.splat_strip(x[2])))),
+        )
+        six_rows((x, 0, len(x), 1), (x, 8, len(half)), (x, 16, s.load_strip(x, 0)), None)
         return s.total(a) + s.count_bits(s.at_least(a, b))
 
     everything.compile(tuple(typeof(np.zeros(1, kind)) for kind in ("f4", "i2", "u2", "i1", "u1")))
@@ -109,6 +116,32 @@ def multiply_packed_weights():
             assert not (calls := re.findall(r"\bbl\s+(?!\S*(?:Py|numba|product))\S+", assembly)), calls
 
 
+def multiply_pairs():
+    import numpy as np
+    from numba import njit
+
+    from kvtui.backends.cpu import pairs, strips
+
+    one_row = strips.rows_times_strips(1)
+
+    @njit
+    def product(x, panel, step, out):
+        pairs.round_row(x, x, step)
+        steps = pairs.round_strips(panel, 0, len(x), pairs.sum_squares(panel, 0, len(x)))
+        one_row((x, 0, 0, 1), (panel, 0, len(x) // 2), (out, 0, None), (step, 0, 0, steps))
+
+    panel = np.random.default_rng(0).standard_normal((pairs.GROUP, pairs.STRIP), np.float32)
+    x, out = panel[:, 0].copy(), np.empty(pairs.STRIP, np.float32)
+    expected = x.astype(np.float64) @ panel
+    product(x, panel, np.empty(1, np.float32), out)
+    np.testing.assert_allclose(out, expected, atol=0.01)
+
+
+def as_with_avx2():
+    multiply_packed_weights()
+    multiply_pairs()
+
+
 def as_on_arm():
     emit_for_arm()
     multiply_packed_weights()
@@ -126,7 +159,7 @@ def has_avx2():
         pytest.param(convert_every_float16, "", id="no-f16c"),
         pytest.param(as_on_arm, "+avx,+f16c", id="arm"),
         pytest.param(
-            multiply_packed_weights,
+            as_with_avx2,
             "+avx,+avx2,+fma,+f16c",
             id="avx2",
             marks=pytest.mark.skipif(not has_avx2(), reason="needs AVX2"),

@@ -9,7 +9,7 @@ from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from kvtui.backends import weights
+from kvtui.backends import cpu, weights
 from kvtui.backends.weights import FORMATS, Format, pack, round_to
 from kvtui.model.experts import Experts, is_experts
 from tests.backends.formats import KINDS, random_matrix, relative
@@ -98,10 +98,23 @@ def test_a_prefill_is_rounded_to_16_bits_at_most(tokens, side):
     assert relative(found, x.double() @ values.T + bias) < 4e-3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cpus_prefill_takes_inputs_of_any_size_and_shows_a_nan(kind):
+    torch.manual_seed(0)
+    (packed, values), x = random_matrix(KINDS[kind], 83, 2208), torch.randn(67, 2208)
+    x[0], x[1], x[2], x[3] = values[0], -values[1], 0, 0  # a row itself gives the largest sums
+    x[3, 7], x[4, 5], x[-1, 2200] = 1, 300, torch.nan
+    x[5:7] *= torch.tensor([[1e-12], [1e6]])
+    found, expected = cpu.multiply(x, packed), x.double() @ values.T
+    assert ((found - expected).norm(dim=1) <= 3e-4 * expected.norm(dim=1))[:-1].all()
+    assert found[-1].isnan().all()
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
 def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(family, side):
     kernels, device = side
     width, inner, counts = (32, 32, (1, 9)) if is_interpreted(kernels) else (96, 160, (1, 5, 18, 64))
+    counts += (200,) * (kernels is cpu)
     sizes = {"hidden_size": width, "intermediate_size": inner, "experts_implementation": "eager"}
     if family == "qwen3":
         own = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, moe_intermediate_size=inner, num_experts=4))
@@ -122,4 +135,4 @@ def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(fami
         x, shares = torch.randn(tokens, width), torch.rand(tokens, 2)
         chosen = torch.tensor([[3, 0], [0, 2], [2, 0]]).repeat(tokens, 1)[:tokens]
         found = kernels.mix(x.to(device), chosen.to(device), shares.to(device), mixture)
-        assert relative(found, own.double()(x.double(), chosen, shares.double())) < 1e-4
+        assert relative(found, own.double()(x.double(), chosen, shares.double())) < (1e-4 if tokens <= 64 else 2e-3)

@@ -1,4 +1,4 @@
-"""The CPU's fused layer, a token at a time, against stock transformers in float32."""
+"""The CPU's fused layer, by the token and by the chunk, against stock transformers in float32."""
 
 import pytest
 import torch
@@ -13,15 +13,20 @@ def fused(driven):
 
 
 @pytest.mark.parametrize("architecture", ["granite", "smollm2", "qwen2.5", "qwen3", "phi4", "smollm3", "qwen3-moe"])
-def test_steps_give_the_logits_of_stock_transformers(architecture, settings_for):
+def test_steps_and_chunks_give_the_logits_of_stock_transformers(architecture, settings_for):
     driven = Driven(settings_for(architecture, length=40, dtype="float16"))
     assert fused(driven) == [True, True]
     cache, ids = driven.session.cache, driven.ids("Why?")
     sequence, full = cache.new_sequence(), cache.pool.get(driven.session.settings, driven.job)
     sequence.tokens += ids[cache.context.length :]
-    found = torch.cat([cache.runner.forward(sequence, 1, full.attend) for _ in sequence.tokens])
-    expected = stock(driven.session.settings.model)(torch.tensor([ids]), logits_to_keep=len(found)).logits[0]
-    assert (found - expected).norm() < 0.01 * expected.norm()
+    found = [torch.cat([cache.runner.forward(sequence, 1, full.attend) for _ in sequence.tokens])]
+    for count in (33, 70):  # the second is long enough to be rounded
+        more = (ids * 2)[:count]
+        ids, sequence.tokens = ids + more, sequence.tokens + more
+        found.append(cache.runner.forward(sequence, count, full.attend, keep=count))
+    expected = stock(driven.session.settings.model)(torch.tensor([ids]), logits_to_keep=len(sequence.tokens)).logits[0]
+    for ours, theirs in zip(found, expected.split([len(each) for each in found]), strict=True):
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from kvtui.backends.cpu.native import prepare_tail as prepare_tail
 from kvtui.backends.cpu.packed import look_up_packed as look_up_packed
 from kvtui.backends.cpu.packed import mix as mix
 from kvtui.backends.cpu.packed import multiply as multiply
+from kvtui.backends.cpu.packed import times_rows
 from kvtui.backends.cpu.team import Program
 from kvtui.backends.digest import Digest
 from kvtui.backends.partial import Partial, Picks, empty_partial
@@ -27,7 +28,7 @@ TOP_N = "torch.topk"
 add_tail = reference.add_tail
 
 _AS_INTEGERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
-_MANY_TOKENS = 32  # from here on, the tiled kernels earn back their widening and transposing
+MANY_TOKENS = 32  # from here on, the tiled kernels earn back their widening and transposing
 _SCORES_AT_ONCE = 2**24
 
 
@@ -62,14 +63,14 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     if count == 0:
         return empty_partial(query)
     given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
-    if query.shape[1] >= _MANY_TOKENS:
-        return _partial(query, *tiled.attend(*given, np.full(given[0].shape[1], count)))
+    if query.shape[1] >= MANY_TOKENS:
+        return _partial(query, *tiled.attend(*given, np.full(given[0].shape[1], count), query.shape[1]))
     return _partial(query, *dense.attend(*given, count, numba.get_num_threads()))
 
 
 def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
-    given = _rows(query, len(keys)), scale, as_array(keys.contiguous()), as_array(values.contiguous())
-    return _partial(query, *tiled.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1))
+    given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
+    return _partial(query, *tiled.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1, query.shape[1]))
 
 
 def attend_newest(
@@ -157,11 +158,10 @@ def apply_linear(x: Tensor, weight: np.ndarray) -> Tensor:
         linear.times_vector(weight, array.ravel(), out)
         return torch.from_numpy(out.reshape(shape))
     flat = x.reshape(tokens, dim)
+    if tokens >= MANY_TOKENS:
+        return torch.from_numpy(times_rows(flat.contiguous().numpy(), weight).reshape(shape))
     quads = (pad(flat, (0, 0, 0, -tokens % linear.QUAD)) if tokens % linear.QUAD else flat).contiguous().numpy()
-    if tokens >= _MANY_TOKENS:
-        out = tiled.times_matrix(weight, quads)
-    else:
-        out = np.empty((len(quads) // linear.QUAD, rows, linear.QUAD), np.float32)
-        linear.times_quads(weight, quads, out)
-        out = out.swapaxes(1, 2).reshape(-1, rows)
-    return torch.from_numpy(np.ascontiguousarray(out[:tokens, :rows]).reshape(shape))
+    out = np.empty((len(quads) // linear.QUAD, rows, linear.QUAD), np.float32)
+    linear.times_quads(weight, quads, out)
+    out = out.swapaxes(1, 2).reshape(-1, rows)
+    return torch.from_numpy(np.ascontiguousarray(out[:tokens]).reshape(shape))

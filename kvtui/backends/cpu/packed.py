@@ -7,8 +7,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from kvtui.backends.cpu import products, tiles
-from kvtui.backends.cpu.simd import STRIP
+from kvtui.backends.cpu import pairs, panels, products, tiles
+from kvtui.backends.cpu.team import Program
 from kvtui.backends.weights import TILE, Mixture, Packed
 
 _MANY_TOKENS = 10  # for each matrix: from here on, a panel earns back its widening
@@ -43,7 +43,14 @@ def record(weight: Packed | Tensor, bias: Tensor | None = None) -> ndarray:
 
 def _products(matrices: ndarray, spans: ndarray, x: ndarray, width: int, is_tiled: bool) -> ndarray:
     out = np.empty((len(x), width), np.float32)
-    (products.times_panels if is_tiled else products.times_tokens)(matrices, spans, x, out)
+    if is_tiled:
+        given = enumerate(zip(matrices[:, tiles.ROWS].tolist(), spans.tolist(), strict=True))
+        whole = [panels.Span(number, range(rows), range(*span[:2]), span[2]) for number, (rows, span) in given]
+        each = sum(len(span.tokens) for span in whole) // len(whole)
+        ready, phases = panels.inputs(torch.from_numpy(x), pairs.rounds(each))
+        Program([*phases, panels.product(ready, torch.from_numpy(matrices), whole, torch.from_numpy(out))])()
+    else:
+        products.times_tokens(matrices, spans, x, out)
     return out
 
 
@@ -55,11 +62,17 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     if flat.shape[1] != columns:
         raise ValueError(f"Weights of {columns} columns cannot multiply inputs of {flat.shape[1]}.")
     is_tiled = len(flat) >= _MANY_TOKENS
-    width = rows + -rows % (STRIP if is_tiled else TILE)
+    width = rows if is_tiled else rows + -rows % TILE
     out = np.ascontiguousarray(_products(matrix, np.array([[0, len(flat), 0]]), flat, width, is_tiled)[:, :rows])
     if bias is not None:
         out += bias.numpy()
     return torch.from_numpy(out.reshape(*array.shape[:-1], rows))
+
+
+def times_rows(x: ndarray, weight: ndarray) -> ndarray:
+    """Many tokens [tokens, columns] times 16-bit weights [rows, columns], as `as_array` gives them."""
+    tensor = torch.from_numpy(weight).view(torch.bfloat16 if weight.dtype == np.int16 else torch.float16)
+    return _products(record(tensor)[None], np.array([[0, len(x), 0]]), x, len(weight), is_tiled=True)
 
 
 def look_up_packed(table: Packed, ids: Tensor) -> Tensor:
@@ -95,11 +108,11 @@ def mix(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Tensor:
     order, counts = picks.argsort(kind="stable"), np.bincount(picks)
     used = counts.nonzero()[0]
     ends, is_tiled = counts[used].cumsum(), len(picks) >= _MANY_TOKENS * len(used)
-    spans, half = np.zeros((2, len(used), 3), np.int64), inner + -inner % STRIP
-    spans[:, :, 0], spans[:, :, 1], spans[1, :, 2] = ends - counts[used], ends, half
+    spans = np.zeros((2, len(used), 3), np.int64)
+    spans[:, :, 0], spans[:, :, 1], spans[1, :, 2] = ends - counts[used], ends, inner
     inputs = x.float().numpy()[order // chosen.shape[1]]
     first = np.ascontiguousarray(records[:2, used]).reshape(-1, tiles.FIELDS)
-    opened = products.gated(_products(first, spans.reshape(-1, 3), inputs, 2 * half, is_tiled), inner, *mixture.gating)
-    each = _products(records[2, used], spans[0], opened, width + -width % STRIP, is_tiled)
-    by_token = each[order.argsort(), :width].reshape(*chosen.shape, width)
+    opened = products.gated(_products(first, spans.reshape(-1, 3), inputs, 2 * inner, is_tiled), inner, *mixture.gating)
+    each = _products(records[2, used], spans[0], opened, width, is_tiled)
+    by_token = each[order.argsort()].reshape(*chosen.shape, width)
     return torch.from_numpy(np.einsum("tk,tkw->tw", shares.float().numpy(), by_token))

@@ -1,7 +1,7 @@
-"""Products with packed weights, for a token and for a prefill, and the experts of a mixture.
+"""Products with packed weights for a few tokens, and the experts of a mixture.
 
-Both products take `matrices`, records of `tiles`, and for each a *span*: its first token, the token after its last,
-and the column of the output at which its rows begin. So one call does Q, K and V, or all the chosen experts.
+The product takes `matrices`, records of `tiles`, and for each a *span*: its first token, the token after its last,
+and the column of the output at which its rows begin. So one call does all the chosen experts.
 """
 
 import numpy as np
@@ -9,9 +9,8 @@ from numba import carray, prange
 from numpy import ndarray
 
 from kvtui.backends.cpu.jit import inlined, kernel, threaded_kernel
-from kvtui.backends.cpu.linear import QUAD, streamed_dot
-from kvtui.backends.cpu.simd import LANES, STRIP, exp, load, load_strip, minimum, splat, store
-from kvtui.backends.cpu.tiled import aligned_zeros, quad_times_strip
+from kvtui.backends.cpu.linear import streamed_dot
+from kvtui.backends.cpu.simd import LANES, exp, load, minimum, splat, store
 from kvtui.backends.cpu.tiles import (
     BIAS,
     CODES,
@@ -22,13 +21,11 @@ from kvtui.backends.cpu.tiles import (
     multiply_tile,
     pointer,
     round_block,
-    widen_tile,
 )
 from kvtui.backends.weights import BLOCK, TILE
 
-# Two more codings, for `times_tokens` alone: 16-bit weights as a checkpoint has them, row after row.
+# Two more codings: 16-bit weights as a checkpoint has them, row after row.
 BFLOAT16_ROWS, FLOAT16_ROWS = len(CODINGS), len(CODINGS) + 1
-_DEPTH = 1024  # columns of a panel of weights, which stays in the second-level cache
 
 
 @inlined
@@ -79,36 +76,6 @@ def times_tokens(matrices: ndarray, spans: ndarray, x: ndarray, out: ndarray) ->
         tiles += -(-matrices[index, ROWS] // TILE)
     for task in prange(tiles):
         _tile_products(matrices, spans, np.int64(task), x, rounded, out)
-
-
-@kernel
-def _panel_products(matrices: ndarray, spans: ndarray, task: int, x: ndarray, out: ndarray) -> None:
-    """A strip of one matrix's rows. Tasks go round the matrices, so each thread gets busy and idle experts alike."""
-    index, first = task % len(matrices), task // len(matrices) * STRIP
-    start, stop, column = spans[index, 0], spans[index, 1], spans[index, 2]
-    dim, width, rows = x.shape[1], out.shape[1], min(STRIP, matrices[index, ROWS] - first)
-    panel = aligned_zeros(min(dim, _DEPTH) * STRIP)
-    for left in range(0, dim, _DEPTH):
-        depth = min(_DEPTH, dim - left)
-        for row in range(0, rows, TILE):
-            tile, target = (first + row) // TILE, _address(panel, row)
-            widen_tile((_address(matrices, index), tile, left // BLOCK, (left + depth) // BLOCK, target))
-        for token in range(start, stop, QUAD):
-            top = min(token, len(x) - QUAD)
-            sums = quad_times_strip(x, top * dim + left, dim, 1, panel, depth)
-            for row in range(QUAD):
-                if token <= top + row < stop:
-                    at = (top + row) * width + column + first
-                    store(out, at, sums[row] + load_strip(out, at) if left else sums[row])
-    for token in range(start, stop):
-        _add_bias(matrices, index, first, STRIP, out, token, column)
-
-
-@threaded_kernel
-def times_panels(matrices: ndarray, spans: ndarray, x: ndarray, out: ndarray) -> None:
-    """For many tokens, at least four in all. The matrices have as many rows each; `out` has room for whole strips."""
-    for task in prange(len(matrices) * -(-matrices[0, ROWS] // STRIP)):
-        _panel_products(matrices, spans, np.int64(task), x, out)
 
 
 @kernel

@@ -16,7 +16,9 @@ from kvtui.backends.cpu import jit
 # Elsewhere LLVM would call a runtime function that numba lacks, and abort the process.
 _CONVERTS_FLOAT16 = "+f16c" in jit.FEATURES or jit.TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 8
-STRIP = 64 if "+avx512f" in jit.FEATURES else 16  # lanes of a wide vector: four of them fill half the registers
+STRIP = (
+    64 if "+avx512f" in jit.FEATURES else 16
+)  # lanes of a wide vector: six of them fill three quarters of the registers
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
@@ -98,12 +100,6 @@ def splat_strip(context: Any, builder: Any, given: Any, value: Any) -> Any:
 @_instruction(strip)
 def load_strip(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
     return builder.load(_address(context, builder, given[0], array, offset, _STRIP), align=1)
-
-
-@_instruction(strip)
-def spread(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
-    """One float32 of the array, in every lane."""
-    return _broadcast(builder, builder.load(_address(context, builder, given[0], array, offset, _F32)), STRIP)
 
 
 def _from_float16(builder: Any, raw: Any) -> Any:

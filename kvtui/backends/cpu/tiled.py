@@ -1,170 +1,190 @@
-"""Many tokens at once: linear layers and exact attention as float32 products, four rows by one strip at a time.
+"""Exact attention for many queries: an online softmax in base 2, with a query in each lane of a strip.
 
-torch's own products want float32 weights, and its BLAS leaves AVX-512 unused on AMD.
+Keys and values come as addresses, so one compiled kernel serves every stored type. Its two products are in
+float32 or of `pairs`.
 """
 
+import math
+from typing import NamedTuple
+
+import numba
 import numpy as np
-from numba import prange
+import torch
+from numba import carray
 from numpy import ndarray
 
-from kvtui.backends.cpu.jit import inlined, kernel, threaded_kernel
-from kvtui.backends.cpu.linear import QUAD
-from kvtui.backends.cpu.simd import (
-    LANES,
-    STRIP,
-    Vector,
-    exp,
-    fma,
-    load_row,
-    load_strip,
-    maximum,
-    minimum,
-    splat_strip,
-    spread,
-    store,
-)
+from kvtui.backends.cpu.jit import inlined, kernel
+from kvtui.backends.cpu.pairs import LEAST, round_columns, round_strips, rounds, sum_squares
+from kvtui.backends.cpu.simd import STRIP, fma, load_strip, maximum, minimum, splat_strip, store
+from kvtui.backends.cpu.strips import SIX, UNROLL, aligned_empty, exp2, rows_times_strips, transpose, widen_rows
+from kvtui.backends.cpu.team import Floats, Longs, Phase, Program, operands
+from kvtui.backends.cpu.tiles import pointer
 
-_DEPTH = 1024  # columns of a panel of weights, which stays in the second-level cache
-_SQUARE = 32  # columns transposed at once
-_BLOCK = 64  # keys widened at once
-_TASK_ROWS = 256  # queries that share the widened keys
-_LINE = 16  # floats
+_TYPES = np.int16, np.uint16, np.float32, np.int8, np.uint8  # as `load_row` reads them
+_BLOCK = 72  # keys widened at once: a multiple of six and of eight
+_TASK_ROWS = 1024  # the most queries that share the widened keys
+_TASKS_EACH = 4  # for a thread, where there are enough queries
+# A state is one strip each of the first four, then `dim` strips of queries, and as many of sums.
+_PEAK, _MASS, _SEEN, _STEP, _QUERIES = range(0, 5 * STRIP, STRIP)
+_six_rows, _four_rows = rows_times_strips(SIX), rows_times_strips(4)
 
 
-@inlined
-def aligned_zeros(count: int) -> ndarray:
-    """numba aligns to 32 bytes, and a vector that straddles two cache lines takes twice as long to load."""
-    room = np.zeros(count + _LINE, np.float32)
-    first = -np.int64(room.ctypes.data // 4) % _LINE
-    return room[first : first + count]
+class _Attention(NamedTuple):
+    rows: Floats  # [kv_heads, count, dim]
+    count: int
+    dim: int
+    factor: float  # from a dot product to a score in base 2
+    stored: Longs  # for keys and for values: the type's number, the address, bytes from head to head, a row's elements
+    seen: Longs
+    out: Floats
+    lse: Floats
+    size: int  # rows of a task
+    is_rounded: int
 
 
 @inlined
-def quad_times_strip(
-    left: ndarray, start: int, row_step: int, step: int, strips: ndarray, count: int
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """Four rows of `left`, whose elements lie `step` apart, times strips [count, STRIP]."""
-    s0 = s1 = s2 = s3 = splat_strip(0)
-    for index in range(count):
-        right, at = load_strip(strips, index * STRIP), start + index * step
-        s0 = fma(spread(left, at), right, s0)
-        s1 = fma(spread(left, at + row_step), right, s1)
-        s2 = fma(spread(left, at + 2 * row_step), right, s2)
-        s3 = fma(spread(left, at + 3 * row_step), right, s3)
-    return s0, s1, s2, s3
-
-
-@inlined
-def _widen(rows: ndarray, first: int, count: int, columns: range, dim: int, into: ndarray) -> None:
-    """Some columns of `count` stored rows, as float32."""
-    for row in range(count):
-        at, to = (first + row) * rows.shape[1], row * len(columns) - columns.start
-        for column in range(columns.start, columns.stop, LANES):
-            store(into, to + column, load_row(rows, at, column, dim))
-
-
-@kernel
-def _multiply_panel(weights: ndarray, first: int, x: ndarray, out: ndarray) -> None:
-    """The strip of outputs from `first` on."""
-    (rows, dim), width = weights.shape, out.shape[1]
-    square, panel = aligned_zeros(STRIP * _SQUARE), aligned_zeros(min(dim, _DEPTH) * STRIP)
-    for start in range(0, dim, _DEPTH):
-        depth = min(_DEPTH, dim - start)
-        for column in range(0, depth, _SQUARE):
-            columns = range(start + column, start + column + _SQUARE)
-            _widen(weights, first, min(STRIP, rows - first), columns, dim, square)
-            target = panel[column * STRIP :]
-            for offset in range(_SQUARE):
-                for row in range(STRIP):
-                    target[offset * STRIP + row] = square[row * _SQUARE + offset]
-        for token in range(0, len(x), QUAD):
-            sums = quad_times_strip(x, token * dim + start, dim, 1, panel, depth)
-            for row in range(QUAD):
-                at = (token + row) * width + first
-                store(out, at, sums[row] + load_strip(out, at) if start else sums[row])
-
-
-@threaded_kernel
-def times_matrix(weights: ndarray, x: ndarray) -> ndarray:
-    """weights [rows, dim] times x [4 * quads, dim] -> [4 * quads, rows], with the rows rounded up to whole strips."""
-    panels = -(-len(weights) // STRIP)
-    out = np.empty((len(x), panels * STRIP), np.float32)
-    for panel in prange(panels):
-        _multiply_panel(weights, np.int64(panel) * STRIP, x, out)
-    return out
+def _widen(stored: ndarray, head: int, first: int, count: int, dim: int, into: ndarray) -> None:
+    """A whole block: the rows after `count` are zeros."""
+    rows, shape = pointer(stored[1] + head * stored[2]), (first + count, stored[3])
+    if stored[0] == 0:
+        widen_rows(carray(rows, shape, np.int16), first, count, 0, dim, dim, into)
+    elif stored[0] == 1:
+        widen_rows(carray(rows, shape, np.uint16), first, count, 0, dim, dim, into)
+    elif stored[0] == 2:
+        widen_rows(carray(rows, shape, np.float32), first, count, 0, dim, dim, into)
+    elif stored[0] == 3:
+        widen_rows(carray(rows, shape, np.int8), first, count, 0, dim, dim, into)
+    else:
+        widen_rows(carray(rows, shape, np.uint8), first, count, 0, dim, dim, into)
+    for at in range(count * dim, _BLOCK * dim):
+        into[at] = 0
 
 
 @inlined
 def _attend_block(
-    keys: ndarray, values: ndarray, first: int, count: int, dim: int, scores: ndarray, state: ndarray
+    at: _Attention,
+    block: tuple[ndarray, ...],
+    first: int,
+    count: int,
+    seen_by_all: int,
+    scores: ndarray,
+    state: ndarray,
 ) -> None:
-    """One step of an online softmax, with a query in each lane.
-
-    `state` is strips: the peak, the mass, how many keys each lane sees, then `dim` of queries and `dim` of sums.
-    """
-    queries, sums = state[3 * STRIP :], state[(3 + dim) * STRIP :]
-    peak = old_peak = load_strip(state, 0)
-    for key in range(0, count, QUAD):
-        dots = quad_times_strip(keys, key * dim, dim, 1, queries, dim)
-        for row in range(QUAD):
-            ceiling = (load_strip(state, 2 * STRIP) - splat_strip(first + key + row) - splat_strip(0.5)) * splat_strip(
-                np.inf
+    """One step of the softmax, over a block: keys [dim, _BLOCK], values [_BLOCK, dim], and the steps of each."""
+    (keys, values, key_steps, value_steps), dim = block, at.dim
+    count += -count % (2 * UNROLL)
+    for key in range(0, count, SIX):
+        rows, out = (keys, key, 1, _BLOCK), (scores, key * STRIP, None)
+        if at.is_rounded:
+            _six_rows(rows, (state, _QUERIES, dim // 2), out, (key_steps, key, 1, load_strip(state, _STEP)))
+        else:
+            _six_rows(rows, (state, _QUERIES, dim), out, None)
+    for key in range(max(0, seen_by_all - first), count):
+        ceiling = (load_strip(state, _SEEN) - splat_strip(first + key) - splat_strip(0.5)) * splat_strip(np.inf)
+        store(scores, key * STRIP, minimum(ceiling, load_strip(scores, key * STRIP)))
+    peak = old_peak = load_strip(state, _PEAK)
+    for key in range(count):
+        peak = maximum(peak, load_strip(scores, key * STRIP))
+    mass, squares = splat_strip(0), splat_strip(LEAST)
+    for key in range(count):
+        weights = exp2(load_strip(scores, key * STRIP) - peak)
+        store(scores, key * STRIP, weights)
+        mass, squares = mass + weights, fma(weights, weights, squares)
+    decay = exp2(old_peak - peak)
+    store(state, _PEAK, peak)
+    store(state, _MASS, fma(load_strip(state, _MASS), decay, mass))
+    sixes, sums = dim - dim % 3 * 4, _QUERIES + dim * STRIP
+    if at.is_rounded:
+        step, words = round_strips(scores, 0, count, squares), (scores, 0, count // 2)
+        for column in range(0, sixes, SIX):
+            _six_rows(
+                (values, column, 1, dim), words, (state, sums + column * STRIP, decay), (value_steps, column, 1, step)
             )
-            score = minimum(ceiling, dots[row])
-            store(scores, (key + row) * STRIP, score)
-            peak = maximum(peak, score)
-    mass = splat_strip(0)
-    for at in range(0, count * STRIP, STRIP):
-        weights = exp(load_strip(scores, at) - peak)
-        store(scores, at, weights)
-        mass = mass + weights
-    decay = exp(old_peak - peak)
-    store(state, 0, peak)
-    store(state, STRIP, fma(load_strip(state, STRIP), decay, mass))
-    for column in range(0, dim, QUAD):
-        weighted = quad_times_strip(values, column, 1, dim, scores, count)
-        for row in range(QUAD):
-            at = (column + row) * STRIP
-            store(sums, at, fma(load_strip(sums, at), decay, weighted[row]))
+        for column in range(sixes, dim, 4):
+            _four_rows(
+                (values, column, 1, dim), words, (state, sums + column * STRIP, decay), (value_steps, column, 1, step)
+            )
+        return
+    for column in range(0, sixes, SIX):
+        _six_rows((values, column, 1, dim), (scores, 0, count), (state, sums + column * STRIP, decay), None)
+    for column in range(sixes, dim, 4):
+        _four_rows((values, column, 1, dim), (scores, 0, count), (state, sums + column * STRIP, decay), None)
+
+
+@inlined
+def _begin(at: _Attention, head: int, top: int, square: ndarray, state: ndarray) -> tuple[int, int]:
+    """The state of a strip of rows. Gives the fewest and the most keys that they see."""
+    fewest = most = at.seen[top]
+    for lane in range(STRIP):
+        row = min(top + lane, at.count - 1)
+        state[_PEAK + lane], state[_MASS + lane], state[_SEEN + lane] = -np.inf, 0, at.seen[row]
+        fewest, most = min(fewest, at.seen[row]), max(most, at.seen[row])
+        widen_rows(carray(at.rows, (1, at.dim)), head * at.count + row, 1, 0, at.dim, at.dim, square[lane * at.dim :])
+    transpose(square, 0, STRIP, at.dim, state, _QUERIES)
+    for to in range(_QUERIES, _QUERIES + at.dim * STRIP, STRIP):
+        store(state, to, load_strip(state, to) * splat_strip(at.factor))
+        store(state, to + at.dim * STRIP, splat_strip(0))
+    if at.is_rounded:
+        store(state, _STEP, round_strips(state, _QUERIES, at.dim, sum_squares(state, _QUERIES, at.dim)))
+    return fewest, most
+
+
+@inlined
+def _end(at: _Attention, head: int, top: int, square: ndarray, state: ndarray) -> None:
+    transpose(state, _QUERIES + at.dim * STRIP, at.dim, STRIP, square, 0)
+    for lane in range(min(STRIP, at.count - top)):
+        row, mass, sums = head * at.count + top + lane, state[_MASS + lane], square[lane * at.dim :]
+        at.lse[row] = state[_PEAK + lane] * math.log(2) + np.log(mass)
+        for column in range(at.dim):
+            at.out[row * at.dim + column] = sums[column] / mass
 
 
 @kernel
-def _attend_rows(
-    rows: ndarray, scale: float, keys: ndarray, values: ndarray, seen: ndarray, out: ndarray, lse: ndarray
-) -> None:
-    (count, dim), strips = rows.shape, -(-len(rows) // STRIP)
-    states = aligned_zeros(strips * (3 + 2 * dim) * STRIP).reshape(strips, 3 + 2 * dim, STRIP)
-    reach = np.zeros(strips, np.int64)
-    for row in range(count):
-        state, lane = states[row // STRIP], row % STRIP
-        state[0, lane], state[2, lane] = -np.inf, seen[row]
-        reach[row // STRIP] = max(reach[row // STRIP], seen[row])
-        for column in range(dim):
-            state[3 + column, lane] = rows[row, column] * scale
-    wide_keys, wide_values = aligned_zeros(_BLOCK * dim), aligned_zeros(_BLOCK * dim)
-    scores, length = aligned_zeros(_BLOCK * STRIP), reach.max()
+def _attend(given: int, task: int) -> None:
+    at = operands(_Attention, given)
+    dim, parts, stored = at.dim, -(-at.count // at.size), carray(at.stored, (2, 4))
+    head, top, length = task // parts, task % parts * at.size, 0
+    strips, state_size = -(-min(at.size, at.count - top) // STRIP), _QUERIES + 2 * dim * STRIP
+    states, reach = aligned_empty(strips * state_size), np.empty((strips, 2), np.int64)
+    keys, values, scores = aligned_empty(_BLOCK * dim), aligned_empty(_BLOCK * dim), aligned_empty(_BLOCK * STRIP)
+    block = keys, values, aligned_empty(_BLOCK), aligned_empty(dim)
+    for strip in range(strips):
+        reach[strip, 0], reach[strip, 1] = _begin(at, head, top + strip * STRIP, values, states[strip * state_size :])
+        length = max(length, reach[strip, 1])
     for first in range(0, length, _BLOCK):
-        _widen(keys, first, min(_BLOCK, length - first), range(dim), dim, wide_keys)
-        _widen(values, first, min(_BLOCK, length - first), range(dim), dim, wide_values)
+        for kind in range(2):
+            _widen(stored[kind], head, first, min(_BLOCK, length - first), dim, values)
+            if kind == 0:
+                transpose(values, 0, _BLOCK, dim, keys, 0)
+        if at.is_rounded:
+            round_columns(keys, dim, _BLOCK, block[2])
+            round_columns(values, _BLOCK, dim, block[3])
         for strip in range(strips):
-            if first < reach[strip]:
-                block = min(_BLOCK, reach[strip] - first)
-                _attend_block(wide_keys, wide_values, first, block, dim, scores, states[strip].ravel())
-    for row in range(count):
-        state, lane = states[row // STRIP], row % STRIP
-        lse[row] = state[0, lane] + np.log(state[1, lane])
-        for column in range(dim):
-            out[row, column] = state[3 + dim + column, lane] / state[1, lane]
+            count = min(_BLOCK, reach[strip, 1] - first)
+            if count > 0:
+                _attend_block(at, block, first, count, reach[strip, 0], scores, states[strip * state_size :])
+    for strip in range(strips):
+        _end(at, head, top + strip * STRIP, values, states[strip * state_size :])
 
 
-@threaded_kernel
-def attend(rows: ndarray, scale: float, keys: ndarray, values: ndarray, seen: ndarray) -> tuple[ndarray, ndarray]:
-    """Each of rows [kv_heads, rows, dim] over as many of the first keys as seen [rows] says, which is at least one."""
-    kv_heads, count = rows.shape[:2]
+def _described(rows: ndarray) -> tuple[int, ...]:
+    assert rows[0].flags.c_contiguous
+    return _TYPES.index(rows.dtype.type), rows.ctypes.data, rows.strides[0], rows.shape[2]
+
+
+def attend(
+    rows: ndarray, scale: float, keys: ndarray, values: ndarray, seen: ndarray, tokens: int
+) -> tuple[ndarray, ndarray]:
+    """Each of rows [kv_heads, rows, dim] over as many of the first keys as seen [rows] says, which is at least one.
+
+    The rows are the queries of so many `tokens`. A float32 cache is never rounded.
+    """
+    (kv_heads, count, dim), stored = rows.shape, np.array([_described(keys), _described(values)])
     out, lse = np.empty(rows.shape, np.float32), np.empty((kv_heads, count), np.float32)
-    parts = -(-count // _TASK_ROWS)
-    for index in prange(kv_heads * parts):
-        head, first = np.int64(index) // parts, np.int64(index) % parts * _TASK_ROWS
-        mine = rows[head][first : first + _TASK_ROWS]
-        _attend_rows(mine, scale, keys[head], values[head], seen[first:], out[head][first:], lse[head][first:])
+    size = min(_TASK_ROWS, max(1, lse.size // (_TASKS_EACH * numba.get_num_threads() * STRIP)) * STRIP)
+    queries, *tensors = map(torch.from_numpy, (np.ascontiguousarray(rows), stored, seen, out, lse))
+    at = _Attention(
+        queries, count, dim, scale / math.log(2), *tensors, size, rounds(tokens) and keys.dtype != np.float32
+    )
+    Program([Phase("attention", _attend, at, range(kv_heads * -(-count // size)))])()
     return out, lse

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import HOST
-from kvtui.backends.cpu import apply_linear, as_array, layer
+from kvtui.backends.cpu import MANY_TOKENS, apply_linear, as_array, chunk, layer
 from kvtui.backends.cpu.packed import record
 from kvtui.backends.cpu.team import Phase, Program
 from kvtui.backends.cpu.tiles import COLUMNS
 from kvtui.backends.weights import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
-from kvtui.model.hook import run_model
+from kvtui.model.hook import Attend, run_model
 from kvtui.model.linear import Linear, PackedLinear
 
 # How models name a layer's matrices. Where several are one, the gate or the queries come first.
@@ -78,7 +78,7 @@ class _Alone(NamedTuple):
 
 
 class PlainLayer(nn.Module):
-    """One token through a Llama-like layer in two calls, or three with experts. Prompts go through its own layer."""
+    """A token or a chunk through a Llama-like layer in two calls. Experts and short prompts use its own modules."""
 
     def __init__(self, own: Any, rotates: bool = True) -> None:
         super().__init__()
@@ -140,21 +140,33 @@ class PlainLayer(nn.Module):
         )
 
     def forward(self, hidden_states: Tensor, *unnamed: Any, **options: Any) -> Tensor:
-        if hidden_states.shape[:2] != (1, 1) or (given := options.get("position_embeddings")) is None:
+        (batch, tokens, _), given = hidden_states.shape, options.get("position_embeddings")
+        if batch != 1 or 1 < tokens < MANY_TOKENS or given is None:
             return self.own(hidden_states, *unnamed, **options)
+        attend = options["kvtui_attend"]
+        out = self._token(hidden_states, given, attend) if tokens == 1 else self._chunk(hidden_states, given, attend)
+        if self._mixture is None:
+            return out
+        norm, mlp = self._mixture
+        return out + mlp(norm(out))
+
+    def _chunk(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
+        x, angles = hidden_states[0].contiguous(), torch.stack([each[0] for each in given], 1)
+        angles = angles if self.rotates else angles[..., :0]
+        rows = chunk.before(x, self.norms[0], self.projections, self.heads, self.dim, self.head_norms, angles)
+        attended = attend(*self._attention, *self.split(rows), {"scaling": self.scale})
+        return chunk.after(x, attended, self.output, self.norms[1], self.gate_up, self.down, self.factor)[None]
+
+    def _token(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
         cos, sin = (each.numpy() for each in given)
         if (alone := self.alone) is None or alone.angles.shape[1] != cos.size:
             alone = self.alone = self._programs(hidden_states.shape[2], cos.size)
         alone.x[:], alone.angles[0], alone.angles[1] = hidden_states.numpy(), cos, sin
         alone.before()
         parts = map(torch.from_numpy, self.split(alone.rows.copy()))
-        alone.attended[:] = options["kvtui_attend"](*self._attention, *parts, {"scaling": self.scale}).numpy()
+        alone.attended[:] = attend(*self._attention, *parts, {"scaling": self.scale}).numpy()
         alone.after()
-        out = torch.from_numpy(alone.x.copy())
-        if self._mixture is None:
-            return out
-        norm, mlp = self._mixture
-        return out + mlp(norm(out))
+        return torch.from_numpy(alone.x.copy())
 
 
 class PlainModel:
