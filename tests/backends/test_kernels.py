@@ -260,6 +260,14 @@ def test_a_chunk_sees_itself_and_nothing_later(tokens, group, dim, dtype, tolera
     assert_partial(cpu.attend_causal(query, keys, values, 0.3), softmax64(query, keys, values, 0.3, earlier), tolerance)
 
 
+def test_a_chunks_attention_is_the_same_on_any_number_of_threads(monkeypatch):
+    query, keys, values = tensors(300, queries=300)
+    given = query, keys.bfloat16(), values.bfloat16(), 0.3
+    found = cpu.attend_causal(*given)
+    monkeypatch.setattr("numba.get_num_threads", lambda: 99)
+    assert torch.equal(cpu.attend_causal(*given).out, found.out)
+
+
 def test_a_chunk_keeps_many_keys_that_are_each_far_weaker_than_the_first():
     query, keys, values = torch.ones(1, 70, 16), torch.zeros(1, 20_000, 16), torch.ones(1, 20_000, 16)
     keys[0, 0], values[0, 0] = 0.75, -1  # each of the rest weighs 6e-6 of it, and together they weigh 0.12

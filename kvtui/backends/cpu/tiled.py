@@ -38,6 +38,7 @@ class _Attention(NamedTuple):
     seen: Longs
     out: Floats
     lse: Floats
+    length: int  # the most keys seen. All tasks round the same blocks, so that threads change no result
     size: int  # rows of a task
     is_rounded: int
 
@@ -153,7 +154,7 @@ def _attend(given: int, task: int) -> None:
         length = max(length, reach[strip, 1])
     for first in range(0, length, _BLOCK):
         for kind in range(2):
-            _widen(stored[kind], head, first, min(_BLOCK, length - first), dim, values)
+            _widen(stored[kind], head, first, min(_BLOCK, at.length - first), dim, values)
             if kind == 0:
                 transpose(values, 0, _BLOCK, dim, keys, 0)
         if at.is_rounded:
@@ -184,7 +185,14 @@ def attend(
     size = min(_TASK_ROWS, max(1, lse.size // (_TASKS_EACH * numba.get_num_threads() * STRIP)) * STRIP)
     queries, *tensors = map(torch.from_numpy, (np.ascontiguousarray(rows), stored, seen, out, lse))
     at = _Attention(
-        queries, count, dim, scale / math.log(2), *tensors, size, rounds(tokens) and keys.dtype != np.float32
+        queries,
+        count,
+        dim,
+        scale / math.log(2),
+        *tensors,
+        int(seen.max()),
+        size,
+        rounds(tokens) and keys.dtype != np.float32,
     )
     Program([Phase("attention", _attend, at, range(kv_heads * -(-count // size)))])()
     return out, lse
