@@ -21,7 +21,9 @@ FEW_TOKENS = 8  # up to so many, each goes through the one-token kernel, and the
 LIBRARY_TOKENS = 256  # from so many on, widening the weights for cuBLAS costs little beside the product
 _WIDENED_AT_ONCE = 2**26  # weights
 _TOKENS_AT_ONCE = 2048  # through experts, whose activations are several times a dense layer's
-_WARPS_TO_FILL = 2048  # a large card
+_WARPS_TO_FILL = 3072  # a large card
+# For 4-bit codes, by warps. Left to choose, the compiler takes so few that it loads no codes ahead.
+_REGISTERS = {4: 80, 8: 80, 16: None}
 _FLOATS = {
     E4M3: vector.FLOAT8,
     torch.bfloat16: vector.BFLOAT16,
@@ -86,9 +88,10 @@ def _times_vectors(
         gate_matrix, gate_form = _operands(*gate, x.device)
     out, warps = x.new_empty(count, rows), warps_for(tiles * count, x.shape[1] // BLOCK, form.bits)
     constants = gating and _Gating(*gating, math.isfinite(gating.limit))
+    registers = _REGISTERS.get(warps) if form.bits == 4 else None
     vector.packed_vector[count, tiles](
         matrix, gate_matrix, x, chosen, shares, out, rows, x.shape[1], form, gate_form, constants, count // len(x),
-        8 * warps, num_warps=warps, **early(x),
+        8 * warps, num_warps=warps, maxnreg=registers, **early(x),
     )  # fmt: skip
     return out
 
