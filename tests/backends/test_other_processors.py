@@ -70,6 +70,7 @@ def emit_for_arm():
         floats, codes = lines.start_of(x), lines.start_of(q4)
         lines.store_totals(floats, lines.nibble_products(codes, codes + 3, len(x)))
         row = lines.finite_or(lines.load_row(len(q8), codes, len(half), len(q4)), lines.load(floats))
+        lines.store_largest(floats, (row, lines.rough_exp2(row), row, row))
         x[9] = lines.largest(lines.store_levels(codes, row)) + lines.at_least(row, lines.splat(x[1]))
         s.store_rounded(brain, 0, a)
         s.store_rounded(half, 0, a)

@@ -4,6 +4,7 @@
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,16 +12,18 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from kvtui.backends.cpu import jit
-from kvtui.backends.cpu.simd import _LIKE_FIRST, _broadcast, _call, _instruction, _shuffle
+from kvtui.backends.cpu.simd import _LIKE_FIRST, _broadcast, _call, _fma, _instruction, _shuffle
 from kvtui.backends.cpu.tiles import _X86, _across, _cut, _joined, from_float16
 
 WIDE = 16
 LINE = 64  # bytes
 WORDS = 8  # lines of codes whose products an int16 can sum
-SCRATCH = 256  # floats
+SCRATCH = 512  # floats
 # How a row is stored. The last two are those of `backends.packing`.
 FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 = range(5)
 
+_CARRIER = 1.5 * 2**23  # its last bit is worth 1, so adding it leaves the nearest integer in the low bits
+_EXP2 = 0.00956052, 0.05591712, 0.24024982, 0.69312196, 0.99999919  # fitted to 2**x from -0.5 to 0.5
 _I8, _I16, _I32, _I64, _F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 _FLOATS, _INTS, _HALVES, _BYTES = (ir.VectorType(element, WIDE) for element in (_F32, _I32, _I16, _I8))
 
@@ -162,16 +165,34 @@ def largest(context: Any, b: Any, given: Any, vector: Any) -> Any:
     return _across(b, vector, lambda first, second: _larger(b, first, second))
 
 
-@_instruction(types.none)
-def store_totals(context: Any, b: Any, given: Any, floats: Any, four_vectors: Any) -> Any:
-    eights = [b.fadd(*_cut(b, vector, 2)) for vector in jit.unpack_tuple(b, four_vectors)]
-    while len(eights) > 1:
-        neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-        pairs = zip(eights[::2], eights[1::2], strict=True)
-        eights = [b.fadd(*(_shuffle(b, *pair, lanes) for lanes in neighbours)) for pair in pairs]
-    sums = b.fadd(*_cut(b, eights[0], 2))
-    b.store(sums, b.bitcast(floats, sums.type.as_pointer()), align=1)
-    return context.get_dummy_value()
+def _define_four_across(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Reduce each of four vectors to a float, and store those."""
+
+    def emit(context: Any, b: Any, given: Any, floats: Any, four_vectors: Any) -> Any:
+        eights = [combine(b, *_cut(b, vector, 2)) for vector in jit.unpack_tuple(b, four_vectors)]
+        while len(eights) > 1:
+            neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+            pairs = zip(eights[::2], eights[1::2], strict=True)
+            eights = [combine(b, *(_shuffle(b, *pair, lanes) for lanes in neighbours)) for pair in pairs]
+        four = combine(b, *_cut(b, eights[0], 2))
+        b.store(four, b.bitcast(floats, four.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return _instruction(types.none)(emit)
+
+
+store_totals, store_largest = _define_four_across(ir.IRBuilder.fadd), _define_four_across(_larger)
+
+
+@_instruction(line)
+def rough_exp2(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """To 4e-6, for |x| < 126, in half the instructions of `exp`."""
+    carrier = _all(_FLOATS, _CARRIER)
+    moved = b.fadd(x, carrier)
+    rest, series = b.fsub(x, b.fsub(moved, carrier)), _all(_FLOATS, _EXP2[0])
+    for coefficient in _EXP2[1:]:
+        series = _fma(b, series, rest, _all(_FLOATS, coefficient))
+    return b.bitcast(b.add(b.bitcast(series, _INTS), b.shl(b.bitcast(moved, _INTS), _all(_INTS, 23))), _FLOATS)
 
 
 @_instruction(types.int64)
@@ -189,7 +210,7 @@ def finite_or(context: Any, b: Any, given: Any, vector: Any, other: Any) -> Any:
 @_instruction(line)
 def store_levels(context: Any, b: Any, given: Any, levels: Any, vector: Any) -> Any:
     """Round to the nearest int8, and store those. Gives them."""
-    carrier = _all(_FLOATS, 1.5 * 2**23)  # its last bit is worth 1, so the addition leaves the level in the low bits
+    carrier = _all(_FLOATS, _CARRIER)
     moved = b.fadd(vector, carrier)
     b.store(b.trunc(b.bitcast(moved, _INTS), _BYTES), b.bitcast(levels, _BYTES.as_pointer()), align=1)
     return b.fsub(moved, carrier)
@@ -216,6 +237,19 @@ def _pair_sums(b: Any, shorts: Any) -> Any:
     return b.add(b.ashr(b.shl(words, sixteen), sixteen), b.ashr(words, sixteen))
 
 
+def _vnni_products(b: Any, codes: Any, starts: list[list[Any]]) -> list[Any]:
+    """The same integers in half the instructions. High nibbles are masked where they lie, and their sums shifted."""
+    sums = [[_all(_INTS, 0)] * 4 for _ in starts]
+    for word in range(WORDS):
+        both = _read(b, codes, word * LINE, _INTS)
+        for high, mask in enumerate((0x0F0F0F0F, ~0x0F0F0F0F)):
+            nibbles = b.and_(both, _all(_INTS, mask))
+            for row, start in enumerate(starts[high]):
+                four = _broadcast(b, _read(b, start, 4 * word, _I32), WIDE)
+                sums[high][row] = _call(b, "llvm.x86.avx512.vpdpbusd.512", _INTS, sums[high][row], nibbles, four)
+    return [b.add(low, b.ashr(high, _all(_INTS, 4))) for low, high in zip(*sums, strict=True)]
+
+
 @_instruction(types.UniTuple(line, 4))
 def nibble_products(context: Any, b: Any, given: Any, codes: Any, levels: Any, width: Any) -> Any:
     """WORDS lines of codes, times four rows of int8 levels that are `width` long. A lane has four bytes of each line.
@@ -227,6 +261,8 @@ def nibble_products(context: Any, b: Any, given: Any, codes: Any, levels: Any, w
     starts = [
         [b.gep(levels, [b.mul(b.lshr(width, _I64(1)), _I64(2 * row + high))]) for row in range(4)] for high in (0, 1)
     ]
+    if _X86 == "avx512" and "+avx512vnni" in jit.FEATURES:
+        return jit.pack_array(b, [b.sitofp(row, _FLOATS) for row in _vnni_products(b, codes, starts)])
     for part in range(0, LINE, 4 * lanes):
         sums = [_all(shorts, 0)] * 4
         for word in range(WORDS):

@@ -19,20 +19,23 @@ from kvtui.backends.cpu.lines import (
     nibble_products,
     prefetch,
     prefetch_far,
+    rough_exp2,
     scratch,
     splat,
     store,
+    store_largest,
     store_levels,
     store_totals,
     total,
 )
-from kvtui.backends.cpu.rows import blend, times_matrix
-from kvtui.backends.cpu.simd import exp, fma, maximum, minimum
+from kvtui.backends.cpu.rows import blend, fill, times_matrix
+from kvtui.backends.cpu.simd import fma, maximum, minimum
 from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, QUERY_LEVELS
 
 SPAN = 128  # keys that share one line of maxima; a sketch is padded to whole spans
 QUAD = 4
-_REACH = 60.0  # a weight stays within exp of this either way, so that none is infinite or subnormal
+_REACH = 86.0  # a weight stays within this power of two either way, so that none is infinite or subnormal
+_LOG2_E = 1.4426950408889634
 _AHEAD = 4096  # bytes
 
 
@@ -51,14 +54,19 @@ def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, leve
 
 
 @inlined
-def _products(codes: Any, levels: Any, width: int, zeros: Any) -> tuple:
-    """Of sixteen rows of `width` centred codes with four rows of levels."""
+def _fetch(ahead: Any, lines: int) -> Any:
+    for line in range(lines):
+        prefetch_far(ahead + line * LINE)
+    return ahead + lines * LINE
+
+
+@inlined
+def _products(codes: Any, levels: Any, width: int, zeros: Any, ahead: Any, lines: int) -> tuple:
+    """Of sixteen rows of `width` centred codes with four rows of levels. Fetches `lines` for each WORDS it reads."""
     t0, t1, t2, t3 = splat(zeros[0]), splat(zeros[1]), splat(zeros[2]), splat(zeros[3])
     for byte in range(0, width // 2, 4 * WORDS):
-        words = codes + byte * WIDE
-        for word in range(WORDS):
-            prefetch_far(words + (_AHEAD + word * LINE))
-        s0, s1, s2, s3 = nibble_products(words, levels + byte, width)
+        ahead = _fetch(ahead, lines)
+        s0, s1, s2, s3 = nibble_products(codes + byte * WIDE, levels + byte, width)
         t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
     return t0, t1, t2, t3
 
@@ -90,7 +98,8 @@ def scan_spans(sketch: tuple, queries: tuple, sizes: tuple, spans: range, scores
         m0 = m1 = m2 = m3 = splat(-np.inf)
         for first in range(span * SPAN, (span + 1) * SPAN, WIDE):
             prefetch(scales + (first + 2 * SPAN))
-            t0, t1, t2, t3 = _products(codes + first * (width // 2), levels, width, zeros)
+            sixteen = codes + first * (width // 2)
+            t0, t1, t2, t3 = _products(sixteen, levels, width, zeros, sixteen + _AHEAD, WORDS)
             scale, at = load(scales + first), scores + first
             m0 = _store_score(at, t0 * scale, units[0], biases[0], m0)
             m1 = _store_score(at + keys, t1 * scale, units[1], biases[1], m1)
@@ -104,21 +113,31 @@ def scan_spans(sketch: tuple, queries: tuple, sizes: tuple, spans: range, scores
 
 
 @inlined
-def _weigh_span(scores: Any, bound: float, scales: Any, weights: Any, levels: Any) -> tuple[float, float, float]:
-    """levels [SPAN] of exp(score - bound) * scale. Gives the mass, an all-zero code's sum, and a level's worth."""
-    masses, peaks, sums = splat(0), splat(1e-35), splat(0)
+def _weigh_row(scores: Any, bound: float, scales: Any, weights: Any, masses: Any, peaks: Any) -> None:
+    """weights [SPAN] = exp(score - bound) * scale. The shares' sum and the largest weight are left as lines."""
+    mass, peak = splat(0), splat(0)
     for key in range(0, SPAN, WIDE):
         prefetch(scores + (key + SPAN))
-        relative = maximum(load(scores + key) - splat(bound), splat(-_REACH))  # also for nan
-        share = exp(minimum(relative, splat(_REACH)))
+        relative = maximum((load(scores + key) - splat(bound)) * splat(_LOG2_E), splat(-_REACH))  # also for nan
+        share = rough_exp2(minimum(relative, splat(_REACH)))
         weight = share * load(scales + key)
         store(weights + key, weight)
-        masses, peaks = masses + share, maximum(weight, peaks)
-    unit = largest(peaks) * np.float32(1 / QUERY_LEVELS)
-    factor = splat(np.float32(1) / unit)
+        mass, peak = mass + share, maximum(weight, peak)
+    store(masses, mass)
+    store(peaks, peak)
+
+
+@inlined
+def _round_row(weights: Any, factor: float, levels: Any, sums: Any) -> None:
+    some = splat(0)
     for key in range(0, SPAN, WIDE):
-        sums = sums + store_levels(levels + key, load(weights + key) * factor)
-    return total(masses), np.float32(-CODE_CENTRE) * total(sums), unit
+        some = some + store_levels(levels + key, load(weights + key) * splat(factor))
+    store(sums, some * splat(-CODE_CENTRE))
+
+
+@inlined
+def _four(lines: Any) -> tuple:
+    return load(lines), load(lines + WIDE), load(lines + 2 * WIDE), load(lines + 3 * WIDE)
 
 
 @inlined
@@ -132,24 +151,41 @@ def weigh_spans(sketch: tuple, scores: Any, bounds: Any, rows: int, sizes: tuple
 
     Those are the sum of the codes, that of the means, and the mass. A span's weights are rounded to levels of its
     largest. That touches only the codes: the mass and the means take them as they are.
+
+    The rows go through each stage together: one row's sums across lanes would wait for each other. Half of the next
+    codes are asked for while the weights are made, or the memory would stand idle meanwhile.
     """
     (codes, scales, means), (keys, dim, width) = sketch, sizes
-    weights, levels, each = scratch(), as_bytes(scratch()), width + dim + WIDE
-    zeros, units = weights + SPAN, weights + (SPAN + QUAD)
-    store(zeros, splat(0))
+    weights, levels, notes, each = scratch(), as_bytes(scratch()), scratch(), width + dim + WIDE
+    masses, zeros, units, factors = notes, notes + WIDE, notes + 2 * WIDE, notes + 3 * WIDE
+    lanes, peaks = notes + 4 * WIDE, notes + 8 * WIDE
+    fill(notes, 12 * WIDE, 0)
+    half, lines = width * SPAN // 4, width // (2 * rows)  # bytes of a span's codes; lines that a row asks for
     for span in spans:
-        first, mean = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim
+        first, mean, own = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim, codes + span * 2 * half
+        ahead = own + max(_AHEAD, 2 * half)
         for column in range(0, dim, WIDE):
             prefetch(mean + (dim + column))
+        for key in range(0, SPAN, WIDE):
+            prefetch(scales + (first + 2 * SPAN + key))
         for row in range(rows):
-            prefetch(scales + (first + 2 * SPAN + 2 * row * WIDE))
-            prefetch(scales + (first + 2 * SPAN + (2 * row + 1) * WIDE))
-            mine, its_levels = scores + (row * keys + first), levels + row * SPAN
-            mass, zeros[row], units[row] = _weigh_span(mine, bounds[row], scales + first, weights, its_levels)
-            blend(sums + (row * each + width), 1, mean, mass, dim)
-            sums[row * each + width + dim] += mass
+            _fetch(ahead + row * lines * LINE, lines)
+            mine, at = scores + (row * keys + first), row * WIDE
+            _weigh_row(mine, bounds[row], scales + first, weights + row * SPAN, lanes + at, peaks + at)
+        store_totals(masses, _four(lanes))
+        store_largest(units, _four(peaks))
+        for row in range(rows):
+            units[row] = max(units[row], np.float32(1e-35)) * np.float32(1 / QUERY_LEVELS)
+            factors[row] = np.float32(1) / units[row]
+        for row in range(rows):
+            blend(sums + (row * each + width), 1, mean, masses[row], dim)
+            sums[row * each + width + dim] += masses[row]
+        for row in range(rows):
+            _round_row(weights + row * SPAN, factors[row], levels + row * SPAN, lanes + row * WIDE)
+        store_totals(zeros, _four(lanes))
         for column in range(0, width, WIDE):
-            t0, t1, t2, t3 = _products(codes + (span * width + column) * (SPAN // 2), levels, SPAN, zeros)
+            sixteen, wanted = own + column * (SPAN // 2), ahead + (half + column * (SPAN // 4))
+            t0, t1, t2, t3 = _products(sixteen, levels, SPAN, zeros, wanted, WORDS // 2)
             _add_scaled(sums + column, t0, units[0])
             _add_scaled(sums + (column + each), t1, units[1])
             _add_scaled(sums + (column + 2 * each), t2, units[2])
