@@ -3,12 +3,16 @@
 A phase is a number of tasks, each one call of a kernel. A thread claims the tasks of its own share first, so that it
 reads memory in order, and then takes what the others have left. A phase ends when its tasks are done, whoever did
 them, so a thread that is not running holds nobody up unless it is inside a task. No result depends on who ran what.
+
+On a busy machine the system would stop a thread inside a task nearly every time. So each offers its core between two
+tasks, a little more often than the system would take it.
 """
 
 import ctypes
 import functools
 import os
 import struct
+import time
 import typing
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NamedTuple
@@ -31,7 +35,10 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _TASK = types.none(types.int64, types.int64)  # the address of its operands, and its number
 _APART = 16  # int64 between two counters, so that they share no pair of cache lines
 _SPINS = 2000  # longer than a task takes. A thread then sleeps, which frees its core for the one that it waits for
-_SLEEP, _NAP = (ctypes.CDLL("kernel32").Sleep, 0) if os.name == "nt" else (ctypes.CDLL(None).usleep, 30)
+_SLICE_NS, _TASKS_UNTIMED = 1_000_000, 16  # between two offers of its core, and between two looks at the clock
+_SYSTEM = ctypes.CDLL("kernel32" if os.name == "nt" else None)
+_SLEEP, _NAP = (_SYSTEM.Sleep, 0) if os.name == "nt" else (_SYSTEM.usleep, 30)
+_CLOCK = getattr(time, "CLOCK_MONOTONIC", 0)
 
 
 class Phase(NamedTuple):
@@ -120,9 +127,18 @@ def _pause(_: Any) -> Any:
 
 
 @jit.inlined
-def _work(table: ndarray, counters: int, thread: int, threads: int, sleep: int) -> None:
+def _nanoseconds(clock: int, room: int) -> int:
+    if not clock:
+        return 0
+    _call(clock, (np.int32(_CLOCK), room))
+    return _read(room) * 10**9 + _read(room + 8)
+
+
+@jit.inlined
+def _work(table: ndarray, counters: int, thread: int, threads: int, system: tuple[int, int, int]) -> None:
     """Tickets number the tasks of all phases. The first counter has the tasks done, and each other a share's next."""
-    before = 0
+    (sleep, clock, give_way), room = system, counters + 8 * _APART * (1 + thread) + 64
+    before, untimed, offered = 0, 0, _nanoseconds(clock, room)
     for phase in range(len(table)):
         first, count, finished = table[phase, 2], table[phase, 3], 0
         for turn in range(threads):
@@ -136,7 +152,11 @@ def _work(table: ndarray, counters: int, thread: int, threads: int, sleep: int) 
                     break
                 if _replace(counter, seen, ticket + 1):
                     _call(table[phase, 0], (table[phase, 1], first + ticket - before))
-                    finished += 1
+                    finished, untimed = finished + 1, (untimed + 1) % _TASKS_UNTIMED
+                    if not untimed and _nanoseconds(clock, room) - offered > _SLICE_NS:
+                        _add(counters, finished)
+                        _call(give_way, ())
+                        finished, offered = 0, _nanoseconds(clock, room)
         if finished:
             _add(counters, finished)
         before, spins = before + count, 0
@@ -149,9 +169,9 @@ def _work(table: ndarray, counters: int, thread: int, threads: int, sleep: int) 
 
 
 @jit.threaded_kernel
-def _run(table: ndarray, counters: int, threads: int, sleep: int) -> None:
+def _run(table: ndarray, counters: int, threads: int, system: tuple[int, int, int]) -> None:
     for thread in prange(threads):
-        _work(table, counters, np.int64(thread), threads, sleep)
+        _work(table, counters, np.int64(thread), threads, system)
 
 
 def _address(function: Any) -> int:
@@ -164,7 +184,7 @@ def _compiled(kernel: Any) -> int:
     return types.CompileResultWAP(kernel.get_compile_result(_TASK)).__wrapper_address__()
 
 
-_SLEEP_AT = _address(_SLEEP)
+_CALLS = _address(_SLEEP), *((0, 0) if os.name == "nt" else map(_address, (_SYSTEM.clock_gettime, _SYSTEM.sched_yield)))
 
 
 class Program:
@@ -190,4 +210,4 @@ class Program:
     def __call__(self) -> None:
         threads = numba.get_num_threads()
         counters = (ctypes.c_int64 * (_APART * (1 + threads)))()
-        _run(self._table, ctypes.addressof(counters), threads, _SLEEP_AT)
+        _run(self._table, ctypes.addressof(counters), threads, _CALLS)
