@@ -16,6 +16,7 @@ from kvtui.errors import KvtuiError
 from kvtui.units import format_bytes
 
 _REGISTER_PORTABLE_AND_MAPPED = 3
+_RUN_BYTES = 2**26
 
 
 class CannotPin(KvtuiError):
@@ -54,6 +55,20 @@ def _as_tensor(array: np.ndarray, size: Sequence[int], dtype: torch.dtype) -> Te
 def huge_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
     """RAM in huge pages, where a scattered row costs no walk through the page tables."""
     return _as_tensor(np.frombuffer(_huge_pages(size, dtype), np.uint8), size, dtype)
+
+
+class HugePages:
+    """Room for tensors that are freed together. They lie end to end, so that small ones get huge pages too."""
+
+    def __init__(self) -> None:
+        self._left = np.empty(0, np.uint8)
+
+    def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(size) * dtype.itemsize
+        if count > len(self._left):  # what is never touched takes no RAM
+            self._left = np.frombuffer(_huge_pages([-(-count // _RUN_BYTES) * _RUN_BYTES], torch.uint8), np.uint8)
+        room, self._left = self._left[:count], self._left[count + -count % 64 :]
+        return _as_tensor(room, size, dtype)
 
 
 def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -24,6 +24,7 @@ E4M3_FACTOR = 256  # its bits, moved into a float16, read as that much less; the
 _WEIGHTS_AT_ONCE = 2**22
 
 Parts = tuple[Tensor, Tensor | None, Tensor | None]  # codes [rows, columns]; scales and offsets [rows, groups]
+Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # gives room on the device
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,7 @@ def pack_rows(
     read: Callable[[int, int], Parts],
     device: torch.device,
     multiple: int = TILE,
+    empty: Empty | None = None,
 ) -> Packed:
     """A few million weights at a time: `read(start, stop)` gives those rows, and `start` is a multiple of `multiple`.
 
@@ -203,11 +205,12 @@ def pack_rows(
     if not form.holds(columns):
         raise ValueError(f"rows of {columns} weights are not whole groups of {max(BLOCK, form.group)}")
     tiles, multiple = -(-rows // TILE), math.lcm(multiple, TILE)
+    room = empty or (lambda size, dtype: torch.empty(size, dtype=dtype, device=device))
 
     def per_group(is_kept: bool) -> Tensor | None:
-        return torch.empty(tiles, columns // form.group, TILE, dtype=torch.float16, device=device) if is_kept else None
+        return room((tiles, columns // form.group, TILE), torch.float16) if is_kept else None
 
-    words = torch.empty(tiles, columns // BLOCK, form.bits, TILE, dtype=torch.int32, device=device)
+    words = room((tiles, columns // BLOCK, form.bits, TILE), torch.int32)
     packed = Packed(form, (rows, columns), words, per_group(form.group > 0), per_group(form.has_offsets))
     step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 4) // columns // multiple) * multiple
     for start in range(0, rows, step):

@@ -1,5 +1,6 @@
 """A command's side of the terminal: progress, notices and questions on stderr, results on stdout."""
 
+import gc
 import json
 import sys
 import threading
@@ -12,6 +13,7 @@ import msgspec
 from rich.console import Console
 
 from kvtui.corpus.names import is_stdin_copy, sources_of
+from kvtui.engine.worker import importing
 from kvtui.job import Job
 from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Listener, Notice, Progress, TailBuilt
 from kvtui.units import format_bytes, format_duration, printable
@@ -96,13 +98,15 @@ def headless(
     job = Job(listener or reporter, stop)
     job.progress("start", "Starting the engine")
     try:
-        import torch
+        with importing():
+            import torch
 
-        from kvtui.engine.session import Session
+            from kvtui.engine.session import Session
 
         with torch.inference_mode():
             yield Session(history=history), job
     finally:
+        gc.unfreeze()
         reporter.clear()
 
 

@@ -1,5 +1,6 @@
 """`kvtui serve`: the server and its scheduler, until a signal ends them."""
 
+import gc
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, as_flag
 from kvtui.cli.text import check_text
 from kvtui.corpus.names import cache_root
+from kvtui.engine.worker import importing
 from kvtui.errors import UsageError
 from kvtui.messages import Secret, Settings
 from kvtui.units import parse_bytes
@@ -96,7 +98,9 @@ def serve(
         if options.dataset:
             check_text(settings, options)
         reporter.say(f"Listening on {server.url}. Loading the model.")
-        from kvtui.engine.scheduler import Scheduler
+        stack.callback(gc.unfreeze)
+        with importing():
+            from kvtui.engine.scheduler import Scheduler
 
         scheduler = Scheduler(settings, bool(options.dataset), limit, reporter)
         stack.callback(scheduler.close)

@@ -23,7 +23,8 @@ _OVERTAKE = Configure | Watch
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
+def importing() -> Iterator[None]:
+    """Call `gc.unfreeze` when the engine ends."""
     gc.disable()  # imports make millions of objects and no garbage: collecting would add a second
     try:
         yield
@@ -74,7 +75,7 @@ class Engine:
     def _run(self) -> None:
         self._emit(Progress("start", "Starting the engine"))
         try:
-            with _importing():
+            with importing():
                 import torch
 
                 from kvtui.engine.session import Session

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import backend_for
-from kvtui.backends.weights import FORMATS, Format, Packed, pack_rows, round_to
+from kvtui.backends.weights import FORMATS, Empty, Format, Packed, pack_rows, round_to
 
 
 class Linear(nn.Module):
@@ -57,7 +57,13 @@ def named_format(weights: str, columns: int) -> Format:
     return own.get(weights) or FORMATS[weights]
 
 
-def quantise(read: Callable[[int, int], Tensor], shape: tuple[int, int], form: Format, device: torch.device) -> Packed:
+def quantise(
+    read: Callable[[int, int], Tensor],
+    shape: tuple[int, int],
+    form: Format,
+    device: torch.device,
+    empty: Empty | None = None,
+) -> Packed:
     """`read(start, stop)` gives rows of 16 or 32 bits."""
 
     def rounded(start: int, stop: int) -> Any:
@@ -65,4 +71,4 @@ def quantise(read: Callable[[int, int], Tensor], shape: tuple[int, int], form: F
         is_finer = form in FORMATS.values() or (form.bits == 8 and rows.is_cuda and rows.dtype != torch.bfloat16)
         return round_to(form, rows, torch.float16 if is_finer else torch.bfloat16)  # the grid of existing caches
 
-    return pack_rows(form, shape, rounded, device)
+    return pack_rows(form, shape, rounded, device, empty=empty)

@@ -1,5 +1,6 @@
 """Putting a model's weights on its device, a few rows at a time, and saying beforehand what they will take."""
 
+import functools
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvtui.backends.backend import HOST, Backend
-from kvtui.backends.weights import Format, Packed, pack_rows
+from kvtui.backends.memory import HugePages
+from kvtui.backends.weights import Empty, Format, Packed, pack_rows
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model import hub
@@ -187,6 +189,10 @@ def load_weights(
     return layout.model.eval().requires_grad_(False)
 
 
+def _has_room_for_a_copy(layout: _Layout) -> bool:
+    return 2 * layout.config.parameters[0] * layout.dtype.itemsize <= HOST.free_bytes()
+
+
 def _reads_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
     """Finds the weights in their files. False where transformers should load them: it knows more names, and maps."""
     config = layout.config
@@ -196,7 +202,7 @@ def _reads_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
         is_usable_mapped = not (
             backend.has_own_memory or layout.weights or any(map(is_experts, layout.model.modules()))
         )
-        if is_usable_mapped and 2 * config.parameters[0] * layout.dtype.itemsize > HOST.free_bytes():
+        if is_usable_mapped and not _has_room_for_a_copy(layout):
             return False
     try:
         layout.find(backend.device)
@@ -228,6 +234,7 @@ class _Loader:
     def __init__(self, layout: _Layout, backend: Backend, job: Job) -> None:
         self._layout, self._backend, self._job, self._device = layout, backend, job, backend.device
         self._table: Any = None  # tied embeddings, as they were loaded
+        self._pages = None if backend.has_own_memory else HugePages()
 
     def place(self, name: str, module: Any) -> nn.Module | None:
         """Its replacement on the device, or None once the module itself is there. Either takes and gives float32."""
@@ -292,11 +299,25 @@ class _Loader:
         form, is_table = self._layout.form(name, module, leaf, stored), stored is self._layout.table
         if is_table and self._table is not None and getattr(self._table, "format", None) == form:
             return self._table
-        found = self._floats(stored, device) if form is None else self._packed(stored, form, device)
+        is_read_whole = is_table or not isinstance(module, nn.Embedding)
+        empty = self._pages.empty if self._pages and is_read_whole and self._stays(stored, form) else None
+        found = self._floats(stored, device, empty) if form is None else self._packed(stored, form, device, empty)
         self._table = found if is_table else self._table
         return found
 
-    def _packed(self, stored: Stored, form: Format, device: torch.device) -> Packed:
+    def _stays(self, stored: Stored, form: Format | None) -> bool:
+        """Whether a CPU's steps read this matrix as it is loaded. Where RAM is short, they read its mapped file."""
+        layout = self._layout
+        return bool(form) or (
+            fused_modules(self._backend).keeps(stored.shape, layout.dtype)
+            and (layout.stored is not None or self._has_room_for_a_copy)
+        )
+
+    @functools.cached_property
+    def _has_room_for_a_copy(self) -> bool:
+        return _has_room_for_a_copy(self._layout)
+
+    def _packed(self, stored: Stored, form: Format, device: torch.device, empty: Empty | None) -> Packed:
         def read(start: int, stop: int) -> Any:
             self._job.check()
             return (
@@ -304,17 +325,17 @@ class _Loader:
             )
 
         return (
-            pack_rows(form, stored.shape, read, device)
+            pack_rows(form, stored.shape, read, device, empty=empty)
             if form == stored.form
-            else quantise(read, stored.shape, form, device)
+            else quantise(read, stored.shape, form, device, empty)
         )
 
-    def _floats(self, stored: Stored, device: torch.device) -> Tensor:
+    def _floats(self, stored: Stored, device: torch.device, empty: Empty | None = None) -> Tensor:
         (rows, columns), dtype = stored.shape, self._layout.dtype
-        if self._layout.stored is None:  # no copy: it may be a mapped file
+        if self._layout.stored is None and not empty:  # no copy: it may be a mapped file
             return stored.floats().to(device, dtype)
-        # In RAM, pages of its own, which go back to the system if the matrix is moved.
-        found = (HOST if device.type == "cpu" else self._backend).empty(stored.shape, dtype)
+        # Otherwise in RAM, pages of its own, which go back to the system if the matrix is moved.
+        found = (empty or (HOST if device.type == "cpu" else self._backend).empty)(stored.shape, dtype)
         step = max(1, _WEIGHTS_AT_ONCE // columns)
         for start in range(0, rows, step):
             self._job.check()

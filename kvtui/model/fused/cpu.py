@@ -1,13 +1,12 @@
 """Fused modules for a CPU, where one token's thirty small operators a layer take a quarter of a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvtui.backends.backend import HOST
 from kvtui.backends.cpu import MANY_TOKENS, apply_linear, as_array, chunk, layer
 from kvtui.backends.cpu.packed import record
 from kvtui.backends.cpu.team import Phase, Program
@@ -33,11 +32,8 @@ class HalfLinear(Linear):
     """16-bit weights halve a step's time, but 16-bit arithmetic is slow and coarse."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight.detach(), bias)
-        self.hold(weight.detach().contiguous())
-
-    def hold(self, weight: Tensor) -> None:
-        self.weight, self._array = weight, as_array(weight)
+        super().__init__(weight.detach().contiguous(), bias)
+        self._array = as_array(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         product = apply_linear(x, self._array)
@@ -204,33 +200,20 @@ class PlainModel:
         return layer.product(x, self._norm, _records(self._head), layer.SET, self._factors[1], logits), logits[:rows]
 
 
+def keeps(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether a matrix of floats is read as it is. Others are widened to float32."""
+    return dtype != torch.float32 and shape[0] % 2 == 0 and shape[1] % 32 == 0
+
+
 def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Module | None:
-    rows, columns = weight.shape
-    return HalfLinear(weight, bias) if weight.dtype != torch.float32 and rows % 2 == 0 and columns % 32 == 0 else None
+    return HalfLinear(weight, bias) if keeps(weight.shape, weight.dtype) else None
 
 
 def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
     return None
 
 
-def _into_huge_pages(model: Any) -> None:
-    """A CPU reads them faster there than from their mapped file. Where RAM is short, the file is the better place."""
-    layers, table = (
-        [each for each in model.modules() if isinstance(each, HalfLinear)],
-        model.get_input_embeddings().weight,
-    )
-    sizes = [each.weight.nbytes for each in layers]
-    if not sizes or 2 * sum(sizes) > HOST.free_bytes():
-        return
-    for linear, pages in zip(layers, HOST.empty([sum(sizes)], torch.uint8).split(sizes), strict=True):
-        moved = pages.view(linear.weight.dtype).view_as(linear.weight).copy_(linear.weight)
-        if torch.is_tensor(table) and table.data_ptr() == linear.weight.data_ptr():
-            table.data = moved
-        linear.hold(moved)
-
-
 def fuse(model: Any, job: Job) -> None:
-    _into_huge_pages(model)
     decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
     frequencies = getattr(getattr(decoder, "rotary_emb", None), "inv_freq", None)
     if frequencies is None:
