@@ -323,7 +323,7 @@ def test_the_kernels_are_right_with_fewer_instructions(tmp_path, name, features)
         "test_a_chunk_sees_itself_and_nothing_later[67-7-80]",
         "test_16_bit_weights_multiply_as_float32_ones_do[33-130-2080-dtype0]",
     ]
-    if not features:  # the search is written with the same instructions for AVX2 as for AVX-512
+    if not features:  # the search's one product for AVX2 is checked in test_other_processors.py
         tests.append("test_search_picks_what_the_reference_picks[numba-700-7-80]")
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-n0", *(f"{__file__}::{test}" for test in tests)]

@@ -138,7 +138,25 @@ def multiply_pairs():
     np.testing.assert_allclose(out, expected, atol=0.01)
 
 
+def multiply_nibbles():
+    import numpy as np
+    from numba import njit
+
+    from kvtui.backends.cpu import lines
+
+    @njit
+    def product(codes, levels, out):
+        for row, sums in enumerate(lines.nibble_products(lines.start_of(codes), lines.start_of(levels), 64)):
+            lines.store(lines.start_of(out) + row * lines.WIDE, sums)
+
+    draw, out = np.random.default_rng(0), np.empty((4, 16), np.float32)
+    codes, levels = draw.integers(256, size=(8, 16, 4), dtype=np.uint8), draw.integers(-63, 64, (4, 2, 8, 4), np.int8)
+    product(codes, levels, out)
+    assert (out == np.einsum("hwlb,rhwb->rl", np.stack([codes & 15, codes >> 4]), levels, dtype=int)).all()
+
+
 def as_with_avx2():
+    multiply_nibbles()
     multiply_packed_weights()
     multiply_pairs()
 
