@@ -18,7 +18,7 @@ from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.units import parse_tokens
 
-ROUNDS, ANSWER_TOKENS = 9, 16
+ROUNDS, ANSWER_TOKENS = 21, 16
 
 
 def rate(session: Session, settings: Settings) -> float:

@@ -320,7 +320,7 @@ def test_the_kernels_are_right_with_fewer_instructions(tmp_path, name, features)
     if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the other tests cover this processor's own instructions")
     tests = [
-        "test_a_chunk_sees_itself_and_nothing_later[67-7-80]",
+        "test_a_chunk_sees_itself_and_nothing_later[dtype1-0.001-67-7-80]",
         "test_16_bit_weights_multiply_as_float32_ones_do[33-130-2080-dtype0]",
     ]
     if not features:  # the search's one product for AVX2 is checked in test_other_processors.py
