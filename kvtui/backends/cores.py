@@ -15,6 +15,7 @@ from kvtui.units import counted
 
 TORCH_THREADS = torch.get_num_threads()  # before any choice: by OMP_NUM_THREADS, or a host program's own call
 _chosen: int | None = None
+_of_host = TORCH_THREADS
 
 
 def _allowed_cpus() -> set[int]:
@@ -43,12 +44,14 @@ def usable_cores(proc: Path = Path("/proc/self"), topology: Path = Path("/sys/de
 
 def choose_threads(threads: int | None) -> None:
     """For the whole process, as `--threads` gives it. `Backend.activate` hands it to a thread's kernels."""
-    global _chosen
+    global _chosen, _of_host
     if threads and threads > (cpus := len(_allowed_cpus())):
         raise UsageError(
             f"--threads is {threads}, but this process may use {counted(cpus, 'CPU')}. Give at most {cpus}."
         )
-    _chosen = threads or min(TORCH_THREADS, usable_cores())
+    if torch.get_num_threads() != _chosen:  # a host program has set its own count since
+        _of_host = torch.get_num_threads()
+    _chosen = threads or min(_of_host, usable_cores())
     torch.set_num_threads(_chosen)
 
 

@@ -50,3 +50,16 @@ def test_the_choice_reaches_torch_and_the_kernels_and_names_no_other_cache(setti
         Driven(settings_for(length=40, threads=7))
     with pytest.raises(UsageError, match="threads is 0"):
         Settings(threads=0)
+
+
+def test_a_host_program_s_later_choice_stands(monkeypatch, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: (torch.set_num_threads(before), HOST.activate()))
+    for name, value in {"usable_cores": lambda: 8, "_chosen": None, "_of_host": before}.items():
+        monkeypatch.setattr(cores, name, value)
+    request.addfinalizer(monkeypatch.undo)
+    for own in (5, 3):
+        torch.set_num_threads(own)
+        cores.choose_threads(1)
+        cores.choose_threads(None)
+        assert torch.get_num_threads() == own
