@@ -57,21 +57,22 @@ def _select(
     FAN: tl.constexpr, GATHERED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Among the blocks named, or among all. GATHERED values are only those blocks', one after the other."""
-    row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, EACH)[:, None] * THREADS + tl.arange(0, THREADS)[None, :]
+    row, slot = tl.program_id(0).to(tl.int64), tl.arange(0, EACH * THREADS)
     valid, index = slot < block_count * FAN, slot
     await_inputs(EARLY)
     if blocks is not None:
         index = tl.load(blocks + row * block_count + slot // FAN, mask=valid, other=0).to(tl.int32) * FAN + slot % FAN
-    cells = values + row * width + tl.max_contiguous(slot if GATHERED else index, [1, 1])
+    cells = values + row * width + tl.max_contiguous(slot if GATHERED else index, 1)
     value = tl.load(cells, mask=valid, other=float("-inf"))
-    rank = tl.where(valid, _rank(value), -(2**31))
-    low = _bound(value, rank, block_count * FAN, count)
+    rank = tl.reshape(tl.where(valid, _rank(value), -(2**31)), (EACH, THREADS))
+    low = _bound(tl.reshape(value, (EACH, THREADS)), rank, block_count * FAN, count)
     # One running sum counts both kinds; those at the bound come last, and only as many as there is room for.
     kinds = (rank > low).to(tl.int32) + ((rank == low).to(tl.int32) << 16)
     own = tl.sum(kinds, 0)
     order = tl.cumsum(kinds, 0) + (tl.cumsum(own, 0) - own)[None, :]
     place = tl.where(rank > low, order & 0xFFFF, (tl.sum(own, 0) & 0xFFFF) + (order >> 16)) - 1
-    wanted = (rank >= low) & (place < count)
+    place = tl.reshape(tl.where(rank >= low, place, count), (EACH * THREADS,))
+    wanted = place < count
     tl.store(chosen + row * count + place, tl.minimum(index, last), mask=wanted)
     tl.store(kept + row * count + place, value, mask=wanted)
 
