@@ -121,7 +121,7 @@ class CpuBackend(Backend):
     name, compiler, has_own_memory = "cpu", "numba", False
     prefill_chunk, min_live_capacity, copies_at_once = 1024, 256, 1
     page_bytes = 4 * 2**20  # so that the ring stays in the last-level cache
-    ram_bytes_per_s, prefill_efficiency = 10e9, 0.6
+    ram_bytes_per_s, prefill_efficiency = 10e9, 0.9
 
     def activate(self) -> None:
         from kvtui.backends.cpu import use_threads

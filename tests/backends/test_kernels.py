@@ -232,8 +232,7 @@ def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
     torch.manual_seed(0)
     x, weight = torch.randn(1, tokens, dim) / dim**0.5, torch.randn(rows, dim).to(dtype)
     expected = (x.double() @ weight.double().T).float()
-    tolerance = 1e-5 if tokens <= 64 else 1e-3  # a prefill's operands may be 16-bit integers
-    torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (64, 1025, 4, 256)])

@@ -114,7 +114,6 @@ def test_a_cpus_prefill_takes_inputs_of_any_size_and_shows_a_nan(kind):
 def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(family, side):
     kernels, device = side
     width, inner, counts = (32, 32, (1, 9)) if is_interpreted(kernels) else (96, 160, (1, 5, 18, 64))
-    counts += (200,) * (kernels is cpu)
     sizes = {"hidden_size": width, "intermediate_size": inner, "experts_implementation": "eager"}
     if family == "qwen3":
         own = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, moe_intermediate_size=inner, num_experts=4))
@@ -135,4 +134,4 @@ def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(fami
         x, shares = torch.randn(tokens, width), torch.rand(tokens, 2)
         chosen = torch.tensor([[3, 0], [0, 2], [2, 0]]).repeat(tokens, 1)[:tokens]
         found = kernels.mix(x.to(device), chosen.to(device), shares.to(device), mixture)
-        assert relative(found, own.double()(x.double(), chosen, shares.double())) < (1e-4 if tokens <= 64 else 2e-3)
+        assert relative(found, own.double()(x.double(), chosen, shares.double())) < 1e-4

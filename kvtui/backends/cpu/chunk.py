@@ -9,7 +9,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.pairs import rounds
 from kvtui.backends.cpu.panels import ADD, GATE, SET, Span, empty, inputs, product
 from kvtui.backends.cpu.simd import LANES, fma, load, splat, store, total
 from kvtui.backends.cpu.team import Floats, Phase, Program, operands
@@ -88,7 +87,7 @@ def _whole(x: Tensor, matrices: Tensor, out: Tensor, use: int = SET, factor: flo
     sizes = matrices[:, ROWS].tolist()
     columns = accumulate(sizes, initial=0)
     spans = [Span(number, range(rows), range(len(x)), next(columns)) for number, rows in enumerate(sizes)]
-    ready, phases = inputs(x, rounds(len(x)))
+    ready, phases = inputs(x, matrices, len(x))
     return [*phases, product(ready, matrices, spans, out, use, factor)]
 
 
@@ -115,7 +114,7 @@ def after(
         size, tokens = int(down[0, COLUMNS]), range(len(x))
         (normed, normalise), inner = _normalised(out, norm), empty(len(x), size)
         up = Span(1, range(size), tokens, 0) if len(gate_up) == 2 else Span(0, range(size, 2 * size), tokens, 0)
-        ready, rounding = inputs(normed, rounds(len(x)))
+        ready, rounding = inputs(normed, gate_up, len(x))
         phases += [normalise, *rounding, product(ready, gate_up, [Span(0, range(size), tokens, 0)], inner)]
         phases += [product(ready, gate_up, [up], inner, GATE), *_whole(inner, down, out, ADD, factor)]
     Program(phases)()

@@ -7,13 +7,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from kvtui.backends.cpu import pairs, panels, products, tiles
+from kvtui.backends.cpu import panels, products, tiles
 from kvtui.backends.cpu.team import Program
 from kvtui.backends.weights import TILE, Mixture, Packed
 
 _MANY_TOKENS = 10  # for each matrix: from here on, a panel earns back its widening
 _TOKENS_AT_ONCE = 512  # through experts, whose activations are several times a dense layer's
-_FLOAT32 = list(tiles.CODINGS).index("float32")  # such weights are never rounded
 _records: WeakKeyDictionary[Packed | Mixture, ndarray] = WeakKeyDictionary()
 
 
@@ -48,8 +47,7 @@ def _products(matrices: ndarray, spans: ndarray, x: ndarray, width: int, is_tile
         given = enumerate(zip(matrices[:, tiles.ROWS].tolist(), spans.tolist(), strict=True))
         whole = [panels.Span(number, range(rows), range(*span[:2]), span[2]) for number, (rows, span) in given]
         each = sum(len(span.tokens) for span in whole) // len(whole)
-        is_rounded = pairs.rounds(each) and _FLOAT32 not in matrices[:, tiles.CODING]
-        ready, phases = panels.inputs(torch.from_numpy(x), is_rounded)
+        ready, phases = panels.inputs(torch.from_numpy(x), torch.from_numpy(matrices), each)
         Program([*phases, panels.product(ready, torch.from_numpy(matrices), whole, torch.from_numpy(out))])()
     else:
         products.times_tokens(matrices, spans, x, out)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvtui.backends.cpu.jit import inlined, kernel
 from kvtui.backends.cpu.lines import address
-from kvtui.backends.cpu.pairs import GROUP, round_row, round_strips, sum_squares
+from kvtui.backends.cpu.pairs import GROUP, round_row, round_strips, rounds, sum_squares
 from kvtui.backends.cpu.products import BFLOAT16_ROWS
 from kvtui.backends.cpu.simd import STRIP, fma, load_strip, splat_strip, store
 from kvtui.backends.cpu.strips import (
@@ -28,7 +28,7 @@ from kvtui.backends.cpu.strips import (
     widen_rows,
 )
 from kvtui.backends.cpu.team import Floats, Longs, Phase, operands
-from kvtui.backends.cpu.tiles import BIAS, CODES, CODING, FIELDS, ROWS, pointer, widen_tile
+from kvtui.backends.cpu.tiles import BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, ROWS, pointer, widen_tile
 from kvtui.backends.weights import BLOCK, TILE
 
 SET, ADD, GATE = range(3)  # out becomes: the product; itself plus `factor` times that; its own SiLU times that
@@ -87,10 +87,13 @@ def _round(given: int, token: int) -> None:
     round_row(carray(at.x + token * at.dim, at.dim), words, steps)
 
 
-def inputs(x: Tensor, is_rounded: bool) -> tuple[Inputs, list[Phase]]:
-    """Of contiguous float32 [tokens, dim], with the phases that must run first."""
+def inputs(x: Tensor, matrices: Tensor, each: int) -> tuple[Inputs, list[Phase]]:
+    """Of contiguous float32 [tokens, dim], of which a matrix takes `each`, with the phases that must run first.
+
+    As in a step, they are rounded only for weights that are integers themselves.
+    """
     tokens, dim = x.shape
-    if not is_rounded:
+    if not rounds(each) or matrices[:, CODING].max() >= INTEGER_CODINGS:
         return Inputs(x, None, tokens, dim), []
     rounded = Inputs(empty(tokens, dim // 2), empty(tokens, -(-dim // GROUP)), tokens, dim)
     return rounded, [Phase("weights", _round, _Rounding(x, *rounded), range(tokens))]
