@@ -15,7 +15,7 @@ from kvtui.backends.cpu.jit import inlined
 from kvtui.backends.cpu.lines import LINE, WIDE, address, largest, load, load_row, splat, store, store_totals, total
 from kvtui.backends.cpu.simd import exp, fma, maximum
 
-_AHEAD = 16  # rows
+_AHEAD = 48  # rows
 _KINDS = {
     torch.float32: lines.FLOAT32,
     torch.bfloat16: lines.BFLOAT16,
