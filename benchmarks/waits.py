@@ -76,9 +76,11 @@ def append(model: str, length: str) -> None:
         def start(more: str = "") -> float:
             with text.open("a", encoding="utf-8") as file:
                 file.write(more)
-            command = [sys.executable, "-m", "kvtui", "-m", model, "-d", str(text), "-g", "1", "--cache-dir", folder]
+            options = "-m", model, "-d", str(text), "-g", "1", "--cache-dir", f"{folder}/cache"
             started = time.perf_counter()
-            subprocess.run(command, input=b"Why?", capture_output=True, check=True)
+            done = subprocess.run([sys.executable, "-m", "kvtui", *options], input=b"Why?", capture_output=True)
+            if done.returncode:
+                sys.exit(done.stderr.decode())
             return time.perf_counter() - started
 
         start()
