@@ -84,7 +84,7 @@ def attend_newest(
     query, keys, values, *found = (each.float().contiguous() for each in (query, *new, *context[:2]))
     out, own = torch.empty(query.shape), Partial(torch.empty(query.shape), torch.empty(query.shape[:2]))
     work = live.workspace(len(query), query.shape[2], int(count) + 1)
-    Program(live.phases((query, keys, values), rows, count, scale, Partial(*found), own, out, work))()
+    Program(live.phases((query, keys, values), rows, count, scale, Partial(found[0], found[1]), own, out, work))()
     return out, own
 
 

@@ -99,7 +99,7 @@ def before(
     normed, normalise = _normalised(x, norm)
     joined, out = empty(tokens, all_heads * dim), empty(all_heads, tokens, dim)
     normed_heads = 0 if head_norms[0] is None else (all_heads + heads) // 2
-    split = _Split(joined, out, *out.shape, heads, normed_heads, *head_norms, angles, angles.shape[2] // 2)
+    split = _Split(joined, out, *out.shape, heads, normed_heads, *head_norms, angles, angles.shape[2] // 2)  # type: ignore[call-arg]
     Program([normalise, *_whole(normed, projections, joined), Phase("rest", _split_token, split, range(tokens))])()
     return out
 

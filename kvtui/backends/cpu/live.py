@@ -109,6 +109,6 @@ def phases(
     """`fresh` is the query, K and V. `live` and `out` are filled. `count` [1] is read when the phases run."""
     (heads, _, dim), kv_heads, parts = out.shape, len(stored[0]), work.shape[1]
     sizes, results = (scale, heads // kv_heads, dim, parts), (*context[:2], *live[:2], out)
-    at = _Live(*fresh, *rows.described(stored[0]), stored[1], count, *sizes, work, *results, None)
+    at = _Live(*fresh, *rows.described(stored[0]), stored[1], count, *sizes, work, *results, None)  # type: ignore[arg-type]
     counts = (_append, kv_heads), (_attend, heads * parts), (_merge, heads)
     return [Phase("rest", task, at, range(tasks)) for task, tasks in counts]

@@ -340,10 +340,10 @@ def phases(
     quads, parts = kv_heads * -(-group // QUAD), min(_MOST_PARTS, -(-padded // (SPAN * _PART_SPANS)))
     at_once = min(quads, numba.get_num_threads() * max(1, _SCORES_BYTES // (4 * QUAD * padded)))
     tailq, tailm = (tail if isinstance(tail, kind) else (None,) * 4 for kind in (Interleaved, Tail))
-    tailm = tuple(part if part is None else part.contiguous() for part in tailm)
+    tailm = tuple(part if part is None else part.contiguous() for part in tailm)  # type: ignore[assignment]
     at = _Search(
         *(query, scale, min(n, length), with_ends, group, queries, dim, width, length, padded, scanned.means.shape[1]),
-        *(parts, at_once, *scanned, *tailq, *tailm, *rows.described(keys), *rows.described(values)),
+        *(parts, at_once, *scanned, *tailq, *tailm, *rows.described(keys), *rows.described(values)),  # type: ignore[arg-type]
         *(into.out, into.lse, into.read, *(into.picks or (None, None))),
         *_workspace(at_once, parts, padded, dim, width),
     )

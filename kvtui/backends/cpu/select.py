@@ -23,7 +23,7 @@ def _float_of_rank(rank: int) -> Any:
 @inlined
 def _rank_of(value: Any) -> int:
     bits = np.int64(np.float32(value).view(np.int32))
-    return bits if bits >= 0 else -(bits & 0x7FFFFFFF)
+    return bits if bits >= 0 else -(bits & 0x7FFFFFFF)  # type: ignore[return-value]
 
 
 @inlined
@@ -40,7 +40,7 @@ def _count_at_least(scores: Any, count: int, bound: float) -> int:
 def threshold(scores: ndarray, count: int, n: int) -> float:
     """A bound that exactly n of the first `count` scores reach, or the nth largest where ties prevent that."""
     if count <= n:
-        return np.float32(-np.inf)
+        return np.float32(-np.inf)  # type: ignore[return-value]
     first, lows, highs = start_of(scores), splat(np.inf), splat(-np.inf)
     for at in range(0, count - count % WIDE, WIDE):
         some = load(first + at)

@@ -31,7 +31,7 @@ _six_rows, _four_rows = rows_times_strips(SIX), rows_times_strips(4)
 
 class _Attention(NamedTuple):
     rows: Floats  # [kv_heads, count, dim]
-    count: int
+    count: int  # type: ignore[assignment]
     dim: int
     factor: float  # from a dot product to a score in base 2
     stored: Longs  # for keys and for values: the type's number, the address, bytes from head to head, a row's elements
@@ -184,12 +184,12 @@ def attend(
     out, lse = np.empty(rows.shape, np.float32), np.empty((kv_heads, count), np.float32)
     size = min(_TASK_ROWS, max(1, lse.size // (_TASKS_EACH * numba.get_num_threads() * STRIP)) * STRIP)
     queries, *tensors = map(torch.from_numpy, (np.ascontiguousarray(rows), stored, seen, out, lse))
-    at = _Attention(
+    at = _Attention(  # type: ignore[call-arg]
         queries,
         count,
         dim,
         scale / math.log(2),
-        *tensors,
+        *tensors,  # type: ignore[arg-type]
         int(seen.max()),
         size,
         rounds(tokens) and keys.dtype != np.float32,

@@ -81,6 +81,8 @@ class PlainLayer(nn.Module):
         self.own, self.rotates, attention, leaves = own, rotates, own.self_attn, _leaves(own)
         projections, mlp = ([leaves[name] for name in _present(names, leaves)] for names in (_PROJECTIONS, _MLPS))
         self.projections, self.output = _records(*projections), _records(leaves[_OUTPUT])
+        self.gate_up: Tensor | None
+        self.down: Tensor | None
         self.gate_up, self.down = (_records(*mlp[:-1]), _records(mlp[-1])) if mlp else (None, None)
         self.norms = [(leaves[name].weight, leaves[name].epsilon) for name in _NORMS]
         self.head_norms: layer.Norm = layer.NO_NORM
@@ -160,7 +162,7 @@ class PlainLayer(nn.Module):
         alone.x[:], alone.angles[0], alone.angles[1] = hidden_states.numpy(), cos, sin
         alone.before()
         parts = map(torch.from_numpy, self.split(alone.rows.copy()))
-        alone.attended[:] = attend(*self._attention, *parts, {"scaling": self.scale}).numpy()
+        alone.attended[:] = attend(*self._attention, *parts, {"scaling": self.scale}).numpy()  # type: ignore[arg-type, call-arg]
         alone.after()
         return torch.from_numpy(alone.x.copy())
 
