@@ -8,6 +8,7 @@ import importlib
 import json
 import pkgutil
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -46,7 +47,7 @@ def search(dtype):
     codes, means = tensor(KV_HEADS, LENGTH, DIM // 2, dtype=torch.uint8), tensor(KV_HEADS, LENGTH // BLOCK_ROWS, DIM)
     sketch = Sketch(codes, tensor(KV_HEADS, LENGTH), means, tensor(KV_HEADS, DIM, DIM))
     cache = RowCache.for_rows(kv, kv, 1024, kv.device)
-    with patch.object(overlap.Branches, "fork", lambda _, lane, work: work()):
+    with patch.object(cuda.searching, "meanwhile", lambda work, _: nullcontext(work())):
         for tokens in (1, 16):
             cuda.search(tensor(HEADS, tokens, DIM), (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache))
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))

@@ -175,16 +175,14 @@ def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits):
             each.copy_(kept)
 
 
-def test_triton_searches_the_heads_in_parts_and_changes_no_result(monkeypatch):
+def test_triton_fetches_rows_beside_the_tail_and_changes_no_result():
     cuda, device = pytest.importorskip("kvtui.backends.cuda"), torch.device("cuda" if ON_CUDA else "cpu")
     query, keys, values = (each.to(device) for each in tensors(200_001 if ON_CUDA else 201, 1, queries=1))
     sketch, rotation = cuda.prepare(sketch_of(keys), True), value_map(2, 64, device)
     tail = cuda.prepare_tail(Sketch(*sketch_rows(values, rotation), rotation), False)._replace(samples=128)
     whole = cuda.search(query, sketch, keys, values, 8, 0.2, tail)
-    monkeypatch.setattr(cuda.searching, "_PART_BYTES", 1)
     tail = tail._replace(row_cache=cuda.row_cache.RowCache.for_rows(keys, values, 64, device))
-    assert cuda.searching._parts(query, sketch[0].codes, tail) == 2
-    for _ in range(20 if ON_CUDA else 1):  # the parts run at once
+    for _ in range(20 if ON_CUDA else 1):  # the two run at once
         torch.testing.assert_close(cuda.search(query, sketch, keys, values, 8, 0.2, tail), whole, atol=1e-6, rtol=0)
 
 

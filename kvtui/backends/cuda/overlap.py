@@ -5,7 +5,8 @@ ready, and a product has already fetched its first weights.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -32,33 +33,27 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @functools.cache
-def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-class Branches:
-    """Work that runs beside the later kernels of the `with` block, in a graph too. Its results are good after it."""
+@contextmanager
+def meanwhile(work: Callable[[], Result], device: torch.device) -> Iterator[Result]:
+    """Runs `work` beside the block's kernels; in a graph it is a branch. Its result is good only after the block.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._running: list[tuple[torch.cuda.Stream, object]] = []
-
-    def __enter__(self) -> "Branches":
-        return self
-
-    def fork(self, lane: int, work: Callable[[], Result]) -> Result:
-        """Branches that run at once need different lanes."""
-        if not cards.card_of(self._device).is_real:
-            return work()
-        side = _side_stream(self._device, lane)
-        side.wait_stream(torch.cuda.current_stream(self._device))
-        self._running.append((side, work))  # its inputs must not be freed, and used again, while it runs
-        with torch.cuda.stream(side):
-            return work()
-
-    def __exit__(self, *_: object) -> None:
-        for side, _work in self._running:
-            torch.cuda.current_stream(self._device).wait_stream(side)
+    Its inputs must outlive the block, or their memory could be used again while it runs.
+    """
+    if not cards.card_of(device).is_real:
+        yield work()
+        return
+    own, second = torch.cuda.current_stream(device), _second_stream(device)
+    second.wait_stream(own)
+    try:
+        with torch.cuda.stream(second):
+            result = work()
+        yield result
+    finally:
+        own.wait_stream(second)
 
 
 @triton.jit

@@ -21,9 +21,7 @@ FEW_TOKENS = 8  # up to so many, each goes through the one-token kernel, and the
 LIBRARY_TOKENS = 256  # from so many on, widening the weights for cuBLAS costs little beside the product
 _WIDENED_AT_ONCE = 2**26  # weights
 _TOKENS_AT_ONCE = 2048  # through experts, whose activations are several times a dense layer's
-_WARPS_TO_FILL = 3072  # a large card
-# For 4-bit codes, by warps. Left to choose, the compiler takes so few that it loads no codes ahead.
-_REGISTERS = {4: 80, 8: 80, 16: None}
+_WARPS_TO_FILL, _MULTIPROCESSORS = 2048, 132  # of a large card
 _FLOATS = {
     E4M3: vector.FLOAT8,
     torch.bfloat16: vector.BFLOAT16,
@@ -75,6 +73,12 @@ def warps_for(programs: int, blocks: int, bits: int) -> int:
     return next((warps for warps in even if warps >= 4 and programs * warps >= _WARPS_TO_FILL), even[-1])
 
 
+def _registers(programs: int, warps: int) -> int:
+    """The most with which all programs run at once. Left to choose, the compiler takes too few to load codes ahead."""
+    most = 2**16 // (triton.cdiv(programs, _MULTIPROCESSORS) * warps * 32) // 8 * 8
+    return min(most, 128) if most >= 64 else 80
+
+
 Weights = tuple[Packed, Tensor | None]  # and their bias
 
 
@@ -88,7 +92,7 @@ def _times_vectors(
         gate_matrix, gate_form = _operands(*gate, x.device)
     out, warps = x.new_empty(count, rows), warps_for(tiles * count, x.shape[1] // BLOCK, form.bits)
     constants = gating and _Gating(*gating, math.isfinite(gating.limit))
-    registers = _REGISTERS.get(warps) if form.bits == 4 else None
+    registers = _registers(tiles * count, warps) if form.bits == 4 and warps in (4, 8) else None
     vector.packed_vector[count, tiles](
         matrix, gate_matrix, x, chosen, shares, out, rows, x.shape[1], form, gate_form, constants, count // len(x),
         8 * warps, num_warps=warps, maxnreg=registers, **early(x),

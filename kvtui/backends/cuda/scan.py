@@ -3,8 +3,7 @@
 For a quantised tail it also stores every estimate, in 16 bits.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,7 +16,6 @@ from kvtui.backends.cuda.select import FAN, largest, largest_in_blocks
 from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, FIRST_KEYS, LAST_KEYS, QUERY_LEVELS, Sketch
 
 _CODE_BYTES, _STAGES, _PROGRAMS = 2**15, 3, 396  # a tile, those in flight, and enough programs to fill a large card
-_PROGRAMS_IN_PARTS = 240  # leaves a few multiprocessors to the search of the part before
 _SMALL_CODE_BYTES = 2**14  # for cards with less shared memory, and for many queries, whose scores fill the registers
 _FEW_ROWS, _MANY_ROWS = 8, 64  # queries that share one pass over the codes
 _UNROLLED_KEYS = 64  # without matrix units, a tile's size is the length of its code
@@ -162,10 +160,7 @@ def padded_length(length: int) -> int:
     return length + -length % FAN**3
 
 
-def scan(
-    query: Tensor, sketch: Sketch, scale: float, with_ends: bool, keep_estimates: bool, parts: int
-) -> Iterator[Scanned]:
-    """Launches the scan of one part of the KV heads at a time, and yields it."""
+def scan(query: Tensor, sketch: Sketch, scale: float, with_ends: bool, keep_estimates: bool) -> Scanned:
     (heads, queries, dim), (kv_heads, length, half) = query.shape, sketch.codes.shape
     rows, options, means, padded = (
         heads // kv_heads * queries,
@@ -186,16 +181,12 @@ def scan(
     )
     card = cards.card_of(query.device)
     together, keys = _tile(card, rows, half)
-    groups, share, whole = triton.cdiv(rows, together), kv_heads // parts, (mapped, bias, maxima, estimates)
-    programs = triton.cdiv(_PROGRAMS if parts == 1 else _PROGRAMS_IN_PARTS, groups * share)
-    for part in range(parts):
-        own: list[Any] = [each if each is None else each.chunk(parts)[part] for each in whole]
-        _scan[groups, min(padded // keys, programs), share](
-            *own, sketch.codes.chunk(parts)[part], sketch.scales.chunk(parts)[part], rows, length, padded // FAN, half,
-            together, keys, FAN, with_ends, _products(card), num_stages=_STAGES,
-            **options if parts == 1 else {"EARLY": False},
-        )  # fmt: skip
-        yield Scanned(*own)
+    groups = triton.cdiv(rows, together)
+    _scan[groups, min(padded // keys, triton.cdiv(_PROGRAMS, groups * kv_heads)), kv_heads](
+        mapped, bias, maxima, estimates, sketch.codes, sketch.scales, rows, length, padded // FAN, half, together, keys,
+        FAN, with_ends, _products(card), num_stages=_STAGES, **options,
+    )  # fmt: skip
+    return Scanned(mapped, bias, maxima, estimates)
 
 
 def best_positions(scanned: Scanned, sketch: Sketch, with_ends: bool, count: int) -> Tensor:

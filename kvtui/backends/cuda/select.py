@@ -10,8 +10,7 @@ from kvtui.backends.partial import Picks
 
 FAN = 16  # scores under one maximum
 _TILE = 8192  # what one program can hold in registers
-_FOR_ONE_WARP, _EACH, _THREADS = 256, 8, 512  # one warp needs no barrier; more hold so many values a thread
-_REGISTERS = 72  # so that a program fits beside one of the scan's
+_EACH, _THREADS = 8, 512  # values for a thread, up to so many threads
 _GUESSES = tl.constexpr(16)
 _MAXIMA_AT_ONCE = 128
 _NO_LIMIT = 2**31 - 1
@@ -92,10 +91,10 @@ def _best(values: Tensor, blocks: Tensor | None, fan: int, count: int, gathered:
     among = width if blocks is None else blocks.shape[-1] * fan
     size, tile = (*values.shape[:-1], min(count, among)), max(256, triton.next_power_of_2(among))
     best = Picks(values.new_empty(size, dtype=torch.int64), values.new_empty(size))
-    threads = 32 if tile <= _FOR_ONE_WARP else min(tile // _EACH, _THREADS)
+    threads = min(tile // _EACH, _THREADS)
     _select[(values.numel() // width,)](
         values, blocks, *best, width, among // fan, size[-1], last, tile // threads, threads, fan, gathered,
-        num_warps=threads // 32, maxnreg=_REGISTERS, **early(values),
+        num_warps=threads // 32, **early(values),
     )  # fmt: skip
     return best
 

@@ -27,10 +27,6 @@ class SampledValues(NamedTuple):
     row_cache: RowCache | None = None  # for the candidates' rows, where those are in RAM
     samples: int = TAIL_SAMPLES  # a power of two, and at least _SAMPLES_AT_ONCE
 
-    def of_heads(self, heads: slice) -> "SampledValues":
-        cache = self.row_cache and RowCache(*(each[heads] for each in self.row_cache))
-        return SampledValues(Sketch(*(each[heads] for each in self.sketch)), cache, self.samples)
-
 
 class Sampled(NamedTuple):
     """Each has a row for every head and query. A key weighs exp(estimate - bound)."""
