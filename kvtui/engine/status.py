@@ -63,6 +63,8 @@ def context_text(plan: Plan) -> ContextText:
 
 def kernel_name(cache: OpenCache, retriever: Retriever) -> str:
     if cache.model.backend.graphs is None:
+        if retriever.spec.name != "native":  # no other is ever compiled
+            return retriever.info.kernel
         return f"{retriever.info.kernel}, {'one call a step' if cache.runner.compiles(retriever) else 'layer by layer'}"
     return f"{retriever.info.kernel}, {'one CUDA graph' if cache.runner.captures(retriever) else 'no CUDA graph'}"
 

@@ -51,7 +51,7 @@ def test_a_tracker_finds_the_strongest_keys_of_all_runs(backend, runs, group, di
 
 @pytest.mark.parametrize(("threads", "length"), [(1, 40_001), (3, 5000)])
 def test_the_cpu_tracker_joins_segments_and_threads(threads, length, monkeypatch):
-    monkeypatch.setattr(cpu, "_threads", lambda: threads)
+    monkeypatch.setattr("numba.get_num_threads", lambda: threads)
     query, keys, values = tensors(length, dim=16, queries=1)
     tracker = cpu.tracker(1, len(query), 128, length - 1000)
     assert_partial(tracker.attend(0, query, keys, values, 0.3, length), softmax64(query, keys, values, 0.3), 2e-5)

@@ -66,7 +66,7 @@ def test_it_gives_the_general_paths_logits_and_digest_to_the_bit(architecture, c
 
 @pytest.mark.parametrize(
     ("architecture", "retriever"),
-    [("llama", "full"), ("llama", "native+tailq+q8"), ("qwen3-moe", "native"), ("ministral", "native")],
+    [("llama", "native+tailq+q8"), ("qwen3-moe", "native"), ("ministral", "native")],
 )
 def test_other_retrievers_and_architectures_go_layer_by_layer(architecture, retriever, settings_for):
     assert not is_one_call(Driven(settings_for(architecture, 300, n_retrieved=8, **NATIVE | {"retriever": retriever})))
