@@ -224,7 +224,8 @@ def test_triton_selection_keeps_the_largest_whatever_the_ties(width, count, leve
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("tokens", "rows", "dim"), [(1, 50, 96), (3, 50, 96), (8, 50, 96), (64, 50, 96), (33, 130, 2080), (100, 130, 2080)]
+    ("tokens", "rows", "dim"),
+    [(1, 50, 96), (3, 50, 96), (8, 50, 96), (64, 50, 96), (100, 50, 96), (33, 130, 2080), (100, 130, 2080)],
 )
 def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
     torch.manual_seed(0)
@@ -233,7 +234,9 @@ def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
     torch.testing.assert_close(cpu.apply_linear(x, cpu.as_array(weight)), expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (64, 1025, 4, 256)])
+@pytest.mark.parametrize(
+    ("queries", "length", "group", "dim"), [(32, 1, 1, 16), (101, 333, 7, 96), (64, 1025, 4, 256), (70, 1025, 4, 256)]
+)
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32", 8, 4])
 def test_many_queries_read_only_the_first_keys(queries, length, group, dim, stored):
     if isinstance(stored, int):

@@ -64,6 +64,14 @@ def test_it_gives_the_general_paths_logits_and_digest_to_the_bit(architecture, c
     torch.testing.assert_close((unwatched, watched), (general[0], general), atol=0, rtol=0, equal_nan=True)
 
 
+def test_full_is_not_compiled_and_names_only_its_kernel(settings_for):
+    driven = Driven(settings_for("llama", 300, n_retrieved=8, **NATIVE | {"retriever": "full"}))
+    cache = driven.session.cache
+    full = cache.pool.get(driven.session.settings, driven.job)
+    assert not cache.runner.compiles(full)
+    assert driven.of(Status)[-1].kernel == full.info.kernel
+
+
 @pytest.mark.parametrize(
     ("architecture", "retriever"),
     [("llama", "native+tailq+q8"), ("qwen3-moe", "native"), ("ministral", "native")],
