@@ -16,9 +16,8 @@ from kvtui.backends.cpu import jit
 # Elsewhere LLVM would call a runtime function that numba lacks, and abort the process.
 _CONVERTS_FLOAT16 = "+f16c" in jit.FEATURES or jit.TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 8
-STRIP = (
-    64 if "+avx512f" in jit.FEATURES else 16
-)  # lanes of a wide vector: six of them fill three quarters of the registers
+# Lanes of a wide vector: six of them fill three quarters of the registers.
+STRIP = 64 if "+avx512f" in jit.FEATURES else 16
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
