@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 import time
+from collections import deque
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +15,7 @@ from kvtui.server.protocol import ApiError, ChatRequest
 
 KEEP_ALIVE_S = 10.0
 STATUS_S = 0.5  # how long a reply that is not streamed waits for a failure, which can then have its own status
+_GATHER_S = 0.02  # after a token. Woken by each, this thread would take the GIL just as the next step is launched
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -47,15 +50,18 @@ class Reply:
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._loop = asyncio.get_running_loop()
-        self._updates: asyncio.Queue[Update | None] = asyncio.Queue()  # None when the client has hung up
+        self._updates = deque[Update | None]()  # None when the client has hung up
+        self._arrived, self._is_gathering = asyncio.Event(), False
         self._deltas: list[Delta] = []
 
     def deliver(self, update: Update) -> None:
         """From any thread."""
         if isinstance(update, Delta) and not self._request.stream:
             self._deltas.append(update)
-        elif not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
+            return
+        self._updates.append(update)
+        if not (self._is_gathering and isinstance(update, Delta)) and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._arrived.set)
 
     async def send(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
         """How it ended; None for a hang-up."""
@@ -63,7 +69,8 @@ class Reply:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self._updates.put_nowait(None)
+            self._updates.append(None)
+            self._arrived.set()
 
         watching = asyncio.create_task(watch())
         try:
@@ -73,11 +80,19 @@ class Reply:
 
     async def _next(self, seconds: float) -> Update | None:
         """An empty delta where nothing came in time."""
-        try:
+        if self._is_gathering:
+            await self._wait(_GATHER_S)
+            self._is_gathering = False
+        await self._wait(seconds)
+        self._is_gathering = bool(self._updates)
+        return self._updates.popleft() if self._updates else Delta("", "", [], [])
+
+    async def _wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                return await self._updates.get()
-        except TimeoutError:
-            return Delta("", "", [], [])
+                while not self._updates:
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     async def _stream(self, send: Send) -> Ending | ApiError | None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
