@@ -21,7 +21,6 @@ from kvtui.store.manifest import SEGMENT_TOKENS
 from kvtui.units import format_bytes
 
 HOLD_LESS = "Use `stream` or `native+q8`, which hold less. With --kv-stream, `stream` also serves `full`."
-_KEYS, _VALUES = range(2)
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
@@ -57,11 +56,23 @@ def copy_rows(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
+def _copy_span(target: KV, source: KV) -> None:
+    """Rows cross the bus as they lie in RAM, so keys and values are paired or parted on the device."""
+    if target.keys.device == source.keys.device:
+        target.copy_(source)
+    elif (pairs := target.pairs) is not None:
+        copy_rows(pairs, torch.cat(source, -1))
+    elif (pairs := source.pairs) is not None:
+        target.copy_(KV.of_pairs(copy_rows(target.keys.new_empty(pairs.shape), pairs)))
+    else:
+        for into, rows in zip(target, source, strict=True):
+            copy_rows(into, rows)
+
+
 def concatenate(spans: Iterable[KV], into: KV) -> KV:
     start = 0
     for span in spans:
-        for target, source in zip(into.between(start, start + span.tokens), span, strict=True):
-            copy_rows(target, source)
+        _copy_span(into.between(start, start + span.tokens), span)
         start += span.tokens
     return into
 
@@ -124,21 +135,27 @@ class Tiers:
     def fits_on_device(self) -> bool:
         return "device" in self._shared or self.nbytes <= self.backend.spare_bytes()
 
-    def _read(self, allocate: Allocate, layer: int) -> KV:
-        size = (2, self.shape.kv_heads, self.context.length, self.shape.dim)
-        return concatenate(self.context.spans(layer), KV(*allocate(size, self.context.dtype)))
+    def _on_device(self, spans: Iterable[KV], tokens: int) -> KV:
+        size = (2, self.shape.kv_heads, tokens, self.shape.dim)
+        return concatenate(spans, KV(*self.backend.empty(size, self.context.dtype)))
+
+    def _read(self, layer: int) -> KV:
+        return self._on_device(self.context.spans(layer), self.context.length)
+
+    def _pin(self, layer: int) -> KV:
+        """A card takes longer to translate a scattered row's address than to read it. A key and its value share one."""
+        size = (self.shape.kv_heads, self.context.length, 2 * self.shape.dim)
+        return concatenate(self.context.spans(layer), KV.of_pairs(self.backend.empty_in_ram(size, self.context.dtype)))
 
     def on_device(self, job: Job) -> list[KV]:
         check = functools.partial(require_room, "The whole cache", self.nbytes, self.device, HOLD_LESS)
-        read = functools.partial(self._read, self.backend.empty)
-        return self.shared("device", job, "Reading the cache", read, check, copies=True)
+        return self.shared("device", job, "Reading the cache", self._read, check, copies=True)
 
     def in_ram(self, job: Job) -> list[KV]:
         if not self.backend.has_own_memory:
             return self.on_device(job)
         check = functools.partial(require_room, "The whole cache", self.nbytes, CPU, "Add +q8, which halves it.")
-        read = functools.partial(self._read, self.backend.empty_in_ram)
-        return self.shared("ram", job, "Pinning the cache", read, check, copies=True)
+        return self.shared("ram", job, "Pinning the cache", self._pin, check, copies=True)
 
     def nearest(self, job: Job) -> list[KV]:
         """For kernels that read single rows: on the device if it has them or room to spare, and else in RAM."""
@@ -149,20 +166,19 @@ class Tiers:
         """[kv_heads, samples, dim] on the device."""
         return by_group(self.context.queries(layer).to(self.device), self.shape.kv_heads)
 
-    def _blocks(self, layer: int, kind: int) -> Iterator[Tensor]:
-        """The keys or the values on the device, a segment at a time. Pinned RAM is the quickest source."""
-        pinned = self._shared.get("ram")
-        if pinned is None:
-            yield from (span[kind].to(self.device).contiguous() for span in self.context.spans(layer))
-            return
-        for rows in pinned[layer][kind].split(SEGMENT_TOKENS, dim=1):
-            yield copy_rows(self.backend.empty(rows.shape, rows.dtype), rows)
+    def spans_on_device(self, layer: int) -> Iterator[KV]:
+        """A segment at a time. Pinned RAM is the quickest source."""
+        if (pinned := self._shared.get("ram")) is None:
+            return (span.to(self.device) for span in self.context.spans(layer))
+        spans = (pinned[layer].between(at, at + SEGMENT_TOKENS) for at in range(0, self.context.length, SEGMENT_TOKENS))
+        return (self._on_device([span], span.tokens) for span in spans)
 
     def key_statistics(self, layer: int) -> tuple[Tensor, Tensor]:
-        return row_statistics(functools.partial(self._blocks, layer, _KEYS), self.device)
+        def keys() -> Iterator[Tensor]:
+            spans = self.spans_on_device(layer) if "ram" in self._shared else self.context.spans(layer)
+            return (span.keys.to(self.device).contiguous() for span in spans)
 
-    def spans_on_device(self, layer: int) -> Iterator[KV]:
-        return map(KV, self._blocks(layer, _KEYS), self._blocks(layer, _VALUES))
+        return row_statistics(keys, self.device)
 
     def exact(self, layer: int, query: Tensor) -> Partial:
         """Attention over the whole context with one span on the device at a time: for many queries at once."""

@@ -45,6 +45,28 @@ class KV(NamedTuple):
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
+    @staticmethod
+    def of_pairs(pairs: Tensor) -> "KV":
+        """Views of [kv_heads, tokens, 2 * dim], where each token's value follows its key."""
+        return KV(*pairs.chunk(2, dim=-1))
+
+    @property
+    def pairs(self) -> Tensor | None:
+        """What `of_pairs` was given, or None if keys and values lie apart."""
+        (kv_heads, tokens, dim), keys = self.keys.shape, self.keys
+        is_paired = keys.stride(1) == 2 * dim and self.values.data_ptr() == keys.data_ptr() + dim * keys.itemsize
+        return keys.as_strided((kv_heads, tokens, 2 * dim), keys.stride()) if is_paired else None
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """The tensors in which each head's rows are one run of memory."""
+        return tuple(self) if (pairs := self.pairs) is None else (pairs,)
+
+    def room_for(self, tokens: int, device: torch.device) -> "KV":
+        """Laid out as these rows are."""
+        parts = [each.new_empty(len(each), tokens, each.shape[2], device=device) for each in self.parts]
+        return KV.of_pairs(*parts) if len(parts) == 1 else KV(*parts)
+
     def between(self, start: int, stop: int) -> "KV":
         return KV(self.keys[:, start:stop], self.values[:, start:stop])
 

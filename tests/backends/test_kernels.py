@@ -17,6 +17,7 @@ from kvtui.backends.memory import pinned_empty
 from kvtui.backends.packing import pack, unpack
 from kvtui.backends.partial import empty_partial
 from kvtui.backends.sketch import Sketch, fit_key_maps, sketch_rows, value_map
+from kvtui.store.context import KV
 from tests.attention import assert_partial, recall_of, softmax64
 
 ON_CUDA = torch.cuda.is_available()
@@ -151,15 +152,26 @@ def test_the_quantised_tail_is_the_reference_s_and_near_a_float64_softmax(backen
     assert (found.lse.cpu() - exact[1]).abs().max() < 0.04
 
 
+@pytest.mark.parametrize("length", [1, 300])
+def test_triton_reads_keys_that_are_paired_with_their_values(length):
+    cuda, device = pytest.importorskip("kvtui.backends.cuda"), torch.device("cuda" if ON_CUDA else "cpu")
+    query, keys, values = (each.to(device) for each in tensors(length, 2, dim=80, queries=1))
+    paired, sketch = KV.of_pairs(torch.cat([keys, values], -1)), cuda.prepare(sketch_of(keys), True)
+    assert_partial(cuda.attend(query, *paired, 0.2), softmax64(query, keys, values, 0.2), 1e-5)
+    found = cuda.search(query, sketch, *paired, 8, 0.2, None)
+    assert_partial(found, softmax64(query, keys, values, 0.2, found.picks.positions), 1e-5)
+
+
 @pytest.mark.parametrize("bits", [None, (8, 4)])
 def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits):
     pytest.importorskip("triton")
     from kvtui.backends.cuda import dense, row_cache, rows
 
     device, (query, *exact) = torch.device("cuda" if ON_CUDA else "cpu"), tensors(60, 2, queries=1)
-    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else exact
-    exact = [unpack(each, 64).clone() for each in stored]
+    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else [torch.cat(exact, -1)]
     stored = [pinned_empty(each.shape, each.dtype).copy_(each) if ON_CUDA else each for each in stored]
+    stored = stored if bits else KV.of_pairs(*stored)
+    exact = [unpack(each, 64).clone() for each in stored]
     cache = row_cache.RowCache.for_rows(*stored, 23, device)  # so few that rows contend for a slot
     for _ in range(3):
         positions = torch.rand(4, 1, 60).topk(18).indices.to(device)

@@ -143,6 +143,28 @@ def test_the_race_test_fails_without_the_events(slowed, sabotage, tmp_path, monk
 
 
 @needs_cuda
+@pytest.mark.parametrize("spec", ["native", "native+tailq", "native+tailm"])
+def test_native_gives_the_same_from_pinned_rows_as_from_the_device(spec, tmp_path, monkeypatch):
+    context = random_context(tmp_path, 9000)
+    near = retriever_for(spec, context, CUDA)
+    monkeypatch.setattr("kvtui.retrieval.tiers.leaves_room", lambda *_: False)
+    far = retriever_for(spec, context, CUDA)
+    assert (near.info.ram_bytes, far.info.ram_bytes) == (0, 9000 * TOKEN_BYTES)
+    for layer, queries in ((0, 1), (1, 1), (0, 5)):
+        query = random_query(context, CUDA, queries)
+        torch.testing.assert_close(far.attend(layer, query)[:2], near.attend(layer, query)[:2], atol=1e-4, rtol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("queries", [65, 1024])
+def test_a_long_question_streams_through_a_library_s_kernel(queries, tmp_path):
+    context = random_context(tmp_path, 9000, dtype=torch.bfloat16)
+    stream = retriever_for("stream", context, CUDA, resident_tokens=8500)
+    query = random_query(context, CUDA, queries)
+    assert_partial(stream.attend(0, query), context.exact(0, query), 2e-2)
+
+
+@needs_cuda
 def test_memory_that_cannot_be_pinned_is_reported_with_its_cost(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_REGISTER_PORTABLE_AND_MAPPED", 2**20)  # a flag that the driver refuses
     context, events = random_context(tmp_path, 1300), []

@@ -54,7 +54,7 @@ def _product(wide: tl.tensor, narrow: tl.tensor) -> tl.tensor:
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, length: tl.tensor, out: tl.tensor, lse: tl.tensor,
     kept: tl.tensor, kept_width: tl.tensor, scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor,
-    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
+    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
     KEEPS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,8 +68,8 @@ def _attend(
     sums = tl.zeros([ROWS, PADDED], tl.float32)
     for first in range(part * share, tl.minimum(count, (part + 1) * share), KEYS):
         key = first + tl.arange(0, KEYS)
-        k = load_rows(keys, (head * key_count + key) * KEY_WIDTH, key < count, DIM, PADDED, KEY_BITS)
-        v = load_rows(values, (head * key_count + key) * VALUE_WIDTH, key < count, DIM, PADDED, VALUE_BITS)
+        k = load_rows(keys, (head * key_count + key) * KEY_STRIDE, key < count, DIM, PADDED, KEY_BITS)
+        v = load_rows(values, (head * key_count + key) * VALUE_STRIDE, key < count, DIM, PADDED, VALUE_BITS)
         scores = _product(q, tl.trans(k)) * scale
         scores = tl.where((key < count)[None, :], scores, float("-inf"))
         if KEEPS:
@@ -99,6 +99,11 @@ def _merge_parts(
     tile = tl.load(parts_out + (row * parts + part)[:, None] * DIM + column, mask=(part < parts)[:, None], other=0.0)
     tl.store(out + row * DIM + column, tl.sum(tile * weights[:, None], 0) / mass)
     tl.store(lse + row, peak + tl.log(mass))
+
+
+def row_stride(rows: Tensor) -> int:
+    """Twice the width where keys and values are paired. Heads always follow each other with no gap."""
+    return rows.shape[2] if rows.is_contiguous() else rows.stride(1)
 
 
 def new_parts(query: Tensor, parts: int) -> tuple[Tensor, Tensor]:
@@ -136,7 +141,7 @@ def attend(
     stages = _OVERLAPPED_STAGES if isinstance(length, int) and not bits_of(keys) and has_matrix_units else 2
     _attend[tiles, parts, kv_heads](
         query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
-        key_count, keys.shape[2], values.shape[2], bits_of(keys), bits_of(values),
+        key_count, row_stride(keys), row_stride(values), bits_of(keys), bits_of(values),
         dim, padded, 16, keys_at_once, isinstance(length, Tensor), kept is not None, num_stages=stages, **early(query),
     )  # fmt: skip
     return merge_parts(out, lse)

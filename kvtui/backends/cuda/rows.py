@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts
+from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts, row_stride
 from kvtui.backends.cuda.overlap import await_inputs, early
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.packing import bits_of
@@ -17,14 +17,14 @@ _ROWS_PER_PROGRAM = 16
 @triton.jit(do_not_specialize=["rows", "length"])
 def _score_rows(
     query: tl.tensor, keys: tl.tensor, positions: tl.tensor, scores: tl.tensor, scale: tl.tensor, rows: tl.tensor,
-    length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
+    length: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, PICKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
     column = tl.arange(0, PADDED)
     await_inputs(EARLY)
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
-    k = load_rows(keys, (row // rows * length + position) * WIDTH, pick < count, DIM, PADDED, BITS)
+    k = load_rows(keys, (row // rows * length + position) * STRIDE, pick < count, DIM, PADDED, BITS)
     q = tl.load(query + row * DIM + column, mask=column < DIM, other=0.0)
     tl.store(scores + row * count + pick, tl.sum(k.to(tl.float32) * q.to(tl.float32), 1) * scale, mask=pick < count)
 
@@ -32,13 +32,13 @@ def _score_rows(
 @triton.jit(do_not_specialize=["rows", "length"])
 def _weigh_rows(
     values: tl.tensor, positions: tl.tensor, scores: tl.tensor, out: tl.tensor, lse: tl.tensor, rows: tl.tensor,
-    length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
+    length: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, PICKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
     await_inputs(EARLY)
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
-    v = load_rows(values, (row // rows * length + position) * WIDTH, pick < count, DIM, PADDED, BITS)
+    v = load_rows(values, (row // rows * length + position) * STRIDE, pick < count, DIM, PADDED, BITS)
     score = tl.load(scores + row * count + pick, mask=pick < count, other=float("-inf"))
     _store_part(out, lse, row, score, v, DIM, PADDED)
 
@@ -46,8 +46,8 @@ def _weigh_rows(
 @triton.jit(do_not_specialize=["rows", "length", "slots"])
 def _attend_rows(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, scores: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, cache: tl.tensor, slots: tl.tensor, scale: tl.tensor, KEY_WIDTH: tl.constexpr,
-    KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr,
+    lse: tl.tensor, cache: tl.tensor, slots: tl.tensor, scale: tl.tensor, KEY_STRIDE: tl.constexpr,
+    KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr,
     BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
@@ -59,11 +59,11 @@ def _attend_rows(
         is_held = tl.load(cache[2] + slot) == position
         tl.store(cache[3] + slot, 0)
         absent &= ~is_held
-    k = load_rows(keys, (row // rows * length + position) * KEY_WIDTH, absent, DIM, PADDED, KEY_BITS)
-    v = load_rows(values, (row // rows * length + position) * WIDTH, absent, DIM, PADDED, BITS)
+    k = load_rows(keys, (row // rows * length + position) * KEY_STRIDE, absent, DIM, PADDED, KEY_BITS)
+    v = load_rows(values, (row // rows * length + position) * STRIDE, absent, DIM, PADDED, BITS)
     if cache is not None:
-        k = tl.where(is_held[:, None], load_rows(cache[0], slot * KEY_WIDTH, is_held, DIM, PADDED, KEY_BITS), k)
-        v = tl.where(is_held[:, None], load_rows(cache[1], slot * WIDTH, is_held, DIM, PADDED, BITS), v)
+        k = tl.where(is_held[:, None], load_rows(cache[0], slot * KEY_STRIDE, is_held, DIM, PADDED, KEY_BITS), k)
+        v = tl.where(is_held[:, None], load_rows(cache[1], slot * STRIDE, is_held, DIM, PADDED, BITS), v)
     q = tl.load(query + row * DIM + column, mask=column < DIM, other=0.0)
     score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q.to(tl.float32), 1) * scale, float("-inf"))
     tl.store(scores + row * count + pick, score, mask=pick < count)
@@ -84,9 +84,9 @@ def _store_part(
 
 
 def _row_arguments(query: Tensor, rows: Tensor, count: int) -> tuple[int, ...]:
-    (heads, queries, dim), (kv_heads, length, width) = query.shape, rows.shape
+    (heads, queries, dim), (kv_heads, length, _) = query.shape, rows.shape
     sizes = heads // kv_heads * queries, length, count
-    return *sizes, width, bits_of(rows), dim, triton.next_power_of_2(dim), _ROWS_PER_PROGRAM
+    return *sizes, row_stride(rows), bits_of(rows), dim, triton.next_power_of_2(dim), _ROWS_PER_PROGRAM
 
 
 def score_rows(query: Tensor, keys: Tensor, positions: Tensor, scale: float) -> Tensor:
@@ -120,7 +120,7 @@ def attend_candidates(
     out, lse = new_parts(query, parts)
     held = (None, 0) if cache is None else (tuple(cache), cache.keys.shape[1])
     _attend_rows[heads * queries, parts](
-        query.contiguous(), keys, values, positions, scores, out, lse, *held, scale, keys.shape[2], bits_of(keys),
+        query.contiguous(), keys, values, positions, scores, out, lse, *held, scale, row_stride(keys), bits_of(keys),
         *_row_arguments(query, values, count), EARLY=False,
     )  # fmt: skip
     return out, lse, scores

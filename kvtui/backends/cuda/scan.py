@@ -34,31 +34,29 @@ class Scanned(NamedTuple):
     estimates: Tensor | None  # float16, less the first block's bias, which keeps them small. The ends are infinite
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _map_query(
-    query: tl.tensor, query_map: tl.tensor, mapped: tl.tensor, scale: tl.tensor, rows: tl.tensor, DIM: tl.constexpr,
-    PADDED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    row, inner = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    await_inputs(EARLY)
-    tile = tl.load(query_map + (row // rows * DIM + inner[:, None]) * WIDTH + column, (inner < DIM)[:, None], other=0.0)
-    q = tl.load(query + row * DIM + inner, mask=inner < DIM, other=0.0).to(tl.float32)
-    tl.store(mapped + row * WIDTH + column, tl.sum(q[:, None] * tile, 0) * scale)
-
-
 @triton.jit(do_not_specialize=["rows", "count"])
-def _score_means(
-    query: tl.tensor, means: tl.tensor, bias: tl.tensor, scale: tl.tensor, rows: tl.tensor, count: tl.tensor,
-    DIM: tl.constexpr, PADDED: tl.constexpr, MEANS: tl.constexpr, EARLY: tl.constexpr,
+def _prepare_query(
+    query: tl.tensor, query_map: tl.tensor, means: tl.tensor, mapped: tl.tensor, bias: tl.tensor, scale: tl.tensor,
+    rows: tl.tensor, count: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, MEANS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, inner = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    mean = tl.program_id(1) * MEANS + tl.arange(0, MEANS)
-    inside = (mean < count)[:, None] & (inner < DIM)
-    tile = tl.load(means + (row // rows * count + mean[:, None]) * DIM + inner, mask=inside, other=0.0)
-    await_inputs(EARLY)
-    q = tl.load(query + row * DIM + inner, mask=inner < DIM, other=0.0).to(tl.float32)
-    tl.store(bias + row * count + mean, tl.sum(tile * q, 1) * scale, mask=mean < count)
+    """The first programs map the query, and the others score the blocks' means."""
+    row, part, inner = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    query += row * DIM + inner
+    if part < WIDTH // COLUMNS:
+        column = part * COLUMNS + tl.arange(0, COLUMNS)
+        cells = query_map + (row // rows * DIM + inner[:, None]) * WIDTH + column
+        columns = tl.load(cells, mask=(inner < DIM)[:, None], other=0.0)
+        await_inputs(EARLY)
+        q = tl.load(query, mask=inner < DIM, other=0.0).to(tl.float32)
+        tl.store(mapped + row * WIDTH + column, tl.sum(q[:, None] * columns, 0) * scale)
+    else:
+        mean = (part - WIDTH // COLUMNS) * MEANS + tl.arange(0, MEANS)
+        inside = (mean < count)[:, None] & (inner < DIM)
+        tile = tl.load(means + (row // rows * count + mean[:, None]) * DIM + inner, mask=inside, other=0.0)
+        await_inputs(EARLY)
+        q = tl.load(query, mask=inner < DIM, other=0.0).to(tl.float32)
+        tl.store(bias + row * count + mean, tl.sum(tile * q, 1) * scale, mask=mean < count)
 
 
 @triton.jit
@@ -173,12 +171,10 @@ def scan(query: Tensor, sketch: Sketch, scale: float, with_ends: bool, keep_esti
         query.new_empty(heads, queries, size, dtype=torch.float32) for size in (2 * half, means, padded // FAN)
     )
     estimates = query.new_empty(heads, queries, padded, dtype=torch.float16) if keep_estimates else None
-    _map_query[heads * queries, 2 * half // _MAPPED_COLUMNS](
-        query, sketch.unmap, mapped, scale, rows, *dims, 2 * half, _MAPPED_COLUMNS, **options
-    )
-    _score_means[heads * queries, triton.cdiv(means, _MEANS_AT_ONCE)](
-        query, sketch.means, bias, scale, rows, means, *dims, _MEANS_AT_ONCE, **options
-    )
+    _prepare_query[heads * queries, 2 * half // _MAPPED_COLUMNS + triton.cdiv(means, _MEANS_AT_ONCE)](
+        query, sketch.unmap, sketch.means, mapped, bias, scale, rows, means, *dims, 2 * half, _MAPPED_COLUMNS,
+        _MEANS_AT_ONCE, **options,
+    )  # fmt: skip
     card = cards.card_of(query.device)
     together, keys = _tile(card, rows, half)
     groups = triton.cdiv(rows, together)

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kvtui.backends import Tracker
@@ -82,18 +81,15 @@ class Pager:
     def ring_bytes(self) -> int:
         return sum(rows.nbytes for rows in self._ring)
 
-    def _allocate(self, tokens: int) -> KV:
-        like = self.source[0][0]
-        return KV(*(torch.empty(len(x), tokens, x.shape[2], dtype=x.dtype, device=self._backend.device) for x in like))
-
     def arrange(self, split: Split) -> None:
         """Free the old split before filling the new one, so that the two never stand side by side."""
         self.lane.traffic()  # waits for copies that an interrupted pass left running
         self._in_flight.clear()
         self._resident, self._ring, self.split = [], [], Split(0)
         self._backend.release()
-        self._resident = [self._allocate(split.resident) for _ in range(self._layers)]
-        self._ring = [self._allocate(split.page) for _ in range(split.slots)]
+        like, device = self.source[0][0], self._backend.device  # so that a page is copied in whole runs
+        self._resident = [like.room_for(split.resident, device) for _ in range(self._layers)]
+        self._ring = [like.room_for(split.page, device) for _ in range(split.slots)]
         self.split = split
         self._load_resident(0)
 
@@ -114,7 +110,8 @@ class Pager:
         while position < page.stop:
             span, offset = divmod(position, span_tokens)
             rows = self.source[span][page.layer].between(offset, offset + page.stop - position)
-            copies += zip(into.between(position - page.start, position - page.start + rows.tokens), rows, strict=True)
+            target = into.between(position - page.start, position - page.start + rows.tokens)
+            copies += zip(target.parts, rows.parts, strict=True)
             position += rows.tokens
         return copies
 
