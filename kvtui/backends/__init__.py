@@ -3,6 +3,7 @@
 Both offer the functions below, and `reference` says in plain torch what they compute.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ class Kernels(Protocol):
         rows: "tuple[Tensor, Tensor]",
         count: "Tensor",
         scale: float,
-        context: "Partial",
-    ) -> "tuple[Tensor, Partial]":
-        """Store one token's K and V after `count` [1] live rows. Gives its whole output, and the live rows' partial."""
+        find_context: "Callable[[], Partial]",
+    ) -> "tuple[Tensor, Partial, Partial]":
+        """Store one token's K and V after `count` [1] live rows. Gives its output, then both partials."""
 
     def normalise(self, x: "Tensor", gain: "Tensor", epsilon: float) -> "Tensor":
         """RMS norm over the last dimension, with a float32 gain."""

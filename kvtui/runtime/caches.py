@@ -1,5 +1,6 @@
 """What an attention layer keeps of a sequence. Like `RecurrentStates`, each kind has `state` and `restore`."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -66,8 +67,8 @@ class FullCache:
         """
         kernels = self._kernels
         if query.shape[1] == 1:
-            found = context(self._layer, query)
-            out, live = kernels.attend_newest(query, new, self.kv, at.live_on_device, scale, found)
+            find = functools.partial(context, self._layer, query)
+            out, found, live = kernels.attend_newest(query, new, self.kv, at.live_on_device, scale, find)
             if self.sink is not None:
                 live = _with_sink(live, self.sink)
                 out = merge(found, live).out

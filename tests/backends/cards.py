@@ -31,11 +31,15 @@ def tensor(*size, dtype=torch.float32):
     return torch.empty(size, dtype=dtype, device="meta")
 
 
+def in_turn(module):
+    return patch.object(module, "meanwhile", lambda work, _: nullcontext(work()))
+
+
 def attention(dtype):
     query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
     partial, count = Partial(query, tensor(HEADS, 1)), tensor(1, dtype=torch.int64)
-    with patch.object(dense, "attend", lambda *_: partial):  # the tracker's launch of that is the larger
-        cuda.attend_newest(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, partial)
+    with in_turn(cuda.newest), patch.object(dense, "attend", lambda *_: partial):  # the tracker's launch is the larger
+        cuda.attend_newest(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial)
     cuda.tracker(1, HEADS, N, 4).attend(0, query, kv, kv, 1.0, LENGTH)
     packed = (tensor(KV_HEADS, LENGTH, packing.packed_width(DIM, b), dtype=t) for b, t in packing.PACKED_TYPES.items())
     dense.attend(query, *packed, 1.0, LENGTH)
@@ -47,7 +51,7 @@ def search(dtype):
     codes, means = tensor(KV_HEADS, LENGTH, DIM // 2, dtype=torch.uint8), tensor(KV_HEADS, LENGTH // BLOCK_ROWS, DIM)
     sketch = Sketch(codes, tensor(KV_HEADS, LENGTH), means, tensor(KV_HEADS, DIM, DIM))
     cache = RowCache.for_rows(kv, kv, 1024, kv.device)
-    with patch.object(cuda.searching, "meanwhile", lambda work, _: nullcontext(work())):
+    with in_turn(cuda.searching):
         for tokens in (1, 16):
             cuda.search(tensor(HEADS, tokens, DIM), (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache))
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))

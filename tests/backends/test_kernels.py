@@ -1,5 +1,6 @@
 """Each fast kernel against a float64 softmax or the torch reference. Without CUDA, Triton runs in its interpreter."""
 
+import functools
 import math
 import os
 import subprocess
@@ -307,7 +308,8 @@ def test_the_newest_token_is_stored_and_attends_to_all(backend, dtype, context_k
     rows = torch.full((2, 2, 8, 80), torch.nan, dtype=dtype, device=device)
     rows[:, :, :5] = torch.stack([keys, values])[:, :, -6:-1]
     length, count = torch.tensor([[context_keys], [5]], device=device)
-    out, live = kernels.attend_newest(query, new, rows, count, 0.2, kernels.attend(query, keys, values, 0.2, length))
+    context = functools.partial(kernels.attend, query, keys, values, 0.2, length)
+    out, _, live = kernels.attend_newest(query, new, rows, count, 0.2, context)
     assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), tolerance)
     expected = softmax64(query, keys, values, 0.2)[0]
     assert (out.cpu() - expected).norm() < tolerance * expected.norm()
@@ -321,7 +323,7 @@ def test_the_newest_token_is_rounded_as_torch_rounds(dtype):
     bits[:16], bits[16:32] = bits[:16] & ~0x7FFF, bits[16:32] & ~0xFFF  # half of these are ties
     bits[0, 0, :4] = torch.tensor([0x7F800000, 0x7F7FFFFF, 0x7FFFFFFF, 0x7F800001])
     new, rows = bits.view(torch.float32), torch.empty(2, 64, 1, 256, dtype=dtype)
-    cpu.attend_newest(new, (new, new), rows, torch.tensor([0]), 1.0, empty_partial(new))
+    cpu.attend_newest(new, (new, new), rows, torch.tensor([0]), 1.0, lambda: empty_partial(new))
     torch.testing.assert_close(rows[0], new.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 

@@ -1,5 +1,6 @@
 """The kernels for a CPU: numba, vectorised and threaded. Arithmetic is float32 whatever the stored type."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -79,13 +80,14 @@ def attend_newest(
     rows: tuple[Tensor, Tensor],
     count: Tensor,
     scale: float,
-    context: Partial,
-) -> tuple[Tensor, Partial]:
+    find_context: Callable[[], Partial],
+) -> tuple[Tensor, Partial, Partial]:
+    context = find_context()
     query, keys, values, *found = (each.float().contiguous() for each in (query, *new, *context[:2]))
     out, own = torch.empty(query.shape), Partial(torch.empty(query.shape), torch.empty(query.shape[:2]))
     work = live.workspace(len(query), query.shape[2], int(count) + 1)
     Program(live.phases((query, keys, values), rows, count, scale, Partial(found[0], found[1]), own, out, work))()
-    return out, own
+    return out, context, own
 
 
 def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:

@@ -1,12 +1,14 @@
 """A decode step's live attention. The count of live tokens is read on the device, so that a graph can replay it."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvtui.backends.cuda import dense
-from kvtui.backends.cuda.overlap import await_inputs, early
+from kvtui.backends.cuda.overlap import await_inputs, early, meanwhile
 from kvtui.backends.partial import Partial
 
 
@@ -43,12 +45,18 @@ def attend_newest(
     rows: tuple[Tensor, Tensor],
     count: Tensor,
     scale: float,
-    context: Partial,
-) -> tuple[Tensor, Partial]:
+    find_context: Callable[[], Partial],
+) -> tuple[Tensor, Partial, Partial]:
     kv_heads, capacity, dim = rows[0].shape
-    length, out = torch.empty_like(count), query.new_empty(query.shape)
     sizes, options = (dim, triton.next_power_of_2(dim)), early(query)
-    _append[(kv_heads,)](new[0].contiguous(), new[1].contiguous(), *rows, count, length, capacity, *sizes, **options)
-    live = dense.attend(query, *rows, scale, length)
+
+    def attend_live() -> Partial:
+        length = torch.empty_like(count)
+        _append[(kv_heads,)](*(each.contiguous() for each in new), *rows, count, length, capacity, *sizes, **options)
+        return dense.attend(query, *rows, scale, length)
+
+    with meanwhile(attend_live, query.device) as live:
+        context = find_context()
+    out = query.new_empty(query.shape)
     _merge_both[(len(query),)](context.out.contiguous(), context.lse.contiguous(), *live[:2], out, *sizes, **options)
-    return out, live
+    return out, context, live

@@ -62,15 +62,15 @@ def search(
         assert scanned.estimates is not None
         cache = tail.row_cache
 
-        def read() -> tuple[Tensor, Tensor, Tensor]:
+        def read() -> tuple[Tensor, Tensor, Picks]:
             if cache:
                 fetch(cache, keys, values, candidates)
-            return attend_candidates(query, keys, values, candidates, scale, cache)
+            out, lse, scores = attend_candidates(query, keys, values, candidates, scale, cache)
+            return out, lse, largest_in_blocks(scores, candidates, min(n, length))
 
-        with meanwhile(read, query.device) as (out, lse, scores):
+        with meanwhile(read, query.device) as (out, lse, picks):
             sampled = sample_tail(scanned.estimates, in_sketch, tail) if stages == 4 else None
-        with meanwhile(lambda: largest_in_blocks(scores, candidates, min(n, length)), query.device) as picks:
-            found = merge_tail(out, lse, sampled, scanned, tail) if sampled else merge_parts(out, lse)
+        found = merge_tail(out, lse, sampled, scanned, tail) if sampled else merge_parts(out, lse)
         return found._replace(picks=picks)
 
     held = (length + 4 * TAIL_SAMPLES if is_sampled else length // FAN) + count * FAN
