@@ -115,11 +115,22 @@ class TerminalApp(PatchedApp):
                 self.exit_from_signal(128 + number)
                 deadline.start()
 
+        def notice_hang_up() -> None:
+            """A process that has left the terminal's session gets no SIGHUP when the window closes."""
+            while not ended.wait(1):
+                if not os.isatty(1):
+                    os.kill(os.getpid(), signal.SIGHUP)
+                    return
+
+        ended = threading.Event()
+        if hasattr(signal, "SIGHUP") and os.isatty(1):
+            threading.Thread(target=notice_hang_up, name="kvtui-hang-up", daemon=True).start()
         handlers = {number: signal.signal(number, leave) for number in _SIGNALS}
         try:
             with _restored_if_killed():
                 super().run(**options)
         finally:
+            ended.set()
             deadline.cancel()
             sys.__stderr__ = stderr  # type: ignore[misc]
             for number, handler in handlers.items():

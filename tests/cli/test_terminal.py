@@ -80,7 +80,9 @@ def test_the_terminal_is_given_back_as_it_was(terminal, tmp_path, ending, status
         assert parting.startswith("kvtui ended abruptly") if status < 0 else not parting
 
 
-def test_closing_the_window_ends_the_process(terminal):
+@pytest.mark.parametrize("is_signalled", [True, False])
+def test_closing_the_window_ends_the_process(terminal, is_signalled):
     os.close(terminal.keys)
-    terminal.process.send_signal(signal.SIGHUP)
+    if is_signalled:
+        terminal.process.send_signal(signal.SIGHUP)
     assert terminal.process.wait(60) == 129
