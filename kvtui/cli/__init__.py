@@ -1,5 +1,7 @@
 """The command line: it starts the app or a headless run, and turns the outcome into an exit status."""
 
+import atexit
+import os
 import signal
 import sys
 import traceback
@@ -50,6 +52,10 @@ def run(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     prepare_streams()
+    status = None
+    # Registered first, it runs once the threads and the other handlers have ended. It skips only Python's own tidying,
+    # which takes seconds over torch's objects. The streams hold nothing back.
+    atexit.register(lambda: status is None or os._exit(status))
     status = run(sys.argv[1:])
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # unloading torch takes a while, and Ctrl+C there prints a traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl+C in one of those handlers would print a traceback
     sys.exit(status)
