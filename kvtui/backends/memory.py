@@ -5,6 +5,8 @@ import math
 import mmap
 import os
 import platform
+import sys
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -16,7 +18,7 @@ from kvtui.errors import KvtuiError
 from kvtui.units import format_bytes
 
 _REGISTER_PORTABLE_AND_MAPPED = 3
-_RUN_BYTES = 2**26
+_RUN_BYTES, _FAULT_BYTES = 2**26, 2**24
 
 
 class CannotPin(KvtuiError):
@@ -57,18 +59,54 @@ def huge_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
     return _as_tensor(np.frombuffer(_huge_pages(size, dtype), np.uint8), size, dtype)
 
 
+class _FaultingIn(threading.Thread):
+    """Each page is marked as free once it is there, so it counts as free RAM until something is written to it."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(name="kvtui-pages", daemon=True)
+        self._pages, self._taken = _huge_pages([count], torch.uint8), False
+
+    def run(self) -> None:
+        array = np.frombuffer(self._pages, np.uint8)
+        for start in range(0, len(array), _FAULT_BYTES):
+            if self._taken:
+                return
+            array[start : start + _FAULT_BYTES : mmap.PAGESIZE] = 0  # numpy lets go of the GIL
+            with contextlib.suppress(OSError):
+                self._pages.madvise(mmap.MADV_FREE, start, _FAULT_BYTES)
+
+    def take(self) -> np.ndarray:
+        self._taken = True
+        self.join()  # from here on, its zeros would land in the weights
+        return np.frombuffer(self._pages, np.uint8)
+
+
 class HugePages:
     """Room for tensors that are freed together. They lie end to end, so that small ones get huge pages too."""
 
+    _ahead: _FaultingIn | None = None
+
     def __init__(self) -> None:
-        self._left = np.empty(0, np.uint8)
+        ahead, HugePages._ahead = HugePages._ahead, None
+        self._left = ahead.take() if ahead else np.empty(0, np.uint8)
+
+    @staticmethod
+    def fault_in(count: int) -> None:
+        """In the background, for the next instance."""
+        if count >= _RUN_BYTES and sys.platform == "linux":
+            (ahead := _FaultingIn(_in_runs(count))).start()
+            HugePages._ahead = ahead
 
     def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(size) * dtype.itemsize
         if count > len(self._left):  # what is never touched takes no RAM
-            self._left = np.frombuffer(_huge_pages([-(-count // _RUN_BYTES) * _RUN_BYTES], torch.uint8), np.uint8)
+            self._left = np.frombuffer(_huge_pages([_in_runs(count)], torch.uint8), np.uint8)
         room, self._left = self._left[:count], self._left[count + -count % 64 :]
         return _as_tensor(room, size, dtype)
+
+
+def _in_runs(count: int) -> int:
+    return -(-count // _RUN_BYTES) * _RUN_BYTES
 
 
 def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -86,8 +86,9 @@ class Answerer:
     ) -> Iterator[tuple["Session", Job]]:
         with (
             closing(recorder := RunRecorder(settings)),
-            headless(self._reporter, recorder.before(self._printer), self._printer.stop, history) as (session, job),
+            headless(self._reporter, recorder.before(self._printer), self._printer.stop, history, settings) as engine,
         ):
+            session, job = engine
             self._session, self._job, self._recorder = session, job, recorder
             session.watching = recorder.wanted or self._with_sources or history is not None
             session.open(settings, job, strict=True)

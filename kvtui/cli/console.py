@@ -15,7 +15,7 @@ from rich.console import Console
 from kvtui.corpus.names import is_stdin_copy, sources_of
 from kvtui.engine.worker import importing
 from kvtui.job import Job
-from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Listener, Notice, Progress, TailBuilt
+from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Listener, Notice, Progress, Settings, TailBuilt
 from kvtui.units import format_bytes, format_duration, printable
 
 if TYPE_CHECKING:
@@ -93,12 +93,13 @@ def headless(
     listener: Listener | None = None,
     stop: threading.Event | None = None,
     history: "ConversationStore | None" = None,
+    will_open: Settings | None = None,
 ) -> Iterator[tuple["Session", Job]]:
     """The same engine as the app's, on this thread, so that Ctrl+C interrupts it where it is."""
     job = Job(listener or reporter, stop)
     job.progress("start", "Starting the engine")
     try:
-        with importing():
+        with importing(lambda: will_open):
             import torch
 
             from kvtui.engine.session import Session

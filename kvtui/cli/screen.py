@@ -28,9 +28,9 @@ class _RecordedEngine(HostingEngine):
     """Records each event before the app gets it, and keeps tracebacks for --debug to print at the end."""
 
     def __init__(
-        self, device: str | None, recorder: RunRecorder, store: ConversationStore | None, host: Host | None
+        self, settings: Settings, recorder: RunRecorder, store: ConversationStore | None, host: Host | None
     ) -> None:
-        super().__init__(device, log_path(), store, host)
+        super().__init__(settings, log_path(), store, host)
         self._recorder = recorder
         self._recording = True
         self.tracebacks: list[str] = []
@@ -85,7 +85,7 @@ def run_app(
         settings = Place(str(last[0]), last[1].origin).applied_to(settings, at_start=True)
     restored = tree.branch(tree.head) if tree else None
     recorder = RunRecorder(settings, always=True)
-    engine = _RecordedEngine(settings.device, recorder, store, host)
+    engine = _RecordedEngine(settings, recorder, store, host)
     status, parting, requests = 0, [], host.requests if host else None
     try:
         KvtuiApp(engine, settings, not (last or tree), recorder, preferences, history, store, restored, requests).run()

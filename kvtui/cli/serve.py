@@ -99,7 +99,7 @@ def serve(
             check_text(settings, options)
         reporter.say(f"Listening on {server.url}. Loading the model.")
         stack.callback(gc.unfreeze)
-        with importing():
+        with importing(lambda: settings):
             from kvtui.engine.scheduler import Scheduler
 
         scheduler = Scheduler(settings, bool(options.dataset), limit, reporter)

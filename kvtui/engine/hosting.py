@@ -35,9 +35,9 @@ class HostingEngine(Engine):
     """The app's commands come first. Requests take their turns between those, and between an answer's tokens."""
 
     def __init__(
-        self, device: str | None, log: Path | None, history: "ConversationStore | None", host: Host | None
+        self, settings: Settings, log: Path | None, history: "ConversationStore | None", host: Host | None
     ) -> None:
-        super().__init__(device, log, history)
+        super().__init__(settings.device, log, history, settings.threads)
         self._host = host
         self._scheduler: Scheduler | None = None
 

@@ -1,6 +1,10 @@
 """The models to choose from: a few to start with, and those that are already on this machine."""
 
+from contextlib import suppress
+
 from kvtui.backends.backend import choose_backend
+from kvtui.backends.cores import choose_threads
+from kvtui.errors import UsageError
 from kvtui.messages import DEFAULT_MODEL, Machine, ModelChoice
 from kvtui.model.families import FAMILIES
 from kvtui.model.local import local_models
@@ -18,7 +22,9 @@ _ROOM_FOR_CACHE = 4e9
 _REPACKING = 1.1  # what a GGUF's weights take, against its size
 
 
-def survey(device_name: str | None) -> Machine:
+def survey(device_name: str | None, threads: int | None = None) -> Machine:
+    with suppress(UsageError):  # the estimate reports it
+        choose_threads(threads)
     backend = choose_backend(device_name)
     room = backend.total_bytes() - min(_ROOM_FOR_CACHE, backend.total_bytes() / 4)
     fitting = [name for name, _, size in _SUGGESTED if size * 1e9 + _ROOM_FOR_CACHE <= backend.total_bytes()]

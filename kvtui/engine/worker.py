@@ -4,7 +4,7 @@ import gc
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
-from kvtui.messages import Close, Command, Configure, Done, Listener, Open, Progress, Resume, Watch
+from kvtui.messages import Close, Command, Configure, Done, Listener, Open, Progress, Resume, Settings, Watch
 
 if TYPE_CHECKING:
     from kvtui.engine.session import Session
@@ -23,10 +23,14 @@ _OVERTAKE = Configure | Watch
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """Call `gc.unfreeze` when the engine ends."""
+def importing(will_open: Callable[[], Settings | None]) -> Iterator[None]:
+    """Imports torch. Call `gc.unfreeze` when the engine ends."""
     gc.disable()  # imports make millions of objects and no garbage: collecting would add a second
     try:
+        from kvtui.model.head_start import fault_in_ram
+
+        if settings := will_open():
+            fault_in_ram(settings)
         yield
     finally:
         gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
@@ -35,10 +39,14 @@ def importing() -> Iterator[None]:
 
 class Engine:
     def __init__(
-        self, device: str | None = None, log: Path | None = None, history: "ConversationStore | None" = None
+        self,
+        device: str | None = None,
+        log: Path | None = None,
+        history: "ConversationStore | None" = None,
+        threads: int | None = None,
     ) -> None:
         """The tracebacks of unforeseen failures go to `log`."""
-        self._device, self._log, self._history = device, log, history
+        self._device, self._log, self._history, self._threads = device, log, history, threads
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
         self._changed = threading.Condition()
         self._stop = threading.Event()  # shared by all commands sent since the last stop
@@ -75,14 +83,14 @@ class Engine:
     def _run(self) -> None:
         self._emit(Progress("start", "Starting the engine"))
         try:
-            with importing():
+            with importing(self._will_open):
                 import torch
 
                 from kvtui.engine.session import Session
                 from kvtui.engine.survey import survey
 
             self._session = Session(self._between_tokens, self._history)
-            self._emit(survey(self._device))
+            self._emit(survey(self._device, self._threads))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next():
                 self._emit(self._failure(item[0], error))
@@ -90,6 +98,10 @@ class Engine:
         with torch.inference_mode():  # it holds for one thread only
             while item := self._next():
                 self._carry_out(*item)
+
+    def _will_open(self) -> Settings | None:
+        with self._changed:
+            return next((command.settings for command, _ in self._waiting if isinstance(command, Open)), None)
 
     def _next(self) -> tuple[Command, threading.Event] | None:
         with self._changed:

@@ -138,16 +138,19 @@ def is_described(folder: Path) -> bool:
     return (folder / "config.json").exists() and any((folder / file).exists() for file in _TOKENIZERS)
 
 
-def describe_files(name: str, job: Job, with_code: bool = False) -> Path:
-    """The folder with the model's configuration and tokenizer. What is on disk is used without asking the hub."""
+def local_folder(name: str, with_code: bool = False) -> Path | None:
     if is_folder(name):
         return Path(name).expanduser().resolve()
-    patterns = _DESCRIPTION + _CODE * with_code
     with suppress(OSError, HFValidationError):
-        folder = Path(_snapshot(name, patterns, local_files_only=True))
+        folder = Path(_snapshot(name, _DESCRIPTION + _CODE * with_code, local_files_only=True))
         if is_described(folder):
             return folder
-    return Path(_download(name, patterns, job, _LOOKING))
+    return None
+
+
+def describe_files(name: str, job: Job, with_code: bool = False) -> Path:
+    """The folder with the model's configuration and tokenizer. What is on disk is used without asking the hub."""
+    return local_folder(name, with_code) or Path(_download(name, _DESCRIPTION + _CODE * with_code, job, _LOOKING))
 
 
 def weight_files(folder: Path) -> list[Path]:

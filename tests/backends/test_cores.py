@@ -8,6 +8,7 @@ import torch
 
 from kvtui.backends import cores
 from kvtui.backends.backend import HOST
+from kvtui.engine.survey import survey
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
 from tests.tiny import Driven
@@ -63,3 +64,10 @@ def test_a_host_program_s_later_choice_stands(monkeypatch, request):
         cores.choose_threads(1)
         cores.choose_threads(None)
         assert torch.get_num_threads() == own
+
+
+def test_the_machine_is_described_with_the_threads_that_were_asked_for():
+    try:
+        assert ", 1 thread, " in survey("cpu", 1).description
+    finally:
+        cores.choose_threads(None)

@@ -31,6 +31,7 @@ def open_text(settings, job, strict):
 
 session = MagicMock(ask=ask, open=open_text, prefilled=1, plan=MagicMock(length=1, folder="f"))
 sys.modules["torch"] = types.SimpleNamespace(inference_mode=contextlib.nullcontext)
+sys.modules["kvtui.model.head_start"] = MagicMock()
 sys.modules["kvtui.engine.session"] = types.SimpleNamespace(Session=lambda history: session)
 main()
 """

@@ -18,7 +18,8 @@ from tests.ui.test_with_the_engine import shown
 def test_a_request_is_listed_and_shows_the_lines_of_its_prompt(settings_for, tmp_path):
     settings, server = settings_for(max_new_tokens=4), Server(Access(port=0), lambda line: None)
     host = Host(server, replace(settings, max_new_tokens=3), False, None, RequestLog(tmp_path, server.url))
-    engine, body = HostingEngine("cpu", None, None, host), {"messages": [{"role": "user", "content": "[b]Why\nnot?"}]}
+    engine = HostingEngine(settings, None, None, host)
+    body = {"messages": [{"role": "user", "content": "[b]Why\nnot?"}]}
 
     async def scenario():
         app = KvtuiApp(engine, settings, first_run=True, requests=host.requests)
