@@ -18,7 +18,8 @@ from kvtui.errors import KvtuiError
 from kvtui.units import format_bytes
 
 _REGISTER_PORTABLE_AND_MAPPED = 3
-_RUN_BYTES, _FAULT_BYTES = 2**26, 2**24
+_RUN_BYTES, _FAULT_BYTES = 2**26, 2**22
+_MADV_FREE = 8  # Linux's number. A Python that was built with old headers lacks the name
 
 
 class CannotPin(KvtuiError):
@@ -68,12 +69,13 @@ class _FaultingIn(threading.Thread):
 
     def run(self) -> None:
         array = np.frombuffer(self._pages, np.uint8)
-        for start in range(0, len(array), _FAULT_BYTES):
+        first = -array.ctypes.data % _FAULT_BYTES  # advice that ends inside a huge page would split it
+        for start in range(first, len(array), _FAULT_BYTES):
             if self._taken:
                 return
             array[start : start + _FAULT_BYTES : mmap.PAGESIZE] = 0  # numpy lets go of the GIL
             with contextlib.suppress(OSError):
-                self._pages.madvise(mmap.MADV_FREE, start, _FAULT_BYTES)
+                self._pages.madvise(_MADV_FREE, start, _FAULT_BYTES)
 
     def take(self) -> np.ndarray:
         self._taken = True
