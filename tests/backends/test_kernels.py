@@ -163,15 +163,16 @@ def test_triton_reads_keys_that_are_paired_with_their_values(length):
     assert_partial(found, softmax64(query, keys, values, 0.2, found.picks.positions), 1e-5)
 
 
-@pytest.mark.parametrize("bits", [None, (8, 4)])
-def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits):
+@pytest.mark.parametrize(("bits", "is_paired"), [(None, False), (None, True), ((8, 4), False)])
+def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits, is_paired):
     pytest.importorskip("triton")
     from kvtui.backends.cuda import dense, row_cache, rows
 
     device, (query, *exact) = torch.device("cuda" if ON_CUDA else "cpu"), tensors(60, 2, queries=1)
-    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else [torch.cat(exact, -1)]
+    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else exact
+    stored = [torch.cat(stored, -1)] if is_paired else stored
     stored = [pinned_empty(each.shape, each.dtype).copy_(each) if ON_CUDA else each for each in stored]
-    stored = stored if bits else KV.of_pairs(*stored)
+    stored = KV.of_pairs(*stored) if is_paired else stored
     exact = [unpack(each, 64).clone() for each in stored]
     cache = row_cache.RowCache.for_rows(*stored, 23, device)  # so few that rows contend for a slot
     for _ in range(3):
