@@ -107,7 +107,7 @@ class Trial:
 
     def leftovers(self) -> list[Path]:
         hidden = (Path(parent, name) for parent, folders, files in os.walk(self.cache) for name in folders + files)
-        return [path for path in hidden if path.name.startswith(".") and path.name != ".lock"]
+        return [path for path in hidden if path.name.startswith(".") and path.name not in (".lock", ".gitignore")]
 
     def require_sound(self, reports: dict[str, Any]) -> None:
         assert reports.get("answer") == self.sound["answer"] and "failure" not in reports, (self.name, reports)

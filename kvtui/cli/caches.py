@@ -12,7 +12,7 @@ from kvtui.corpus.names import cache_root
 from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.store import stdin
-from kvtui.store.catalogue import Listed, delete_cache, disk_sizes, list_caches
+from kvtui.store.catalogue import Listed, delete_cache, disk_sizes, list_caches, protect_caches
 from kvtui.units import NOT_MEASURED, counted, format_bytes, printable
 
 _HEADINGS = ("Fingerprint", "Tokens", "Size", "Last used", "State", "Model", "Text")
@@ -43,7 +43,7 @@ def caches(
     force
         Delete recordings that lie in a cache's folder without asking.
     cache_dir
-        Also KVTUI_CACHE. Default: ./cache if it exists, else your cache folder.
+        Also KVTUI_CACHE. Default: ./cache if it is kvtui's, else your cache folder.
     json
         One JSON object for each cache that is listed or deleted.
     debug
@@ -54,6 +54,7 @@ def caches(
     if force and not delete:
         raise UsageError("--force has no effect without --delete. Leave it out.")
     root, reporter = cache_root(cache_dir or default_cache_dir()), Reporter()
+    protect_caches(root)
     listed = list_caches(root)
     if delete:
         if unknown := [name for name in delete if all(each.folder.name != name for each in listed)]:

@@ -97,7 +97,7 @@ class Options:
     threads: int | None = None
     """CPU threads. Default: the physical cores that this process may use."""
     cache_dir: PathText | None = None
-    """Also KVTUI_CACHE. Default: ./cache if it exists, else your cache folder."""
+    """Also KVTUI_CACHE. Default: ./cache if it is kvtui's, else your cache folder."""
     tailm: Switch = False
     """Add +tailm, the fitted tail, to the retriever."""
     tailm_dir: PathText | None = None

@@ -15,9 +15,11 @@ from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, as_flag
 from kvtui.cli.text import check_text
 from kvtui.corpus.names import cache_root
+from kvtui.corpus.private import claim
 from kvtui.engine.worker import importing
 from kvtui.errors import UsageError
 from kvtui.messages import Secret, Settings
+from kvtui.store.catalogue import SERVED_PROMPTS, protect_caches
 from kvtui.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -41,6 +43,12 @@ def access_from(host: str, port: int, serve_key: str | None) -> "Access":
     return Access(host, port, None if key is None else Secret(key))
 
 
+def _protect_prompts(settings: Settings) -> None:
+    protect_caches(root := cache_root(settings.cache_dir))
+    with suppress(OSError):  # the prompts' store reports it
+        claim(root / SERVED_PROMPTS)
+
+
 def host_for_app(options: Options, settings: Settings, access: "Access", cache_limit: str | None) -> "Host":
     """Listens at once, so that a port that is taken is said before the window opens."""
     from kvtui.engine.hosting import Host
@@ -52,6 +60,7 @@ def host_for_app(options: Options, settings: Settings, access: "Access", cache_l
         settings, max_new_tokens=options.max_new_tokens or sys.maxsize, record=None, record_indices=False
     )
     server = Server(access, lambda line: None)
+    _protect_prompts(settings)
     return Host(server, defaults, bool(options.dataset), limit, RequestLog(cache_root(settings.cache_dir), server.url))
 
 
@@ -102,6 +111,7 @@ def serve(
         with importing(lambda: settings):
             from kvtui.engine.scheduler import Scheduler
 
+        _protect_prompts(settings)
         scheduler = Scheduler(settings, bool(options.dataset), limit, reporter)
         stack.callback(scheduler.close)
         stack.callback(server.close)  # first, so that no request comes to a closed scheduler

@@ -9,11 +9,12 @@ from cyclopts import Parameter
 from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, PathText, Patterns, Switch
 from kvtui.cli.streams import stdout_failure
-from kvtui.corpus.names import STDIN, downloads_folder, sources_of
+from kvtui.corpus.names import STDIN, cache_root, downloads_folder, sources_of
 from kvtui.engine.environment import require_sound_file
 from kvtui.errors import UsageError
 from kvtui.job import Job
 from kvtui.messages import Event, Progress, Settings
+from kvtui.store.catalogue import protect_caches
 from kvtui.units import printable
 
 
@@ -53,6 +54,7 @@ def show_text(
     settings, reporter = options.settings(None), Reporter()
     if refresh:
         fetch_again(settings)
+    protect_caches(cache_root(settings.cache_dir))
     downloads = downloads_folder(settings.cache_dir)
     corpus = load_corpus(settings.dataset, 0, len, downloads, _cloning_job(reporter), ReadOptions.of(settings))
     reporter.clear()
@@ -76,6 +78,7 @@ def check_text(settings: Settings, options: Options) -> None:
 
     refuse_stdin(sources_of(settings.dataset))
     require_sound_file(settings.model)
+    protect_caches(cache_root(settings.cache_dir))  # or a folder that holds the caches would be read with them
     if options.refresh:
         fetch_again(settings)
     if settings.saved is None:  # a saved cache holds its own tokens

@@ -10,6 +10,8 @@ from kvtui.corpus.files import FileReader, cannot_read, read_text
 from kvtui.corpus.filters import EVERYTHING, Glob, split_glob, why_by_children, why_by_name
 from kvtui.corpus.git import clone, clone_folder, describe_clone, repository_name
 from kvtui.corpus.names import WITHOUT_FILES, absolute, as_path, folder_safe, is_git_url, sources_of
+from kvtui.corpus.private import ignore_in_git
+from kvtui.corpus.squad import FILE as SQUAD_FILE
 from kvtui.corpus.squad import load_squad, may_be_squad, parse_squad
 from kvtui.corpus.text import AS_FOUND, Corpus, CountTokens, Document, ReadOptions, Skipped
 from kvtui.corpus.walk import Found, Walker, display_name
@@ -44,7 +46,9 @@ def load_corpus(
 
         return load_niah(budget, count_tokens)
     if dataset == "squad":
-        return load_squad(downloads)
+        corpus = load_squad(downloads)
+        ignore_in_git(downloads, (SQUAD_FILE,))
+        return corpus
     if dataset == "qdrant":
         return _load_qdrant(downloads, job, options)
     sources = sources_of(dataset)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote
 
-from kvtui.corpus.filters import CACHE_TAG
 from kvtui.corpus.names import folder_safe
+from kvtui.corpus.private import HASHED, claim
 from kvtui.errors import KvtuiError
 from kvtui.job import FRAME_S
 
@@ -49,8 +49,7 @@ def clone(source: str, downloads: Path, tick: Callable[[], None], refresh: bool 
     if not shutil.which("git"):
         raise KvtuiError(f"Reading {source} takes git, which is not installed. Install it, or name a copy's folder.")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        (folder.parent / "CACHEDIR.TAG").write_text(CACHE_TAG)
+        claim(folder.parent, HASHED)
         for draft in folder.parent.glob(".clone-*"):  # left by a process that was killed
             if time.time() - draft.stat().st_mtime > _ABANDONED_S:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -83,6 +82,7 @@ def _run_clone(source: str, target: Path, tick: Callable[[], None]) -> None:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         env=git_environment(),
+        umask=0o077,
         start_new_session=True,  # without a terminal, ssh cannot ask questions on the app's screen
     ) as process:
         try:

@@ -9,8 +9,11 @@ from typing import Any
 from platformdirs import user_cache_dir, user_config_path, user_data_path, user_log_path, user_state_path
 
 from kvtui.corpus.names import as_path, from_anywhere
+from kvtui.corpus.private import make_private
 from kvtui.errors import UsageError
 from kvtui.messages import Secret, Settings
+from kvtui.store.catalogue import SERVED_PROMPTS
+from kvtui.store.manifest import cache_folders
 
 
 def server_from_environment() -> dict[str, Any]:
@@ -20,7 +23,16 @@ def server_from_environment() -> dict[str, Any]:
 
 
 def default_cache_dir() -> str:
-    return os.environ.get("KVTUI_CACHE") or ("cache" if Path("cache").is_dir() else user_cache_dir("kvtui"))
+    if chosen := os.environ.get("KVTUI_CACHE") or ("cache" if _is_ours(Path("cache")) else None):
+        return chosen
+    make_private(Path(folder := user_cache_dir("kvtui")))  # its folders are named after the texts
+    return folder
+
+
+def _is_ours(folder: Path) -> bool:
+    """Many projects have a `cache` of their own. kvtui's holds its caches, or stands beside its source."""
+    marks = folder.parent / "kvtui" / "engine" / "environment.py", folder / SERVED_PROMPTS / "index.sqlite"
+    return folder.is_dir() and (any(map(os.path.isfile, marks)) or bool(cache_folders(folder)))
 
 
 def require_utf8(settings: Settings) -> None:
@@ -54,7 +66,10 @@ def require_sound_file(model: str) -> None:
 
 def _user_file(name: str, usual_folder: Callable[[str], Path]) -> Path:
     home = os.environ.get("KVTUI_HOME")
-    return (Path(home).expanduser().absolute() if home else usual_folder("kvtui")) / name
+    path = (Path(home).expanduser().absolute() if home else usual_folder("kvtui")) / name
+    for each in (path, path.with_name(f"{name}.1")):  # an earlier kvtui, or a restored backup, may have left it open
+        make_private(each)
+    return path
 
 
 def settings_path() -> Path:

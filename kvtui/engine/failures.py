@@ -5,6 +5,7 @@ import time
 import traceback
 from pathlib import Path
 
+from kvtui.corpus.private import make_folders, private_opener
 from kvtui.errors import KvtuiError
 
 MAX_LOG_BYTES = 2**20
@@ -26,10 +27,10 @@ def explain(error: BaseException, log: Path | None = None) -> str:
 def _logged(error: BaseException, log: Path) -> str:
     """Where the traceback can be found."""
     try:
-        log.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(log.parent)
         if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
             log.replace(log.with_name(f"{log.name}.1"))
-        with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with open(log, "a", encoding="utf-8", errors="backslashreplace", opener=private_opener) as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{''.join(traceback.format_exception(error))}\n")
     except OSError as refusal:
         return f"Its traceback could not be written to {log} ({refusal.strerror})."

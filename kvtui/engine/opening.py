@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from kvtui.corpus.filters import CACHE_TAG
+from kvtui.corpus.private import HASHED, claim
 from kvtui.engine.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
 from kvtui.engine.plan import Plan
 from kvtui.errors import KvtuiError
@@ -15,8 +15,9 @@ from kvtui.model.loader import Model
 from kvtui.retrieval.paged.pager import Split
 from kvtui.runtime.prefill import Prefill, plan_prefill
 from kvtui.runtime.synthetic import SyntheticContext
+from kvtui.store.catalogue import protect_caches
 from kvtui.store.context import Context, is_whole, resumable_segments
-from kvtui.store.drafts import appearing, tidy
+from kvtui.store.drafts import tidy
 from kvtui.store.locks import Hold, sole_writer
 from kvtui.store.manifest import (
     FORMAT_VERSION,
@@ -44,6 +45,7 @@ def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tupl
         return SyntheticContext.for_model(model, plan.length, plan.folder.parents[2]), 0
     computed = 0
     tidy(plan.folder)
+    protect_caches(plan.folder.parents[2])
     while (context := saved_context(plan)) is None:
         with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
@@ -75,8 +77,7 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
             f"The cache needs {format_bytes(needed)} more in {folder}, and {format_bytes(free)} is free. "
             "Make room, lower --context, or choose another --cache-dir."
         )
-    with appearing(folder.parent / "CACHEDIR.TAG") as draft:
-        draft.write_text(CACHE_TAG)
+    claim(folder.parent, HASHED)
     write_description(folder / UNFINISHED, Unfinished(FORMAT_VERSION, plan.origin, plan.length))
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
     ids = torch.from_numpy(plan.text.ids)

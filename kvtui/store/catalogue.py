@@ -1,10 +1,12 @@
-"""Every cache in a folder, and deleting one. Nothing here loads torch or reads a tensor."""
+"""Every cache in a folder: listing, protecting and deleting them. Nothing here loads torch or reads a tensor."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kvtui.corpus.names import STDIN_COPY, downloads_folder
+from kvtui.corpus.private import HASHED, claim, ignore_in_git
 from kvtui.errors import KvtuiError
 from kvtui.store.drafts import remove_leftovers, remove_unheld
 from kvtui.store.locks import alone_in
@@ -21,6 +23,7 @@ from kvtui.store.manifest import (
 )
 
 Condition = Literal["ready", "unfinished", "damaged"]
+SERVED_PROMPTS = "served-prompts"
 
 
 class Listed(NamedTuple):
@@ -56,6 +59,19 @@ def list_caches(cache_dir: Path) -> list[Listed]:
     newest = {each.origin: each for each in sorted(found, key=lambda each: each.prefilled) if each.condition == "ready"}
     marked = (each._replace(superseded=0 < each.prefilled < newest.get(each.origin, each).prefilled) for each in found)
     return sorted(marked, key=lambda each: -each.last_used)
+
+
+def protect_caches(cache_dir: Path) -> None:
+    """Make all that kvtui has stored here private and hide it from git, whichever kvtui stored it."""
+    downloads = downloads_folder(str(cache_dir))
+    folders = {each.parent: HASHED for each in cache_folders(cache_dir)}
+    folders |= {each: HASHED for each in (downloads / "git", downloads / STDIN_COPY) if any(each.glob(HASHED[0]))}
+    for folder, patterns in (*folders.items(), (cache_dir / SERVED_PROMPTS, ("*",))):
+        with suppress(OSError):  # it is another user's, or was deleted meanwhile
+            if folder.is_dir():
+                claim(folder, patterns)
+    for spool in cache_dir.glob(".spool-*/"):
+        ignore_in_git(spool)
 
 
 def delete_cache(folder: Path) -> None:

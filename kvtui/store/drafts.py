@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kvtui.corpus.private import ignore_in_git, make_private
 from kvtui.errors import KvtuiError
 from kvtui.store.faults import cannot_write
 from kvtui.store.locks import Hold, alone_in
@@ -21,7 +22,8 @@ class Draft:
     def __init__(self, parent: Path, name: str = _DRAFT) -> None:
         remove_leftovers(parent, name)
         self.folder = parent / name.format(uuid.uuid4().hex)
-        self._hold = Hold(self.folder, create_with_mode=0o700)
+        self._hold = Hold(self.folder, create=True)
+        ignore_in_git(self.folder)
 
     def __enter__(self) -> Path:
         return self.folder
@@ -58,12 +60,13 @@ def tidy(cache: Path) -> None:
 
 @contextmanager
 def appearing(path: Path, refusal: Callable[[Path, OSError], KvtuiError] = cannot_write) -> Iterator[Path]:
-    """Yield a file to write. It becomes `path` only once it is whole and on the disk."""
+    """Yield a file to write. It becomes `path` only once it is whole, private and on the disk."""
     try:
         with Draft(path.parent) as folder:
             yield (draft := folder / "file")
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+            make_private(draft)
             draft.replace(path)
     except OSError as error:
         raise refusal(path, error) from error

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from kvtui.corpus.private import make_folders
 from kvtui.job import FRAME_S, Job
 from kvtui.messages import Stage
 from kvtui.store.faults import cannot_write
@@ -38,17 +39,17 @@ else:
 class Hold:
     """A shared lock, which keeps a folder from being removed until it is released or garbage-collected."""
 
-    def __init__(self, folder: Path, create_with_mode: int | None = None) -> None:
+    def __init__(self, folder: Path, create: bool = False) -> None:
         until = ExitStack()
         self.release = weakref.finalize(self, until.close)
         while True:
-            if create_with_mode is not None:
-                folder.mkdir(create_with_mode, parents=True, exist_ok=True)
+            if create:
+                make_folders(folder)
             try:
                 _lock(folder, False, until)
                 return
             except FileNotFoundError:  # it was removed before the lock was had
-                if create_with_mode is None:
+                if not create:
                     raise
 
 
@@ -65,10 +66,10 @@ def sole_writer(folder: Path, job: Job, stage: Stage, waiting: str) -> Iterator[
     from filelock import FileLock, Timeout  # the first window should not wait for it
 
     path = folder / ".lock"
-    lock = FileLock(path)
+    lock = FileLock(path, mode=0o600)
     with ExitStack() as until:
         try:
-            hold = Hold(folder, create_with_mode=0o777)
+            hold = Hold(folder, create=True)
             until.callback(hold.release)
             while not lock.is_locked:
                 try:

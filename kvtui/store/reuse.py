@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError
 from kvtui.store.context import calibration_segments, resumable_segments
 from kvtui.store.drafts import appearing
@@ -115,7 +116,7 @@ def _state_after(folder: Path, name: str) -> Path | None:
 def link_file(source: Path, target: Path) -> None:
     """No stored file is ever changed in place, so two caches can share one."""
     try:
-        target.parent.mkdir(exist_ok=True)
+        make_folders(target.parent)
         target.hardlink_to(source)
     except OSError:  # it is there already, or on another disk, or on one without hard links
         if not target.exists():

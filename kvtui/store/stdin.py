@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvtui.corpus.names import STDIN_COPY, downloads_folder, sources_of
+from kvtui.corpus.private import HASHED, claim
 from kvtui.store.catalogue import list_caches
-from kvtui.store.drafts import appearing, remove_unheld
+from kvtui.store.drafts import appearing, remove_leftovers, remove_unheld
 from kvtui.store.faults import cannot_write
 from kvtui.store.locks import Hold
 
@@ -17,7 +18,8 @@ def kept(data: bytes, cache_dir: Path) -> Iterator[Path]:
     """A file with these bytes. Afterwards it stays only if a cache was made of it."""
     path = _copies(cache_dir) / hashlib.sha256(data).hexdigest()[:20] / STDIN_COPY
     try:
-        hold = Hold(path.parent, create_with_mode=0o700)
+        claim(_copies(cache_dir), HASHED)
+        hold = Hold(path.parent, create=True)
     except OSError as error:
         raise cannot_write(path, error) from error
     try:
@@ -32,10 +34,11 @@ def kept(data: bytes, cache_dir: Path) -> Iterator[Path]:
 
 def remove_unused(cache_dir: Path) -> None:
     """The copies that no cache was made of, or whose caches have been deleted."""
-    if copies := list(_copies(cache_dir).glob("*")):
+    if copies := list(_copies(cache_dir).glob(HASHED[0])):
         origins = filter(None, (each.origin for each in list_caches(cache_dir)))
         # By the hash alone, since the cache's folder may have moved.
         used = {Path(source).parent.name for origin in origins for source in sources_of(origin.dataset)}
+        remove_leftovers(_copies(cache_dir))
         for folder in copies:
             if folder.name not in used:
                 with suppress(OSError):  # a running command holds it

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kvtui.corpus.private import make_folders
 from kvtui.store.checksums import Named, StoredFile, checksum, metadata_for, opened
 from kvtui.store.drafts import appearing
 from kvtui.store.faults import cannot_write
@@ -64,7 +65,7 @@ def mapped_empty(size: Sequence[int], dtype: torch.dtype, folder: Path) -> Tenso
     if count == 0:
         return torch.empty(size, dtype=dtype)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folders(folder)
         with tempfile.TemporaryFile(dir=folder) as file:
             if hasattr(os, "posix_fallocate"):  # a full disk is an error now, and not a SIGBUS later
                 os.posix_fallocate(file.fileno(), 0, count)

@@ -85,7 +85,7 @@ def test_qdrant_is_the_rust_source_at_its_tag_with_the_index_first(repository, t
 def test_a_failed_clone_says_why_and_leaves_nothing(repository, tmp_path, ending, cause):
     with pytest.raises(KvtuiError, match=f"could not clone .*: .*{cause}"):
         texts(f"file://{repository}{ending}", tmp_path)
-    assert names_in(tmp_path / "downloads/git") == ["CACHEDIR.TAG"]
+    assert set(names_in(tmp_path / "downloads/git")) == {"CACHEDIR.TAG", ".gitignore"}
 
 
 @pytest.mark.parametrize("source", ["--upload-pack=touch ran", "ext::touch ran", "-oProxyCommand=touch ran@host:x"])
@@ -110,7 +110,7 @@ def test_a_clone_that_hangs_can_be_stopped(tmp_path, monkeypatch):
         connection.settimeout(5)
         while connection.recv(4096):  # it ends only once git has
             pass
-    assert names_in(tmp_path / "downloads/git") == ["CACHEDIR.TAG"]
+    assert set(names_in(tmp_path / "downloads/git")) == {"CACHEDIR.TAG", ".gitignore"}
 
 
 def test_a_clone_leaves_the_index_of_a_hooks_repository_alone(repository, tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def test_every_xquad_answer_is_on_its_line(tmp_path):
 def test_squad_is_downloaded_once(tmp_path, server):
     first, second = load("squad", tmp_path / "new"), load("squad", tmp_path / "new")
     assert (first.name, first.questions, server.requests) == ("squad", second.questions, 1)
-    assert [path.read_bytes() for path in (tmp_path / "new").iterdir()] == [SAMPLE]
+    assert [path.read_bytes() for path in (tmp_path / "new").iterdir() if path.name != ".gitignore"] == [SAMPLE]
 
 
 @pytest.mark.parametrize(("fault", "value"), [("missing", 10), ("status", 404), ("body", b"<html>Sign in</html>")])
