@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kvtui.engine.session import Session
     from kvtui.history.store import ConversationStore
 
+STALE = "The files are gone or cannot be read, so this answer is from the text as it was prefilled."
 _LEAST_TEXT = 20  # columns for a source's text, however long its place is
 
 
@@ -76,8 +77,9 @@ class _Printer:
 class Answerer:
     """An open cache that prints its answers."""
 
-    def __init__(self, reporter: Reporter, as_json: bool, with_sources: bool) -> None:
-        self._reporter, self._as_json, self._with_sources = reporter, as_json, with_sources
+    def __init__(self, reporter: Reporter, as_json: bool, with_sources: bool, stale: bool | None = None) -> None:
+        """`stale` is None where the text is always read anew, as in a pipe."""
+        self._reporter, self._as_json, self._with_sources, self._stale = reporter, as_json, with_sources, stale
         self._printer = _Printer(reporter, as_json)
 
     @contextmanager
@@ -111,7 +113,7 @@ class Answerer:
         elif self._with_sources:
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             heading = "Sources:" if answered.sources else "Sources: none. The answer read nothing of the text."
-            warning = [WEAK_SUPPORT] if is_weak(answered.support) else []
+            warning = [STALE] * bool(self._stale) + [WEAK_SUPPORT] * is_weak(answered.support)
             print("", *warning, heading, *source_lines(answered.sources, width), sep="\n", flush=True)
         return answered
 
@@ -139,6 +141,7 @@ class Answerer:
             "random_weights": plan.config.folder is None,
             "device": str(plan.device),
             **({"recording": str(self._recorder.path)} if self._recorder.path else {}),
+            **({} if self._stale is None else {"stale": self._stale}),
             **self._printer.details,
             **(cited if self._with_sources else {}),
         }

@@ -1,8 +1,6 @@
 """`kvtui ask`: one question, put to the text that is named, or else to the one used last."""
 
-import os
 import re
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -10,21 +8,33 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from kvtui.cli.answers import Answerer
+from kvtui.cli.answers import STALE, Answerer
 from kvtui.cli.console import Reporter, describe_text
 from kvtui.cli.options import Options
+from kvtui.cli.streams import is_input_waiting
 from kvtui.corpus.changes import ChangeFinder
+from kvtui.corpus.datasets import CHOICES, check_local
 from kvtui.corpus.decoding import decode_text
-from kvtui.corpus.names import STDIN, cache_root, downloads_folder, from_anywhere, join_sources, sources_of
+from kvtui.corpus.git import clone_folder
+from kvtui.corpus.names import (
+    STDIN,
+    cache_root,
+    downloads_folder,
+    from_anywhere,
+    is_git_url,
+    is_stdin_copy,
+    join_sources,
+    sources_of,
+)
 from kvtui.corpus.reading import MOST_PARSED
-from kvtui.corpus.text import ReadOptions, some_of
+from kvtui.corpus.text import ReadOptions
 from kvtui.engine.environment import conversations_path
 from kvtui.errors import Interrupted, KvtuiError, UsageError
 from kvtui.history.store import ConversationStore, Summary
 from kvtui.job import Job
-from kvtui.messages import BUILT_IN_DATASETS, FileSpan, Settings, require_prompt_length
+from kvtui.messages import BUILT_IN_DATASETS, Changes, Settings, require_prompt_length
 from kvtui.store import stdin
-from kvtui.store.manifest import MANIFEST, Origin, last_used_cache, prefilled_ns
+from kvtui.store.manifest import MANIFEST, Origin, last_used_cache, prefilled_ns, read_manifest
 from kvtui.units import counted, format_bytes
 
 # What belongs to a text or to a model is not carried over to another.
@@ -35,7 +45,7 @@ _CUT_SHORT = {
 }
 
 
-def read_question(given: str, options: Options, reporter: Reporter) -> str:
+def read_question(given: str, options: Options) -> str:
     reads_text = STDIN in (options.dataset or ())
     if given == STDIN and reads_text:
         raise UsageError("stdin can be the question or the text, but not both. Write out the question, or name a file.")
@@ -44,8 +54,6 @@ def read_question(given: str, options: Options, reporter: Reporter) -> str:
             raise KvtuiError("The question on stdin is not text. Give it as UTF-8 or UTF-16.")
     elif found := re.search("[\udc80-\udcff]", question := given):
         raise UsageError(f"The question is not UTF-8 at character {found.start() + 1}. Convert it to UTF-8.")
-    elif not options.dataset and _has_input():
-        reporter.say("stdin is not read. Add `-d -` to ask about it.")
     if not question.strip():
         raise UsageError('The question is empty. Give one: kvtui ask "What is this about?"')
     require_prompt_length(question)
@@ -62,12 +70,12 @@ def _read_stdin(what: str) -> bytes:
     return data
 
 
-def _has_input() -> bool:
-    try:
-        found = os.fstat(sys.stdin.fileno())
-    except (OSError, ValueError):
-        return False
-    return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
+def refuse_unread_stdin(options: Options, go_on: bool) -> None:
+    """Whoever pipes a text in expects an answer about it, and would get one about the text used last."""
+    if not (options.dataset or go_on) and is_input_waiting():
+        raise UsageError(
+            "Data is waiting on stdin, and no text is named. Add `-d -` to ask about it, or `</dev/null` to ignore it."
+        )
 
 
 def last_conversation(settings: Settings) -> Summary:
@@ -118,39 +126,49 @@ def with_stdin(settings: Settings) -> Iterator[Settings]:
             raise
 
 
+def with_current_files(settings: Settings) -> tuple[Settings, str]:
+    """A saved cache gives way to its files if they have changed. If they cannot be read, it stays, with the reason."""
+    sources = sources_of(settings.dataset)
+    if settings.saved is None or settings.dataset in BUILT_IN_DATASETS or all(map(is_stdin_copy, sources)):
+        return settings, ""
+    manifest = read_manifest(folder := Path(settings.saved))
+    if manifest is None or not manifest.files:
+        return settings, ""
+    downloads, options = downloads_folder(settings.cache_dir), ReadOptions.of(settings)
+    try:
+        if all(file.digest for file in manifest.files):  # the first manifests had none
+            finder = ChangeFinder(manifest.files, prefilled_ns(folder))
+            if finder.on_disk(settings.dataset, downloads, Job(), options) == Changes():
+                return settings, ""
+        on_disk = (str(clone_folder(source, downloads)) if is_git_url(source) else source for source in sources)
+        check_local(join_sources(on_disk), options)
+    except KvtuiError as error:
+        return settings, str(error).removesuffix(CHOICES).rstrip()
+    return replace(settings, saved=None), ""
+
+
 def run_ask(
     question: str, settings: Settings, options: Options, earlier: Summary | None, with_sources: bool, saves: bool
 ) -> None:
     reporter = Reporter()
-    answerer = Answerer(reporter, options.json, with_sources)
     if earlier:
         reporter.say(f"Going on with “{earlier.title[:60]}”.")
     if not options.dataset:
         reporter.say(f"Asking {settings.model} about {describe_text(settings.dataset)}.")
+        if earlier and is_input_waiting():
+            reporter.say("stdin is not read. Add `-d -` to ask about it.")
+    current, why_stale = with_current_files(settings)
+    if why_stale:
+        reporter.say(f"Warning: {STALE} {why_stale}")
+    elif current.saved != settings.saved:
+        reporter.say("The files may have changed since the prefill, so they are read again.")
+    answerer = Answerer(reporter, options.json, with_sources, stale=bool(why_stale))
     store = ConversationStore(conversations_path(), via="ask", warn=reporter.say, read_only=not saves)
-    with closing(store), answerer.opening(settings, store if saves or earlier else None) as (session, job):
-        if settings.saved:
-            _warn_of_changes(settings, session.plan.text.files, job)
+    with closing(store), answerer.opening(current, store if saves or earlier else None) as (session, job):
+        refuse_unread_stdin(options, earlier is not None)  # a slow command may have written by now
         if earlier:
             session.resume(earlier.id, job)
         with suppress(Interrupted):
             answered = answerer.ask(question)
             if answered.finish in _CUT_SHORT:
                 reporter.say(_CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token")))
-
-
-def _warn_of_changes(settings: Settings, files: list[FileSpan], job: Job) -> None:
-    """A saved cache answers from the text as it was."""
-    if settings.dataset in BUILT_IN_DATASETS or not files:
-        return
-    finder = ChangeFinder(files, prefilled_ns(Path(settings.saved or "")))
-    try:
-        changes = finder.on_disk(
-            settings.dataset, downloads_folder(settings.cache_dir), Job(), ReadOptions.of(settings)
-        )
-    except KvtuiError as error:
-        job.notice(f"The files could not be compared with the cache. {error}", warning=True)
-        return
-    if found := [f"{some_of(names, 3)} ({kind})" for kind, names in asdict(changes).items() if names]:
-        text = f"The files differ from this cache: {'; '.join(found)}. Name them with -d to ask about them as they are."
-        job.notice(text, warning=True)

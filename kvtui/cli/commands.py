@@ -135,7 +135,8 @@ def ask(
         raise UsageError(f"No question was given. {_QUESTION_FIRST}")
     options = options or Options()
     settings = _chat_settings(options, record, record_indices)
-    question = asking.read_question(question, options, Reporter())
+    question = asking.read_question(question, options)
+    asking.refuse_unread_stdin(options, go_on)
     earlier = asking.last_conversation(settings) if go_on else None
     with asking.with_stdin(asking.on_earlier_cache(settings, options, earlier)) as settings:
         check_text(settings, options)

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import stat
 import sys
 from typing import Any, TextIO
 
@@ -42,6 +43,29 @@ def prepare_streams() -> None:
         if name != "stdin":  # an answer may hold what the locale cannot encode
             stream = io.TextIOWrapper(_Output(stream), stream.encoding, "backslashreplace", write_through=True)
         setattr(sys, name, stream)
+
+
+def is_input_waiting() -> bool:
+    """Whether stdin has data that nobody has read. It never waits, and takes nothing. Typing ahead does not count."""
+    try:
+        descriptor = sys.stdin.fileno()
+        if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        return not os.isatty(descriptor) and _bytes_in_pipe(descriptor) > 0
+    except (OSError, ValueError):  # it is closed, or a device such as /dev/null
+        return False
+
+
+def _bytes_in_pipe(descriptor: int) -> int:
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0]
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def stdout_failure() -> OSError | None:

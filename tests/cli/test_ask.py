@@ -9,11 +9,12 @@ import pytest
 
 import kvtui as api
 from kvtui.cli import asking, pipe, run
-from kvtui.cli.answers import source_lines
+from kvtui.cli.answers import STALE, source_lines
+from kvtui.cli.streams import is_input_waiting
 from kvtui.engine.session import Session
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
 from kvtui.store.locks import Hold
-from tests.documents import pdf
+from tests.documents import pdf, write
 from tests.tiny import prose
 
 LAST_LINE = "The code of the vault is 7391, and nothing else is."
@@ -61,7 +62,7 @@ def test_every_way_in_gives_the_line_that_was_read(kvtui, ask, model, tiny):
     piped, plain = (json.loads(kvtui(*flags, *more, stdin=b"Why?")[1]) for more in (["--sources"], []))
     assert asked["sources"] == piped["sources"] == [expected]
     assert asked["answer"] == piped["answer"] == plain["answer"]
-    assert set(asked) - {"stderr"} == set(piped) > set(plain)
+    assert set(asked) - {"stderr", "stale"} == set(piped) > set(plain)
     assert "sources" not in plain
     assert (asked["support"], asked["weak_support"]) == (1, False)
     options = {"retriever": "window", "n_retrieved": 16, "max_new_tokens": 8, "dtype": "float32", "device": "cpu"}
@@ -98,7 +99,62 @@ def test_the_cache_used_last_answers_even_if_its_file_is_gone_and_flags_change_i
     again = ask("-", stdin="\n  Où?\r\nWhy?\r\n".encode("utf-16"))
     assert (again["prompt"], again["prefilled_tokens"]) == ("  Où?\nWhy?", 0)
     assert again["context_tokens"] == first["context_tokens"]
-    assert "other.txt (removed)" in again["stderr"]
+    assert (first["stale"], again["stale"], "no file or folder" in again["stderr"]) == (False, True, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--continue"]])
+def test_changed_files_are_read_again_and_an_answer_without_them_says_so(kvtui, ask, model, tmp_path, flags):
+    write(folder := tmp_path / "shop", {"a.txt": "Hello.", "b.txt": "The price of the lamp is 10 euros."})
+    ask("Why?", *model, "-d", "shop")
+    (folder / "b.txt").write_text(price := "The price of the lamp is 25 euros.")
+    changed = ask("Why?", *flags, *WINDOW)
+    assert (changed["sources"][0]["text"], changed["stale"]) == (price, False)
+    assert ask("Why?", *flags)["prefilled_tokens"] == 0
+    (folder / "a.txt").unlink()
+    fewer = ask("Why?", *flags)
+    assert (fewer["context_tokens"] < changed["context_tokens"], fewer["stale"]) == (True, False)
+    (folder / "b.txt").unlink()
+    status, out, _ = kvtui("ask", "Why?", *flags, *WINDOW, "-g", 4, "--device", "cpu")
+    assert (status, STALE in out, price in out) == (0, True, True)
+
+
+@pytest.fixture
+def piped(monkeypatch):
+    """Makes stdin a pipe, and gives its other end."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", buffering=0) as writer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield writer
+
+
+def test_data_on_stdin_is_refused_unless_a_text_is_named_and_an_idle_pipe_is_not(
+    ask, model, piped, capsys, monkeypatch
+):
+    stdin, bare = sys.stdin, ["ask", "Why?", "-r", "full", "-g", "2", "--device", "cpu"]
+    ask("Why?", *model, "-d", "notes.txt")
+    sys.stdin = stdin
+    assert run(bare) == 0
+    capsys.readouterr()
+    opened = Session.open
+    with monkeypatch.context() as patch:  # as a slow command writes, while the model loads
+        patch.setattr(Session, "open", lambda *given, **named: (piped.write(b"notes"), opened(*given, **named)))
+        assert run(bare) == 2
+    out, err = capsys.readouterr()
+    assert (out, "`-d -`" in err, "`</dev/null`" in err) == ("", True, True)
+    assert [run(bare + more) for more in ([], ["-c"], [*map(str, model), "-d", "notes.txt"])] == [2, 0, 0]
+    assert os.read(stdin.fileno(), 9) == b"notes"
+
+
+def test_only_unread_data_counts_as_waiting(piped, tmp_path):
+    piped.close()
+    found = [is_input_waiting()]
+    (tmp_path / "questions").write_text("Why?")
+    for path in (os.devnull, tmp_path / "questions"):
+        with open(path) as sys.stdin:  # noqa: PTH123
+            found.append(is_input_waiting())
+            sys.stdin.read()
+            found.append(is_input_waiting())
+    assert found == [False, False, False, True, False]
 
 
 def test_continue_gives_the_answers_of_an_unbroken_conversation_and_no_history_leaves_none(kvtui, ask, model, tiny):
@@ -132,7 +188,7 @@ def test_what_cannot_be_done_is_refused_before_a_model_loads(
     monkeypatch.setattr(Session, "open", lambda *_, **__: pytest.fail("opened"))
     found, out, err = kvtui(*arguments, stdin=stdin)
     assert (found, out, said in err) == (status, "", True), err
-    assert not [path for path in tmp_path.glob("caches/**/*") if path.is_file()]
+    assert {path.name for path in tmp_path.glob("caches/**/*") if path.is_file()} <= {".gitignore", "CACHEDIR.TAG"}
 
 
 def test_a_pipe_names_the_text_that_nobody_chose(kvtui, monkeypatch):
@@ -159,7 +215,7 @@ def test_caches_are_listed_and_deleted_with_the_copy_of_their_stdin(kvtui, ask, 
     assert (len(listed(kvtui)), [path.read_text() for path in tmp_path.rglob("*/stdin/*/stdin")]) == (2, ["A secret."])
     assert kvtui("caches", "--delete", both[0])[:2] == (0, "")
     assert [each["fingerprint"] for each in listed(kvtui)] == both[1:]
-    assert not list(tmp_path.glob("caches/downloads/stdin/*"))
+    assert not list(tmp_path.glob("caches/downloads/stdin/*/"))
     assert (kvtui("caches", "--delete", both[1], "--force")[0], folder.exists()) == (0, False)
 
 
@@ -178,7 +234,7 @@ def test_sources_line_up_fit_the_terminal_and_stay_text():
     (["-d", "-", "--", "--json"], "--json", ["-"], None),
 ])  # fmt: skip
 def test_a_hyphen_can_be_a_value(kvtui, monkeypatch, arguments, question, dataset, system):
-    monkeypatch.setattr(asking, "read_question", lambda given, options, _: sys.exit((given, options)))
+    monkeypatch.setattr(asking, "read_question", lambda given, options: sys.exit((given, options)))
     with pytest.raises(SystemExit) as read:
         kvtui("ask", *arguments)
     given, options = read.value.code
