@@ -1,6 +1,7 @@
 """What a prefill will take in memory, disk and time, said before it starts."""
 
 import contextlib
+import math
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from kvtui.engine.tail_build import FIT_TOKENS, GATE_TOKENS
 from kvtui.errors import IndexRefused
 from kvtui.job import Job
 from kvtui.messages import INDEXES, Estimated, FilePreview, IndexOffer, Settings, Usage
-from kvtui.model.families import RECURRENT
+from kvtui.model.families import RECURRENT, SLIDING, layer_heads
 from kvtui.model.weights import Footprint, footprint
 from kvtui.retrieval.indexes.contract import index_type
 from kvtui.retrieval.packed import packed_row_bytes
@@ -19,13 +20,14 @@ from kvtui.retrieval.registry import SERVER, TAILQ, parse_spec
 from kvtui.retrieval.sketches import sketch_bytes
 from kvtui.retrieval.tiers import leaves_room
 from kvtui.runtime.prefill import CALIBRATION_POSITIONS, prefill_work
-from kvtui.store.context import SavedContext, is_whole
+from kvtui.store.context import SavedContext, is_whole, resumable_segments
 from kvtui.store.manifest import SEGMENT_TOKENS, read_manifest
-from kvtui.store.reuse import ready_tokens
+from kvtui.store.reuse import prefix_hits, ready_tokens
 from kvtui.units import format_bytes
 
 _KERNEL_BYTES = 150_000_000  # the compiler and what it loads
 _ALLOCATOR_SLACK = 1.2
+_KEEP_STATE_EVERY = 8  # segments, as the prefill keeps them
 
 
 def disk_usage(folder: Path) -> tuple[int, int]:
@@ -49,12 +51,40 @@ def kv_bytes(plan: Plan) -> int:
 
 
 def disk_bytes(plan: Plan) -> int:
-    """Still to be written."""
-    queries = min(plan.length, CALIBRATION_POSITIONS) * plan.config.heads[0] * _head_bytes(plan)
-    whole = kv_bytes(plan) + queries + 2 * sketch_bytes(plan.shape, plan.length)
-    shape = plan.shape
-    whole += 3 * 4 * len(shape.layers) * shape.kv_heads * shape.dim * sketch_width(shape.dim)  # the sketches' maps
-    return whole * (plan.length - saved_tokens(plan)) // plan.length
+    """Still to be written. A reused prefix saves only its whole segments: the one in which it ends is copied."""
+    if is_whole(plan.folder, plan.segments):
+        return 0
+    shape, length, count = plan.shape, plan.length, len(plan.segments)
+    hit = next(iter(prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids)), None)
+    first = len(hit.names) - 1 if hit else resumable_segments(plan.folder, plan.segments)
+    tokens = max(0, length - first * SEGMENT_TOKENS)
+    # The copied segment gets the whole prefix's calibration queries. A text that has doubled is sketched anew.
+    samples = min(length, CALIBRATION_POSITIONS) * (length if hit else tokens) // length
+    sketched = length if hit and length > 2 * hit.manifest.tokens else tokens
+    states = sum(index >= count - 2 or (index + 1) % _KEEP_STATE_EVERY == 0 for index in range(first, count))
+    return (
+        kv_bytes(plan) * tokens // length
+        + samples * shape.heads * _head_bytes(plan)
+        + 2 * sketch_bytes(shape, sketched)
+        + 3 * 4 * len(shape.layers) * shape.kv_heads * shape.dim * sketch_width(shape.dim)  # the sketches' maps
+        + states * _state_bytes(plan)
+        + 8 * length  # each token's id and line
+    )
+
+
+def _state_bytes(plan: Plan) -> int:
+    """Of the sliding windows and the recurrent layers, which are saved at a segment's end."""
+    text, total = plan.config.text_config, 0
+    for number, kind in enumerate(plan.config.layer_kinds):
+        if kind == SLIDING:
+            total += 2 * math.prod(layer_heads(text, number)[1:]) * text.sliding_window * plan.dtype.itemsize
+        elif kind == RECURRENT and hasattr(text, "mamba_n_heads"):
+            inner, size = text.mamba_n_heads * text.mamba_d_head, text.mamba_d_state
+            total += 4 * (inner * size + (inner + 2 * text.mamba_n_groups * size) * text.mamba_d_conv)
+        elif kind == RECURRENT:
+            inner, size = text.linear_num_value_heads * text.linear_value_head_dim, text.linear_key_head_dim
+            total += 4 * (inner * size + (inner + 2 * text.linear_num_key_heads * size) * text.linear_conv_kernel_dim)
+    return total
 
 
 def _activation_floats(plan: Plan) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine.estimate import saved_tokens
+from kvtui.engine.estimate import disk_bytes, saved_tokens
 from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Notice
@@ -18,7 +18,7 @@ SEGMENT = 512
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch):
-    for module in ("store.manifest", "store.reuse", "runtime.prefill", "engine.opening"):
+    for module in ("store.manifest", "store.reuse", "runtime.prefill", "engine.opening", "engine.estimate"):
         monkeypatch.setattr(f"kvtui.{module}.SEGMENT_TOKENS", SEGMENT)
 
 
@@ -47,6 +47,20 @@ class Book:
         ids = torch.tensor([cache.text.ids.tolist() + question])
         expected = stock(self.settings.model)(ids, use_cache=False, logits_to_keep=1).logits[0]
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite-h", "qwen3.5", "gemma3"])
+def test_the_estimate_of_the_disk_is_within_a_tenth_of_what_is_written(architecture, settings_for):
+    def on_disk():  # a hard link takes no room
+        files = [path.stat() for path in Path(book.settings.cache_dir).rglob("*") if path.is_file()]
+        return sum({file.st_ino: file.st_size for file in files}.values())
+
+    book, text = Book(settings_for(architecture)), ""
+    for added in (400, 28, 700, 28, 0):  # in the first segment, across two more, in the last, and no change
+        Path(book.settings.dataset).write_text(text := text + prose(added, seed=len(text)))
+        expected, before = disk_bytes(book.session.make_plan(book.settings, Job())), on_disk()
+        book.prefill(text)
+        assert expected == pytest.approx(on_disk() - before, rel=0.1)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "granite-h", "gemma3"])
