@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model import hub
 from kvtui.model.families import FAMILIES, FULL, RECURRENT, SLIDING, layer_heads, layer_kinds, unsupported
+from kvtui.model.gguf import ollama
 from kvtui.model.gguf.config import read_hf_config
 from kvtui.model.gguf.header import damaged
 from kvtui.model.gguf.source import GgufModel, find_gguf, require_no_gguf
@@ -153,7 +155,7 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
 
 
 def _from_gguf(gguf: GgufModel) -> ModelConfig:
-    header = gguf.header()
+    header, is_changed = ollama.translate(gguf.header())
     hf_config = read_hf_config(header)
     kinds = _layer_kinds(gguf.name, hf_config)
     try:
@@ -166,6 +168,8 @@ def _from_gguf(gguf: GgufModel) -> ModelConfig:
     if (tokens := len(header.metadata["tokenizer.ggml.tokens"])) > hf_config.vocab_size:
         raise damaged(header.name, f"it has {tokens:,} tokens, and embeddings for {hf_config.vocab_size:,}")
     template, revision = ChatTemplate(tokenizer, ends), gguf.revision
+    if is_changed:  # a cache that was made from the untranslated file has other tokens or other K and V
+        revision = hashlib.sha256(f"{revision} translated".encode()).hexdigest()[:40]
     return ModelConfig(gguf.name, gguf.paths[0].parent, revision, revision, hf_config, template, kinds, gguf=gguf)
 
 

@@ -1,6 +1,7 @@
 """A GGUF file's metadata as a transformers configuration."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,35 @@ _REQUIRED = (
     *("attention.head_count", "attention.layer_norm_rms_epsilon"),
 )
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor", "truncate": "truncate"}
+# The architecture's other keys that `_fields` and `_rope` read.
+_READ = {
+    *("block_count", "nextn_predict_layers", "expert_count", "expert_used_count", "ssm.inner_size"),
+    *(f"attention.{key}" for key in ("causal", "head_count_kv", "key_length", "rope_pattern", "temperature_scale")),
+    *("attention.sliding_window", "attention.sliding_window_pattern"),
+    *(f"rope.{key}" for key in ("dimension_count", "dimension_sections", "freq_base", "freq_base_swa", "scale_linear")),
+    *(f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "finetuned")),
+    *(f"rope.scaling.yarn_{key}" for key in (*_YARN, "log_multiplier")),
+}
+_WITHOUT_EFFECT = re.compile(
+    # The tensors' names and shapes say the same.
+    r"vocab_size|full_attention_interval|attention\.(value_length|head_dim|recurrent_layers)|tensor_data_layout"
+    # These are for images and sound. In a text, every section of M-RoPE has the same position.
+    r"|(vision|audio|mm|clip)\..*|\w+_token_(id|index)|spatial_merge_size|n_deepstack_layers|deepstack_mapping"
+    r"|rope\.mrope_(section|interleaved)|mrope_sections"
+    # These are for embeddings, and for a kind of norm that no family here has.
+    r"|pooling_type|attention\.layer_norm_epsilon"
+)
+# Keys that are not read, with the values at which they ask for what is computed anyway.
+_NEUTRAL = {
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attn_logit_softcapping"), (0,)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.mscale", "rope.scaling.extrapolation_factor"), (1,)),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
+    **dict.fromkeys(("norm_top_k_prob", "expert_weights_norm", "ssm.v_head_reordered"), (True,)),
+    "expert_gating_func": (0, 1),  # none named, or softmax
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+}
+_ROTATED_WEIGHTS = "prism."  # these keys lie outside the architecture's own
 _MOST_LAYERS, _WIDEST_HEAD = 1024, 4096
 _GEMMA3_27B_LAYERS = 62
 
@@ -54,6 +84,12 @@ def read_hf_config(header: Header) -> Any:
         raise not_llama_cpps(header, "it lacks the tensor token_embd.weight")
     if header.get("attention.causal") is False:
         raise unsupported(header.name, "it is an embedding model, whose attention is not causal")
+    if unknown := [key for key in header.metadata if _is_unknown(header, key)]:
+        more = f" (and {len(unknown) - 1:,} more)" * (len(unknown) > 1)
+        raise KvtuiError(
+            f"{header.name} has the key {unknown[0][:80]!r}{more}, which changes how the model computes in a way that "
+            "kvtui does not know. Choose another GGUF of this model, or its safetensors."
+        )
     usual = AutoConfig.for_model(model_type)
     try:
         hf_config = AutoConfig.for_model(model_type, **_fields(header, usual) | dict(family.config))
@@ -70,6 +106,16 @@ def not_llama_cpps(header: Header, why: str) -> KvtuiError:
         f"{header.name} is not a {header.architecture} model as llama.cpp writes one: {why}. "
         "Download it again, or take a GGUF from the hub: -m owner/repo:Q4_K_M."
     )
+
+
+def _is_unknown(header: Header, key: str) -> bool:
+    """Other programs' keys, such as a quantiser's notes, only describe the file."""
+    if (own := key.removeprefix(f"{header.architecture}.")) == key:
+        return key.startswith(_ROTATED_WEIGHTS)
+    if own == "rope.scaling.attn_factor" and "rope_factors_long.weight" in header.tensors:  # LongRoPE reads it
+        return False
+    is_neutral = any(np.array_equal(header.metadata[key], value) for value in _NEUTRAL.get(own, ()))
+    return not (own in _FIELDS or own in _READ or is_neutral or _WITHOUT_EFFECT.fullmatch(own))
 
 
 def _bounded(header: Header, key: str, value: Any, most: int) -> int:

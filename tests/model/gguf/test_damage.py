@@ -14,7 +14,7 @@ from kvtui.job import Job
 from kvtui.model.config import read_config
 from kvtui.model.gguf.header import read_header
 from kvtui.model.part import Part
-from tests.loaded import load
+from tests.loaded import load, logit_error
 from tests.tiny_gguf import Type, metadata_of, tensors_of, tiny_model, write
 
 BILLIONS = 4_000_000_000
@@ -94,6 +94,12 @@ CONTENTS = {
     "makes no model": {"llama.attention.head_count": "four"},
     "lacks the key llama.context_length": {"llama.context_length": None},
     "lacks tokenizer.ggml.merges": {"tokenizer.ggml.merges": None},
+    r"key 'prism.hadamard.version' \(and 1 more\)": {"prism.hadamard.version": 1, "prism.hadamard.block_size": 512},
+    "key 'llama.rope.scaling.novel'": {"llama.rope.scaling.novel": 2.0},
+    "key 'llama.rope.scaling.attn_factor'": {"llama.rope.scaling.attn_factor": 1.2},
+    "key 'llama.attention.clamp_kqv'": {"llama.attention.clamp_kqv": 8.0},
+    "key 'llama.attention.value_scale'": {"llama.attention.value_scale": [1.0, 2.0]},
+    "key 'llama.num_loops'": {"llama.num_loops": 2},
     "by the rule 'novel'": {"tokenizer.ggml.pre": "novel"},
     "lacks the tensor blk.0.ffn_down.weight": {"blk.0.ffn_down.weight": None},
     "no place for its tensor blk.0.attn_sub_norm.weight": {"blk.0.attn_sub_norm.weight": np.ones(8, np.float32)},
@@ -107,6 +113,14 @@ def test_wrong_contents_are_refused_by_name_in_little_memory(said, parts, tmp_pa
         (tensors if key.startswith("blk") else metadata)[key] = value
     kept = ({key: value for key, value in each.items() if value is not None} for each in (metadata, tensors))
     assert re.search(said, refusal(write(tmp_path / "bad.gguf", *kept)))
+
+
+def test_keys_that_converters_write_and_that_change_nothing_are_accepted(parts, tmp_path):
+    own = {"vocab_size": 300, "attention.value_length": 32, "attention.head_dim": 32, "attention.clamp_kqv": 0.0}
+    own |= {"rope.scaling.attn_factor": 1.0, "rope.scaling.finetuned": True, "vision.attention.head_count": 4}
+    notes = {"quantize.imatrix.file": "a.dat", "general.sampling.temp": 0.6, "someone.convert_host": "b"}
+    path = write(tmp_path / "a.gguf", parts[0] | {f"llama.{key}": each for key, each in own.items()} | notes, parts[1])
+    assert logit_error(load(path)[0], tiny_model("llama")) < 1e-4
 
 
 def test_no_changed_byte_of_the_header_gives_any_other_error(sound):
