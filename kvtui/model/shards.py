@@ -17,6 +17,7 @@ from kvtui.errors import KvtuiError
 from kvtui.model.hub import weight_files
 from kvtui.model.part import Part
 from kvtui.model.stored import Shapes, Stored, as_matrix, fields, joined
+from kvtui.model.zeros import Extent
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TYPES = _FLOATS | {"F8_E4M3": E4M3, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
@@ -71,6 +72,7 @@ class _Entry:
     type: str
     part: Part
     start: int
+    stop: int
 
     def rows(self, start: int, stop: int, columns: int | None = None) -> Tensor:
         dtype, columns = _TYPES[self.type], columns or as_matrix(self.shape)[1]
@@ -91,10 +93,18 @@ def _entries(path: Path) -> list[_Entry]:
         raise KvtuiError(f"The weights in {path} could not be read: {error}. Download them again.") from error
     length = int.from_bytes(part.read(0, 8), "little")
     return [
-        _Entry(name, tuple(entry["shape"]), entry["dtype"], part, 8 + length + entry["data_offsets"][0])
+        _Entry(name, tuple(entry["shape"]), entry["dtype"], part, *(8 + length + at for at in entry["data_offsets"]))
         for name, entry in json.loads(part.read(8, length)).items()
         if name != "__metadata__"
     ]
+
+
+def shard_extents(folder: Path) -> list[Extent]:
+    found = []
+    for entry in (entry for path in weight_files(folder) for entry in _entries(path)):
+        size, rows = entry.stop - entry.start, math.prod(entry.shape[:-1][:2])  # MXFP4 splits a row into blocks
+        found.append(Extent(entry.name, entry.part, entry.start, size, size // max(rows, 1)))
+    return found
 
 
 def _key(name: str) -> str:

@@ -25,8 +25,9 @@ from kvtui.model.gguf.tensors import find_tensors
 from kvtui.model.hook import ATTENTION
 from kvtui.model.linear import PackedEmbedding, PackedLinear, format_for, quantise
 from kvtui.model.random_models import random_type
-from kvtui.model.shards import NotFound, Shards, quantisation
+from kvtui.model.shards import NotFound, Shards, quantisation, shard_extents
 from kvtui.model.stored import ROLES, Stored, is_tied, own_shapes, weight_shapes
+from kvtui.model.zeros import Extent, require_downloaded
 
 _WEIGHTS_AT_ONCE = 2**22
 _CPU = torch.device("cpu")
@@ -166,6 +167,7 @@ def load_weights(
     options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None is SDPA, where there is one
     config.fetch_weights(job)
     job.progress("load", "Loading the model")
+    require_downloaded(_extents(config))
     layout = _Layout(config, config.on_meta(yarn_factor, **options), dtype, weights)
     if config.folder and not _reads_files(layout, backend, stock):
         layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
@@ -187,6 +189,13 @@ def load_weights(
             if replacement is not None:
                 layout.model.set_submodule(name, replacement)
     return layout.model.eval().requires_grad_(False)
+
+
+def _extents(config: ModelConfig) -> list[Extent]:
+    if config.gguf:
+        tensors = config.gguf.header().tensors.values()
+        return [Extent(each.name, each.part, each.start, each.size, each.row_bytes) for each in tensors]
+    return shard_extents(config.folder) if config.folder else []
 
 
 def _has_room_for_a_copy(layout: _Layout) -> bool:

@@ -58,7 +58,7 @@ def test_a_file_answers_as_transformers_does_and_its_cache_lasts_until_it_change
     assert Driven(settings).session.prefilled == 0
     # Other weights, under the same name, size and time.
     before, data = path.stat(), path.read_bytes()
-    path.write_bytes(data[:-20_000] + bytes(20_000))
+    path.write_bytes(data[:-20_000] + data[-40_000:-20_000])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     driven.session.open(settings, driven.job)
     assert driven.session.prefilled == driven.session.plan.length
