@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from kvtui.backends import cards, memory
+from kvtui.backends.backend import choose_backend
 from kvtui.backends.sketch import Sketch, fit_key_maps, sketch_rows
 from kvtui.errors import KvtuiError
 
@@ -59,11 +61,11 @@ def test_the_scan_without_int8_products_gives_the_same_estimates(monkeypatch, de
     [
         (["sm_75", "sm_80", "sm_86", "sm_90a", "sm_120"], [75, 86, 89, 90, 121], [61, 70, 100, 130]),
         (["sm_70", "sm_90", "compute_90"], [70, 75, 120], [61, 86]),
-        (["gfx942"], [94], []),
     ],
 )
 def test_a_card_that_torch_has_no_code_for_is_named(monkeypatch, built, runs, refused):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for capability in runs:
         pretend(monkeypatch, capability)
         cards.require_supported(CUDA)
@@ -71,6 +73,59 @@ def test_a_card_that_torch_has_no_code_for_is_named(monkeypatch, built, runs, re
         pretend(monkeypatch, capability)
         with pytest.raises(KvtuiError, match=rf"no code for The card \(sm_{capability}\).*--device cpu"):
             cards.require_supported(CUDA)
+
+
+def failing_driver(monkeypatch, words):
+    """As torch's `c10/cuda/CUDAFunctions.cpp` behaves: counting only warns, and starting raises."""
+
+    def count():
+        warnings.warn(f"CUDA initialization: {words}", stacklevel=1)
+        return False
+
+    def start():
+        raise RuntimeError(words)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
+    monkeypatch.setattr(torch.cuda, "is_available", count)
+    monkeypatch.setattr(torch.cuda, "init", start)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # NVML still sees the card
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["cuda"])
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 12040). Please", r"CUDA 12\.4.*13\.2.*Update"),
+        ("Error 803: system has unsupported display driver / cuda driver combination", "Error 803.*nvidia-smi"),
+    ],
+)
+def test_a_driver_that_cannot_start_cuda_is_named(monkeypatch, words, said, name):
+    pytest.importorskip("triton")
+    failing_driver(monkeypatch, words)
+    with pytest.raises(KvtuiError, match=f"{said}.*--device cpu"):
+        choose_backend(name)
+    assert choose_backend("cpu").name == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not cards.has_card()
+
+
+@pytest.mark.parametrize("words", ["Found no NVIDIA driver on your system.", "No CUDA GPUs are available"])
+def test_a_machine_without_a_card_is_no_fault(monkeypatch, words):
+    failing_driver(monkeypatch, words)
+    assert not cards.has_card()
+
+
+@pytest.mark.parametrize("name", [None, "cuda"])
+def test_an_amd_card_is_refused_before_any_kernel(monkeypatch, name):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.version, "hip", "7.1.25424")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(KvtuiError, match=r"ROCm \(HIP 7\.1\.25424\).*--device cpu"):
+        choose_backend(name)
+    assert choose_backend("cpu").name == "cpu"
 
 
 def test_bfloat16_is_refused_before_ampere(monkeypatch):
