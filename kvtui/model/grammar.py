@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtui.errors import KvtuiError
-from kvtui.model.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat
+from kvtui.errors import KvtuiError, UsageError
+from kvtui.model.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat, parameters_of, types_of
+from kvtui.model.schemas import PARSER_LIMITS, checked, require_compiles, require_size
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -69,8 +70,12 @@ class Grammars:
         """For the answer to a prompt that ends so. Reasoning stays free."""
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar = _Lark(self._form, self._markup).of(demand, ending)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        lark = _Lark(self._form, self._markup)
+        grammar = lark.of(demand, ending)
+        if lark.schemas:
+            require_compiles(f"start: {' | '.join(lark.schemas)}")
+        limits = LLParserLimits(**PARSER_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         consumed = 0
 
         def allowed(answer: list[int]) -> Tensor:
@@ -81,7 +86,9 @@ class Grammars:
             bias = matcher.compute_logit_bias()
             if matcher.is_error():
                 reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().splitlines()[0]).rstrip(".")
-                raise KvtuiError(f"The schema cannot be enforced: {reason}. Simplify it.")
+                if "too many expressions" in reason:
+                    reason = f"one token takes more than the limit of {limits.step_lexer_fuel:,} steps of the lexer"
+                raise UsageError(f"The schema cannot be enforced: {reason[:300]}. Simplify it.")
             return torch.from_numpy(np.frombuffer(bias, np.uint8)[: self._vocabulary] != 0)
 
         allowed([])  # a schema's faults show here, before the request runs
@@ -93,7 +100,8 @@ class _Lark:
 
     def __init__(self, form: ReplyFormat, markup: dict[str, int]) -> None:
         self._form, self._markup = form, markup
-        self._rules = ["TEXT: /(?s:.*)/"]
+        self._rules, self._size = ["TEXT: /(?s:.*)/"], 0
+        self.schemas: list[str] = []  # the bodies of the rules that are JSON
 
     def of(self, demand: Demand, ending: str) -> str:
         form, reasoning = self._form, ""
@@ -101,7 +109,7 @@ class _Lark:
             opens, closes = form.reasoning
             reasoning = f"{self._until(closes)} /\\n{{1,2}}/?"
             reasoning = reasoning if form.opens_reasoning(ending) else f"({self._literal(opens)} {reasoning})?"
-        content = "TEXT" if demand.schema is None else self._json(demand.schema)
+        content = "TEXT" if demand.schema is None else self._json(checked(demand.schema, lenient=False))
         answers = [] if demand.must_call else [f"{self._literal(form.answer_opening)} {content}"]
         if demand.functions:
             answers.append(self._calls(demand, after_text=not demand.must_call and demand.schema is None))
@@ -135,6 +143,7 @@ class _Lark:
         if not any(map(schema.get, ("properties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf"))):
             schema = {"additionalProperties": False} | schema
         lenient = not function.get("strict")
+        schema = checked(schema, lenient)
         if self._form.calls is not XML_CALLS:
             return self._json(schema, lenient)
         shared = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
@@ -142,15 +151,14 @@ class _Lark:
         if not isinstance(properties, dict) or not isinstance(required, list):
             raise KvtuiError(f"The parameters of {function['name']} are not a JSON schema. Correct them.")
         parameters, end = [], "\n</parameter>\n"
-        for name, each in properties.items():
-            each = each if isinstance(each, dict) else {}
+        for name, each in parameters_of(schema).items():
             if (
                 each.get("enum")
                 and isinstance(each["enum"], list)
                 and all(isinstance(one, str) for one in each["enum"])
             ):
                 value = f"({' | '.join(json.dumps(one + end) for one in each['enum'])})"
-            elif "string" in _types(each) or not _types(each):  # these are written bare
+            elif "string" in types_of(each) or not types_of(each):  # these are written bare
                 value = self._rule(f"TEXT {json.dumps(end)}", "[lazy]")
             else:
                 value = f"{self._json(each | shared, lenient)} {json.dumps(end)}"
@@ -166,7 +174,10 @@ class _Lark:
         options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
         if not re.search(r'"(allOf|oneOf|not)": ', json.dumps(schema)):  # under these, less allowed can mean invalid
             schema = _closed(schema)
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        self.schemas.append(body := f"%json {json.dumps(schema | {'x-guidance': options})}")
+        self._size += len(body)
+        require_size(self._size)
+        return self._rule(body)
 
     def _pieces(self, text: str) -> list[str]:
         names = [re.escape(name) for name in self._markup if name in text]
@@ -199,11 +210,3 @@ def _closed(schema: Any) -> Any:
     if properties and isinstance(properties, dict) and isinstance(required, list) and not may_need_more:
         schema.setdefault("additionalProperties", any(str(name) not in properties for name in required))
     return schema
-
-
-def _types(schema: dict[str, Any]) -> list[Any]:
-    """The types that it names itself or in a union. A reference counts as an object."""
-    named = schema.get("type", ["object"] if "$ref" in schema else [])
-    union = schema.get("anyOf") or schema.get("oneOf")
-    inner = [_types(each) for each in union if isinstance(each, dict)] if isinstance(union, list) else []
-    return [*(named if isinstance(named, list) else [named]), *(name for each in inner for name in each)]

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
+from kvtui.model.schemas import referred
 from kvtui.model.template import ChatTemplate
 
 NAME, ARGUMENTS = "\0name\0", "\0arguments\0"
@@ -38,6 +39,15 @@ class CallSyntax(NamedTuple):
     closing: str = ""  # what the field's closing pattern matches
 
 
+_JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 _JSON = {"content": "json", "content_args": {"allow_non_json": True}}
 _NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 _OBJECT = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'
@@ -117,6 +127,36 @@ _CALL_SYNTAXES = (
 )
 
 
+def parameters_of(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each parameter's schema, or the one that it refers to."""
+    properties, found = schema.get("properties"), {}
+    for name, each in properties.items() if isinstance(properties, dict) else ():
+        each = each if isinstance(each, dict) else {}
+        target = referred(schema, each.get("$ref"))
+        is_alias = isinstance(target, dict) and each.keys() <= {"$ref", "title", "description", "default"}
+        found[name] = target if is_alias else each
+    return found
+
+
+def types_of(schema: dict[str, Any]) -> list[Any]:
+    """The types that it names itself or in a union, or else those of its values. A reference counts as an object."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    implied = [_JSON_TYPES[type(each)] for each in values] if isinstance(values, list) else []
+    named = schema.get("type", ["object"] if "$ref" in schema else list(dict.fromkeys(implied)))
+    union = schema.get("anyOf") or schema.get("oneOf")
+    inner = [types_of(each) for each in union if isinstance(each, dict)] if isinstance(union, list) else []
+    return [*(named if isinstance(named, list) else [named]), *(name for each in inner for name in each)]
+
+
+def _for_parser(function: dict[str, Any]) -> dict[str, Any]:
+    """It needs only types. It reads a number as a double, which would round a long integer, so that is tried first."""
+    properties = {}
+    for name, each in parameters_of(function.get("parameters") or {}).items():
+        types = types_of(each)
+        properties[name] = {"type": ["integer"] * ("number" in types) + types, "nullable": each.get("nullable")}
+    return {"type": "function", "function": {"name": function["name"], "parameters": {"properties": properties}}}
+
+
 class ReplyFormat:
     """How one model marks the parts of an answer."""
 
@@ -164,6 +204,7 @@ class ReplyFormat:
         return thinking or self.template.always_thinks or self.opens_reasoning(ending)
 
     def parser(self, ending: str, tools: list[dict[str, Any]]) -> Any:
+        tools = [_for_parser(tool["function"]) for tool in tools]
         if self.own:
             return ResponseParser(self.own, prefix=ending, tools=tools)
         fields = self._fields | ({"tool_calls": self.calls.field} if tools and self.calls else {})

@@ -41,15 +41,15 @@ class Completions:
             self._check_retriever(settings)
             prompt, allowed = self._prompt(request)
             token_bytes = self.grammars.token_bytes() if request.logprobs else None
+            room = self.scheduler.window - len(prompt.tokens)
+            settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
+            return Completion(self, request, _Prepared(prompt, settings, allowed, token_bytes, arrived))
         except PromptTooLong as error:
             raise ApiError(400, str(error), "context_length_exceeded", "messages") from error
         except KvtuiError as error:
             raise ApiError(400, str(error)) from error
         except RecursionError as error:
             raise ApiError(400, "The request is nested too deeply.") from error
-        room = self.scheduler.window - len(prompt.tokens)
-        settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
-        return Completion(self, request, _Prepared(prompt, settings, allowed, token_bytes, arrived))
 
     def _check_retriever(self, settings: Settings) -> None:
         try:

@@ -1,0 +1,167 @@
+"""What a JSON schema must keep to before llguidance gets it: limits of size, and numbers that it does not round."""
+
+import functools
+import json
+import operator
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvtui.errors import UsageError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+MAX_BYTES, MAX_NESTING, MAX_REFERENCES, MAX_OPTIONAL = 4 * 2**20, 100, 200, 1000
+MAX_COMPILE_S, MAX_COMPILE_BYTES = 10, 2**30
+# Ten times llguidance's own, which stop at 500 optional properties.
+PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "step_lexer_fuel": 2_000_000}
+
+_TRIAL = Path(__file__).with_name("schema_trial.py")
+_TRIALS = threading.Semaphore(2)  # each may take MAX_COMPILE_BYTES
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples", "example")
+
+
+def require_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(f"The schemas are larger than the limit of {MAX_BYTES // 2**20} MiB. Send fewer or shorter.")
+
+
+def checked(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
+    """A number that would be rounded is refused. If `lenient`, its keyword is left out instead."""
+    if max(depth for _, depth in _values(schema)) > MAX_NESTING:
+        raise UsageError(f"The schema nests deeper than the limit of {MAX_NESTING} levels of JSON. Flatten it.")
+    require_size(len(json.dumps(schema)))
+    _require_short_chains(schema)
+    return dict(_checked(schema, lenient))
+
+
+def referred(root: dict[str, Any], reference: Any) -> Any:
+    """What a `$ref` such as `#/$defs/name` points to, or None."""
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    found: Any = root
+    for step in reference.split("/")[1:]:
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found
+
+
+@functools.lru_cache(64)
+def require_compiles(grammar: str) -> None:
+    """The limits above do not foresee all that overflows llguidance's stack or fills the memory, so try it apart."""
+    command, given = [sys.executable, "-P", str(_TRIAL)], json.dumps([grammar, PARSER_LIMITS, MAX_COMPILE_BYTES])
+    try:
+        with _TRIALS:
+            subprocess.run(command, input=given.encode(), capture_output=True, timeout=MAX_COMPILE_S, check=True)
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        if getattr(error, "returncode", None) == 1:  # Python's own failure, which is not the schema's
+            raise RuntimeError(f"{_TRIAL} failed: {error.stderr!r}") from error
+        raise UsageError(
+            f"The schema does not compile within the limits of {MAX_COMPILE_S} s, {MAX_COMPILE_BYTES // 2**20:,} MiB "
+            "and a thread's stack. Simplify it."
+        ) from error
+
+
+def _values(root: Any) -> Iterator[tuple[Any, int]]:
+    """Every value in some JSON, with its depth."""
+    waiting = [(root, 0)]
+    while waiting:
+        yield (found := waiting.pop())
+        value, depth = found
+        if isinstance(value, dict | list):
+            waiting += [(each, depth + 1) for each in reversed(value.values() if isinstance(value, dict) else value)]
+
+
+def _require_short_chains(root: dict[str, Any]) -> None:
+    """llguidance recurses into each `$ref` when it first meets it."""
+    seen = set[int]()
+
+    def follow(schema: Any, length: int) -> None:
+        if length > MAX_REFERENCES:
+            raise UsageError(f"The schema has a chain of $refs longer than the limit of {MAX_REFERENCES}. Flatten it.")
+        for value, _ in _values(schema):
+            target = referred(root, value.get("$ref")) if isinstance(value, dict) else None
+            if target is not None and id(target) not in seen:
+                seen.add(id(target))
+                follow(target, length + 1)
+
+    follow({name: each for name, each in root.items() if name not in ("$defs", "definitions")}, 0)
+
+
+def _checked(schema: Any, lenient: bool) -> Any:
+    if isinstance(schema, list):
+        return [_checked(each, lenient) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(properties := schema.get("properties"), dict):
+        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        if (count := len(properties.keys() - map(str, required))) > MAX_OPTIONAL:
+            raise UsageError(
+                f"An object has {count:,} optional properties, and the limit is {MAX_OPTIONAL:,}. "
+                "Require some, or group them in objects."
+            )
+    kept = {}
+    for keyword, value in schema.items():
+        if (number := _rounded(schema, keyword)) is not None:
+            if not lenient:
+                raise UsageError(
+                    f"The number {str(number)[:40]} in {keyword} cannot be enforced exactly. Integers below 2^53 and "
+                    "decimals of up to 15 digits can. Use a string for it, or leave it out."
+                )
+        elif keyword in _BY_NAME and isinstance(value, dict):
+            kept[keyword] = {name: _checked(each, lenient) for name, each in value.items()}
+        else:
+            kept[keyword] = value if keyword in _DATA else _checked(value, lenient)
+    return kept
+
+
+def _rounded(schema: dict[str, Any], keyword: str) -> float | None:
+    """A number under this keyword that llguidance, which holds numbers as doubles, would take for another."""
+    if keyword in ("const", "enum", "multipleOf", *_BOUNDS):
+        for number, _ in _values(schema[keyword]):
+            if isinstance(number, int | float):
+                is_large_bound = keyword in _BOUNDS and abs(number) >= 2**53
+                if not (_bound_holds(schema, number) if is_large_bound else _survives(number)):
+                    return number
+    return None
+
+
+def _survives(number: float) -> bool:
+    if isinstance(number, int) and abs(number) <= 2**53:
+        return True
+    if isinstance(number, float) and abs(number) >= 2**53 and float(f"{number:.15g}") != number:
+        return False  # it may have been rounded already, when the request was read
+    written = _matcher({"const": number}).compute_ff_bytes().decode()
+    return bool(written) and Decimal(written) == Decimal(repr(number))
+
+
+def _bound_holds(schema: dict[str, Any], bound: float) -> bool:
+    """Whether the integers next to it are allowed just where they are valid."""
+    bounds = {name: schema[name] for name in _BOUNDS if type(schema.get(name)) in (int, float)}
+    kinds = schema.get("type") if isinstance(schema.get("type"), list) else [schema.get("type")]
+    kind = "integer" if kinds and "integer" in kinds and "number" not in kinds else "number"
+    matcher, middle = _matcher(bounds | {"type": kind}), int(Decimal(repr(bound)))
+    for number in (middle - 1, middle, middle + 1):
+        trial = matcher.deep_copy()
+        is_allowed = trial.consume_tokens(list(str(number).encode())) and trial.is_accepting()
+        if is_allowed != all(_BOUNDS[name](number, Decimal(repr(each))) for name, each in bounds.items()):
+            return False
+    return True
+
+
+def _matcher(schema: dict[str, Any]) -> "LLMatcher":
+    """Its tokens are bytes."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    return LLMatcher(LLTokenizer("byte"), f"start: %json {json.dumps(schema)}", log_level=0)
