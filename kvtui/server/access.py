@@ -54,6 +54,8 @@ class Access:
             ) from error
         # asyncio sets this only on sockets that name their protocol, and without it a token can wait 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Left to grow, this buffer would hide for many thousands of tokens that a client has stopped reading.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
         return listener
 
     def check(self, headers: Mapping[str, str], needs_key: bool) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -14,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from kvtui.engine.environment import log_path
 from kvtui.engine.failures import explain
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 MAX_BODY = 32 * 2**20
 MAX_REQUESTS = 64  # running or waiting
 _GRACE_S = 2  # for clients to take their last bytes
-_STALLED_S = 60
+STALLED_S = 60  # for a client to send more of its request, or to take more of the reply
 
 
 class Server:
@@ -126,9 +127,11 @@ class Server:
         outcome: Ending | ApiError | None = None
         self._requests += 1
         try:
-            outcome = await self._answer(scope, receive, send)
+            outcome = await self._answer(scope, receive, partial(_send_in_time, send))
         except ClientDisconnect:
             pass
+        except _NotReading:
+            outcome = ApiError(408, f"A client took no more of its reply for {STALLED_S} s, so it was dropped.")
         except Exception as error:
             outcome = error if isinstance(error, ApiError) else ApiError(500, explain(error, log_path()))
             await error_response(outcome)(scope, receive, send)
@@ -163,6 +166,19 @@ class _Endpoint:
         await self._handle(scope, receive, send)
 
 
+class _NotReading(Exception):
+    pass
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
+    """uvicorn waits for as long as the connection's buffers are full."""
+    try:
+        async with asyncio.timeout(STALLED_S):
+            await send(message)
+    except TimeoutError as error:
+        raise _NotReading from error
+
+
 async def _body(request: Request) -> bytes:
     message = f"The request is larger than the limit of {MAX_BODY // 2**20} MiB. Serve a long text with -d."
     too_large = ApiError(413, message, "request_too_large")
@@ -171,12 +187,12 @@ async def _body(request: Request) -> bytes:
     body, chunks = bytearray(), request.stream()
     try:
         # A client that stalls would keep its place in the queue for ever.
-        while chunk := await asyncio.wait_for(anext(chunks, b""), _STALLED_S):
+        while chunk := await asyncio.wait_for(anext(chunks, b""), STALLED_S):
             body += chunk
             if len(body) > MAX_BODY:
                 raise too_large
     except TimeoutError as error:
-        raise ApiError(408, f"No more of the request came for {_STALLED_S} s. Send it again.") from error
+        raise ApiError(408, f"No more of the request came for {STALLED_S} s. Send it again.") from error
     return bytes(body)
 
 

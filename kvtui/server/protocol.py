@@ -13,17 +13,94 @@ from kvtui.retrieval.registry import parse_spec
 
 MAX_MESSAGES, MAX_STOPS, MAX_STOP_LENGTH = 32_768, 64, 1024
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# These would change the answer. Each may still be given with a value that asks for nothing.
+# These would change the reply. Each may still be given with a value that asks for nothing. A field that only tunes
+# one of them, as mirostat_tau does, has no effect without it.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    # OpenAI's
     "n": (1,),
-    "best_of": (1,),
-    "logit_bias": ({},),
+    "logit_bias": ({}, []),
     "modalities": (["text"], []),
     "audio": (),
+    "moderation": (),
     "web_search_options": (),
     "verbosity": ("medium",),
     "functions": ([],),
     "function_call": ("none",),
+    # vLLM's
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "add_special_tokens": (False,),
+    "skip_special_tokens": (True,),
+    "chat_template": ("",),
+    "documents": ([],),
+    "echo": (False,),
+    "truncate_prompt_tokens": (),
+    "ignore_eos": (False,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "include_stop_str_in_output": (False,),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "logits_processors": ([],),
+    "repetition_detection": (),
+    "watermarking": (False,),
+    "vllm_xargs": ({},),
+    "structured_outputs": ({},),
+    "structural_tag": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "include_reasoning": (True,),
+    "thinking_token_budget": (-1,),
+    "prompt_logprobs": (),
+    "logprob_token_ids": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_prompt_text": (False,),
+    "cache_salt": (),
+    # llama.cpp's
+    "grammar": ("",),
+    "json_schema": (),
+    "n_predict": (-1,),
+    "n_cmpl": (1,),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "post_sampling_probs": (False,),
+    "return_tokens": (False,),
+    "response_fields": ([],),
+    "t_max_predict_ms": (0, -1),
+    "samplers": (),
+    "min_keep": (0, 1),
+    "typical_p": (1,),
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "dynatemp_range": (0,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "adaptive_target": (-1,),
+    "lora": ([],),
+    "generation_prompt": ("",),
+    "parse_tool_calls": (True,),
+    "reasoning_format": ("auto", "deepseek"),
+    "reasoning_budget_tokens": (-1,),
+    "thinking_budget_tokens": (-1,),
+}
+_INSTEAD = {
+    name: f"Use {instead}."
+    for instead, names in {
+        "tools and tool_choice": ("functions", "function_call"),
+        "response_format": ("grammar", "json_schema", "structured_outputs", "guided_json", "guided_choice"),
+        "max_tokens": ("n_predict",),
+        "logprobs and top_logprobs": ("n_probs",),
+        "stop": ("stop_token_ids",),
+        "chat_template_kwargs.documents": ("documents",),
+    }.items()
+    for name in names
 }
 
 
@@ -67,6 +144,8 @@ class Message(Struct):
     refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
 
     def text(self, where: str) -> str:
         if not isinstance(self.content, list):
@@ -84,6 +163,9 @@ class Message(Struct):
         return "\n".join(texts)
 
     def for_template(self, where: str) -> dict[str, Any]:
+        for name in ("function_call", "audio"):
+            if getattr(self, name):
+                raise _unsupported(f"{where}.{name}", f"{where}.{name}", _INSTEAD.get(name, "Leave it out."))
         calls = [
             {
                 "id": call.id or f"call_{number}",
@@ -162,7 +244,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Extension(Struct):
+class Extension(Struct, forbid_unknown_fields=True):
     retriever: Annotated[str, Meta(max_length=100)] | None = None
     sources: bool | None = None
 
@@ -188,6 +270,7 @@ class ChatRequest(Struct):
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None  # vLLM's name for it
+    repeat_last_n: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     tools: list[dict[str, Any]] | None = None  # kept as given, since a template prints their keys in order
@@ -277,12 +360,16 @@ def parse_request(body: bytes) -> ChatRequest:
         raise ApiError(400, f"The body is not a JSON object in UTF-8: {error}.", "invalid_json") from error
     for name, harmless in _UNSUPPORTED.items():
         if fields.get(name) not in (None, *harmless):
-            way_out = "Use tools and tool_choice." if name.startswith("function") else "Leave it out."
-            raise _unsupported(name, f"{name} other than 1" if harmless == (1,) else name, way_out)
+            is_scalar = harmless and isinstance(harmless[0], int)
+            what = f"{name} other than {msgspec.json.encode(harmless[0]).decode()}" if is_scalar else name
+            raise _unsupported(name, what, _INSTEAD.get(name, "Leave it out."))
     if fields.get("max_tokens") == -1:  # llama.cpp's "no limit"
         del fields["max_tokens"]
     request = _converted(fields, ChatRequest, "")
     _converted(request.tools or [], list[Tool], "tools")
+    repeats = {request.repeat_penalty, request.repetition_penalty} - {None, 1}
+    if request.repeat_last_n not in (None, -1) and (repeats or request.presence_penalty or request.frequency_penalty):
+        raise _unsupported("repeat_last_n", "repeat_last_n", "Leave it out: penalties count the whole answer.")
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "invalid_value", "top_logprobs")
     return request
@@ -293,6 +380,6 @@ def _converted(value: Any, kind: Any, name: str) -> Any:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         fault, _, place = str(error).partition(" - at `$")
-        missing = re.search(r"required field `(\w+)`", fault)
-        param = f"{name}{place.rstrip('`')}{f'.{missing[1]}' if missing else ''}".lstrip(".")
+        field = re.search(r"(?:required|unknown) field `([^`]{1,100})`", fault)
+        param = f"{name}{place.rstrip('`')}{f'.{field[1]}' if field else ''}".lstrip(".")
         raise ApiError(400, f"{param}: {fault[:200]}.", "invalid_value", param) from error

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvtui.cli import run
-from kvtui.engine.scheduler import Failed
+from kvtui.engine.scheduler import Failed, Generated
 from kvtui.messages import Sampling, Secret
 from kvtui.server import app, reply
 from tests.chats import WEATHER, called, said
@@ -151,6 +151,15 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
     for fields, param, words in [
         ({"n": 2}, "n", "n other than 1"),
+        ({"grammar": 'root ::= "a"'}, "grammar", "Use response_format"),
+        ({"continue_final_message": True}, "continue_final_message", "other than false"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "other than true"),
+        ({"guided_choice": ["a"]}, "guided_choice", "guided_choice"),
+        ({"ignore_eos": True}, "ignore_eos", "ignore_eos"),
+        ({"mirostat": 2}, "mirostat", "other than 0"),
+        ({"repeat_last_n": 64, "repeat_penalty": 1.1}, "repeat_last_n", "whole answer"),
+        ({"kvtui": {"retreiver": "full"}}, "kvtui.retreiver", "unknown field"),
+        ({"messages": [said("assistant", "", function_call={"name": "f"})]}, "messages[0].function_call", "tools"),
         ({"logit_bias": {"5": 1}}, "logit_bias", "logit_bias"),
         ({"messages": [said("user", [image])]}, "messages[0].content[0]", "image_url"),
         ({"messages": []}, "messages", "length"),
@@ -176,6 +185,28 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
     for body in (b"", b"[]", b'{"messages": "\xff"}', b'{"messages": "\\ud800"}', b'{"a":' * 100_000):
         assert fetch(server, body)[1]["error"]["code"] == "invalid_json"
     assert scripted.tickets.empty()
+
+
+def test_other_servers_fields_pass_where_they_ask_for_nothing(serve):
+    llama_cpp = {"grammar": "", "n_predict": -1, "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "logit_bias": []}
+    vllm = {"add_generation_prompt": True, "continue_final_message": False, "stop_token_ids": [], "guided_json": None}
+    assert fetch(serve(), HELLO | llama_cpp | vllm | {"repeat_last_n": 64, "repeat_penalty": 1.0})[0] == 200
+
+
+def test_a_client_that_stops_reading_loses_its_place(serve, scripted, monkeypatch):
+    monkeypatch.setattr(app, "STALLED_S", 0.3)
+    monkeypatch.setattr(app, "MAX_REQUESTS", 1)
+    server, scripted.answer = serve(), None
+    connection, ticket = send(server, HELLO | {"stream": True}), scripted.next()
+    (token,) = scripted.config.template.tokenizer.encode("a", add_special_tokens=False)
+    for _ in range(8000):
+        ticket.request.on_event(Generated(token, None, [], False))
+    assert ticket.cancelled.wait(30)
+    scripted.answer = "Fine."
+    assert fetch(server)[0] == 200 and "took no more of its reply for 0.3 s" in server.lines[0]
+    with pytest.raises(http.client.IncompleteRead):  # so that it cannot take a part for the whole answer
+        connection.getresponse().read()
+    connection.close()
 
 
 @pytest.mark.parametrize("stream", [False, True])
