@@ -5,6 +5,7 @@ import os
 import queue
 import shutil
 import signal
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -41,11 +42,11 @@ def folder(tiny, tokenizer, tmp_path_factory):
 
 
 @contextmanager
-def serving(folder, cache, **text):
+def serving(folder, cache, limit=None, **text):
     settings = Settings(
         model=str(folder), cache_dir=str(cache), dtype="float32", device="cpu", retriever="full", **text
     )
-    scheduler = Scheduler(settings, bool(text), None, lambda _: None)
+    scheduler = Scheduler(settings, bool(text), limit, lambda _: None)
     with closing(scheduler), closing(Server(Access(port=0), lambda _: None)) as server, client_for(server) as client:
         scheduler.start()
         server.serve(scheduler, settings)
@@ -110,6 +111,15 @@ def test_random_weights_keep_to_a_schema_and_to_a_chosen_tool(ask):
         jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
+def test_a_limit_that_a_schema_meets_in_the_answer_is_the_requests_fault(ask):
+    endless = {"type": "array", "items": {"const": 1}, "minItems": 2**53}
+    schema = {"type": "array", "prefixItems": [{"type": "boolean"}, endless], "minItems": 2}
+    form = {"type": "json_schema", "json_schema": {"name": "endless", "schema": schema}}
+    with pytest.raises(openai.APIError, match=r"cannot be enforced.*limit") as caught:
+        list(ask(response_format=form, stream=True))
+    assert caught.value.type == "invalid_request_error"
+
+
 def test_a_retriever_that_cannot_serve_is_a_400(ask):
     with pytest.raises(openai.BadRequestError, match="hnsw"):
         ask(stream=True, extra_body={"kvtui": {"retriever": "hnsw"}})
@@ -127,6 +137,54 @@ def test_with_a_text_any_system_prompt_or_tool_finds_it_cached(folder, tokenizer
     assert plain.kvtui["sources"] and "sources" not in with_tools.kvtui
     for source in plain.kvtui["sources"]:
         assert (source["file"], source["text"] in text.splitlines()[source["line"] - 1]) == ("notes.txt", True)
+
+
+def cached(ask, messages=CHAT):
+    return ask(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens
+
+
+def stored_bytes(cache):
+    return sum(path.stat().st_size for path in cache.glob("served-prompts/*/*.safetensors"))
+
+
+def zero_page(index, page):
+    with index.open("r+b") as file:
+        file.seek(4096 * page)
+        file.write(bytes(4096))
+
+
+def test_an_index_that_is_damaged_or_deleted_is_rebuilt_at_the_start(folder, tokenizer, tmp_path):
+    index = tmp_path / "served-prompts" / "index.sqlite"
+    with serving(folder, tmp_path) as ask:
+        answer = ask(max_tokens=4).choices[0].message.content
+    for page in [*range(index.stat().st_size // 4096), None]:
+        index.unlink() if page is None else zero_page(index, page)
+        with serving(folder, tmp_path) as ask:
+            assert cached(ask) == len(ids_of(tokenizer, CHAT)) - 1
+            assert ask(max_tokens=4).choices[0].message.content == answer
+    index.unlink()
+    with serving(folder, tmp_path, limit := stored_bytes(tmp_path) - 1) as ask:
+        assert 0 < stored_bytes(tmp_path) <= limit and cached(ask) >= 256  # the prompt's end went, not its start
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be deleted")
+@pytest.mark.parametrize("page", [1, 2, 3, 4, None])
+def test_an_index_is_rebuilt_while_serving_and_the_limit_holds(folder, tokenizer, tmp_path, page):
+    index, limit = tmp_path / "served-prompts" / "index.sqlite", 1_500_000
+    with serving(folder, tmp_path, limit) as ask:
+        assert [bool(cached(ask)) for _ in range(2)] == [False, True]
+        if page is None:
+            index.unlink()
+        else:
+            with closing(sqlite3.connect(index)) as other:  # or the pages would be read from the log
+                other.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            zero_page(index, page)
+        assert cached(ask) == len(ids_of(tokenizer, CHAT)) - 1
+        for number in range(4):
+            cached(ask, [said("user", f"{number} {prose(400)}")])
+    with closing(sqlite3.connect(index)) as other:
+        assert other.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert limit / 2 < stored_bytes(tmp_path) <= limit
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
