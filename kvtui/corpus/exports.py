@@ -1,9 +1,10 @@
-"""Tells kvtui's own exports by their first bytes, since they can have any name. Every release's must be known here."""
+"""Tells kvtui's exports and prompt history by their first bytes, whatever their names. Every release's are known."""
 
 import re
 from pathlib import Path
 
 EXPORT = "an export of kvtui's"
+_HISTORY = re.compile(rb'\{\s*"version": \d+,\s*"prompts": \[')
 _HEAD = 4096  # bytes
 _REPORT = re.compile(rb"# Analysis of [^\n]+ on [^\n]+, [\d,]+ tokens\r?\n")
 _KINDS = {
@@ -15,6 +16,13 @@ _KINDS = {
     "analysis": _REPORT.pattern,
 }
 _ANY = re.compile(rb"(?:\xef\xbb\xbf)?(?:%b)" % b"|".join(_KINDS.values()), re.DOTALL)
+
+
+def why_own(path: Path) -> str:
+    """Empty for a file that kvtui did not write."""
+    if _HISTORY.match(_head(path)):
+        return "kvtui's prompt history"
+    return EXPORT if is_export(path) else ""
 
 
 def is_export(path: Path) -> bool:

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from kvtui.corpus.decoding import decoded, text_blocks
-from kvtui.corpus.exports import EXPORT, is_export
+from kvtui.corpus.exports import why_own
 from kvtui.corpus.filters import why_by_content
-from kvtui.corpus.formats import FORMATS, WORKBOOK, Format, read_format
-from kvtui.corpus.reading import MOST_PARSED, Item, Omitted, Remark, Sheet, Unreadable, too_large
+from kvtui.corpus.formats import FORMATS, WORKBOOK, Format
+from kvtui.corpus.parsing import FileVersion, parsed_items, sheets_of
+from kvtui.corpus.reading import MOST_PARSED, Item, Omitted, Remark, Unreadable, too_large
 from kvtui.corpus.text import Document, Remarks, Skipped
 from kvtui.corpus.walk import Found, display_name, why_unreadable
 from kvtui.errors import KvtuiError
@@ -45,11 +46,7 @@ class FileReader:
     def documents(self, found: Found, alone: bool = False) -> list[Document]:
         """One, or one for each sheet. A file that is `alone` is read whatever it holds, and failing to is an error."""
         kind = FORMATS.get(found.path[found.path.rfind(".") :].lower())
-        sheets: list[str | None] = []
-        if kind is WORKBOOK:
-            from kvtui.corpus.formats.workbook import sheet_names
-
-            sheets += sheet_names(found.path)
+        sheets: list[str | None] = [*sheets_of(_version(found, WORKBOOK, self.encoding))] if kind is WORKBOOK else []
         blocks, size = self._named if alone else self._listed, found.status.st_size // max(1, len(sheets))
         if found.is_named and _starts_with(found.path, b"%PDF-"):  # papers are often saved without a suffix
             kind = FORMATS[".pdf"]
@@ -67,8 +64,8 @@ class FileReader:
 
     def _listed(self, found: Found, kind: Format | None, sheet: str | None) -> Iterator[str]:
         """If reading shows that it is not wanted, it has no text and joins `skipped`."""
-        if is_export(Path(found.path)):
-            self.skipped[found.name] = EXPORT
+        if why := why_own(Path(found.path)):
+            self.skipped[found.name] = why
             return
         try:
             text = self._blocks(found, kind, sheet)
@@ -134,24 +131,13 @@ def _items(found: Found, kind: Format | None, sheet: str | None, encoding: str |
     if size < 1024 and _starts_with(found.path, _LFS_POINTER):
         advice = "is a Git LFS pointer, and not the file itself. Fetch that with `git lfs pull`."
         raise Unreadable("a Git LFS pointer", advice)
-    if kind and size and not kind.streamed:
-        yield from _parsed_whole(kind, found.path, size, found.status.st_mtime_ns, encoding).get(sheet, ())
+    if kind and size:
+        yield from parsed_items(_version(found, kind, encoding), sheet)
         return
     with Path(found.path).open("rb") as file:
-        yield from read_format(kind, file, size, encoding) if kind and size else text_blocks(file, encoding)
+        yield from text_blocks(file, encoding)
 
 
-@lru_cache(maxsize=1)
-def _parsed_whole(
-    kind: Format, path: str, size: int, modified_ns: int, encoding: str | None
-) -> dict[str | None, list[Item]]:
-    """By sheet. Kept, since a book takes seconds and is asked for by the first check, each estimate and the prefill."""
-    items: list[Item] = []
-    sheets: dict[str | None, list[Item]] = {None: items}
-    with Path(path).open("rb") as file:
-        for item in read_format(kind, file, size, encoding):
-            if isinstance(item, Sheet):
-                items = sheets[item.name] = []
-            else:
-                items.append(item)
-    return sheets
+def _version(found: Found, kind: Format, encoding: str | None) -> FileVersion:
+    path = str(Path(found.path).absolute())  # the worker may have started in another folder
+    return FileVersion(kind, path, found.status.st_size, found.status.st_mtime_ns, encoding)

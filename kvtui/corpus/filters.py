@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from kvtui.corpus.secrets import SECRETS, is_secret_name
+
 CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Made by kvtui. Backups and its own -d skip this folder.\n"
-_SECRET = (
-    r"(?!.*[._-](example|sample|template|dist)$)(\.env(rc)?[._~-].*|.*\.env(rc)?(~|\.(local|bak|dev|prod)\w*)?)"
-    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(pem|key|ppk|p12|pfx|jks|keystore|tfstate)"
-    r"|[._]netrc|\.(npmrc|pypirc|pgpass|htpasswd|git-credentials|ssh|gnupg|aws|kube)"
-    r"|credentials\.json|secrets\.(json|toml|ya?ml)"
-)
-_SECRETS = "may hold secrets"
+CACHE = "cache folder"
 _LOCK = (
     r".*\.(lock|lockb|lockfile|lock\.(json|hcl))|.*-lock\.(json|ya?ml)|pylock\.(.*\.)?toml"
     r"|npm-shrinkwrap\.json|go(\.work)?\.sum|Package\.resolved|~\$.*|\.~lock\..*"
@@ -25,18 +21,19 @@ _BY_NAME = [
     (re.compile(pattern, re.IGNORECASE), why)
     for pattern, why in (
         (r"\.(git|hg|svn)", "version control"),
-        (_SECRET, _SECRETS),
         (_LOCK, "lock file"),
         (r".*[.-]min\.([cm]?js|css)|.*\.([cm]?js|css|ts)\.map", "minified"),
         (r".*\.svg", "image"),
         (r"node_modules", "installed packages"),
-        (r"__pycache__", "cache folder"),
+        (r"__pycache__", CACHE),
+        (r"kvtui\.log(\.\d+)?", "kvtui's log"),
     )
 ]
 # With the start of its body, so that code and manuals which only mention the header are still read.
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\n)+(?:[A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
 )
+_STDIN_COPIES = re.compile(r"/downloads/stdin/[0-9a-f]{20}$")
 _BUNDLED = (".js", ".mjs", ".cjs", ".css")
 _MINIFIED_LINE = 1000  # characters
 _WILD = re.compile(r"[*?\[]")
@@ -44,13 +41,15 @@ _WILD = re.compile(r"[*?\[]")
 
 def why_by_name(name: str) -> str:
     """Empty for a file or folder that is wanted."""
+    if is_secret_name(name):
+        return SECRETS
     return next((why for pattern, why in _BY_NAME if pattern.fullmatch(name)), "")
 
 
 def why_by_target(target: Path) -> str:
     """For a link, which may lead into a folder of secrets."""
     above = {why_by_name(name) for name in target.parent.parts if name.startswith(".")}
-    return _SECRETS if _SECRETS in above else why_by_name(target.name)
+    return SECRETS if SECRETS in above else why_by_name(target.name)
 
 
 def why_by_children(names: set[str]) -> str:
@@ -59,8 +58,18 @@ def why_by_children(names: set[str]) -> str:
         return "installed packages"
     # A manifest is text: reading it would change the corpus, and so the fingerprint, after every prefill.
     if "CACHEDIR.TAG" in names or ("manifest.json" in names and any(n.endswith(".safetensors") for n in names)):
-        return "cache folder"
+        return CACHE
     return ""
+
+
+def is_own_cache(folder: Path) -> bool:
+    if _STDIN_COPIES.search(folder.as_posix()):  # the first release left these untagged
+        return True
+    tag = folder / "CACHEDIR.TAG"
+    try:
+        return tag.is_file() and tag.stat().st_size < 1024 and b"Made by kvtui" in tag.read_bytes()
+    except OSError:
+        return False
 
 
 def why_by_content(name: str, start: str) -> str:

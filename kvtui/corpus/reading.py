@@ -5,7 +5,7 @@ from typing import BinaryIO, NamedTuple
 
 from kvtui.units import format_bytes
 
-READER = 2  # raised whenever a file that has not changed comes to read differently
+READER = 3  # raised whenever a file that has not changed comes to read differently
 MOST_PARSED = 64 * 10**6  # bytes of markup that are parsed in one piece, which takes many times their size in memory
 
 

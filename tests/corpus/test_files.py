@@ -49,7 +49,8 @@ def test_the_files_are_those_that_git_lists(tmp_path, seed):
     git(root, "config", "core.excludesFile", str(tmp_path / "everywhere"))
     git(root, "config", "core.ignoreCase", str(seed % 5 == 0))
     git(root, "add", "--force", *rng.sample(files, 3))
-    assert set(read(root)[0]) == set(git(root, "ls-files", "--cached", "--others", "--exclude-standard").split())
+    listed = git(root, "ls-files", "--cached", "--others", "--exclude-standard").split()
+    assert set(read(root)[0]) == {name for name in listed if not name.endswith(".gitignore")}  # untracked and hidden
 
 
 @needs_git
@@ -59,7 +60,8 @@ def test_patterns_match_bytes_as_in_git(tmp_path, pattern):
     write(root, dict.fromkeys(["é.txt", "e.txt", "日.txt", "voilà"], "text") | {".gitignore": pattern})
     git(root, "init")
     git(root, "config", "core.ignoreCase", "true")
-    assert set(read(root)[0]) == set(git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1])
+    listed = git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
+    assert set(read(root)[0]) == set(listed) - {".gitignore"}
 
 
 @needs_git
@@ -94,9 +96,10 @@ def test_each_skip_has_its_reason_and_the_rest_is_sorted(tmp_path):
     for link, target in {"a/up": "..", "self": "self", "twin": "a", "broken": "gone", "settings": ".env"}.items():
         (tmp_path / link).symlink_to(target)
     names, skipped = read(tmp_path)
-    assert names == [".env.example", "a/b.txt", "z.txt"]
+    assert names == ["a/b.txt", "z.txt"]
     assert skipped == {
         ".env": "may hold secrets",
+        ".env.example": "hidden, and not tracked by git",
         ".git/": "version control",
         "a.png": "binary",
         "a/up/": "symlink loop",
@@ -156,7 +159,7 @@ def test_a_glob_finds_what_pythons_own_does(tmp_path, pattern):
     folders = ("", "src/", "src/deep/", ".hidden/", "docs/deep/er/")
     write(root, {f"{folder}{name}": "text" for folder in folders for name in ("a.md", "b.py", "cc.py", ".d.md")})
     matches = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
-    expected = {path for match in matches for path in (match, *match.rglob("*")) if path.is_file()}
+    expected = {path for match in matches for path in (match, *match.rglob("[!.]*")) if path.is_file()}
     assert {root / name for name in read(f"{root}/{pattern}")[0]} == expected
 
 

@@ -20,16 +20,17 @@ class Format(NamedTuple):
     largest: int  # bytes
     paged: bool = False  # each text is a page, slide, chapter, cell or row
     streamed: bool = False  # a page can be read without the later ones
+    zipped: bool = False
 
 
-WORKBOOK = Format("xlsx", "workbook", "read_xlsx", _PACKED, paged=True)
+WORKBOOK = Format("xlsx", "workbook", "read_xlsx", _PACKED, paged=True, zipped=True)
 FORMATS = {
     ".pdf": Format("PDF", "pdf", "read_pdf", _PACKED, paged=True, streamed=True),
-    ".epub": Format("EPUB", "epub", "read_epub", _PACKED, paged=True, streamed=True),
-    ".docx": Format("docx", "office", "read_docx", _PACKED),
-    ".odt": Format("odt", "office", "read_odt", _PACKED),
+    ".epub": Format("EPUB", "epub", "read_epub", _PACKED, zipped=True, paged=True, streamed=True),
+    ".docx": Format("docx", "office", "read_docx", _PACKED, zipped=True),
+    ".odt": Format("odt", "office", "read_odt", _PACKED, zipped=True),
     ".rtf": Format("RTF", "office", "read_rtf", 500 * 10**6),
-    ".pptx": Format("pptx", "office", "read_pptx", _PACKED, paged=True),
+    ".pptx": Format("pptx", "office", "read_pptx", _PACKED, paged=True, zipped=True),
     ".xlsx": WORKBOOK,
     ".eml": Format("an email", "mail", "read_mail", MOST_PARSED),
     ".ipynb": Format("a notebook", "notebook", "read_notebook", 500 * 10**6, paged=True),

@@ -7,6 +7,7 @@ from inscriptis.model.canvas.block import Block
 from inscriptis.model.config import ParserConfig
 from lxml import html
 
+from kvtui.corpus.formats.html import html_text
 from tests.documents import epub, read_as, zipped
 
 CASES = {
@@ -105,9 +106,9 @@ def test_an_epubs_style_sheet_counts(tmp_path):
 
 
 @pytest.mark.parametrize("tag", ["pre", "p"])
-def test_a_block_of_many_spans_is_joined_once(tmp_path, monkeypatch, tag):
+def test_a_block_of_many_spans_is_joined_once(monkeypatch, tag):
     """Each merge copies the block so far, so their number decides whether the time is quadratic."""
     merged, merge = [], Block.merge
     monkeypatch.setattr(Block, "merge", lambda *given: (merged.append(1), merge(*given)))
     markup = f"<{tag}>{'<span style=color:red><b>x</b></span><!-- -->y' * 1000}</{tag}>"
-    assert (read_as(tmp_path, "a.html", markup), len(merged)) == (["xy" * 1000], 1)
+    assert (html_text(markup).split(), len(merged)) == (["xy" * 1000], 1)
