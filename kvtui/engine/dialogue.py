@@ -73,11 +73,13 @@ class Dialogue:
             self._states.wait()
 
     def start_anew(self) -> None:
+        self.wait_for_files()  # a conversation that was left can be deleted, and no file of it may come after that
         self.tree, self._numbered, self._warned = Tree(self._open.place if self._open else None), [], False
 
     def resume(self, conversation: str, job: Job) -> None:
         if self._store is None:
             raise KvtuiError("This run keeps no history, so it has none to go on from. Leave out --no-history.")
+        self.wait_for_files()
         self.tree, self._warned = self._store.load(conversation), False
         self.show(job)
 

@@ -2,20 +2,23 @@
 
 import os
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError
 from kvtui.history.tree import Place, Tree, Turn
-from kvtui.units import counted, format_bytes
+from kvtui.store.drafts import remove_leftovers
+from kvtui.store.manifest import Origin
+from kvtui.units import counted, format_bytes, printable
 
 VERSION = 1
 MAX_BYTES = 10**9
@@ -36,6 +39,8 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 Result = TypeVar("Result")
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # a much later one has no date
+_NOWHERE = Place("", Origin("", "", None, None, None, None))
 
 
 class Summary(NamedTuple):
@@ -46,6 +51,11 @@ class Summary(NamedTuple):
     turns: int  # in all branches
     via: str  # which way in began it: "app" or "ask"
     excerpt: str = ""  # around what was searched for, or else the start of the last answer
+    damage: str = ""  # why it cannot be read. Then only its id and title are known
+
+
+class _Malformed(KvtuiError):
+    """One conversation cannot be read, though the file can."""
 
 
 class ConversationStore:
@@ -55,13 +65,14 @@ class ConversationStore:
         self,
         folder: Path,
         via: str = "app",
-        warn: Callable[[str], object] = lambda trouble: None,
+        warn: Callable[[str], object] = lambda trouble: print(printable(trouble), file=sys.stderr),
         read_only: bool = False,
     ) -> None:
         """`warn` is called on any thread. No file is made until a turn is saved; if `read_only`, none is."""
         self.path, self.states = folder / "conversations.sqlite", folder / "states"
         self.on_trouble, self.read_only, self._via = warn, read_only, via
         self.trouble = ""  # why the latest save failed
+        self.damaged: list[str] = []  # a warning for each conversation that was passed over
         self._writer = ThreadPoolExecutor(1, "kvtui-history")
         self._connection: sqlite3.Connection | None = None  # the writer's
         self._unsaved: dict[str, tuple[Tree, set[str]]] = {}  # the writer's: after a failure, for its next attempt
@@ -103,9 +114,17 @@ class ConversationStore:
     def delete(self, conversation: str) -> None:
         def erase() -> None:
             self._unsaved.pop(conversation, None)
-            self._write(lambda db: self._delete(db, conversation))
-            with self._failing("write"):
-                self._connected().execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log holds its text too
+            self._write(lambda db: db.execute("DELETE FROM conversations WHERE id = ?", (conversation,)))
+            try:
+                self._remove_stray_states(db := self._connected())
+                db.execute("VACUUM")  # `secure_delete` misses the copies that are left when rows move between pages
+                if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:  # the log holds its text too
+                    raise sqlite3.OperationalError("another program is reading it")
+            except (OSError, sqlite3.DatabaseError) as error:
+                raise KvtuiError(
+                    f"The conversation is deleted, but traces of it may remain in {self.path.parent}: "
+                    f"{getattr(error, 'strerror', None) or error}. Once that is mended, the next deletion removes them."
+                ) from error
 
         self._submit(erase).result()
 
@@ -122,37 +141,68 @@ class ConversationStore:
 
     def load(self, conversation: str) -> Tree:
         with self._reading() as db:
-            query = "SELECT place, head, dropped FROM conversations WHERE id = ?"
-            if db is None or (found := db.execute(query, (conversation,)).fetchone()) is None:
+            if db is None or not db.execute("SELECT 1 FROM conversations WHERE id = ?", (conversation,)).fetchone():
                 raise KvtuiError("That conversation has been deleted. Choose another, or start a new one.")
-            query = "SELECT prompt, answer, rest FROM turns WHERE conversation = ? ORDER BY number"
-            turns = [_decoded(*row) for row in db.execute(query, (conversation,))]
-            place, head, dropped = found
-            return Tree(msgspec.json.decode(place, type=Place), conversation, {t.id: t for t in turns}, head, dropped)
+            with self._decoding(conversation):
+                return _tree(db, conversation)
+
+    def questions(self, conversation: str) -> list[str]:
+        """Of all its branches, also if it is damaged."""
+        with self._reading() as db:
+            query = "SELECT CAST(prompt AS BLOB) FROM turns WHERE conversation = ?"
+            return [_as_text(prompt) for (prompt,) in db.execute(query, (conversation,))] if db else []
 
     def last(self, cache_dir: Path | None = None) -> Summary | None:
-        """The conversation that changed last; with `cache_dir`, of those whose cache lies or lay there."""
+        """The sound conversation that changed last; with `cache_dir`, of those whose cache lies or lay there."""
         with self._reading() as db:
-            for row in db.execute(_NEWEST_FIRST) if db else ():
-                summary = _summary(row)
-                if cache_dir is None or Path(summary.place.folder).is_relative_to(cache_dir):
-                    return summary
+            for conversation in _newest_first(db):
+                assert db is not None
+                try:
+                    with self._decoding(conversation):
+                        summary = _summary(db, conversation)
+                        if cache_dir is None or Path(summary.place.folder).is_relative_to(cache_dir):
+                            _tree(db, conversation)
+                            return summary
+                except _Malformed as error:
+                    self._pass_over(error)
         return None
 
-    def search(self, words: str = "") -> list[Summary]:
-        """The newest that hold every word, in any case: in their title, their text's name, or any turn."""
+    def search(self, words: str = "", with_damaged: bool = False) -> list[Summary]:
+        """The newest that hold every word, in any case: in their title, their text's name, or any turn.
+
+        With `with_damaged` and no words, those that cannot be read are listed too, so that they can be deleted.
+        """
         wanted, found = words.casefold().split(), list[Summary]()
         with self._reading() as db:
-            for row in db.execute(_NEWEST_FIRST) if db else ():
+            for conversation in _newest_first(db):
                 assert db is not None
-                summary = _summary(row)
-                names = "\n".join((summary.title, summary.place.origin.dataset, summary.place.origin.model)).casefold()
-                missing = [word for word in wanted if word not in names]
-                if (excerpt := _excerpt(db, summary.id, missing)) is not None:
-                    found.append(summary._replace(excerpt=excerpt))
+                try:
+                    with self._decoding(conversation):
+                        found += filter(None, [_matching(db, conversation, wanted)])
+                except _Malformed as error:
+                    self._pass_over(error)
+                    if with_damaged and not wanted:
+                        found.append(Summary(conversation, conversation, _NOWHERE, 0.0, 0, "", damage=str(error)))
                 if len(found) == MAX_LISTED:
                     break
         return found
+
+    @contextmanager
+    def _decoding(self, conversation: str) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError:  # the disk or a lock, which is not this conversation's fault
+            raise
+        except (ValueError, RecursionError, sqlite3.DatabaseError) as error:
+            raise _Malformed(
+                f"Conversation {conversation[:40]} in {self.path} is damaged ({error}). "
+                "It is left as it is, and the others can be used. The app's list of conversations can delete it."
+            ) from error
+
+    def _pass_over(self, error: _Malformed) -> None:
+        if str(error) not in self.damaged:
+            self.damaged.append(str(error))
+            self.warn(str(error))
 
     def _submit(self, work: Callable[..., None], *arguments: object) -> "Future[None]":
         try:
@@ -207,16 +257,17 @@ class ConversationStore:
         for (conversation,) in db.execute(query, (keep,)).fetchall():
             if _size(db) <= 0.9 * MAX_BYTES:
                 break
-            self._delete(db, conversation)
+            db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
             removed += 1
+        self._remove_stray_states(db)
         return removed
 
-    def _delete(self, db: sqlite3.Connection, conversation: str) -> None:
-        turns = {turn_id for (turn_id,) in db.execute("SELECT id FROM turns WHERE conversation = ?", (conversation,))}
+    def _remove_stray_states(self, db: sqlite3.Connection) -> None:
+        """Those of turns that are no longer saved, and those that a killed program left half written."""
+        remove_leftovers(self.states)
         for path in list(self.states.glob("*.safetensors")):
-            if path.name.partition(".")[0] in turns:
+            if not db.execute("SELECT 1 FROM turns WHERE id = ?", (path.name.partition(".")[0],)).fetchone():
                 path.unlink(missing_ok=True)
-        db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
 
     def _write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
         with self._failing("write"), self._connected() as db:
@@ -260,6 +311,7 @@ class ConversationStore:
                 yield None
                 return
             with closing(sqlite3.connect(self.path, BUSY_S, isolation_level=None)) as db:
+                db.text_factory = bytes.decode  # bad UTF-8 is then a ValueError, and not taken for a fault of the disk
                 db.execute("BEGIN")
                 yield db if self._has_tables(db) else None
 
@@ -272,17 +324,17 @@ class ConversationStore:
                 f"Cannot {verb} {self.path}: {getattr(error, 'strerror', None) or error}. "
                 "Make room or allow writing there, or name another folder in KVTUI_HOME."
             ) from error
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+        except sqlite3.DatabaseError as error:
             raise KvtuiError(
                 f"{self.path} is damaged ({error}). It is left as it is. Move it away, and kvtui begins a new one."
             ) from error
 
 
-_NEWEST_FIRST = f"""
+_SUMMARY = f"""
     SELECT id, coalesce(title, (SELECT substr(prompt, 1, {MAX_TITLE}) FROM turns WHERE conversation = c.id
                                 ORDER BY number LIMIT 1), ''),
            place, updated, (SELECT count(*) FROM turns WHERE conversation = c.id), via
-    FROM conversations c ORDER BY updated DESC"""
+    FROM conversations c WHERE id = ?"""
 
 
 def _set_up(db: sqlite3.Connection) -> None:
@@ -320,9 +372,43 @@ def _decoded(prompt: str, answer: str, rest: str) -> Turn:
     return replace(turn, answered=replace(turn.answered, prompt=prompt, answer=answer))
 
 
-def _summary(row: tuple[str, str, str, float, int, str]) -> Summary:
-    conversation, title, place = row[:3]
-    return Summary(conversation, " ".join(title.split()), msgspec.json.decode(place, type=Place), *row[3:])
+def _as_text(data: bytes | None) -> str:
+    return (data or b"").decode(errors="replace")
+
+
+def _newest_first(db: sqlite3.Connection | None) -> Iterator[str]:
+    """Only the ids, so that no row's fault can end the query."""
+    query = "SELECT CAST(id AS BLOB) FROM conversations ORDER BY updated DESC"
+    return (_as_text(conversation) for (conversation,) in (db.execute(query) if db else ()))
+
+
+def _tree(db: sqlite3.Connection, conversation: str) -> Tree:
+    """SQLite lets any column hold any type, so this and `_summary` check them."""
+    row = db.execute("SELECT place, head, dropped FROM conversations WHERE id = ?", (conversation,)).fetchone()
+    place, head, dropped = msgspec.convert(row, tuple[str, str | None, Annotated[int, msgspec.Meta(ge=0)]])
+    turns: dict[str, Turn] = {}
+    query = "SELECT prompt, answer, rest FROM turns WHERE conversation = ? ORDER BY number"
+    for row in db.execute(query, (conversation,)):
+        turn = _decoded(*msgspec.convert(row, tuple[str, str, str]))
+        if turn.id in turns or not (turn.parent is None or turn.parent in turns):
+            raise ValueError("a turn follows none of the earlier ones")
+        turns[turn.id] = turn
+    if not (head is None or head in turns):
+        raise ValueError("its last turn is missing")
+    return Tree(msgspec.json.decode(place, type=Place), conversation, turns, head, dropped)
+
+
+def _summary(db: sqlite3.Connection, conversation: str) -> Summary:
+    row = db.execute(_SUMMARY, (conversation,)).fetchone()
+    _, title, place, updated, turns, via = msgspec.convert(row, tuple[str, str, str, _Time, int, str])
+    return Summary(conversation, " ".join(title.split()), msgspec.json.decode(place, type=Place), updated, turns, via)
+
+
+def _matching(db: sqlite3.Connection, conversation: str, words: list[str]) -> Summary | None:
+    summary = _summary(db, conversation)
+    names = "\n".join((summary.title, summary.place.origin.dataset, summary.place.origin.model)).casefold()
+    excerpt = _excerpt(db, conversation, [word for word in words if word not in names])
+    return None if excerpt is None else summary._replace(excerpt=excerpt)
 
 
 def _excerpt(db: sqlite3.Connection, conversation: str, words: list[str]) -> str | None:
@@ -330,7 +416,7 @@ def _excerpt(db: sqlite3.Connection, conversation: str, words: list[str]) -> str
     missing, excerpt = set(words), ""
     query = "SELECT answer, prompt FROM turns WHERE conversation = ? ORDER BY number DESC"
     with closing(db.execute(query, (conversation,))) as rows:
-        for text in (text for row in rows for text in row):
+        for text in (text for row in rows for text in msgspec.convert(row, tuple[str, str])):
             if not words:
                 return text[:MAX_TITLE].strip()
             folded = text.casefold()

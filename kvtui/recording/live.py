@@ -29,6 +29,9 @@ class NewKeys:
     def __init__(self, ready: Ready) -> None:
         self._ready, self._digests = ready, list[bytes]()
 
+    def forget_after(self, count: int) -> None:
+        del self._digests[count:]
+
     def of(self, indices: Indices) -> tuple[LiveKeys, bytes]:
         ready, first, keys = self._ready, indices.first_key, memoryview(indices.keys)
         dim = len(indices.queries) // (4 * len(ready.layers) * ready.heads)

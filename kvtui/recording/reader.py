@@ -28,6 +28,7 @@ from kvtui.messages import (
 from kvtui.recording import frames
 from kvtui.recording.conversations import Conversations
 from kvtui.recording.live import LiveKeys, LiveScores
+from kvtui.recording.spool import Spool
 from kvtui.recording.steps import AllPicks, Reading, unpack, unpack_indices
 from kvtui.recording.text import ContextText
 from kvtui.units import counted
@@ -52,12 +53,12 @@ class _StoredKeys(NamedTuple):
 class Recording:
     """Any thread may read steps. With `live`, the file is still being written, so a missing end is not a cut."""
 
-    def __init__(self, path: Path | str, live: bool = False) -> None:
-        self._begin(Path(path))
-        if self.path.exists() and not self.path.is_file():  # opening a pipe would wait for ever
+    def __init__(self, path: Path | str | Spool, live: bool = False) -> None:
+        self._begin(path if isinstance(path, Spool) else Path(path))
+        if isinstance(self.path, Path) and self.path.exists() and not self.path.is_file():  # a pipe would wait for ever
             raise KvtuiError(f"{self.path} is not a file. Give a recording, as `kvtui --record FILE` writes it.")
         try:
-            self._file: BinaryIO = self.path.open("rb", buffering=0)
+            self._file: BinaryIO = self.path.open("rb")
         except OSError as error:
             raise KvtuiError(f"Cannot read {self.path}: {error.strerror}. Check its name and permissions.") from error
         try:
@@ -66,7 +67,7 @@ class Recording:
             self._file.close()
             raise
 
-    def _begin(self, path: Path) -> None:
+    def _begin(self, path: Path | Spool) -> None:
         self.path = path
         self.events: list[tuple[float, Event]] = []  # each `Tokens` has at most one step, without its arrays
         self.step_events: list[int] = []  # each step's index into `events`
@@ -209,7 +210,7 @@ class Recording:
 
     def _read_frames(self) -> bool:
         """True if the last frame was there."""
-        file_size, seconds, spare = os.fstat(self._file.fileno()).st_size, 0.0, frames.SPARE_BYTES
+        file_size, seconds, spare = self._file.seek(0, os.SEEK_END), 0.0, frames.SPARE_BYTES
         try:
             while (body := self._size + frames.HEADER_BYTES) <= file_size:
                 header = frames.parse_header(self._read(self._size, frames.HEADER_BYTES))

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvtui.messages import Answered, Event, Ready, Tokens
-from kvtui.recording.run import new_spool
-from kvtui.store.drafts import Draft
+from kvtui.recording.spool import Spool
 
 if TYPE_CHECKING:
     from kvtui.recording.writer import Recorder
@@ -20,7 +19,7 @@ KEPT_REQUESTS = 100
 class Served:
     """A listener for one request. The engine's thread writes the fields, and the screen reads them."""
 
-    def __init__(self, title: str, prompt_tokens: int, path: Path | None) -> None:
+    def __init__(self, title: str, prompt_tokens: int, path: Spool | None) -> None:
         self.title, self.prompt_tokens, self.path, self.began = title, prompt_tokens, path, time.time()
         self.cached_tokens: int | None = None
         self.new_tokens, self.state, self.answer, self.is_recorded = 0, "reading", "", False
@@ -64,23 +63,17 @@ class Served:
 class RequestLog:
     def __init__(self, cache_dir: Path, url: str) -> None:
         self.url, self._cache_dir, self._numbers = url, cache_dir, itertools.count(1)
-        self._spool: Draft | None = None
-        self._served = deque[Served]()
+        self._served = deque[Served](maxlen=KEPT_REQUESTS)
 
     def newest_first(self) -> list[Served]:
         return list(self._served)
 
     def begin(self, title: str, prompt_tokens: int) -> Served:
-        from kvtui.recording.frames import SUFFIX
-
+        spool = None
         with suppress(OSError):
-            self._spool = self._spool or new_spool(self._cache_dir)
-        path = self._spool.folder / f"request-{next(self._numbers)}{SUFFIX}" if self._spool else None
-        self._served.appendleft(served := Served(title, prompt_tokens, path))
-        if len(self._served) > KEPT_REQUESTS and (oldest := self._served.pop().path):
-            oldest.unlink(missing_ok=True)
+            spool = Spool(self._cache_dir, f"request {next(self._numbers)}")
+        self._served.appendleft(served := Served(title, prompt_tokens, spool))
         return served
 
     def close(self) -> None:
-        if self._spool:
-            self._spool.remove()
+        self._served.clear()

@@ -2,28 +2,22 @@
 
 import itertools
 import os
-import tempfile
+import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import Closed, Event, Listener, Machine, Notice, Ready, Settings, Step
+from kvtui.recording.spool import Spool, remove_named_spools
 from kvtui.store.drafts import Draft
 
 if TYPE_CHECKING:
     from kvtui.recording.writer import Recorder
-
-
-def new_spool(cache_dir: Path) -> Draft:
-    """For a recording that nobody asked for. The system's temporary one is often RAM: a last resort."""
-    try:
-        return Draft(cache_dir, ".spool-{}")
-    except OSError:
-        return Draft(Path(tempfile.gettempdir()), ".spool-kvtui-{}")
 
 
 def _numbered(path: Path) -> Iterator[Path]:
@@ -42,7 +36,7 @@ def _require_free(path: Path) -> None:
 
 
 class RunRecorder:
-    """With `always`, a run that asked for no recording gets a temporary one, which `close` deletes."""
+    """With `always`, a run that asked for no recording gets a temporary one, in a spool."""
 
     def __init__(self, settings: Settings, always: bool = False) -> None:
         self.kept: list[Path] = []  # the files that outlive the run
@@ -50,13 +44,14 @@ class RunRecorder:
         self._settings, self._always = settings, always
         self._asked = None if settings.record is None else Path(settings.record).expanduser()
         self._recorder: Recorder | None = None
-        self._target: Path | None = None  # for the message, should not even its first bytes be written
-        self._spool: Draft | None = None
+        self._target: Path | Spool | None = None  # for the message, should not even its first bytes be written
+        self._cache_dir = Path(settings.cache_dir).expanduser()
         self._machine: Machine | None = None
         self._writing = self._closed = False
         self._lock = threading.Lock()  # the app closes it while the engine's thread may still be running
         if self._asked is not None:
             _require_free(self._asked)
+        remove_named_spools(self._cache_dir)
 
     @property
     def wanted(self) -> bool:
@@ -64,7 +59,7 @@ class RunRecorder:
         return self._asked is not None or self._settings.record_indices
 
     @property
-    def path(self) -> Path | None:
+    def path(self) -> Path | Spool | None:
         """The recording of the cache that was opened last. `Recording(path, live=True)` reads it at any moment."""
         return None if self._recorder is None else self._recorder.path
 
@@ -75,6 +70,8 @@ class RunRecorder:
             raise KvtuiError(f"That token was not recorded. {self.failure}".strip())
         try:
             return recorder.step(index)
+        except LookupError as error:
+            raise KvtuiError("That token's conversation was deleted.") from error
         except (OSError, ValueError) as error:
             raise KvtuiError(f"Cannot read {recorder.path} back: it was moved or changed. Restart kvtui.") from error
 
@@ -109,8 +106,43 @@ class RunRecorder:
         with self._lock:
             self._closed = True
             self._finish()
-            if self._spool:
-                self._spool.remove()
+            if not self.wanted:
+                self._recorder = self._target = None
+
+    def forget(self, conversation: str) -> None:
+        """Erase a conversation from the latest recording, which is the one that exports are made from."""
+        with self._lock:
+            if (recorder := self._recorder) is None:
+                return
+            try:
+                self._erase(recorder, conversation)
+            except (OSError, ValueError) as error:  # without a recording, nothing can be exported from it either
+                self._finish(whole=False)
+                self._recorder = self._target = None
+                cause = getattr(error, "strerror", None) or error
+                self.failure = f"Recording stopped, because {recorder.path} cannot be rewritten: {cause}."
+                left = "That file still holds the deleted conversation, so delete it too."
+                raise KvtuiError(f"{self.failure} {left if self.wanted else 'It was discarded.'}") from error
+
+    def _erase(self, recorder: "Recorder", conversation: str) -> None:
+        from kvtui.recording.erasing import copy_without
+
+        path = recorder.path
+        with ExitStack() as stack:
+            copy: Path | Spool
+            if isinstance(path, Spool):
+                copy = Spool(self._cache_dir, path.name)
+            else:
+                copy = stack.enter_context(Draft(path.parent)) / path.name
+            with path.open("rb") as source, copy.open("xb") as target:
+                steps, live_keys, erased = copy_without(conversation, source, target)
+            if not erased:
+                return
+            if isinstance(copy, Path) and isinstance(path, Path):
+                shutil.copymode(path, copy)
+                copy = copy.replace(path)
+            self._target = copy
+            recorder.move_to(copy, steps, live_keys)
 
     def _record(self, event: Event) -> Notice | None:
         if isinstance(event, Machine):
@@ -131,25 +163,21 @@ class RunRecorder:
         from kvtui.recording.frames import SUFFIX
         from kvtui.recording.writer import Recorder
 
-        earlier, self._recorder, self.failure = self.path, None, ""
-        if self._asked is not None:
-            first = self._asked
-        elif self.wanted:
-            first = Path(ready.folder) / "recordings" / (time.strftime("%Y%m%d-%H%M%S") + SUFFIX)
-        else:
-            self._spool = self._spool or new_spool(Path(self._settings.cache_dir).expanduser())
-            first = self._spool.folder / f"run{SUFFIX}"
-            if earlier:
-                earlier.unlink(missing_ok=True)
-        first.parent.mkdir(parents=True, exist_ok=True)
-        names = _numbered(first)
-        while self._recorder is None:
-            self._target = next(names)
-            with suppress(FileExistsError):  # another process may take a name at any moment
-                self._recorder = Recorder(self._target)
-        self._writing = True
+        self._recorder, self.failure = None, ""
         if self.wanted:
-            self.kept.append(self._recorder.path)
+            first = self._asked or Path(ready.folder) / "recordings" / (time.strftime("%Y%m%d-%H%M%S") + SUFFIX)
+            make_folders(first.parent)
+            names = _numbered(first)
+            while self._recorder is None:
+                self._target = path = next(names)
+                with suppress(FileExistsError):  # another process may take a name at any moment
+                    self._recorder = Recorder(path)
+            self.kept.append(path)
+        else:
+            self._target = self._cache_dir
+            self._target = Spool(self._cache_dir, f"run{SUFFIX}")
+            self._recorder = Recorder(self._target)
+        self._writing = True
         return self._recorder
 
     def _finish(self, whole: bool = True) -> None:

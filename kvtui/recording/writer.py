@@ -1,5 +1,6 @@
 """Writing the events of one opened cache to a file, as they happen."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from kvtui.corpus.private import private_opener
 from kvtui.messages import (
     NO_WEIGHT,
     Closed,
@@ -24,6 +26,7 @@ from kvtui.messages import (
 )
 from kvtui.recording import frames
 from kvtui.recording.live import NewKeys
+from kvtui.recording.spool import Spool
 from kvtui.recording.text import REACH
 
 BLOCK_TOKENS = 2 * REACH
@@ -32,20 +35,21 @@ BLOCK_TOKENS = 2 * REACH
 class Recorder:
     """A listener. It raises OSError when it cannot write, and FileExistsError rather than overwrite."""
 
-    def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, path: Path | Spool, clock: Callable[[], float] = time.monotonic) -> None:
         self.path, self._clock, self._began = path, clock, clock()
         self._blocks: list[bytes] = []  # the context, as frames
         self._unwritten = np.zeros(0, bool)  # [blocks]
-        self._step_frames: list[int] = []  # where each begins
+        self._step_frames: list[int] = []  # where each begins, or -1 once it is erased
         self._new_keys: NewKeys | None = None
         self._size = 0
-        self._file = path.open("xb")
+        self._file = path.open("xb") if isinstance(path, Spool) else open(path, "xb", opener=private_opener)  # noqa: SIM115 (`close` closes it)
         try:
             self._write(frames.PREAMBLE)
         except OSError:  # an empty file would block the next attempt
             with suppress(OSError):
                 self._file.close()
-            path.unlink()
+            if isinstance(path, Path):
+                path.unlink()
             raise
 
     def __call__(self, event: Event) -> None:
@@ -72,13 +76,24 @@ class Recorder:
 
     def step(self, index: int) -> Step:
         """Read back, without its indices. Any thread may call this while another records."""
-        offset = self._step_frames[index]
+        if (offset := self._step_frames[index]) < 0:
+            raise LookupError(index)
         with self.path.open("rb") as file:
             file.seek(offset)
             header = frames.parse_header(file.read(frames.HEADER_BYTES))
             event, picks = file.read(header.event), file.read(header.picks)
         step = cast(Tokens, frames.decode_event(frames.inflate(event))).steps[0]
         return frames.with_picks(step, frames.inflate(picks)) if picks else step
+
+    def move_to(self, path: Path | Spool, steps: dict[int, int], live_keys: int) -> None:
+        """Go on in a copy that `copy_without` made. The steps keep their numbers."""
+        self.path, self._step_frames = path, [steps.get(offset, -1) for offset in self._step_frames]
+        if self._new_keys:
+            self._new_keys.forget_after(live_keys)
+        if not self._file.closed:
+            self._file.close()
+            self._file = path.open("ab")
+            self._size = self._file.seek(0, os.SEEK_END)
 
     def close(self, whole: bool = True) -> None:
         """Unless `whole`, the file is left without its end, and so reads as cut."""

@@ -15,7 +15,7 @@ from textual.app import SystemCommand
 from textual.binding import BindingType
 from textual.screen import Screen
 
-from kvtui.errors import UsageError
+from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import (
     Branch,
     Done,
@@ -32,6 +32,7 @@ from kvtui.messages import (
     Watch,
 )
 from kvtui.recording.run import RunRecorder
+from kvtui.recording.spool import Spool
 from kvtui.ui.actions import ACTIONS, with_hints
 from kvtui.ui.link import Link
 from kvtui.ui.pacing import FRAME_S, Inbox
@@ -97,10 +98,15 @@ class KvtuiApp(Shell):
         self.turns, self.reopener = TurnActions(self.link, self.main), Reopener(self.link, self.main)
         return self.main
 
-    def recorded(self) -> tuple[Path | None, str]:
+    def recorded(self) -> tuple[Path | Spool | None, str]:
         if recording := getattr(self.panes, "recording", None):
             return recording.path, ""
         return (self.recorder.path, self.recorder.failure) if self.recorder else (None, "")
+
+    @property
+    def error_log(self) -> Path | None:
+        """A run that keeps no history has none, since a failure's message can quote a question."""
+        return super().error_log if self.store else None
 
     def on_load(self) -> None:
         if not self.is_headless:
@@ -115,8 +121,8 @@ class KvtuiApp(Shell):
                 self.warn(trouble)
         if self.store:
             self.store.on_trouble = self.warn
-            if self.store.trouble:
-                self.warn(self.store.trouble)
+            for trouble in filter(None, (*self.store.damaged, self.store.trouble)):
+                self.warn(trouble)
         if self.restored:
             self.link.send(Resume(self.restored.conversation))
         if self.first_run:
@@ -210,7 +216,22 @@ class KvtuiApp(Shell):
 
         if self.store is None:
             raise UsageError("This run keeps no history. Start without --no-history to see the saved conversations.")
-        self.visit(ConversationsScreen(self.link, self.store, partial(self.reopener.resume, self.store), words))
+        resume, delete = partial(self.reopener.resume, self.store), partial(self.delete_conversation, self.store)
+        self.visit(ConversationsScreen(self.link, self.store, resume, delete, words))
+
+    def delete_conversation(self, store: "ConversationStore", conversation: str) -> None:
+        """On a worker's thread. The store goes last, so that a deletion that was cut off can be asked for again."""
+        questions, troubles = store.questions(conversation), []
+        self.call_from_thread(self.main.prompt.forget, questions)
+        steps = [partial(self.history.forget, questions)] if self.history else []
+        steps += [partial(self.recorder.forget, conversation)] if self.recorder else []
+        for step in (*steps, partial(store.delete, conversation)):
+            try:
+                step()
+            except KvtuiError as error:  # a place that cannot be cleared is no reason to leave it in the others
+                troubles.append(str(error))
+        if troubles:
+            raise KvtuiError(" ".join(troubles))
 
     def do_requests(self) -> None:
         from kvtui.ui.screens.requests import RequestsScreen

@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +47,9 @@ class UserFile:
             self.report(str(error))
             return {}
 
-    def change(self, edit: Callable[[Fields], Fields]) -> None:
+    def change(self, edit: Callable[[Fields], Fields]) -> "Future[bool]":
         """`edit` is given what the file holds by then, so that two running apps both keep their changes."""
-        self._writer.submit(self._change, edit)
+        return self._writer.submit(self._change, edit)
 
     def report(self, trouble: str) -> None:
         if trouble not in self.troubles:
@@ -74,7 +74,8 @@ class UserFile:
             raise KvtuiError(f"{self.path} is damaged ({error}). {unused} mend or delete it.") from error
         raise KvtuiError(f"{self.path} has format {version}, and this kvtui reads {VERSION}. {unused} update kvtui.")
 
-    def _change(self, edit: Callable[[Fields], Fields]) -> None:
+    def _change(self, edit: Callable[[Fields], Fields]) -> bool:
+        """Whether it was saved."""
         from filelock import FileLock  # the first window should not wait for it
 
         path = Path(os.path.realpath(self.path))  # a link into the user's dotfiles stays a link
@@ -86,10 +87,12 @@ class UserFile:
                 with appearing(path, self._cannot_save) as draft:
                     draft.touch(0o600)  # prompts can be private
                     draft.write_bytes(msgspec.json.format(msgspec.json.encode(fields)) + b"\n")
+            return True
         except OSError as error:
             self.report(str(self._cannot_save(path, error)))
         except KvtuiError as error:
             self.report(str(error))
+        return False
 
     def _cannot_save(self, path: Path, error: OSError) -> KvtuiError:
         return KvtuiError(
@@ -151,6 +154,12 @@ def _prompts(fields: Fields) -> list[str]:
     return msgspec.convert(fields.get("prompts", []), list[str])
 
 
+def without(prompts: Iterable[str], questions: Iterable[str]) -> list[str]:
+    """The prompts that asked none of these. One that begins with two slashes asked what follows the first."""
+    gone = {printable(question).strip() for question in questions}
+    return [each for each in prompts if printable(each[each.startswith("//") :]).strip() not in gone]
+
+
 class History:
     def __init__(self, path: Path) -> None:
         self.file = UserFile(path, _prompts)
@@ -163,3 +172,9 @@ class History:
 
         if len(prompt) <= MAX_CHARACTERS:
             self.file.change(with_it_last)
+
+    def forget(self, questions: Collection[str]) -> None:
+        """Waits for the disk."""
+        self.prompts = without(self.prompts, questions)
+        if not self.file.change(lambda fields: fields | {"prompts": without(_prompts(fields), questions)}).result():
+            raise KvtuiError(f"{self.file.path} cannot be changed, so it may still hold the questions. Delete it.")

@@ -18,6 +18,7 @@ from textual.widgets import OptionList
 
 from kvtui.messages import Done, Estimate, Examine, Open, Settings
 from kvtui.recording.reader import Recording
+from kvtui.recording.spool import Spool
 from kvtui.ui.actions import REPLAY_ACTIONS
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import FAINT, MUTED, lines, one_line
@@ -229,5 +230,5 @@ class ReplayApp(Shell):
         if not self.is_headless:
             gc.freeze()  # a collection that went through the recording's events would take longer than a seek
 
-    def recorded(self) -> tuple[Path | None, str]:
+    def recorded(self) -> tuple[Path | Spool | None, str]:
         return self.recording.path, ""

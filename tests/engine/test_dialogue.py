@@ -1,6 +1,7 @@
 """Saved and branched conversations go on as if they had never been broken off."""
 
 import shutil
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -275,3 +276,14 @@ def test_a_thinking_switch_before_the_text_offers_a_prefill_that_keeps_the_turns
     assert chat.of(m.Notice)[-1].action == "update"
     chat.do(m.Open(settings, True, update=True))
     assert (chat.shown(), chat.session.plan.text.characters[:12]) == ([("One?", (1, 1))], "Think first.")
+
+
+def test_no_state_of_a_deleted_conversation_is_written_after_it(settings_for, tmp_path, monkeypatch):
+    save = saved_states.save_tensors
+    monkeypatch.setattr(saved_states, "save_tensors", lambda *given: (time.sleep(0.2), save(*given)))  # a slow disk
+    chat = Chat(settings_for("llama", 200, **WARM), tmp_path / "saved")
+    chat.ask("Why?")
+    chat.do(m.NewConversation())
+    chat.store.delete(chat.of(m.AnswerStarted)[-1].conversation)
+    chat.leave()
+    assert not list(chat.store.states.iterdir())

@@ -5,13 +5,15 @@ from msgspec.structs import replace
 
 from kvtui.engine.failures import MAX_LOG_BYTES, explain
 from kvtui.engine.worker import Engine
+from kvtui.history.store import ConversationStore
 from kvtui.messages import Answered, Ask, Configure, Done, NewConversation, Open, Tokens
 from kvtui.model.template import ChatTemplate
 
 
 @pytest.fixture
-def engine(tmp_path):
-    running, events = Engine(log=tmp_path / "logs" / "kvtui.log"), queue.Queue()
+def engine(tmp_path, request):
+    history = ConversationStore(tmp_path / "saved", read_only=True) if getattr(request, "param", True) else None
+    running, events = Engine(log=tmp_path / "logs" / "kvtui.log", history=history), queue.Queue()
     running.start(events.put)
     running.next = lambda kind: next(
         event for event in iter(lambda: events.get(timeout=120), None) if isinstance(event, kind)
@@ -27,6 +29,13 @@ def test_a_failure_is_answered_and_the_engine_carries_on(engine, settings_for):
     assert "/no/such/folder" in engine.next(Done).error
     engine.send(Open(settings_for(), build=True))
     assert engine.next(Done).outcome == "ok"
+
+
+@pytest.mark.parametrize("engine", [False], ids=["no history"], indirect=True)
+def test_without_history_a_failure_that_quotes_the_question_is_not_logged(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvtui.engine.session.Session.ask", lambda self, command, job: {}[command.prompt])
+    engine.send(Ask("xyzzy"))
+    assert "xyzzy" in engine.next(Done).error and not list(tmp_path.glob("logs/*"))
 
 
 @pytest.mark.parametrize("fault", [IndexError("planted"), SystemExit("planted")], ids=["error", "exit"])

@@ -1,3 +1,4 @@
+import random
 import signal
 import sqlite3
 import subprocess
@@ -96,6 +97,56 @@ def test_deleting_leaves_no_word_behind_and_an_app_that_goes_on_saves_it_whole_a
         store.load(tree.id)
     say(store, "Still here?", tree=tree)
     assert vars(store.load(tree.id)) == vars(tree)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_deleting_leaves_no_copy_of_rows_that_have_moved_between_pages(store, seed):
+    chance, trees = random.Random(seed), {}
+    for _ in range(400):
+        mark = f"<q{chance.randrange(40)}>"
+        said = mark * chance.randrange(1, 9), mark * chance.choice([1, 5, 30, 100, 900])
+        trees[mark] = say(store, *said, trees.get(mark))
+    for mark in chance.sample(list(trees), len(trees)):
+        store.delete(trees[mark].id)
+        assert not any(mark.encode() in path.read_bytes() for path in store.path.parent.glob("*.sqlite"))
+        assert store.path.with_name("conversations.sqlite-wal").stat().st_size == 0
+
+
+def test_deleting_removes_the_state_that_a_killed_run_left_half_written(store):
+    tree = say(store, "One?")
+    (draft := store.states / f".{'a' * 32}.draft").mkdir(parents=True)
+    (draft / "file").touch()
+    store.delete(tree.id)
+    assert not list(store.states.iterdir())
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "UPDATE conversations SET place = '{' WHERE id = ?",
+        "UPDATE conversations SET place = '{}' WHERE id = ?",
+        "UPDATE conversations SET title = x'00ff' WHERE id = ?",
+        "UPDATE conversations SET updated = 'soon' WHERE id = ?",
+        "UPDATE conversations SET updated = 1e300 WHERE id = ?",
+        "UPDATE conversations SET head = 'gone' WHERE id = ?",
+        "UPDATE conversations SET dropped = 'some' WHERE id = ?",
+        "UPDATE turns SET rest = 'null' WHERE conversation = ?",
+        "UPDATE turns SET rest = json_set(rest, '$.parent', id) WHERE conversation = ?",
+        "UPDATE turns SET answer = x'00' WHERE conversation = ?",
+        "UPDATE turns SET prompt = CAST(x'ff' AS TEXT) WHERE conversation = ?",
+    ],
+)
+def test_a_malformed_conversation_is_named_once_and_the_others_are_found(store, troubles, fault):
+    good, bad = say(store, "Where is the key?", "Under the mat."), say(store, "When?")
+    store.last()
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute(fault, (bad.id,))
+    assert (store.last().id, titles(store, "mat")) == (good.id, ["Where is the key?"])
+    assert troubles and all(bad.id in trouble for trouble in troubles) and len(set(troubles)) == len(troubles)
+    assert {each.id for each in store.search(with_damaged=True)} == {good.id, bad.id}
+    assert len(store.questions(bad.id)) == 1
+    store.delete(bad.id)
+    assert [each.id for each in store.search(with_damaged=True)] == [good.id]
 
 
 def test_past_its_limit_the_oldest_unnamed_conversations_go_with_a_warning(store, troubles, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 
 from kvtui.messages import AnswerStarted, Ask, Ready, Tokens
 from kvtui.recording.reader import Recording
+from kvtui.recording.run import RunRecorder
 from kvtui.recording.writer import Recorder
 from tests.runtime.test_watching import Exact, steps_of
 from tests.tiny import Driven
@@ -48,3 +49,27 @@ def test_each_key_is_stored_once_and_scores_stay_right_when_turns_are_taken_back
             np.testing.assert_allclose(found, expected[index], rtol=2**-11, atol=1e-6)
         assert sum(stored.keys.count for stored in recording._keys) <= computed
         assert [[turn.prompt for turn in branch] for branch in recording.conversations.branches] == [["Anew"]]
+
+
+@pytest.mark.parametrize("erased", [0, 1, 2])
+def test_the_other_conversations_keep_their_scores_when_one_is_erased(settings_for, tmp_path, erased):
+    settings = settings_for(retriever="full", record_indices=True, max_new_tokens=3, record=str(tmp_path / "erased"))
+    driven, ends, prompts = Driven(settings), [], ["Why is it?", "Why is that?", "Why is that so?", "Why is that so?"]
+    for prompt in prompts:
+        driven.answer(prompt)
+        ends.append(len(driven.events))
+    recorder = RunRecorder(settings)
+    for event in driven.events[: ends[2]]:
+        recorder.record(event)
+    recorder.forget(driven.of(AnswerStarted)[erased].conversation)
+    for event in driven.events[ends[2] :]:
+        recorder.record(event)
+    recorder.close()
+    with recorded(driven.events, tmp_path / "whole") as whole, Recording(recorder.path) as rest:
+        del prompts[erased]
+        assert ([turn.prompt for turn in rest.turns], rest.cut) == (prompts, False)
+        kept = [step for number, turn in enumerate(whole.turns) if number != erased for step in turn.steps]
+        assert len(rest) == len(kept)
+        for now, before in enumerate(kept):
+            np.testing.assert_array_equal(rest.live_scores(now), whole.live_scores(before))
+            assert recorder.step(before) == whole.step(before, indices=False)

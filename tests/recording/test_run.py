@@ -1,14 +1,17 @@
 import errno
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 from kvtui import messages as m
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.recording import erasing
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
 from kvtui.recording.writer import Recorder
+from kvtui.store.drafts import Draft
 from tests.recorded import MadeUp
 
 
@@ -53,38 +56,59 @@ def test_indices_go_to_the_caches_folder_and_say_where(tmp_path):
     assert notices(heard) == [f"Recording to {path}"]
 
 
-def test_the_spool_is_private_holds_the_open_cache_and_goes_at_exit(tmp_path):
+def test_the_spool_has_no_name_and_holds_the_open_cache(tmp_path):
     recorder, last = RunRecorder(m.Settings(cache_dir=str(tmp_path)), always=True), MadeUp(layers=2, steps=2)
     assert recorder.path is None
     assert notices(feed(recorder, MadeUp(), last)) == []
-    assert list(tmp_path.glob(".*/*.kvrec")) == [recorder.path] and not recorder.path.parent.stat().st_mode & 0o077
-    assert recorder.step(3) == last.step(3)
+    assert recorder.step(3) == last.step(3) and not list(tmp_path.iterdir())
+    with Recording(recorder.path, live=True) as recording:
+        assert (len(recording), recording.step(1)) == (4, last.step(1))
     with pytest.raises(KvtuiError, match="not recorded"):
         recorder.step(4)
     recorder.close()
     feed(recorder, last)  # the engine's thread may outlive the app
-    assert not list(tmp_path.iterdir())
+    assert recorder.path is None
 
 
-def test_the_spool_of_a_dead_process_is_removed_and_that_of_a_running_one_is_not(tmp_path):
+def test_kill_9_leaves_no_spool_of_the_app_or_of_a_request(tmp_path):
     script = f"""
-import os, sys
+import os, pathlib, sys
 from kvtui.messages import Settings
+from kvtui.recording.requests import RequestLog
 from kvtui.recording.run import RunRecorder
 recorder = RunRecorder(Settings(cache_dir={str(tmp_path)!r}), always=True)
 assert "numpy" not in sys.modules, "the first frame would wait for it"
 from tests.recorded import MadeUp
-recorder.record(MadeUp().ready())
-os._exit(0)
+served = RequestLog(pathlib.Path({str(tmp_path)!r}), "").begin("Why?", 9)
+for event in MadeUp().events():
+    recorder.record(event)
+    served(event)
+assert recorder.step(0) and served.is_recorded
+os.kill(os.getpid(), 9)
 """
-    running, later = (RunRecorder(m.Settings(cache_dir=str(tmp_path)), always=True) for _ in range(2))
-    feed(running, MadeUp())
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert len(list(tmp_path.iterdir())) == 2
-    feed(later, MadeUp())
-    assert set(tmp_path.iterdir()) == {running.path.parent, later.path.parent}
-    running.close()
-    later.close()
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -9
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_spools_that_killed_runs_of_a_release_left_are_removed_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    running = Draft(tmp_path / "cache", ".spool-{}")
+    for left in (f"cache/.spool-{'a' * 32}", f"tmp/.spool-kvtui-{'b' * 32}"):
+        (tmp_path / left).mkdir(parents=True)
+        (tmp_path / left / "run.kvrec").write_text("private")
+    RunRecorder(m.Settings(cache_dir=str(tmp_path / "cache")))
+    assert list(tmp_path.glob("*/.*")) == [running.folder]
+
+
+def test_a_spool_that_cannot_be_rewritten_without_a_conversation_is_discarded(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    feed(recorder := RunRecorder(m.Settings(cache_dir=str(tmp_path)), always=True), MadeUp())
+    monkeypatch.setattr(erasing, "copy_without", full)
+    with pytest.raises(KvtuiError, match=r"No space left.*discarded"):
+        recorder.forget("any")
+    assert recorder.path is None
 
 
 def test_a_full_disk_is_reported_once_and_the_chat_goes_on(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """Saved conversations, branches and going on over another cache, as the user meets them."""
 
 import json
+import re
 import shutil
+import sqlite3
 from contextlib import closing
 
 import pytest
@@ -10,8 +12,11 @@ from msgspec.structs import replace
 from kvtui import messages as m
 from kvtui.errors import KvtuiError
 from kvtui.history.store import ConversationStore
+from kvtui.recording.export import export
+from kvtui.recording.reader import Recording
+from kvtui.recording.run import RunRecorder
 from kvtui.store import manifest
-from kvtui.ui.remembered import Preferences
+from kvtui.ui.remembered import History, Preferences
 from kvtui.ui.screens import main
 from kvtui.ui.switching import blind_spot
 from tests.history.said import PLACE, say
@@ -54,6 +59,65 @@ def test_the_last_conversation_is_readable_before_the_engine_answers_and_the_lis
         await pilot.press("2", "1", "enter")
         await until(pilot, lambda: app.screen is app.main and "At 21:40." in screen_text(app))
         assert engine.sent[-2:] == [m.Resume(ferry.id), m.Open(m.Settings(dataset=PLACE.origin.dataset))]
+
+
+@pytest.mark.parametrize("record", [False, True])
+def test_a_deleted_conversation_is_in_no_export_and_no_prompt_history(engine, tmp_path, record):
+    settings = m.Settings(cache_dir=str(tmp_path), record=str(tmp_path / "run.kvrec") if record else None)
+    engine.recorder, history = RunRecorder(settings, always=True), History(tmp_path / "history.json")
+    engine.shape, secret = (2, 4), say(engine.store, "/xyzzy one", "It is plugh.")
+
+    @drive(engine, SMALL, "plugh", restored=secret.branch(secret.head), history=history)
+    async def _(app, pilot):
+        await until(pilot, lambda: app.link.status and not app.link.jobs)
+        engine.hold = (m.Ask,)
+        for typed, prompt in (("//xyzzy one", "/xyzzy one"), ("And xyzzy?", "And xyzzy?")):
+            await send(pilot, typed)
+            await until(pilot, lambda: engine.held)
+            started = m.AnswerStarted(prompt, turn=say(engine.store, prompt, tree=secret).head, conversation=secret.id)
+            engine.emit(started, engine.stream(["plugh"]), engine.answered(prompt), m.Done(engine.held.pop()))
+            await until(pilot, lambda: not app.link.jobs)
+        engine.hold = ()
+        await pilot.press("ctrl+f")
+        await until(pilot, "1 conversation ")
+        await pilot.press("ctrl+d", "left", "enter")
+        await until(pilot, "Deleted the conversation")
+        assert "xyzzy" not in screen_text(app)
+        await pilot.press("escape")
+        await send(pilot, "Another?")
+        await until(pilot, "7391")
+        assert app.main.prompt.sent == ["Another?"]
+
+    with Recording(engine.recorder.path, live=True) as recording:
+        for to in ("kvrec", "html", "md", "json", "csv"):
+            export(recording, to, tmp_path / f"out.{to}", False, False)
+            assert not re.search(b"xyzzy|plugh", (tmp_path / f"out.{to}").read_bytes())
+    with Recording(tmp_path / "out.kvrec") as exported:
+        assert [turn.prompt for turn in exported.turns] == ["Another?"]
+        assert not re.search("xyzzy|plugh", repr(exported.events))
+    assert engine.recorder.step(2).text == exported.bare_step(0).text
+    with pytest.raises(KvtuiError, match="deleted"):
+        engine.recorder.step(1)
+    engine.recorder.close()
+    history.file.close()
+    assert json.loads(history.file.path.read_text())["prompts"] == ["Another?"]
+
+
+def test_a_damaged_conversation_is_listed_by_its_id_and_can_be_deleted(engine):
+    say(engine.store, "Where is the key?")
+    bad = say(engine.store, "When?")
+    engine.store.last()
+    with closing(sqlite3.connect(engine.store.path)) as db, db:
+        db.execute("UPDATE conversations SET place = '{' WHERE id = ?", (bad.id,))
+
+    @drive(engine, SMALL)
+    async def _(app, pilot):
+        await pilot.press("ctrl+f")
+        await until(pilot, "2 conversations")
+        assert bad.id in screen_text(app) and "Where is the key?" in screen_text(app)
+        await pilot.press("enter", "ctrl+d", "left", "enter")
+        await until(pilot, "1 conversation ")
+        assert not engine.commands(m.Resume)
 
 
 def test_a_conversation_that_is_chosen_while_the_engine_starts_is_shown_at_once(engine):

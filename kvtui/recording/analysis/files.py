@@ -12,13 +12,16 @@ from typing import Any
 from kvtui.job import Job
 from kvtui.recording.analysis.exact import Cache
 from kvtui.recording.analysis.report import Curves, Missing, Plot, Report, Section, Table, one_line
+from kvtui.recording.spool import Spool
 from kvtui.store.drafts import appearing
 from kvtui.store.faults import cannot_write
 
 PAGE = "report.md"
 
 
-def default_folder(recording: Path, cache: Cache | str) -> Path:
+def default_folder(recording: Path | Spool, cache: Cache | str) -> Path:
+    if isinstance(recording, Spool):
+        recording = Path(recording.name).absolute()
     if isinstance(cache, Cache):
         return cache.folder / "analysis" / recording.stem
     return recording.with_name(f"{recording.stem}-analysis")

@@ -154,7 +154,7 @@ def export(
     progress: Callable[[float], None] = lambda share: None,
 ) -> None:
     """`to` is one of FORMATS, or "kvrec" for a copy. `progress` may raise, and then nothing is written."""
-    if path.is_file() and path.samefile(recording.path):
+    if isinstance(recording.path, Path) and path.is_file() and path.samefile(recording.path):
         raise KvtuiError(f"{path} is the recording itself. Name another file.")
     exported = ExportedTurns(recording, last_conversation, progress)
     if to in ("kvrec", "npz") and not exported.ready.context_tokens:

@@ -58,9 +58,16 @@ class ConversationsScreen(JobScreen):
         Binding("ctrl+d", "delete", priority=True),
     ]
 
-    def __init__(self, link: Link, store: ConversationStore, resume: Callable[[Summary], None], words: str) -> None:
+    def __init__(
+        self,
+        link: Link,
+        store: ConversationStore,
+        resume: Callable[[Summary], None],
+        erase: Callable[[str], None],
+        words: str,
+    ) -> None:
         super().__init__(link)
-        self.store, self.resume = store, resume
+        self.store, self.resume, self.erase = store, resume, erase
         self.found: list[Summary] = []
         self.search = Field(words, id="search", placeholder="Words from a title, a question, an answer or a path")
         self.header, self.options = Static(classes="notice"), OptionList(compact=True)
@@ -93,7 +100,7 @@ class ConversationsScreen(JobScreen):
 
     async def find(self, stay: bool = False) -> None:
         try:
-            self.found = await asyncio.to_thread(self.store.search, self.search.entered)
+            self.found = await asyncio.to_thread(self.store.search, self.search.entered, with_damaged=True)
         except KvtuiError as error:
             self.tell(str(error), "error")
         newest = "The latest " * (len(self.found) == MAX_LISTED)
@@ -112,6 +119,8 @@ class ConversationsScreen(JobScreen):
         self.describe()
 
     def cells(self, each: Summary) -> list[Content]:
+        if each.damage:
+            return [Content(one_line(each.title)), *[Content("")] * 3, Content.styled("damaged", "$text-error")]
         is_open = each.id == self.link.conversation
         state = Content.styled("● open", "bold $text-accent") if is_open else Content("")
         texts = (
@@ -126,6 +135,9 @@ class ConversationsScreen(JobScreen):
     def describe(self) -> None:
         if (each := self.chosen) is None:
             self.about.update("None holds all of those words." if self.search.entered else "Nothing is saved yet.")
+            return
+        if each.damage:
+            self.about.update(Content(one_line(each.damage)))
             return
         rows = {
             "text": each.place.origin.dataset.replace("\n", ", "),
@@ -152,7 +164,9 @@ class ConversationsScreen(JobScreen):
 
     @on(OptionList.OptionSelected)
     def action_open(self) -> None:
-        if each := self.chosen:
+        if (each := self.chosen) and each.damage:
+            self.tell(each.damage, "error")
+        elif each:
             self.leave()
             self.resume(each)
 
@@ -166,7 +180,8 @@ class ConversationsScreen(JobScreen):
 
     def action_delete(self) -> None:
         if each := self.chosen:
-            text = f"“{each.title}” has {counted(each.turns, 'turn')}, which cannot be brought back. Its cache stays."
+            has = "is damaged, and" if each.damage else f"has {counted(each.turns, 'turn')}, which"
+            text = f"“{each.title}” {has} cannot be brought back. Its cache stays."
             question = Confirm("Delete the conversation?", text, "Delete")
             self.app.push_screen(question, lambda agreed: self.release(each) if agreed else None)
 
@@ -185,7 +200,7 @@ class ConversationsScreen(JobScreen):
             self.delete(self.to_delete)
 
     def delete(self, each: Summary) -> None:
-        self.run_worker(self.change(partial(self.store.delete, each.id), f"Deleted “{each.title[:60]}”."))
+        self.run_worker(self.change(partial(self.erase, each.id), "Deleted the conversation."))
 
     async def change(self, work: Callable[[], None], report: str) -> None:
         try:

@@ -6,7 +6,7 @@ from textual.widget import Widget
 from kvtui.ui.actions import completions
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line
-from kvtui.ui.remembered import History
+from kvtui.ui.remembered import History, without
 from kvtui.ui.widgets.fields import Editor
 
 HINT_ROWS = 6
@@ -69,6 +69,11 @@ class Prompt(Editor):
         self.recalled = 0
         self.clear()
         self.post_message(self.Submitted(text))
+
+    def forget(self, questions: list[str]) -> None:
+        if self.recalled and not without([self.text], questions):
+            self.put(self.draft)
+        self.sent, self.recalled = without(self.sent, questions), 0
 
     def complete(self) -> None:
         word, *argument = self.hints.matches[self.hints.chosen][0].split()
