@@ -264,7 +264,7 @@ HOST = backend_for(CPU)  # for questions about RAM, whichever device runs the mo
 def choose_backend(name: str | None) -> Backend:
     """As `--device` names it."""
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or ("cuda" if cards.has_card() else "cpu"))
     except RuntimeError:
         device = torch.device("meta")
     if device.type == "cpu":

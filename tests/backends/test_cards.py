@@ -93,7 +93,7 @@ def failing_driver(monkeypatch, words):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["cuda"])
+@pytest.mark.parametrize("name", [None, "cuda"])
 @pytest.mark.parametrize(
     ("words", "said"),
     [
