@@ -11,6 +11,7 @@ from kvtui.cli.options import PathText, Switch
 from kvtui.corpus.names import cache_root
 from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.recording.spool import remove_named_spools
 from kvtui.store import stdin
 from kvtui.store.catalogue import Listed, delete_cache, disk_sizes, list_caches, protect_caches
 from kvtui.units import NOT_MEASURED, counted, format_bytes, printable
@@ -55,6 +56,7 @@ def caches(
         raise UsageError("--force has no effect without --delete. Leave it out.")
     root, reporter = cache_root(cache_dir or default_cache_dir()), Reporter()
     protect_caches(root)
+    remove_named_spools(root)
     listed = list_caches(root)
     if delete:
         if unknown := [name for name in delete if all(each.folder.name != name for each in listed)]:

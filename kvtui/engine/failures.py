@@ -31,7 +31,14 @@ def _logged(error: BaseException, log: Path) -> str:
         if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
             log.replace(log.with_name(f"{log.name}.1"))
         with open(log, "a", encoding="utf-8", errors="backslashreplace", opener=private_opener) as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{''.join(traceback.format_exception(error))}\n")
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}\n{_without_messages(error)}\n")
     except OSError as refusal:
         return f"Its traceback could not be written to {log} ({refusal.strerror})."
     return f"Its traceback is in {log}"
+
+
+def _without_messages(error: BaseException) -> str:
+    """The traceback. A message can quote a question, which must not outlive its conversation."""
+    cause = error.__cause__ or error.__context__
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"{_without_messages(cause) if cause else ''}{frames}{type(error).__name__}\n"

@@ -45,8 +45,8 @@ class Engine:
         history: "ConversationStore | None" = None,
         threads: int | None = None,
     ) -> None:
-        """The tracebacks of unforeseen failures go to `log`. Without `history` none does: it may quote a prompt."""
-        self._device, self._log, self._history, self._threads = device, log if history else None, history, threads
+        """The tracebacks of unforeseen failures go to `log`."""
+        self._device, self._log, self._history, self._threads = device, log, history, threads
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
         self._changed = threading.Condition()
         self._stop = threading.Event()  # shared by all commands sent since the last stop

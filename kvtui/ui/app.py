@@ -103,11 +103,6 @@ class KvtuiApp(Shell):
             return recording.path, ""
         return (self.recorder.path, self.recorder.failure) if self.recorder else (None, "")
 
-    @property
-    def error_log(self) -> Path | None:
-        """A run that keeps no history has none, since a failure's message can quote a question."""
-        return super().error_log if self.store else None
-
     def on_load(self) -> None:
         if not self.is_headless:
             gc.disable()  # nearly every object made before the first frame is long-lived

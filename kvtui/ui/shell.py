@@ -12,7 +12,6 @@ from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from kvtui.engine.environment import log_path
 from kvtui.errors import UsageError
 from kvtui.recording.spool import Spool
 from kvtui.ui.actions import REPLAY_ACTIONS, AppAction, key_label
@@ -51,10 +50,6 @@ class Shell(TerminalApp):
     def recorded(self) -> tuple[Path | Spool | None, str]:
         """The recording's file, and why it ends before the conversation does, if it does."""
         raise NotImplementedError
-
-    @property
-    def error_log(self) -> Path | None:
-        return log_path()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "command_palette" or (action == "perform" and parameters[0] in MAIN_SCREEN_ONLY):
@@ -111,7 +106,7 @@ class Shell(TerminalApp):
             path, failure = self.recorded()
             link = self.panes.link
             shown = (link.settings, link.branch) if link.branch else None
-            self.push_screen(ExportScreen(path, self.export_screenshot(), self.LIVE, failure, shown, self.error_log))
+            self.push_screen(ExportScreen(path, self.export_screenshot(), self.LIVE, failure, shown))
 
     def do_analyze(self) -> None:
         from kvtui.ui.screens.analysis import AnalysisScreen
@@ -119,7 +114,7 @@ class Shell(TerminalApp):
         path, failure = self.recorded()
         if path is None:
             raise UsageError("There is no recording to analyze yet. Open a text and ask a question.")
-        self.visit(AnalysisScreen(path, self.LIVE and not failure, self.cache_dir, self.error_log))
+        self.visit(AnalysisScreen(path, self.LIVE and not failure, self.cache_dir))
 
     def do_view(self) -> None:
         self.panes.next_view()

@@ -5,15 +5,13 @@ from msgspec.structs import replace
 
 from kvtui.engine.failures import MAX_LOG_BYTES, explain
 from kvtui.engine.worker import Engine
-from kvtui.history.store import ConversationStore
 from kvtui.messages import Answered, Ask, Configure, Done, NewConversation, Open, Tokens
 from kvtui.model.template import ChatTemplate
 
 
 @pytest.fixture
-def engine(tmp_path, request):
-    history = ConversationStore(tmp_path / "saved", read_only=True) if getattr(request, "param", True) else None
-    running, events = Engine(log=tmp_path / "logs" / "kvtui.log", history=history), queue.Queue()
+def engine(tmp_path):
+    running, events = Engine(log=tmp_path / "logs" / "kvtui.log"), queue.Queue()
     running.start(events.put)
     running.next = lambda kind: next(
         event for event in iter(lambda: events.get(timeout=120), None) if isinstance(event, kind)
@@ -31,11 +29,12 @@ def test_a_failure_is_answered_and_the_engine_carries_on(engine, settings_for):
     assert engine.next(Done).outcome == "ok"
 
 
-@pytest.mark.parametrize("engine", [False], ids=["no history"], indirect=True)
-def test_without_history_a_failure_that_quotes_the_question_is_not_logged(engine, tmp_path, monkeypatch):
+def test_the_log_never_quotes_a_question(engine, tmp_path, monkeypatch):
     monkeypatch.setattr("kvtui.engine.session.Session.ask", lambda self, command, job: {}[command.prompt])
     engine.send(Ask("xyzzy"))
-    assert "xyzzy" in engine.next(Done).error and not list(tmp_path.glob("logs/*"))
+    assert "xyzzy" in engine.next(Done).error
+    logged = (tmp_path / "logs" / "kvtui.log").read_text()
+    assert "KeyError" in logged and "xyzzy" not in logged
 
 
 @pytest.mark.parametrize("fault", [IndexError("planted"), SystemExit("planted")], ids=["error", "exit"])

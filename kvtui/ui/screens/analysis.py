@@ -15,6 +15,7 @@ from textual.widget import Widget
 from textual.widgets import Button, OptionList, Static
 from textual.widgets.option_list import Option
 
+from kvtui.engine.environment import log_path
 from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
@@ -111,12 +112,10 @@ class AnalysisScreen(FrugalScreen):
     }
     """
 
-    def __init__(
-        self, path: Path | Spool, live: bool = False, cache_dir: Path | None = None, error_log: Path | None = None
-    ) -> None:
+    def __init__(self, path: Path | Spool, live: bool = False, cache_dir: Path | None = None) -> None:
         """With `live`, the recording is still being written. `cache_dir` is searched if its cache has moved."""
         super().__init__()
-        self.path, self.live, self.cache_dir, self.error_log = path, live, cache_dir, error_log
+        self.path, self.live, self.cache_dir = path, live, cache_dir
         self.report: Report | None = None
         self.folder = Path()
         self.section = self.page = 0
@@ -159,7 +158,7 @@ class AnalysisScreen(FrugalScreen):
             except Interrupted:
                 self.call_later(self.tell, "Stopped. The files written so far are whole.", "warning")
             except Exception as error:
-                self.call_later(self.tell, explain(error, self.error_log), "error")
+                self.call_later(self.tell, explain(error, log_path()), "error")
             self.call_later(self.finish)
 
         self._stop.clear()

@@ -11,6 +11,7 @@ from textual.containers import HorizontalGroup, VerticalGroup
 from textual.widgets import Button, Input, Static
 
 from kvtui.corpus.names import folder_safe, sources_of
+from kvtui.engine.environment import log_path
 from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.messages import Branch, Settings
@@ -55,11 +56,9 @@ class ExportScreen(Dialog[Path]):
         live: bool = True,
         failure: str = "",
         shown: tuple[Settings, Branch] | None = None,
-        error_log: Path | None = None,
     ) -> None:
         super().__init__()
         self.recording, self.svg, self.live, self.failure = recording, svg, live and not failure, failure
-        self.error_log = error_log
         self.saved = shown if shown and shown[1].turns else None
         first = "html" if recording or self.saved else "svg"
         self.format = Choice({name: name for name in FORMATS}, first, id="format")
@@ -168,7 +167,7 @@ class ExportScreen(Dialog[Path]):
             question = Confirm("The file exists", f"{path} exists. Overwrite it?", "Overwrite")
             self.app.push_screen(question, lambda agreed: self.start(overwrite=True) if agreed else None)
         elif error:
-            self.outcome.tell(explain(error, self.error_log), "error")
+            self.outcome.tell(explain(error, log_path()), "error")
         else:
             wrote = f"Wrote {path} ({format_bytes(path.stat().st_size)})"
             self.app.notify(plain(wrote).plain, markup=False, timeout=8)
