@@ -132,15 +132,23 @@ def _rounded(schema: dict[str, Any], keyword: str) -> float | None:
         for number, _ in _values(schema[keyword]):
             if isinstance(number, int | float):
                 is_large_bound = keyword in _BOUNDS and abs(number) >= 2**53
-                if not (_bound_holds(schema, number) if is_large_bound else _survives(number)):
+                if not (_fits(number) and (_bound_holds(schema, number) if is_large_bound else _survives(number))):
                     return number
     return None
+
+
+def _fits(number: Any) -> bool:
+    """Whether it is safe to ask llguidance about: what rounds to -2^63 or below sends it into endless recursion."""
+    return isinstance(number, int | float) and -(2**63) + 1024 <= number < 2**63
 
 
 def _survives(number: float) -> bool:
     if isinstance(number, int) and abs(number) <= 2**53:
         return True
-    if isinstance(number, float) and abs(number) >= 2**53 and float(f"{number:.15g}") != number:
+    is_short = float(f"{number:.15g}") == number
+    if is_short and 1e-6 <= abs(number) < 1e14:  # to spare a long enum a grammar for each value
+        return True
+    if isinstance(number, float) and abs(number) >= 2**53 and not is_short:
         return False  # it may have been rounded already, when the request was read
     written = _matcher({"const": number}).compute_ff_bytes().decode()
     return bool(written) and Decimal(written) == Decimal(repr(number))
@@ -148,7 +156,7 @@ def _survives(number: float) -> bool:
 
 def _bound_holds(schema: dict[str, Any], bound: float) -> bool:
     """Whether the integers next to it are allowed just where they are valid."""
-    bounds = {name: schema[name] for name in _BOUNDS if type(schema.get(name)) in (int, float)}
+    bounds = {name: schema[name] for name in _BOUNDS if _fits(schema.get(name))}
     kinds = schema.get("type") if isinstance(schema.get("type"), list) else [schema.get("type")]
     kind = "integer" if kinds and "integer" in kinds and "number" not in kinds else "number"
     matcher, middle = _matcher(bounds | {"type": kind}), int(Decimal(repr(bound)))

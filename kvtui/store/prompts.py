@@ -41,7 +41,8 @@ CREATE INDEX IF NOT EXISTS by_use ON files (used, position DESC, bytes);
 PRAGMA user_version = {VERSION};
 """
 _INSERT = "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)"
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Header(Named, frozen=True):

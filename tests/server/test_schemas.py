@@ -50,6 +50,8 @@ def test_a_number_that_would_be_rounded_is_a_400_that_names_it(serve):
         ({"enum": [1, ID]}, ID),
         ({"const": 2**53 + 1}, 2**53 + 1),
         ({"const": 2**63}, 2**63),
+        ({"const": -(2**63)}, -(2**63)),
+        ({"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)}, -(2**63)),
         ({"const": {"deep": [-ID]}}, -ID),
         ({"const": 0.9999999999999999}, 0.9999999999999999),
         ({"anyOf": [{"type": "integer", "maximum": 2**53 + 3}]}, 2**53 + 3),
