@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from kvtui.backends.memory import pinned_empty
 from kvtui.cli import run
-from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Event, Progress, Settings
+from kvtui.session.session import Session
 from kvtui.units import format_bytes, parse_bytes, parse_tokens
 
 
@@ -56,9 +56,9 @@ def anonymous(model: str, arena: str) -> None:
         session.ask("Why?", Job())
         loaded = _anonymous_bytes()
         job = Job(lambda event: samples.append(_anonymous_bytes()))
-        session.open(replace(settings, context=10 * size // session.cache.tiers.token_bytes), job)
+        session.open(replace(settings, context=10 * size // session.cache.residency.token_bytes), job)
         answered = session.ask("What is the text about?", job, to_the_limit=True)
-    above, cache = max(samples) - loaded, format_bytes(session.cache.tiers.nbytes)
+    above, cache = max(samples) - loaded, format_bytes(session.cache.residency.nbytes)
     print(f"cache {cache}: {format_bytes(above)} above the model, {above / size:.2f} arenas")
     print(f"{answered.tokens_per_s:.2f} tokens/s")
 

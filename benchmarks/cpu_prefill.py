@@ -18,11 +18,11 @@ from torch import Tensor
 
 from benchmarks.gguf_proof import ROOT, dequantised
 from kvtui.backends.cpu import pairs
-from kvtui.engine.session import Session
 from kvtui.eval.divergence import Divergence
 from kvtui.job import Job
+from kvtui.kv.manifest import read_manifest
 from kvtui.messages import Settings
-from kvtui.store.manifest import read_manifest
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 _SCORED, _LOADING_S = 256, 3

@@ -14,10 +14,10 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from kvtui.engine.session import Session
+from kvtui.engine.runner import StepOptions
 from kvtui.job import Job
 from kvtui.messages import Settings
-from kvtui.runtime.runner import StepOptions
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 STEPS, SHOWN, IDLE_FROM_US = 32, 24, 8

@@ -17,21 +17,22 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvtui.backends.backend import CPU, HOST
+from kvtui.backends.kv import KV
 from kvtui.cli.console import Reporter, headless
-from kvtui.engine.environment import default_cache_dir
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.synthetic import SyntheticContext
+from kvtui.engine.watching import QueryRecorder
 from kvtui.eval.questions import SCORING, built_in_questions
 from kvtui.job import Job
+from kvtui.kv.context import Context
+from kvtui.kv.manifest import Shape
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Settings
 from kvtui.retrieval.contract import BuildContext, build_retriever
 from kvtui.retrieval.indexes.edge.index import ShardIndex
 from kvtui.retrieval.indexes.edge.shard import allocated_bytes
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.tiers import Tiers
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.synthetic import SyntheticContext
-from kvtui.runtime.watching import QueryRecorder
-from kvtui.store.context import KV, Context
-from kvtui.store.manifest import Shape
+from kvtui.session.environment import default_cache_dir
 from kvtui.units import format_bytes, parse_tokens
 
 N, BEAMS, LAYERS, ANSWER_TOKENS = 128, (128, 256, 512, 1024), 4, 24
@@ -51,12 +52,12 @@ class SomeLayers:
         return self._whole.spans(self._layers[layer])
 
 
-def answer_queries(cache: OpenCache, settings: Settings, layers: list[int], job: Job) -> Tensor:
+def answer_queries(cache: LoadedContext, settings: Settings, layers: list[int], job: Job) -> Tensor:
     """[layers, heads, tokens, dim]."""
     full, sequence, recorder = (
         cache.pool.get(settings, job),
         cache.new_sequence(),
-        QueryRecorder(len(cache.tiers.layers)),
+        QueryRecorder(len(cache.residency.layers)),
     )
     prompt = cache.template.turn(next(iter(built_in_questions(SCORING, cache))), first=True, thinking=False)
     answer = cache.answer_alone(sequence, prompt, full, ANSWER_TOKENS, job)
@@ -74,9 +75,9 @@ def build(context: Context, spec: str) -> None:
     print(f"  {spec}: {seconds / shards:.2f} s and {format_bytes(size / shards)} a shard")
 
 
-def search(tiers: Tiers, spec: str, beam: int, queries: Tensor) -> tuple[Tensor, float]:
+def search(residency: KVResidency, spec: str, beam: int, queries: Tensor) -> tuple[Tensor, float]:
     """A token at a time, as in decoding. The picks, and CPU milliseconds for one head's query with its values."""
-    retriever = build_retriever(BuildContext(parse_spec(spec), tiers, Job(), N, settings=Settings(hnsw_ef=beam)))
+    retriever = build_retriever(BuildContext(parse_spec(spec), residency, Job(), N, settings=Settings(hnsw_ef=beam)))
     steps = [(layer, query) for step in queries.split(1, dim=2) for layer, query in enumerate(step)]
     times = []
     for _ in range(3):  # the first brings the files into memory
@@ -88,12 +89,12 @@ def search(tiers: Tiers, spec: str, beam: int, queries: Tensor) -> tuple[Tensor,
 
 def measure(title: str, context: Context, queries: Tensor) -> None:
     print(f"{title}: {context.length:,} keys, {queries[..., 0].numel():,} queries")
-    tiers = Tiers(context, CPU)
-    best, _ = search(tiers, "topk", N, queries)
+    residency = KVResidency(context, CPU)
+    best, _ = search(residency, "topk", N, queries)
     for spec, beams in (("edge", BEAMS[:1]), ("edge+hnsw", BEAMS)):
         build(context, spec)
         for beam in beams:
-            found, millis = search(tiers, spec, beam, queries)
+            found, millis = search(residency, spec, beam, queries)
             recall = (found[..., None] == best[..., None, :]).any(-1).double().mean()
             method = "exact" if spec == "edge" else f"ef {beam}"
             print(f"    {method}: recall {recall:.4f}, {millis:.2f} ms a query", flush=True)

@@ -9,14 +9,14 @@ import tempfile
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine.session import Session
-from kvtui.engine.tail_build import GATE_TOKENS, record_answers, selector_for
 from kvtui.eval.fidelity import evaluate
 from kvtui.eval.questions import GATING, built_in_questions
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.retrieval.contract import WithTail
 from kvtui.retrieval.tail.fit import errors_by_strength
+from kvtui.session.session import Session
+from kvtui.session.tail_build import GATE_TOKENS, record_answers, selector_for
 
 
 def on_or_off(errors: torch.Tensor) -> float:
@@ -34,20 +34,20 @@ def main(cache_dir: str, context: str, dataset: str = "niah", model: str = DEFAU
         ),
         job,
     )
-    cache, tiers = session.cache, session.cache.tiers
+    cache, residency = session.cache, session.cache.residency
     build, selector = cache.pool.tails.load(settings), selector_for(cache, settings, job)
     questions = built_in_questions(GATING, cache)
-    recorder = record_answers(cache, WithTail(selector, build.fitted, tiers), questions, GATE_TOKENS, "record", job)
+    recorder = record_answers(cache, WithTail(selector, build.fitted, residency), questions, GATE_TOKENS, "record", job)
     errors = (
-        errors_by_strength(tiers, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).view(
-            2, tiers.shape.kv_heads, -1
+        errors_by_strength(residency, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).view(
+            2, residency.shape.kv_heads, -1
         )
         for layer, tail in enumerate(build.fitted)
     )
     gates = {
         "shrinkage": build.summary.strength,
         "on or off": [[on_or_off(head) for head in layer.unbind(1)] for layer in errors],
-        "all on": [[1.0] * tiers.shape.kv_heads for _ in tiers.layers],
+        "all on": [[1.0] * residency.shape.kv_heads for _ in residency.layers],
     }
     with tempfile.TemporaryDirectory() as folder:
         each = [replace(settings, tailm_dir=f"{folder}/{name}") for name in gates]

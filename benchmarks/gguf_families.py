@@ -20,7 +20,7 @@ import torch
 from kvtui.backends.backend import HOST
 from kvtui.job import Job
 from kvtui.model.config import read_config
-from kvtui.model.weights import load_weights
+from kvtui.model.loading.weights import load_weights
 from tests import tiny_gguf
 from tests.tiny import VOCABULARY, stock
 from tests.tiny_quantised import METHODS, save_quantised

@@ -21,10 +21,10 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvtui.engine.session import Session
 from kvtui.eval.tasks import needle_score, run_task
 from kvtui.job import Job
 from kvtui.messages import Settings
+from kvtui.session.session import Session
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = (

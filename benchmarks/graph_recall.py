@@ -12,14 +12,14 @@ import torch
 
 from kvtui.backends.partial import by_group
 from kvtui.cli.console import Reporter, headless
-from kvtui.engine.environment import default_cache_dir
+from kvtui.engine.watching import QueryRecorder
 from kvtui.eval.questions import SCORING, built_in_questions
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes.contract import all_heads
 from kvtui.retrieval.indexes.hnsw.graph import assemble, build_graph, exact_top, find, with_edges
 from kvtui.retrieval.indexes.hnsw.index import centred_keys, recall
 from kvtui.retrieval.indexes.hnsw.projection import projection_edges
-from kvtui.runtime.watching import QueryRecorder
+from kvtui.session.environment import default_cache_dir
 
 N, BEAMS, QUESTIONS, ANSWER_TOKENS = 128, (128, 256, 512, 1024), 3, 24
 
@@ -32,7 +32,7 @@ def main(tokens: int, every: int = 1) -> None:
         full, sequence, recorder = (
             cache.pool.get(settings, job),
             cache.new_sequence(),
-            QueryRecorder(len(cache.tiers.layers)),
+            QueryRecorder(len(cache.residency.layers)),
         )
         for _, question in zip(range(QUESTIONS), built_in_questions(SCORING, cache), strict=False):
             prompt = cache.template.turn(question, first=True, thinking=False)

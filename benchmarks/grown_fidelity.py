@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from benchmarks.serving import Messages, Prose, user
-from kvtui.engine.plan import plan_tokens
+from kvtui.chat.render import ChatRenderer
 from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler
-from kvtui.engine.session import Session
 from kvtui.eval.divergence import Divergence
 from kvtui.job import Job
 from kvtui.messages import Settings
-from kvtui.model.chat import ChatRenderer
+from kvtui.session.plan import plan_tokens
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 TURNS, ANSWER_TOKENS = 12, 48

@@ -15,11 +15,11 @@ from statistics import median
 
 import torch
 
-from kvtui.engine.environment import default_cache_dir
-from kvtui.engine.session import Session
-from kvtui.history.store import ConversationStore
+from kvtui.chat.history import ConversationStore
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, AnswerStarted, Event, Settings
+from kvtui.session.environment import default_cache_dir
+from kvtui.session.session import Session
 from kvtui.units import format_bytes, format_duration, parse_tokens
 
 

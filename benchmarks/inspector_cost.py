@@ -16,12 +16,12 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine import status
-from kvtui.engine.environment import default_cache_dir
-from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Event, Settings, Tokens
 from kvtui.recording.writer import Recorder
+from kvtui.session import status
+from kvtui.session.environment import default_cache_dir
+from kvtui.session.session import Session
 from kvtui.units import format_bytes, parse_tokens
 
 

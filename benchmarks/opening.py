@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 
 from kvtui.backends import memory
 from kvtui.job import Job
-from kvtui.store.context import map_checked
-from kvtui.store.drafts import appearing
-from kvtui.store.tensors import save_tensors
+from kvtui.kv.atomic import appearing
+from kvtui.kv.context import map_checked
+from kvtui.kv.tensors import save_tensors
 
 SIZE = (8, 4, 4096, 256)
 

@@ -1,7 +1,7 @@
 """How fast packed weights are read, as a share of the memory's bandwidth measured in the same run.
 
-uv run python benchmarks/packed.py cpu
-uv run python benchmarks/packed.py cuda [FORMAT...] [--warps]
+uv run python benchmarks/quant_matmul.py cpu
+uv run python benchmarks/quant_matmul.py cuda [FORMAT...] [--warps]
 
 A step is the products of Llama-like layers of the 9B shape, as many as fill several times the largest cache. Experts
 have the 35B-A3B shape. `--warps` also times each matrix with every number of warps.
@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 from kvtui.backends.backend import Backend, choose_backend
-from kvtui.backends.weights import BLOCK, E4M3, TILE, Format, Gating, Mixture, Packed, pack, round_to
+from kvtui.backends.weight_quant import BLOCK, E4M3, TILE, Format, Gating, Mixture, Packed, pack, round_to
 from kvtui.bench import cpu_profile, cuda_profile
 from kvtui.model.linear import named_format
 
@@ -80,7 +80,7 @@ def prefill(backend: Backend, name: str, tokens: int) -> str:
 def experts(backend: Backend, name: str) -> str:
     device, shapes = backend.device, ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
     gate, up, down = (matrix(name, EXPERTS * rows, columns, device) for rows, columns in shapes)
-    mix = partial(backend.kernels.mix, mixture=Mixture(EXPERTS, gate, up, down, None, Gating()))
+    mix = partial(backend.kernels.fused_moe, mixture=Mixture(EXPERTS, gate, up, down, None, Gating()))
     x, choices = torch.randn(1, WIDTH, device=device), torch.randperm(EXPERTS, device=device).view(-1, 1, CHOSEN)
     shares = torch.rand(1, CHOSEN, device=device)
     rate, part = share(
@@ -94,14 +94,14 @@ def experts(backend: Backend, name: str) -> str:
 
 
 def by_warps(backend: Backend, name: str) -> None:
-    from kvtui.backends.cuda import packed
+    from kvtui.backends.cuda import quant_matmul
 
     for rows, columns in sorted(set(LAYER)):
         found = []
         for warps in (2, 4, 8, 16):
-            with patch.object(packed, "warps_for", return_value=warps):
+            with patch.object(quant_matmul, "warps_for", return_value=warps):
                 found.append(f"{warps}: {step(backend, name, ((rows, columns),))[1]:.0%}")
-        chosen = packed.warps_for(rows // TILE, columns // BLOCK, named_format(name, columns).bits)
+        chosen = quant_matmul.warps_for(rows // TILE, columns // BLOCK, named_format(name, columns).bits)
         print(f"{name} {rows} x {columns}, by warps ({chosen} is chosen): {', '.join(found)}", flush=True)
 
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from kvtui.engine.estimate import estimate
-from kvtui.engine.plan import program_bytes
-from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Event, Progress, Settings
-from kvtui.model.weights import footprint
+from kvtui.model.loading.weights import footprint
+from kvtui.session.estimate import estimate
+from kvtui.session.plan import program_bytes
+from kvtui.session.session import Session
 
 _WIDER = {"hidden_size": 1024, "head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 4}
 _WIDER |= {"intermediate_size": 4096, "shared_intermediate_size": 4096, "query_pre_attn_scalar": 64}
@@ -32,7 +32,7 @@ _EXPERTS = {"num_experts": 32, "num_local_experts": 32, "intermediate_size": 512
 def widened(name: str, folder: Path) -> Path:
     from transformers import AutoModelForCausalLM
 
-    from kvtui.model.random_models import byte_tokenizer
+    from kvtui.model.loading.random_models import byte_tokenizer
     from tests import tiny, tiny_gguf
 
     config = (tiny.SUPPORTED | tiny.CPU_ONLY | tiny_gguf.CONFIGS)[name]()

@@ -5,7 +5,7 @@ uv run python benchmarks/plain_q4.py eval -r stream,stream+q8,stream+q4,plain-q4
 
 from torch import Tensor
 
-from kvtui.backends.packing import pack
+from kvtui.backends.kv_quant import pack
 from kvtui.backends.partial import Partial
 from kvtui.cli import main
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
@@ -14,12 +14,12 @@ from kvtui.retrieval.registry import RETRIEVERS, Entry
 
 class PlainQ4(Retriever):
     def __init__(self, build: BuildContext) -> None:
-        self._tiers = tiers = build.tiers
-        self._rows = [(pack(keys, 4), pack(values, 4)) for keys, values in tiers.on_device(build.job)]
-        self.info = RetrieverInfo("plain q4_0", tiers.context.length, 0)
+        self._residency = residency = build.residency
+        self._rows = [(pack(keys, 4), pack(values, 4)) for keys, values in residency.on_device(build.job)]
+        self.info = RetrieverInfo("plain q4_0", residency.context.length, 0)
 
     def attend(self, layer: int, query: Tensor) -> Partial:
-        return self._tiers.kernels.attend(query, *self._rows[layer], self._tiers.shape.scale)
+        return self._residency.kernels.attend(query, *self._rows[layer], self._residency.shape.scale)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.recording.writer import Recorder
+from kvtui.session.session import Session
 from kvtui.units import format_bytes
 from tests.tiny import TinyModels, prose
 

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from kvtui.chat.citations import sources
 from kvtui.messages import AnswerStarted, Tokens
 from kvtui.recording.export import FORMATS, export
 from kvtui.recording.reader import Recording
-from kvtui.recording.sources import sources
 from kvtui.recording.writer import Recorder
 from kvtui.units import format_bytes
 from tests.recorded import MadeUp

@@ -9,12 +9,12 @@ import tempfile
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine.session import Session
 from kvtui.eval.divergence import Divergence
 from kvtui.eval.fidelity import evaluate
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.retrieval.pool import with_retriever
+from kvtui.session.session import Session
 
 QUESTION = "What is this text about? Answer at length."
 

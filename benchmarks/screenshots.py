@@ -15,9 +15,9 @@ from pathlib import Path
 from textual.pilot import Pilot
 
 from kvtui.corpus.names import join_sources
-from kvtui.engine.worker import Engine
 from kvtui.messages import NewConversation, Open, Settings
 from kvtui.recording.reader import Recording
+from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from kvtui.ui.replay import ReplayApp
 

@@ -133,7 +133,7 @@ class Prose:
     """Python's own documentation, cut by the model's tokenizer."""
 
     def __init__(self, model: str) -> None:
-        from kvtui.engine.session import Session
+        from kvtui.session.session import Session
 
         self.template = Session().config(Settings(model=model), Job()).template
         self._ids = self.template.encode(PROSE)[0]
@@ -160,7 +160,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         import torch
 
-        from kvtui.engine.session import Session
+        from kvtui.session.session import Session
 
         self._session = Session()
         with torch.inference_mode():
@@ -256,7 +256,7 @@ def grown(context: str, *, model: str = MODEL) -> None:
 @app.command
 def soak(model: str, requests: int) -> None:
     """8 clients with hang-ups, in float32 under `full`. Each answer is compared with a fresh server's."""
-    from kvtui.store.prompts import FOLDER
+    from kvtui.kv.prompts import FOLDER
 
     options, answered = ("-m", model, "--dtype", "float32", "-r", "full"), list[tuple[Messages, int, str]]()
 

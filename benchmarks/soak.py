@@ -19,9 +19,9 @@ import torch
 from msgspec.structs import replace
 from textual.pilot import Pilot
 
-from kvtui.engine.worker import Engine
 from kvtui.messages import Done, Event, Listener, Open, Settings
 from kvtui.recording.run import RunRecorder
+from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from tests.tiny import TinyModels, prose
 

@@ -17,15 +17,15 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from kvtui.engine import status
-from kvtui.engine.session import Session
+from kvtui.chat.citations import PASSAGE, Tally
+from kvtui.chat.context_text import ContextText
 from kvtui.eval.tasks import _squad_words
 from kvtui.job import Job
 from kvtui.messages import Event, FileSpan, Passage, Settings, Step, Tokens
 from kvtui.messages.citations import WEAK_BELOW
-from kvtui.recording.sources import PASSAGE, Tally
-from kvtui.recording.steps import WEIGHT_OF_CODE
-from kvtui.recording.text import ContextText
+from kvtui.messages.step_arrays import WEIGHT_OF_CODE
+from kvtui.session import status
+from kvtui.session.session import Session
 
 HALVES = ("choose", "report")
 ARTICLES, KEPT = 6, 3  # in each half's context; paragraphs of each article's five

@@ -13,11 +13,11 @@ from torch import Tensor
 from kvtui.backends import reference
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS
 from kvtui.bench.timing import QUESTION
-from kvtui.engine.environment import default_cache_dir
-from kvtui.engine.session import Session
+from kvtui.engine.watching import QueryRecorder
 from kvtui.job import Job
 from kvtui.messages import Settings
-from kvtui.runtime.watching import QueryRecorder
+from kvtui.session.environment import default_cache_dir
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 _TOKENS, _BLOCK, _ROUNDS = 32, 16, 11
@@ -39,7 +39,7 @@ def rate(session: Session) -> float:
 def report(session: Session, rates: tuple[float, ...]) -> None:
     settings, job = session.settings, Job()
     cache, tokens = session.cache, session.conversation.sequence.tokens[:-1]
-    recorder, layers = QueryRecorder(len(cache.tiers.layers)), []
+    recorder, layers = QueryRecorder(len(cache.residency.layers)), []
     cache.runner.read(cache.new_sequence(), tokens, cache.pool.get(settings, job), job, recorder)
     for layer, query in enumerate(recorder.queries()):
         keys = torch.cat([span.keys for span in cache.context.spans(layer)], 1).to(query.device)

@@ -12,10 +12,10 @@ from statistics import median, quantiles
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine.environment import default_cache_dir
-from kvtui.engine.session import Session
 from kvtui.job import Job
 from kvtui.messages import Settings
+from kvtui.session.environment import default_cache_dir
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 ROUNDS, ANSWER_TOKENS = 21, 16

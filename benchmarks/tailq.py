@@ -28,8 +28,8 @@ from kvtui.backends.sketch import (
     candidate_count,
     sketch_rows,
 )
-from kvtui.engine.environment import default_cache_dir
-from kvtui.engine.session import Session
+from kvtui.engine import runner
+from kvtui.engine.watching import QueryRecorder
 from kvtui.eval.divergence import Divergence
 from kvtui.eval.fidelity import DEFAULT_TOKENS
 from kvtui.eval.questions import SCORING, built_in_questions
@@ -38,17 +38,17 @@ from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import RETRIEVERS, Entry
-from kvtui.runtime import runner
-from kvtui.runtime.watching import QueryRecorder
+from kvtui.session.environment import default_cache_dir
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 
 class Sampled(Retriever):
     def __init__(self, build: BuildContext) -> None:
-        tiers, self._n = build.tiers, build.n
-        self._rows, self._scale = tiers.on_device(build.job), tiers.shape.scale
+        residency, self._n = build.residency, build.n
+        self._rows, self._scale = residency.on_device(build.job), residency.shape.scale
         self._sketches = [
-            [tiers.sketches.layer(at, kind, build.job) for kind in ("keys", "values")] for at in tiers.layers
+            [residency.sketches.layer(at, kind, build.job) for kind in ("keys", "values")] for at in residency.layers
         ]
         self.info = RetrieverInfo("torch", build.n, 0)
 
@@ -94,16 +94,16 @@ def _with_one_mean(rows: Tensor, sketch: Sketch) -> Tensor:
 
 def error(session: Session, settings: Settings) -> None:
     cache, job, results = session.cache, Job(), defaultdict(list)
-    tiers, scale, recorder = cache.tiers, cache.model.shape.scale, QueryRecorder(len(cache.tiers.layers))
+    residency, scale, recorder = cache.residency, cache.model.shape.scale, QueryRecorder(len(cache.residency.layers))
     for question in itertools.islice(built_in_questions(SCORING, cache), 3):
         prompt = cache.template.turn(question, first=True, thinking=False)
         cache.answer_alone(cache.new_sequence(), prompt, cache.pool.get(settings, job), 12, job, recorder)
-    for layer in tiers.layers[1::3]:
-        (keys, values), recorded = tiers.on_device(job)[layer], recorder.layer(layer)
+    for layer in residency.layers[1::3]:
+        (keys, values), recorded = residency.on_device(job)[layer], recorder.layer(layer)
         query, live = recorded.query[:, ::3], Partial(*(part[:, ::3] for part in recorded.live[:2]))
-        key_sketch, value_sketch = (tiers.sketches.layer(layer, kind, job) for kind in ("keys", "values"))
+        key_sketch, value_sketch = (residency.sketches.layer(layer, kind, job) for kind in ("keys", "values"))
         scores, estimates = reference.scores(query, keys, scale), reference.scan(query, key_sketch, scale)
-        exact, rounded = merge(tiers.exact(layer, query), live).out, reference.rows_of(value_sketch)
+        exact, rounded = merge(residency.exact(layer, query), live).out, reference.rows_of(value_sketch)
         one_mean = (
             reference.scores(query, _with_one_mean(keys, key_sketch), scale),
             _with_one_mean(values, value_sketch),

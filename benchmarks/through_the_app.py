@@ -9,7 +9,6 @@ import time
 
 from textual.pilot import Pilot
 
-from kvtui.engine.worker import Engine
 from kvtui.messages import (
     Answered,
     Ask,
@@ -24,6 +23,7 @@ from kvtui.messages import (
     Ready,
     Settings,
 )
+from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from kvtui.units import parse_tokens
 

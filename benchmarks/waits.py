@@ -22,13 +22,13 @@ from unittest.mock import patch
 import torch
 from msgspec.structs import replace
 
+from kvtui.backends.kv import KV
 from kvtui.backends.memory import pinned_empty
-from kvtui.engine.session import Session
+from kvtui.engine.prefill import Prefill
 from kvtui.job import Job
 from kvtui.messages import Event, Progress, Settings, Tokens
-from kvtui.model.weights import load_weights
-from kvtui.runtime.prefill import Prefill
-from kvtui.store.context import KV
+from kvtui.model.loading.weights import load_weights
+from kvtui.session.session import Session
 from kvtui.units import parse_tokens
 
 _QUESTION_TOKENS, _READERS = 32, 8

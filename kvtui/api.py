@@ -16,17 +16,17 @@ from msgspec.structs import replace
 
 from kvtui.corpus.decoding import encoding_named
 from kvtui.corpus.names import downloads_folder, join_sources
-from kvtui.engine.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import TAILM_RETRIEVER, Event, Notice, Progress, Sampling, Secret, Settings, Tokens
 from kvtui.messages.citations import is_weak
 from kvtui.retrieval.registry import RETRIEVERS, parse_spec, register
+from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.units import parse_bytes, parse_tokens
 
 if TYPE_CHECKING:
-    from kvtui.engine.session import Session
     from kvtui.retrieval.custom import Layer, Select
+    from kvtui.session.session import Session
 
 _log = logging.getLogger("kvtui.api")
 _Name = str | os.PathLike[str]
@@ -161,7 +161,7 @@ def open_cache(
     Without `prefill`, a text that has no cache is an error. `refresh` fetches the clone of a git URL again.
     """
     from kvtui.corpus.datasets import refresh_clones
-    from kvtui.engine.session import Session
+    from kvtui.session.session import Session
 
     defaults = Settings(cache_dir=default_cache_dir(), **server_from_environment())
     settings = with_options(defaults, {"dataset": dataset, **options})

@@ -2,15 +2,15 @@
 
 import torch
 
+from kvtui.backends.kv import KV
 from kvtui.job import Job
+from kvtui.kv.manifest import Shape
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Settings
 from kvtui.retrieval.contract import BuildContext, build_retriever
 from kvtui.retrieval.indexes.contract import index_type
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail.fit import TailFit
-from kvtui.retrieval.tiers import Tiers
-from kvtui.store.context import KV
-from kvtui.store.manifest import Shape
 
 
 def exact_scores(query, keys, scale):
@@ -74,12 +74,12 @@ def random_query(context, device, queries=1):
 
 
 def retriever_for(spec, context, device, n=32, **options):
-    spec, tiers, job = parse_spec(spec), Tiers(context, device), options.pop("job", Job())
+    spec, residency, job = parse_spec(spec), KVResidency(context, device), options.pop("job", Job())
     settings, tails = options.pop("settings", Settings()), None
     if spec.entry.index:
         index_type(spec)(context, spec, settings).build(job)
     if spec.has_tailm:
         fitter = parse_spec("topk") if spec.entry.index else spec._replace(tail=None)
-        selector = build_retriever(BuildContext(fitter, tiers, job, n, settings=settings))
-        tails = [TailFit(tiers, selector, layer).solve() for layer in tiers.layers]
-    return build_retriever(BuildContext(spec, tiers, job, n, tails, settings=settings, **options))
+        selector = build_retriever(BuildContext(fitter, residency, job, n, settings=settings))
+        tails = [TailFit(residency, selector, layer).solve() for layer in residency.layers]
+    return build_retriever(BuildContext(spec, residency, job, n, tails, settings=settings, **options))

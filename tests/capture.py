@@ -10,8 +10,8 @@ import sys
 import torch
 from safetensors.torch import save_file
 
+from kvtui.engine.watching import QueryRecorder
 from kvtui.messages import Settings
-from kvtui.runtime.watching import QueryRecorder
 from tests.tiny import Driven
 
 LAYERS = (2, 14, 25)
@@ -23,7 +23,7 @@ def capture(driven):
     prompt = cache.template.turn("What is this text about?", first=True, thinking=False)
     answer = cache.answer_alone(sequence, prompt, full, 24, job)
     sequence.trim(0)
-    cache.runner.read(sequence, prompt + answer, full, job, recorder := QueryRecorder(len(cache.tiers.layers)))
+    cache.runner.read(sequence, prompt + answer, full, job, recorder := QueryRecorder(len(cache.residency.layers)))
     layers = [
         {
             "keys": torch.cat([span.keys for span in cache.context.spans(layer)], 1),

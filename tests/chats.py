@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken
 
-from kvtui.model.random_models import byte_tokenizer
-from kvtui.model.template import ChatTemplate
+from kvtui.chat.template import ChatTemplate
+from kvtui.model.loading.random_models import byte_tokenizer
 
 PUBLISHED = Path(__file__).parents[2] / "shared/data/templates"
 _TURNS = (

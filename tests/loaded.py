@@ -7,7 +7,7 @@ import torch
 from kvtui.backends.backend import HOST
 from kvtui.job import Job
 from kvtui.model.config import read_config
-from kvtui.model.weights import footprint, load_weights
+from kvtui.model.loading.weights import footprint, load_weights
 from tests.tiny import VOCABULARY
 
 IDS = torch.randint(VOCABULARY, (1, 260), generator=torch.Generator().manual_seed(0))  # past the tiny RoPEs' 256

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from kvtui.job import Job
+from kvtui.kv.manifest import Identity, Manifest, Origin, Segment, Shape, write_manifest
 from kvtui.messages import METRICS, NO_WEIGHT, Answered, AnswerStarted, FileSpan, Indices, Step, Tokens
 from kvtui.recording.analysis.exact import find_cache
 from kvtui.recording.analysis.run import analyse
 from kvtui.recording.reader import Recording
 from kvtui.recording.writer import Recorder
-from kvtui.store.manifest import Identity, Manifest, Origin, Segment, Shape, write_manifest
 from tests.recorded import MadeUp
 
 SCALE = 0.25

@@ -8,13 +8,13 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from kvtui.engine.status import passage
+from kvtui.chat.citations import sources
+from kvtui.chat.context_text import ContextText
 from kvtui.eval import tasks
 from kvtui.eval.fidelity import evaluate
 from kvtui.messages import Settings, Tokens
-from kvtui.recording.sources import sources
-from kvtui.recording.steps import unpack
-from kvtui.recording.text import ContextText
+from kvtui.messages.step_arrays import unpack
+from kvtui.session.status import passage
 from tests.attention import TensorContext, assert_partial, recall_of, retriever_for
 from tests.capture import capture
 from tests.tiny import Driven

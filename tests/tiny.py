@@ -6,9 +6,9 @@ import random
 import torch
 import transformers as hf
 
-from kvtui.engine.session import Session
 from kvtui.job import Job
-from kvtui.model.random_models import byte_tokenizer
+from kvtui.model.loading.random_models import byte_tokenizer
+from kvtui.session.session import Session
 
 VOCABULARY = 320
 BASE = {

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from kvtui.model.random_models import byte_tokenizer
+from kvtui.model.loading.random_models import byte_tokenizer
 from tests.tiny import BASE, EXPERTS, GEMMA3, GRANITE, MAMBA, SUPPORTED, VOCABULARY, YARN
 
 Type = gguf.GGMLQuantizationType

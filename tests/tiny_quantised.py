@@ -10,7 +10,7 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvtui.model.random_models import byte_tokenizer
+from kvtui.model.loading.random_models import byte_tokenizer
 from tests.tiny import VOCABULARY
 
 GROUP = 32

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.faults.jobs import Trial
+from kvtui.kv.catalogue import list_caches
 from kvtui.recording.reader import Recording
-from kvtui.store.catalogue import list_caches
 
 
 def _finished(cache: Path) -> dict[Path, tuple[int, int]]:

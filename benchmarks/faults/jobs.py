@@ -13,11 +13,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvtui.engine.session import Session
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Settings, TailBuilt, Tokens
 from kvtui.recording.run import RunRecorder
+from kvtui.session.session import Session
 from tests.qdrant_server import FakeQdrant, qdrant_server
 from tests.tiny import TinyModels, prose
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kvtui.backends.partial import Partial, Picks
     from kvtui.backends.reference import Tail
     from kvtui.backends.sketch import Sketch
-    from kvtui.backends.weights import Mixture, Packed
+    from kvtui.backends.weight_quant import Mixture, Packed
 
 
 class Tracker(Protocol):
@@ -45,7 +45,7 @@ class Kernels(Protocol):
     def attend_causal(self, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float) -> "Partial":
         """A chunk of tokens attending to itself."""
 
-    def attend_newest(
+    def decode_attention(
         self,
         query: "Tensor",
         new: "tuple[Tensor, Tensor]",
@@ -65,7 +65,7 @@ class Kernels(Protocol):
     def look_up_packed(self, table: "Packed", ids: "Tensor") -> "Tensor":
         """float32 rows [*ids.shape, columns]."""
 
-    def mix(self, x: "Tensor", chosen: "Tensor", shares: "Tensor", mixture: "Mixture") -> "Tensor":
+    def fused_moe(self, x: "Tensor", chosen: "Tensor", shares: "Tensor", mixture: "Mixture") -> "Tensor":
         """x [tokens, width] through each token's chosen experts [tokens, k], summed by their shares."""
 
     def tracker(self, layers: int, heads: int, n: int, opening: int) -> Tracker:

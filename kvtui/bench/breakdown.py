@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import nn
 
 from kvtui.model.linear import Linear
-from kvtui.model.loader import Model
+from kvtui.model.loading.loader import Model
 from kvtui.retrieval.baselines import Full
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native

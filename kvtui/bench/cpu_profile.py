@@ -17,13 +17,13 @@ from kvtui.backends import cpu
 from kvtui.backends.cpu.team import Callback, Phase, Program
 from kvtui.backends.partial import Partial
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
+from kvtui.engine.compiled_step import CompiledStep
+from kvtui.engine.loaded_context import LoadedContext
 from kvtui.job import Job
 from kvtui.model.fused.cpu import PlainLayer
-from kvtui.model.loader import Model
+from kvtui.model.loading.loader import Model
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native
-from kvtui.runtime.compiled import CompiledStep
-from kvtui.runtime.open_cache import OpenCache
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def _time_weights(model: Model, clock: _Clock, undo: ExitStack) -> None:
             )
 
 
-def profile(cache: OpenCache, retriever: Retriever, tokens: list[int], step_s: float, job: Job) -> Breakdown:
+def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_s: float, job: Job) -> Breakdown:
     """One step for each token. Its parts are timed inside it, so each finds the caches as the last left them."""
     clock, sequence, runner = _Clock(), cache.new_sequence(), cache.runner
     staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from kvtui.backends.backend import CudaGraphs
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, by_stage, linear_layers, with_floor
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.watching import QueryRecorder
 from kvtui.job import Job
-from kvtui.model.loader import Model
+from kvtui.model.loading.loader import Model
 from kvtui.retrieval.baselines import Full
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.watching import QueryRecorder
 
 _STEPS, _REPLAYS = 8, 5  # several steps' queries, so that no cache holds a step's rows from the replay before
 Attend = Callable[[int, Tensor], object]
@@ -59,7 +59,7 @@ def _cuts(retriever: Retriever) -> list[Attend]:
     return [functools.partial(cut_short, stages) for stages in range(1, len(STAGES) + 1)]
 
 
-def profile(cache: OpenCache, retriever: Retriever, tokens: list[int], step_s: float, job: Job) -> Breakdown | None:
+def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_s: float, job: Job) -> Breakdown | None:
     """On the queries of the last tokens. The rest is what the parts leave of a timed step."""
     if not isinstance(retriever, Native | Full):
         return None

@@ -12,10 +12,10 @@ import psutil
 import torch
 
 from kvtui.bench.timing import QUESTION, Timing
-from kvtui.engine.plan import Plan
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import Settings
+from kvtui.session.plan import Plan
 from kvtui.units import printable
 
 NAME, _PROGRAM = "llama.cpp", "llama-bench"

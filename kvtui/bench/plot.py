@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvtui.bench.timing import Timing
-from kvtui.store.faults import cannot_write
+from kvtui.kv.faults import cannot_write
 
 _HEIGHT, _MARKERS = 18, "ox+*#@%&"
 

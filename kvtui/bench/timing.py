@@ -9,13 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtui.bench.breakdown import Breakdown
-from kvtui.engine.plan import Plan
-from kvtui.engine.session import Session
-from kvtui.engine.status import kernel_name
 from kvtui.job import Job
+from kvtui.kv.context import Context
 from kvtui.messages import Event, Paging, Settings, Traffic
 from kvtui.model.stock import StockModel
-from kvtui.store.context import Context
+from kvtui.session.plan import Plan
+from kvtui.session.session import Session
+from kvtui.session.status import kernel_name
 
 QUESTION = "What is the text about?"
 _WARM_UP_TOKENS = 2

@@ -8,8 +8,8 @@ import traceback
 from typing import NoReturn
 
 from kvtui.cli.streams import prepare_streams, require_written
-from kvtui.engine.failures import explain
 from kvtui.errors import UsageError
+from kvtui.session.failures import explain
 from kvtui.units import printable
 
 
@@ -19,8 +19,8 @@ def _start(arguments: list[str]) -> None:
 
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
-        from kvtui.engine.environment import default_cache_dir, require_utf8, server_from_environment
         from kvtui.messages import Settings
+        from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 
         require_utf8(settings := Settings(cache_dir=default_cache_dir(), **server_from_environment()))
         run_app(settings, resume=True, debug=False)

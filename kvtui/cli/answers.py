@@ -19,8 +19,8 @@ from kvtui.recording.run import RunRecorder
 from kvtui.units import printable
 
 if TYPE_CHECKING:
-    from kvtui.engine.session import Session
-    from kvtui.history.store import ConversationStore
+    from kvtui.chat.history import ConversationStore
+    from kvtui.session.session import Session
 
 STALE = "The files are gone or cannot be read, so this answer is from the text as it was prefilled."
 _LEAST_TEXT = 20  # columns for a source's text, however long its place is

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from kvtui.chat.history import ConversationStore, Summary
 from kvtui.cli.answers import STALE, Answerer
 from kvtui.cli.console import Reporter, describe_text
 from kvtui.cli.options import Options
@@ -28,13 +29,12 @@ from kvtui.corpus.names import (
 )
 from kvtui.corpus.reading import MOST_PARSED
 from kvtui.corpus.text import ReadOptions
-from kvtui.engine.environment import conversations_path
 from kvtui.errors import Interrupted, KvtuiError, UsageError
-from kvtui.history.store import ConversationStore, Summary
 from kvtui.job import Job
+from kvtui.kv import stdin
+from kvtui.kv.manifest import MANIFEST, Origin, last_used_cache, prefilled_ns, read_manifest
 from kvtui.messages import BUILT_IN_DATASETS, Changes, Settings, require_prompt_length
-from kvtui.store import stdin
-from kvtui.store.manifest import MANIFEST, Origin, last_used_cache, prefilled_ns, read_manifest
+from kvtui.session.environment import conversations_path
 from kvtui.units import counted, format_bytes
 
 # What belongs to a text or to a model is not carried over to another.

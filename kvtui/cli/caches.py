@@ -9,11 +9,11 @@ from rich.cells import cell_len, set_cell_size
 from kvtui.cli.console import Reporter, agrees, can_ask, describe_text, print_json
 from kvtui.cli.options import PathText, Switch
 from kvtui.corpus.names import cache_root
-from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.kv import stdin
+from kvtui.kv.catalogue import Listed, delete_cache, disk_sizes, list_caches, protect_caches
 from kvtui.recording.spool import remove_named_spools
-from kvtui.store import stdin
-from kvtui.store.catalogue import Listed, delete_cache, disk_sizes, list_caches, protect_caches
+from kvtui.session.environment import default_cache_dir
 from kvtui.units import NOT_MEASURED, counted, format_bytes, printable
 
 _HEADINGS = ("Fingerprint", "Tokens", "Size", "Last used", "State", "Model", "Text")

@@ -15,11 +15,11 @@ from kvtui.cli.recordings import analyze, export, replay
 from kvtui.cli.serve import access_from, host_for_app, serve
 from kvtui.cli.text import check_text, fetch_again, refuse_stdin, show_text
 from kvtui.corpus.names import STDIN
-from kvtui.engine.environment import require_sound_file
 from kvtui.errors import UsageError
+from kvtui.kv.manifest import Origin
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import SERVER
-from kvtui.store.manifest import Origin
+from kvtui.session.environment import require_sound_file
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
 _EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64

@@ -13,14 +13,14 @@ import msgspec
 from rich.console import Console
 
 from kvtui.corpus.names import is_stdin_copy, sources_of
-from kvtui.engine.worker import importing
 from kvtui.job import Job
 from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Listener, Notice, Progress, Settings, TailBuilt
+from kvtui.session.worker import importing
 from kvtui.units import format_bytes, format_duration, printable
 
 if TYPE_CHECKING:
-    from kvtui.engine.session import Session
-    from kvtui.history.store import ConversationStore
+    from kvtui.chat.history import ConversationStore
+    from kvtui.session.session import Session
 
 _LOG_EVERY_S = 10.0
 
@@ -102,7 +102,7 @@ def headless(
         with importing(lambda: will_open):
             import torch
 
-            from kvtui.engine.session import Session
+            from kvtui.session.session import Session
 
         with torch.inference_mode():
             yield Session(history=history), job

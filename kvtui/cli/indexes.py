@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from kvtui.cli.console import Reporter, headless, print_json
-from kvtui.engine.builds import build_index
-from kvtui.engine.estimate import saved_context
-from kvtui.engine.session import Session
-from kvtui.engine.texts import cached_plan
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.context import Context
 from kvtui.messages import Event, IndexBuilt, Settings
 from kvtui.retrieval.indexes.edge.index import ShardIndex
 from kvtui.retrieval.registry import parse_spec
-from kvtui.store.context import Context
+from kvtui.session.builds import build_index
+from kvtui.session.estimate import saved_context
+from kvtui.session.session import Session
+from kvtui.session.texts import cached_plan
 
 
 def _context(session: Session, settings: Settings, job: Job) -> Context:

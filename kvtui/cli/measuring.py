@@ -16,9 +16,7 @@ from kvtui.bench.breakdown import PARTS, Breakdown
 from kvtui.bench.timing import Timing, time_retriever, time_transformers
 from kvtui.cli.console import Reporter, headless, print_json
 from kvtui.corpus.files import read_text
-from kvtui.engine import status
-from kvtui.engine.plan import plan_text
-from kvtui.engine.session import Session
+from kvtui.engine.loaded_context import LoadedContext
 from kvtui.errors import KvtuiError
 from kvtui.eval import tasks
 from kvtui.eval.fidelity import Fidelity, evaluate
@@ -26,7 +24,9 @@ from kvtui.eval.questions import read_questions
 from kvtui.eval.tasks import TaskScore
 from kvtui.job import Job
 from kvtui.messages import Settings, within_rounding
-from kvtui.runtime.open_cache import OpenCache
+from kvtui.session import status
+from kvtui.session.plan import plan_text
+from kvtui.session.session import Session
 from kvtui.units import NOT_MEASURED, format_bytes, printable
 
 _KL_ROWS = {
@@ -68,7 +68,7 @@ def run_eval(
     _print(results, as_json, show_fidelity)
 
 
-def _reference_cache(session: Session, settings: Settings, model: str, job: Job) -> OpenCache:
+def _reference_cache(session: Session, settings: Settings, model: str, job: Job) -> LoadedContext:
     """The same tokens under another checkpoint, as it is stored: `--weights` is for the model that is judged."""
     theirs = replace(settings, model=model, weights=None, retriever="full", trust_remote_code=settings.trusts(model))
     other = Session()

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from kvtui.corpus.decoding import encoding_named
 from kvtui.corpus.names import join_sources
-from kvtui.engine.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.errors import UsageError
 from kvtui.messages import TAILM_RETRIEVER, Sampling, Secret, Settings
 from kvtui.retrieval.registry import GRAPH, LISTED, RETRIEVERS, SERVER, TAILM, Spec, parse_spec
+from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.units import parse_bytes, parse_tokens
 
 _DEFAULT = Settings()

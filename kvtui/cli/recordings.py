@@ -11,9 +11,9 @@ from rich.text import Text
 
 from kvtui.cli.console import Reporter, agrees, can_ask, is_interactive, print_json
 from kvtui.cli.options import PathText, Switch
-from kvtui.engine.environment import default_cache_dir
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
+from kvtui.session.environment import default_cache_dir
 from kvtui.units import format_bytes
 
 if TYPE_CHECKING:

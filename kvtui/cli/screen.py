@@ -7,16 +7,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn
 
+from kvtui.chat.history import ConversationStore
+from kvtui.chat.tree import ChatTree, Place
 from kvtui.corpus.names import cache_root
-from kvtui.engine.environment import conversations_path, history_path, log_path, settings_path
-from kvtui.engine.failures import explain
-from kvtui.engine.hosting import Host, HostingEngine
 from kvtui.errors import KvtuiError
-from kvtui.history.store import ConversationStore
-from kvtui.history.tree import Place, Tree
+from kvtui.kv.manifest import last_used_cache
 from kvtui.messages import Done, Event, Listener, Notice, Settings
 from kvtui.recording.run import RunRecorder
-from kvtui.store.manifest import last_used_cache
+from kvtui.session.environment import conversations_path, history_path, log_path, settings_path
+from kvtui.session.failures import explain
+from kvtui.session.hosting import Host, HostingEngine
 from kvtui.ui.app import KvtuiApp
 from kvtui.ui.remembered import History, Preferences
 from kvtui.units import printable
@@ -54,7 +54,7 @@ class _RecordedEngine(HostingEngine):
             return Notice(self._recorder.failure, warning=True)
 
 
-def _last_conversation(store: ConversationStore, settings: Settings) -> Tree | None:
+def _last_conversation(store: ConversationStore, settings: Settings) -> ChatTree | None:
     try:
         last = store.last(cache_root(settings.cache_dir))
         return store.load(last.id) if last else None

@@ -16,15 +16,15 @@ from kvtui.cli.options import Options, as_flag
 from kvtui.cli.text import check_text
 from kvtui.corpus.names import cache_root
 from kvtui.corpus.private import claim
-from kvtui.engine.worker import importing
 from kvtui.errors import UsageError
+from kvtui.kv.catalogue import SERVED_PROMPTS, protect_caches
 from kvtui.messages import Secret, Settings
-from kvtui.store.catalogue import SERVED_PROMPTS, protect_caches
+from kvtui.session.worker import importing
 from kvtui.units import parse_bytes
 
 if TYPE_CHECKING:
-    from kvtui.engine.hosting import Host
     from kvtui.server.access import Access
+    from kvtui.session.hosting import Host
 
 
 class _Terminated(BaseException):
@@ -51,9 +51,9 @@ def _protect_prompts(settings: Settings) -> None:
 
 def host_for_app(options: Options, settings: Settings, access: "Access", cache_limit: str | None) -> "Host":
     """Listens at once, so that a port that is taken is said before the window opens."""
-    from kvtui.engine.hosting import Host
     from kvtui.recording.requests import RequestLog
     from kvtui.server.app import Server
+    from kvtui.session.hosting import Host
 
     limit = None if cache_limit is None else parse_bytes(cache_limit)
     defaults = replace(

@@ -10,11 +10,11 @@ from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, PathText, Patterns, Switch
 from kvtui.cli.streams import stdout_failure
 from kvtui.corpus.names import STDIN, cache_root, downloads_folder, sources_of
-from kvtui.engine.environment import require_sound_file
 from kvtui.errors import UsageError
 from kvtui.job import Job
+from kvtui.kv.catalogue import protect_caches
 from kvtui.messages import Event, Progress, Settings
-from kvtui.store.catalogue import protect_caches
+from kvtui.session.environment import require_sound_file
 from kvtui.units import printable
 
 

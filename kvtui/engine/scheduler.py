@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from kvtui.corpus.filters import CACHE_TAG
 from kvtui.corpus.names import cache_root
-from kvtui.engine import status
-from kvtui.engine.estimate import disk_usage
-from kvtui.engine.failures import explain
-from kvtui.engine.plan import Plan, plan_tokens
+from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.grown import MIN_RETRIEVED_TOKENS
+from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.serving import Failed as Failed
 from kvtui.engine.serving import Finished as Finished
 from kvtui.engine.serving import Generated as Generated
@@ -25,19 +24,20 @@ from kvtui.engine.serving import Request as Request
 from kvtui.engine.serving import Serving, Turns, needs_a_build
 from kvtui.engine.serving import Started as Started
 from kvtui.engine.serving import Ticket as Ticket
-from kvtui.engine.session import Session
+from kvtui.engine.synthetic import SyntheticContext
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
+from kvtui.kv.atomic import appearing
+from kvtui.kv.prompts import PromptStore
 from kvtui.messages import Event, Listener, Notice, Settings
-from kvtui.model.loader import Model, load_model
+from kvtui.model.loading.loader import Model, load_model
 from kvtui.recording.requests import RequestLog, Served
 from kvtui.retrieval.tail.files import TailRefused
-from kvtui.runtime.conversation import Conversation
-from kvtui.runtime.grown import MIN_RETRIEVED_TOKENS
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.synthetic import SyntheticContext
-from kvtui.store.drafts import appearing
-from kvtui.store.prompts import PromptStore
+from kvtui.session import status
+from kvtui.session.estimate import disk_usage
+from kvtui.session.failures import explain
+from kvtui.session.plan import Plan, plan_tokens
+from kvtui.session.session import Session
 from kvtui.units import format_bytes
 
 MAX_RUNNING = 8  # each holds live K and V; the others wait in order
@@ -154,7 +154,7 @@ class Scheduler:
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
         model = load_model(plan.config, plan.identity, plan.backend, job)
         context = SyntheticContext.for_model(model, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir))
-        Conversation(OpenCache(model, context, plan.text)).warm_up(settings, False, job)
+        ChatSequence(LoadedContext(model, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)
         self._begin(model, plan, None, job)
@@ -164,7 +164,7 @@ class Scheduler:
         self.check(self._settings)
         self._begin(session.cache.model, session.plan, session.cache if self._with_text else None, job)
 
-    def _begin(self, model: Model, plan: Plan, text: OpenCache | None, job: Job) -> None:
+    def _begin(self, model: Model, plan: Plan, text: LoadedContext | None, job: Job) -> None:
         root = cache_root(self._settings.cache_dir)
         self.config, self.window = plan.config, model.window
         self.base_tokens: list[int] = plan.text.ids.tolist() if text else []

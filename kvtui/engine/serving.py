@@ -12,29 +12,29 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from kvtui.chat.citations import Tally
+from kvtui.chat.context_text import ContextText
 from kvtui.corpus.tokens import TokenisedText, newlines
-from kvtui.engine import status
-from kvtui.engine.plan import Plan
+from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext, context_length
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.prefix import Held, Prefix, has_state, message_ends
+from kvtui.engine.report import AnswerReport, StepMaker
+from kvtui.engine.runner import StepOptions
+from kvtui.engine.sequence import Sequence, Snapshot
+from kvtui.engine.watching import WatchOptions
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.prompts import PromptStore
+from kvtui.kv.residency import DoesNotFit
+from kvtui.kv.reuse import common_length
+from kvtui.kv.sketches import ContextSketches
 from kvtui.messages import AnswerStarted, Citation, FileSpan, Passage, Settings, Usage
-from kvtui.model.loader import Model
+from kvtui.model.loading.loader import Model
 from kvtui.recording.requests import Served
-from kvtui.recording.sources import Tally
-from kvtui.recording.text import ContextText
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.sketches import ContextSketches
-from kvtui.retrieval.tiers import DoesNotFit
-from kvtui.runtime.grown import MIN_RETRIEVED_TOKENS, GrownContext, context_length
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.prefix import Held, Prefix, has_state, message_ends
-from kvtui.runtime.report import AnswerReport, StepMaker
-from kvtui.runtime.runner import StepOptions
-from kvtui.runtime.sequence import Sequence, Snapshot
-from kvtui.runtime.watching import WatchOptions
-from kvtui.store.prompts import PromptStore
-from kvtui.store.reuse import common_length
+from kvtui.session import status
+from kvtui.session.plan import Plan
 
 PROMPT_FILE = "prompt"  # what sources cite where there is no text
 _LIVE_AFTER_TEXT = 2048  # tokens. Up to here, all requests share the text's own context
@@ -116,7 +116,7 @@ class Ticket:
 
 @dataclass(eq=False)
 class _Open:
-    cache: OpenCache
+    cache: LoadedContext
     tokens: np.ndarray
     users: int = 0
     spare: list[Sequence] = field(default_factory=list)  # one at most, for its captured graph
@@ -134,7 +134,7 @@ def needs_a_build(settings: Settings) -> bool:
 class Serving:
     """With a `text`, the open cache of `plan`, every prompt begins with its tokens."""
 
-    def __init__(self, model: Model, store: PromptStore, plan: Plan, text: OpenCache | None) -> None:
+    def __init__(self, model: Model, store: PromptStore, plan: Plan, text: LoadedContext | None) -> None:
         self._model, self._store, self._plan = model, store, plan
         self._text = _Open(text, plan.text.ids) if text else None
         self._open: dict[str, _Open] = {}  # the least recently used first
@@ -186,8 +186,8 @@ class Serving:
 
     def _compute(self, prefix: Prefix, job: Job) -> Iterator[None]:
         computed = prefix.tokens[: prefix.length]
-        tiers = ((each.cache.tiers, each.tokens) for each in self._held() if each.cache.tiers.held_rows)
-        held = (Held(each, common_length(computed, tokens)) for each, tokens in tiers)
+        residency = ((each.cache.residency, each.tokens) for each in self._held() if each.cache.residency.held_rows)
+        held = (Held(each, common_length(computed, tokens)) for each, tokens in residency)
         return prefix.compute(max(held, key=lambda each: each.tokens, default=None), job)
 
     def _answer(self, ticket: Ticket, prefix: Prefix, length: int) -> Generator[bool | None, None, list[int]]:
@@ -208,7 +208,9 @@ class Serving:
             text = self._announce(ticket, opened, cached) if ticket.is_watched else None
             ticket.lap("open")
             ran = str(retriever.spec), status.kernel_name(cache, retriever), str(self._model.device)
-            request.on_event(Started(cached, *ran, cache.tiers.kernels.dense_name(self._model.dtype), ticket.seconds))
+            request.on_event(
+                Started(cached, *ran, cache.residency.kernels.dense_name(self._model.dtype), ticket.seconds)
+            )
             if ticket.served:
                 shown = replace(settings, max_new_tokens=min(settings.max_new_tokens, self._model.window))
                 job.emit(
@@ -251,8 +253,8 @@ class Serving:
             context, none = GrownContext(prefix, length), np.zeros(0, np.int32)
             self._close(lambda each: _begins(context.tokens, each.tokens))  # the same chat, a few turns ago
             files = self._plan.text.files if self._text else []
-            cache = OpenCache(self._model, context, TokenisedText(context.tokens, none, files, "", [], "", none))
-            cache.tiers.sketches = ContextSketches(context, self._model.device, context.sketches)
+            cache = LoadedContext(self._model, context, TokenisedText(context.tokens, none, files, "", [], "", none))
+            cache.residency.sketches = ContextSketches(context, self._model.device, context.sketches)
             self._open[name] = _Open(cache, context.tokens)
         self._open[name] = self._open.pop(name)
         return self._open[name], settings if length >= MIN_RETRIEVED_TOKENS else replace(settings, retriever="full")
@@ -284,7 +286,7 @@ class Serving:
 
     def _make_room(self, opened: _Open, settings: Settings, job: Job) -> Turns:
         """Build the retriever: in place of idle contexts if need be, and then once other requests have ended."""
-        if not opened.cache.tiers.is_held and not opened.cache.tiers.fits_on_device:
+        if not opened.cache.residency.is_held and not opened.cache.residency.fits_on_device:
             self.free_memory(opened)
         while True:
             try:
@@ -298,7 +300,7 @@ class Serving:
             self.free_memory(opened)
 
     def _held(self) -> list[_Open]:
-        return [each for each in (*self._open.values(), self._text) if each and each.cache.tiers.is_held]
+        return [each for each in (*self._open.values(), self._text) if each and each.cache.residency.is_held]
 
     def _holders(self, but: _Open) -> list[int]:
         """The number of users of each other context that holds memory."""
@@ -307,7 +309,7 @@ class Serving:
     def _generate(
         self,
         ticket: Ticket,
-        cache: OpenCache,
+        cache: LoadedContext,
         sequence: Sequence,
         settings: Settings,
         retriever: Retriever,

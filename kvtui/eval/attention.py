@@ -5,16 +5,16 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.partial import Partial, merge, relative_error
-from kvtui.retrieval.tiers import Tiers
+from kvtui.kv.residency import KVResidency
 
 
-def recall(tiers: Tiers, layer: int, query: Tensor, picked: Tensor) -> Tensor:
+def recall(residency: KVResidency, layer: int, query: Tensor, picked: Tensor) -> Tensor:
     """[heads, tokens]: the share of the exact top n among the positions picked [heads, tokens, n]."""
     n, start = picked.shape[-1], 0
     best = query.new_empty(*query.shape[:2], 0, dtype=torch.float32)
     picked_scores = torch.empty_like(picked, dtype=torch.float32)
-    for span in tiers.context.spans(layer):
-        scores = reference.scores(query, span.keys.to(tiers.device), 1.0)
+    for span in residency.context.spans(layer):
+        scores = reference.scores(query, span.keys.to(residency.device), 1.0)
         inside = (picked >= start) & (picked < start + span.tokens)
         picked_scores = torch.where(
             inside, scores.gather(-1, (picked - start).clamp(0, span.tokens - 1)), picked_scores
@@ -30,19 +30,19 @@ class AttentionProbe:
 
     _EVERY = slice(None, None, 8)
 
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers, self._count = tiers, 0
+    def __init__(self, residency: KVResidency) -> None:
+        self._residency, self._count = residency, 0
         self._error = 0.0
         self._recall: float | None = None
 
     def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
         query = query[:, self._EVERY]
         found, live = (Partial(part.out[:, self._EVERY], part.lse[:, self._EVERY]) for part in (context, live))
-        exact = merge(self._tiers.exact(layer, query), live)
+        exact = merge(self._residency.exact(layer, query), live)
         self._error += float(relative_error(merge(found, live).out, exact.out).sum())
         self._count += found.lse.numel()
         if context.picks is not None:
-            hits = float(recall(self._tiers, layer, query, context.picks.positions[:, self._EVERY]).sum())
+            hits = float(recall(self._residency, layer, query, context.picks.positions[:, self._EVERY]).sum())
             self._recall = (self._recall or 0.0) + hits
 
     @property

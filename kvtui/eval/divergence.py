@@ -9,8 +9,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from kvtui.backends.partial import Partial, merge
+from kvtui.kv.residency import KVResidency
 from kvtui.retrieval.contract import Retriever
-from kvtui.retrieval.tiers import Tiers
 
 _PERCENTILES = {"p999": 99.9, "p99": 99, "p95": 95, "p90": 90, "median": 50, "p10": 10, "p5": 5, "p1": 1, "p01": 0.1}
 
@@ -56,13 +56,13 @@ class Divergence:
 class Reordered(Retriever):
     """Exact attention that sums in another order than `full`. Its KL from `full` is the noise floor."""
 
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers = tiers
+    def __init__(self, residency: KVResidency) -> None:
+        self._residency = residency
 
     def attend(self, layer: int, query: Tensor) -> Partial:
-        attend, scale = self._tiers.kernels.attend, self._tiers.shape.scale
-        first = next(spans := self._tiers.spans_on_device(layer))
+        attend, scale = self._residency.kernels.attend, self._residency.shape.scale
+        first = next(spans := self._residency.spans_on_device(layer))
         cut = first.tokens // 3  # even a short context is then summed in two parts
-        pieces = itertools.chain(spans, [first.between(cut, first.tokens).to(self._tiers.device)])
+        pieces = itertools.chain(spans, [first.between(cut, first.tokens).to(self._residency.device)])
         found = functools.reduce(merge, (attend(query, *rows, scale) for rows in pieces))
         return merge(found, attend(query, *first, scale, cut))

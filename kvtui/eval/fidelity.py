@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from msgspec import Struct
 
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.sequence import Sequence
 from kvtui.errors import KvtuiError
 from kvtui.eval.attention import AttentionProbe
 from kvtui.eval.divergence import Divergence, Reordered
@@ -16,8 +18,6 @@ from kvtui.messages import Settings, Traffic
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import parse_spec
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.sequence import Sequence
 
 DEFAULT_TOKENS = 512
 _WORST_SHOWN = 3
@@ -59,7 +59,7 @@ class Fidelity(Struct, frozen=True):
 
 @dataclass
 class _Candidate:
-    cache: OpenCache
+    cache: LoadedContext
     settings: Settings
     retriever: Retriever
     sequence: Sequence
@@ -68,7 +68,7 @@ class _Candidate:
 
 
 def _own_answers(
-    cache: OpenCache, full: Retriever, questions: Iterable[str], wanted: int | None, settings: Settings, job: Job
+    cache: LoadedContext, full: Retriever, questions: Iterable[str], wanted: int | None, settings: Settings, job: Job
 ) -> Iterator[Sample]:
     sequence, count = cache.new_sequence(), 0
     for question in questions:
@@ -80,7 +80,7 @@ def _own_answers(
             return
 
 
-def _continuation(cache: OpenCache, text: str, wanted: int | None, job: Job) -> Sample:
+def _continuation(cache: LoadedContext, text: str, wanted: int | None, job: Job) -> Sample:
     limit = min(wanted + 1 if wanted else 2**31, cache.room(0))
     ids = cache.template.encode(text[: (limit + 1) * _LONGEST_TOKEN])[0]
     if len(ids) < 2:
@@ -91,24 +91,26 @@ def _continuation(cache: OpenCache, text: str, wanted: int | None, job: Job) -> 
 
 
 def evaluate(
-    cache: OpenCache,
+    cache: LoadedContext,
     each: list[Settings],
     job: Job,
     tokens: int | None = None,
     prompts: list[str] | None = None,
     text: str | None = None,
-    reference_cache: OpenCache | None = None,
+    reference_cache: LoadedContext | None = None,
 ) -> list[Fidelity]:
     """`reference_cache` has the same tokens under another checkpoint, whose `full` is then the reference."""
     # Held first: a stream empties the pool, and takes what memory is left.
     _held = [cache.pool.get(settings, job) for settings in each if not parse_spec(settings.retriever).entry.exact]
     candidates = [
-        _Candidate(cache, settings, cache.pool.get(settings, job), cache.new_sequence(), AttentionProbe(cache.tiers))
+        _Candidate(
+            cache, settings, cache.pool.get(settings, job), cache.new_sequence(), AttentionProbe(cache.residency)
+        )
         for settings in each
     ]
     cache, exact = reference_cache or cache, with_retriever(each[0], "full")
     full = _Candidate(cache, exact, cache.pool.get(exact, job), cache.new_sequence(), None)
-    floor = _Candidate(cache, exact, Reordered(cache.tiers), cache.new_sequence(), None)
+    floor = _Candidate(cache, exact, Reordered(cache.residency), cache.new_sequence(), None)
     if text is not None:
         samples: Iterable[Sample] = [(only := _continuation(cache, text, tokens, job))]
         tokens = len(only[1])

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtui.chat.template import ChatTemplate
 from kvtui.corpus.files import read_text
 from kvtui.corpus.names import as_path
 from kvtui.corpus.tokens import TokenisedText, newlines
+from kvtui.engine.loaded_context import LoadedContext
 from kvtui.errors import KvtuiError
 from kvtui.messages import require_prompt_length
-from kvtui.model.template import ChatTemplate
-from kvtui.runtime.open_cache import OpenCache
 
 SUGGESTED = ["What is this text about?", "List its main parts in order.", "What does it say first, and what last?"]
 _QUOTED_WORDS = 7
@@ -68,7 +68,7 @@ class _Lines:
         )
 
 
-def built_in_questions(kind: QuestionSet, cache: OpenCache) -> Iterator[str]:
+def built_in_questions(kind: QuestionSet, cache: LoadedContext) -> Iterator[str]:
     """Without end, and always the same for one text."""
     draw, lines = random.Random(kind.residue), _Lines(cache.text, cache.template)
     candidates = [line for line in range(kind.residue, len(lines.is_text), 3) if lines.is_text[line]]

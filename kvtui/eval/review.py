@@ -5,30 +5,30 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.partial import Partial
+from kvtui.engine.chat_sequence import ChatSequence, Turn
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.runner import StepOptions
+from kvtui.engine.sequence import Sequence
+from kvtui.engine.watching import QueryRecorder
 from kvtui.errors import KvtuiError
 from kvtui.eval.divergence import Divergence, Reordered
 from kvtui.job import Job
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Compared, Examine, Examined, Settings, TailChecked
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail.fit import errors_by_strength
-from kvtui.retrieval.tiers import Tiers
-from kvtui.runtime.conversation import Conversation, Turn
-from kvtui.runtime.open_cache import OpenCache
-from kvtui.runtime.runner import StepOptions
-from kvtui.runtime.sequence import Sequence
-from kvtui.runtime.watching import QueryRecorder
 
 SLOW_S = 10.0
 
 
-def _last(conversation: Conversation) -> Turn:
+def _last(conversation: ChatSequence) -> Turn:
     if conversation.last is None:
         raise KvtuiError("There is no answer to compare yet. Ask a question first.")
     return conversation.last
 
 
-def _sequence_at(conversation: Conversation, count: int, job: Job) -> Sequence:
+def _sequence_at(conversation: ChatSequence, count: int, job: Job) -> Sequence:
     """A copy of the conversation's first `count` live tokens, all computed."""
     sequence = conversation.sequence.fork()
     sequence.trim(count)
@@ -37,17 +37,22 @@ def _sequence_at(conversation: Conversation, count: int, job: Job) -> Sequence:
     return sequence
 
 
-def compare_seconds(cache: OpenCache, conversation: Conversation) -> float:
+def compare_seconds(cache: LoadedContext, conversation: ChatSequence) -> float:
     """Three passes over the conversation in chunks, and one answer by `full` a token at a time."""
-    model, tiers, backend, steps = cache.model, cache.tiers, cache.model.backend, len(_last(conversation).tokens)
-    parameters, width = model.config.parameters[0], len(tiers.layers) * tiers.shape.heads * tiers.shape.dim
+    model, residency, backend, steps = (
+        cache.model,
+        cache.residency,
+        cache.model.backend,
+        len(_last(conversation).tokens),
+    )
+    parameters, width = model.config.parameters[0], len(residency.layers) * residency.shape.heads * residency.shape.dim
     passes = conversation.sequence.computed * 6 * (parameters + 2 * width * cache.context.length)
-    reads = 2 + steps // 64 + (0 if backend.has_own_memory and tiers.fits_on_device else steps)
+    reads = 2 + steps // 64 + (0 if backend.has_own_memory and residency.fits_on_device else steps)
     stepping = steps * backend.step_seconds(parameters * model.dtype.itemsize)
-    return passes / backend.operations_per_s + stepping + reads * tiers.nbytes / backend.ram_bytes_per_s
+    return passes / backend.operations_per_s + stepping + reads * residency.nbytes / backend.ram_bytes_per_s
 
 
-def compare(cache: OpenCache, conversation: Conversation, settings: Settings, job: Job) -> Compared:
+def compare(cache: LoadedContext, conversation: ChatSequence, settings: Settings, job: Job) -> Compared:
     last, runner, end = _last(conversation), cache.runner, conversation.sequence.computed
     job.progress("score", "Scoring the answer against full", 0, len(last.tokens), "tokens")
     # Held first: a `full` that is streamed empties the pool, and takes what memory is left.
@@ -55,7 +60,7 @@ def compare(cache: OpenCache, conversation: Conversation, settings: Settings, jo
     ids, divergence, floor = conversation.sequence.tokens[:end], Divergence(), Divergence()
     full, exact = cache.pool.get(with_retriever(settings, "full"), job), cache.new_sequence()
     runner.read(exact, ids[: last.start], full, job)
-    asked, reordered, second = exact.snapshot(), Reordered(cache.tiers), cache.new_sequence()
+    asked, reordered, second = exact.snapshot(), Reordered(cache.residency), cache.new_sequence()
     runner.read(second, ids[: last.start], reordered, job)
     again = runner.score(second, ids[last.start :], reordered, job)
     chunks = conversation.replay(_sequence_at(conversation, last.start, job), end, job)
@@ -80,9 +85,9 @@ def compare(cache: OpenCache, conversation: Conversation, settings: Settings, jo
     )
 
 
-def check_tail(cache: OpenCache, conversation: Conversation, settings: Settings, job: Job) -> TailChecked:
-    last, tiers = _last(conversation), cache.tiers
-    recorder = QueryRecorder(len(tiers.layers))
+def check_tail(cache: LoadedContext, conversation: ChatSequence, settings: Settings, job: Job) -> TailChecked:
+    last, residency = _last(conversation), cache.residency
+    recorder = QueryRecorder(len(residency.layers))
     sequence = _sequence_at(conversation, last.start, job)
     for _ in conversation.replay(sequence, conversation.sequence.computed, job, recorder, every_token=False):
         done = sequence.computed - last.start
@@ -90,28 +95,30 @@ def check_tail(cache: OpenCache, conversation: Conversation, settings: Settings,
     selector = cache.pool.get(with_retriever(settings, parse_spec(settings.retriever)._replace(tail=None)), job)
     errors = []
     for layer, tail in enumerate(cache.pool.tails.load(settings).gated_tails()):
-        job.progress("score", "Checking tailM against exact attention", layer, len(tiers.layers), "layers")
-        errors.append(errors_by_strength(tiers, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).mean((1, 2)))
+        job.progress("score", "Checking tailM against exact attention", layer, len(residency.layers), "layers")
+        errors.append(
+            errors_by_strength(residency, selector, tail, layer, recorder.layer(layer), [0.0, 1.0]).mean((1, 2))
+        )
     without_tail, with_tail = torch.stack(errors).mean(0).tolist()
     return TailChecked(without_tail, with_tail, len(last.tokens))
 
 
-def examine(cache: OpenCache, conversation: Conversation, command: Examine, job: Job) -> Examined:
+def examine(cache: LoadedContext, conversation: ChatSequence, command: Examine, job: Job) -> Examined:
     """The step is run again, beside the conversation, under the retriever that made it."""
-    index, tiers = _live_index(conversation, command), cache.tiers
-    figures = torch.ones(2, len(tiers.layers), tiers.shape.heads)  # what reading every key gives
+    index, residency = _live_index(conversation, command), cache.residency
+    figures = torch.ones(2, len(residency.layers), residency.shape.heads)  # what reading every key gives
 
     def observe(layer: int, query: Tensor, context: Partial, live: Partial) -> None:
-        job.progress("score", "Examining the step against exact attention", layer, len(tiers.layers), "layers")
+        job.progress("score", "Examining the step against exact attention", layer, len(residency.layers), "layers")
         assert context.picks is not None
-        figures[:, layer] = _mass_and_recall(tiers, layer, query, context.picks.positions[:, 0]).cpu()
+        figures[:, layer] = _mass_and_recall(residency, layer, query, context.picks.positions[:, 0]).cpu()
 
     if not parse_spec(conversation.computed_with[index].retriever).entry.exact:
         next(conversation.replay(_sequence_at(conversation, index, job), index + 1, job, observe))
     return Examined(command.turn, command.step, *(each.numpy().tobytes() for each in figures))
 
 
-def _live_index(conversation: Conversation, command: Examine) -> int:
+def _live_index(conversation: ChatSequence, command: Examine) -> int:
     turns = conversation.turns
     if not (0 <= command.turn < len(turns) and 0 <= command.step < len(turns[command.turn].tokens)):
         raise KvtuiError(
@@ -121,10 +128,10 @@ def _live_index(conversation: Conversation, command: Examine) -> int:
     return turns[command.turn].start + command.step
 
 
-def _mass_and_recall(tiers: Tiers, layer: int, query: Tensor, picked: Tensor) -> Tensor:
+def _mass_and_recall(residency: KVResidency, layer: int, query: Tensor, picked: Tensor) -> Tensor:
     """One query [heads, 1, dim] and its picks [heads, n] -> [2, heads]."""
-    spans = (span.keys.to(tiers.device) for span in tiers.context.spans(layer))
-    scores = torch.cat([reference.scores(query, keys, tiers.shape.scale)[:, 0] for keys in spans], -1)
+    spans = (span.keys.to(residency.device) for span in residency.context.spans(layer))
+    scores = torch.cat([reference.scores(query, keys, residency.shape.scale)[:, 0] for keys in spans], -1)
     found, weakest = scores.gather(-1, picked), scores.topk(picked.shape[-1]).values[:, -1:]
     mass = (found.logsumexp(-1) - scores.logsumexp(-1)).exp().clamp(max=1.0)
     return torch.stack([mass, (found >= weakest).float().mean(-1)])  # by score, so that a tie is no miss

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from kvtui.corpus.text import Question
 from kvtui.corpus.tokens import TokenisedText
+from kvtui.engine.loaded_context import LoadedContext
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Settings, Traffic
-from kvtui.runtime.open_cache import OpenCache
 
 DEFAULT_QUESTIONS = 100
 _SQUAD_PROMPT = "Answer with only the few words from the text that answer this question: {}"
@@ -50,7 +50,7 @@ def task_questions(text: TokenisedText, task: str, limit: int | None) -> list[Qu
     return [found[index * len(found) // count] for index in range(count)]  # spread over the whole context
 
 
-def run_task(cache: OpenCache, settings: Settings, task: str, questions: list[Question], job: Job) -> TaskScore:
+def run_task(cache: LoadedContext, settings: Settings, task: str, questions: list[Question], job: Job) -> TaskScore:
     retriever, sequence, graded = cache.pool.get(settings, job), cache.new_sequence(), []
     is_squad = task == "squad"
     for done, question in enumerate(questions):

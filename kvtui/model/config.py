@@ -12,20 +12,20 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from kvtui.chat.template import ChatTemplate
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.model import hub
 from kvtui.model.families import FAMILIES, FULL, RECURRENT, SLIDING, layer_heads, layer_kinds, unsupported
-from kvtui.model.gguf import ollama
-from kvtui.model.gguf.config import read_hf_config
-from kvtui.model.gguf.header import damaged
-from kvtui.model.gguf.source import GgufModel, find_gguf, require_no_gguf
-from kvtui.model.gguf.tensors import find_tensors
-from kvtui.model.gguf.tokenizer import read_tokenizer
-from kvtui.model.random_models import byte_tokenizer, random_config
-from kvtui.model.shards import require_readable
-from kvtui.model.stored import weight_shapes
-from kvtui.model.template import ChatTemplate
+from kvtui.model.loading import hub
+from kvtui.model.loading.gguf import ollama
+from kvtui.model.loading.gguf.config import read_hf_config
+from kvtui.model.loading.gguf.header import damaged
+from kvtui.model.loading.gguf.source import GgufModel, find_gguf, require_no_gguf
+from kvtui.model.loading.gguf.tensors import find_tensors
+from kvtui.model.loading.gguf.tokenizer import read_tokenizer
+from kvtui.model.loading.random_models import byte_tokenizer, random_config
+from kvtui.model.loading.shards import require_readable
+from kvtui.model.loading.stored import weight_shapes
 from kvtui.model.window import Window
 
 __all__ = ["FULL", "RECURRENT", "SLIDING", "ModelConfig", "read_config", "unsupported"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import backend_for
-from kvtui.backends.weights import TILE, Format, Gating, Mixture, Packed
+from kvtui.backends.weight_quant import TILE, Format, Gating, Mixture, Packed
 from kvtui.model.linear import named_format
 
 Biases = tuple[Tensor, Tensor, Tensor]
@@ -22,11 +22,11 @@ class Experts(nn.Module):
         super().__init__()
         gating = Gating(float(own.alpha), float(own.limit), 1.0) if _is_gpt_oss(own) else Gating()
         self.mixture = Mixture(own.num_experts, gate, up, down, biases and _contiguous(*biases), gating)
-        self._mix = backend_for(gate.device).kernels.mix
+        self._fused_moe = backend_for(gate.device).kernels.fused_moe
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """x [tokens, width], each token's experts [tokens, k] and their weights -> [tokens, width]."""
-        return self._mix(x, chosen, shares, self.mixture)
+        return self._fused_moe(x, chosen, shares, self.mixture)
 
 
 def _contiguous(gate: Tensor, up: Tensor, down: Tensor) -> Biases:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import backend_for
-from kvtui.backends.weights import FORMATS, Empty, Format, Packed, pack_rows, round_to
+from kvtui.backends.weight_quant import FORMATS, Empty, Format, Packed, pack_rows, round_to
 
 
 class Linear(nn.Module):

@@ -8,11 +8,11 @@ from transformers import DynamicCache
 
 from kvtui.backends.backend import Backend
 from kvtui.job import Job
+from kvtui.kv.context import Context
 from kvtui.model.config import ModelConfig
 from kvtui.model.families import SLIDING
 from kvtui.model.hook import RecurrentStates, run_model
-from kvtui.model.weights import load_weights
-from kvtui.store.context import Context
+from kvtui.model.loading.weights import load_weights
 
 
 class StockModel:

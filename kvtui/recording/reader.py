@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
+from kvtui.chat.context_text import ContextText
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import (
     Answered,
@@ -25,12 +26,11 @@ from kvtui.messages import (
     Step,
     Tokens,
 )
+from kvtui.messages.step_arrays import AllPicks, Reading, unpack, unpack_indices
 from kvtui.recording import frames
 from kvtui.recording.conversations import Conversations
 from kvtui.recording.live import LiveKeys, LiveScores
 from kvtui.recording.spool import Spool
-from kvtui.recording.steps import AllPicks, Reading, unpack, unpack_indices
-from kvtui.recording.text import ContextText
 from kvtui.units import counted
 
 _MAX_SECONDS = 1e9

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.kv.atomic import Draft
 from kvtui.messages import Closed, Event, Listener, Machine, Notice, Ready, Settings, Step
 from kvtui.recording.spool import Spool, remove_named_spools
-from kvtui.store.drafts import Draft
 
 if TYPE_CHECKING:
     from kvtui.recording.writer import Recorder

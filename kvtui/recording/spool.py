@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kvtui.corpus.private import make_folders
-from kvtui.store.drafts import remove_leftovers
+from kvtui.kv.atomic import remove_leftovers
 
 
 class Spool:

@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from kvtui.chat.context_text import REACH
 from kvtui.corpus.private import private_opener
 from kvtui.messages import (
     NO_WEIGHT,
@@ -27,7 +28,6 @@ from kvtui.messages import (
 from kvtui.recording import frames
 from kvtui.recording.live import NewKeys
 from kvtui.recording.spool import Spool
-from kvtui.recording.text import REACH
 
 BLOCK_TOKENS = 2 * REACH
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.reference import Tail
 from kvtui.job import Job
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Paging, Settings, Traffic
 from kvtui.retrieval.registry import TAILM, Spec
-from kvtui.retrieval.tiers import Tiers
 
 AttendContext = Callable[[int, Tensor], Partial]  # as `Retriever.attend`
 
@@ -45,7 +45,7 @@ class BuildContext:
     """All that a retriever is built from."""
 
     spec: Spec
-    tiers: Tiers
+    residency: KVResidency
     job: Job
     n: int
     tails: list[Tail] | None = None  # one for each layer, under +tailm
@@ -89,9 +89,9 @@ class Retriever(ABC):
 class WithTail(Retriever):
     """Any selecting retriever, plus tailM's partial for the keys that it dropped."""
 
-    def __init__(self, selector: Retriever, tails: list[Tail], tiers: Tiers) -> None:
+    def __init__(self, selector: Retriever, tails: list[Tail], residency: KVResidency) -> None:
         self._selector, self._tails = selector, tails
-        self._add_tail, self._scale = tiers.kernels.add_tail, tiers.shape.scale
+        self._add_tail, self._scale = residency.kernels.add_tail, residency.shape.scale
         self.spec, self.info = selector.spec._replace(tail=TAILM), selector.info
 
     def attend(self, layer: int, query: Tensor) -> Partial:
@@ -101,4 +101,6 @@ class WithTail(Retriever):
 def build_retriever(build: BuildContext) -> Retriever:
     retriever: Retriever = pkgutil.resolve_name(build.spec.entry.factory)(build)
     retriever.spec = build.spec
-    return retriever if build.tails is None or retriever.adds_tail else WithTail(retriever, build.tails, build.tiers)
+    return (
+        retriever if build.tails is None or retriever.adds_tail else WithTail(retriever, build.tails, build.residency)
+    )

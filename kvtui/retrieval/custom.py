@@ -40,20 +40,20 @@ def _copy(tensor: Tensor) -> Tensor:
 class Custom(Retriever):
     def __init__(self, build: BuildContext) -> None:
         self._name, selector = build.spec.name, build.spec.entry.selector
-        self._tiers = tiers = build.tiers
-        self._n = min(build.n, tiers.context.length)
+        self._residency = residency = build.residency
+        self._n = min(build.n, residency.context.length)
         with self._blamed("to load"):
             factory = pkgutil.resolve_name(selector) if isinstance(selector, str) else selector
-        self._rows = tiers.on_device(build.job)
-        self._selects = [self._prepare(factory, layer, build) for layer in tiers.layers]
+        self._rows = residency.on_device(build.job)
+        self._selects = [self._prepare(factory, layer, build) for layer in residency.layers]
         # A graph would replay the kernels of one call, and never run the user's Python again.
-        self.info = RetrieverInfo(f"{self._name}, in Python", self._n, tiers.nbytes, capturable=False)
+        self.info = RetrieverInfo(f"{self._name}, in Python", self._n, residency.nbytes, capturable=False)
 
     def _prepare(self, factory: Any, layer: int, build: BuildContext) -> Select:
-        tiers, number = self._tiers, self._tiers.shape.layers[layer]
-        build.job.progress("open", f"Preparing {self._name}", layer, len(tiers.layers), "layers")
+        residency, number = self._residency, self._residency.shape.layers[layer]
+        build.job.progress("open", f"Preparing {self._name}", layer, len(residency.layers), "layers")
         given = Layer(
-            number, _copy(self._rows[layer].keys), _copy(tiers.calibration(layer)), self._n, tiers.shape.scale
+            number, _copy(self._rows[layer].keys), _copy(residency.calibration(layer)), self._n, residency.shape.scale
         )
         with self._blamed(f"to prepare layer {number}"):
             select: Select = factory(given)
@@ -87,22 +87,24 @@ class Custom(Retriever):
     def _attend(self, layer: int, query: Tensor) -> tuple[Tensor, ...]:
         keys, values = self._rows[layer]
         rows = by_group(_copy(query), len(keys))
-        with self._blamed(f"in layer {self._tiers.shape.layers[layer]}"):
+        with self._blamed(f"in layer {self._residency.shape.layers[layer]}"):
             chosen = self._selects[layer](rows)
         positions = self._checked(chosen, (*rows.shape[:2], self._n)).reshape(*query.shape[:2], self._n)
-        scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(-1) * self._tiers.shape.scale
+        scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(
+            -1
+        ) * self._residency.shape.scale
         out, lse, *_ = reference.attend_picks(Picks(positions, scores), values)
         return out, lse, positions, scores
 
     def _checked(self, chosen: Any, shape: tuple[int, ...]) -> Tensor:
         """A negative or repeated position would give a wrong answer without any error."""
-        gave, length = f"The retriever {self._name} gave", self._tiers.context.length
+        gave, length = f"The retriever {self._name} gave", self._residency.context.length
         if not isinstance(chosen, Tensor) or chosen.dtype not in (torch.int32, torch.int64):
             kind = chosen.dtype if isinstance(chosen, Tensor) else type(chosen).__name__
             raise KvtuiError(f"{gave} {kind}. Return positions as a tensor of int64 or int32.")
         if chosen.shape != shape:
             raise KvtuiError(f"{gave} positions of shape {list(chosen.shape)}. Return [kv_heads, rows, n]: {[*shape]}.")
-        positions = chosen.to(self._tiers.device, torch.int64).sort().values
+        positions = chosen.to(self._residency.device, torch.int64).sort().values
         if (outside := positions[(positions < 0) | (positions >= length)]).numel():
             raise KvtuiError(f"{gave} the position {int(outside[0]):,}. Return positions from 0 to {length - 1:,}.")
         if (repeated := positions[..., 1:][positions.diff() == 0]).numel():

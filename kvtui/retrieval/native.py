@@ -13,11 +13,11 @@ from kvtui.backends.partial import Partial, Picks, by_group, merge
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, candidate_count, sketch_width
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.residency import end_positions, require_room
+from kvtui.kv.sketches import sketch_bytes
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
-from kvtui.retrieval.packed import middle_length, packed_layers
+from kvtui.retrieval.quantised import middle_length, packed_layers
 from kvtui.retrieval.registry import TAILQ
-from kvtui.retrieval.sketches import sketch_bytes
-from kvtui.retrieval.tiers import end_positions, require_room
 
 _FOR_STEPS = 768 * 2**20  # device memory that the values' sketch leaves for scores, activations and live tokens
 _CACHED_ROWS, _CACHED_BYTES = 8192, 2**29  # the most that the device keeps of rows in RAM: for a KV head, and in all
@@ -27,72 +27,79 @@ class Native(Retriever):
     adds_tail = True
 
     def __init__(self, build: BuildContext) -> None:
-        self._tiers = tiers = build.tiers
-        length, job = tiers.context.length, build.job
+        self._residency = residency = build.residency
+        length, job = residency.context.length, build.job
         self._n, self._tails = min(build.n, length), build.tails
         # With no more than n keys in the middle there is nothing to choose among, and little to save.
         packing = build.spec.packing if middle_length(length) > build.n else None
         if build.spec.packing and not packing:
             job.notice(f"This context is too short for +{build.spec.packing} to save anything; its rows stay exact.")
         try:
-            self._packed = packed_layers(tiers, packing, job) if packing else None
-            self._rows = [layer.middle for layer in self._packed] if self._packed else tiers.nearest(job)
+            self._packed = packed_layers(residency, packing, job) if packing else None
+            self._rows = [layer.middle for layer in self._packed] if self._packed else residency.nearest(job)
         except CannotPin as error:
             way_out = "Lower --context" if packing else "Add +q8, which halves them"
             raise KvtuiError(f"{error} `native` reads its rows from pinned RAM. {way_out}, or use `stream`.") from error
-        size, has_tailq = sketch_bytes(tiers.shape, length), build.spec.tail == TAILQ
-        check = functools.partial(require_room, "The sketch", size, tiers.device, "Use `stream`, or lower --context.")
-        older = not has_tailq and tiers.sketches.has_whole_layers
+        size, has_tailq = sketch_bytes(residency.shape, length), build.spec.tail == TAILQ
+        check = functools.partial(
+            require_room, "The sketch", size, residency.device, "Use `stream`, or lower --context."
+        )
+        older = not has_tailq and residency.sketches.has_whole_layers
         prepare = functools.partial(self._prepare_keys, older, job)
         label = "Reading the keys' sketch"
-        self._sketches = tiers.shared(f"sketch {packing} {older}", job, label, prepare, check, copies=True)
-        self._end_positions = end_positions(length, FIRST_KEYS, LAST_KEYS).to(tiers.device)
-        self.info = RetrieverInfo(tiers.kernels.SEARCH, self._n, size, sum(rows.nbytes for rows in self._rows))
-        self._crosses_bus = self._rows[0].keys.device.type != tiers.device.type
-        if tiers.backend.has_own_memory and not self._crosses_bus:
+        self._sketches = residency.shared(f"sketch {packing} {older}", job, label, prepare, check, copies=True)
+        self._end_positions = end_positions(length, FIRST_KEYS, LAST_KEYS).to(residency.device)
+        self.info = RetrieverInfo(residency.kernels.SEARCH, self._n, size, sum(rows.nbytes for rows in self._rows))
+        self._crosses_bus = self._rows[0].keys.device.type != residency.device.type
+        if residency.backend.has_own_memory and not self._crosses_bus:
             kernel = f"{self.info.kernel}, rows on the device"
             self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
-        self.step_bytes = size * (2 if has_tailq and not tiers.backend.has_own_memory else 1)  # CUDA samples values
+        self.step_bytes = size * (2 if has_tailq and not residency.backend.has_own_memory else 1)  # CUDA samples values
         self._tailq = self._read_tailq(packing, job) if has_tailq else None
 
     def _prepare_keys(self, older: bool, job: Job, layer: int) -> Any:
-        sketches = self._tiers.sketches
+        sketches = self._residency.sketches
         sketch = sketches.whole_layer(layer) if older else sketches.layer(layer, "keys", job)
         if self._packed:  # the search then gets the middle's rows alone, and queries that are already mapped
             sketch = sketch.rebased(self._packed[layer].key_mean, self._packed[layer].key_map)
-        return self._tiers.kernels.prepare(sketch, with_ends=not self._packed)
+        return self._residency.kernels.prepare(sketch, with_ends=not self._packed)
 
     def _read_tailq(self, packing: str | None, job: Job) -> list[Any]:
         """The codes of the layers that do not fit the device stay in RAM. They come first, while there is room."""
-        tiers, info, layers = self._tiers, self.info, len(self._tiers.layers)
-        size = sketch_bytes(tiers.shape, tiers.context.length)
-        codes = tiers.shape.kv_heads * tiers.context.length * sketch_width(tiers.shape.dim) // 2
+        residency, info, layers = self._residency, self.info, len(self._residency.layers)
+        size = sketch_bytes(residency.shape, residency.context.length)
+        codes = residency.shape.kv_heads * residency.context.length * sketch_width(residency.shape.dim) // 2
 
         def prepare(layer: int) -> tuple[Any, bool]:
-            sketch = tiers.sketches.layer(layer, "values", job)
+            sketch = residency.sketches.layer(layer, "values", job)
             if self._packed:
                 sketch = sketch.rebased(self._packed[layer].value_mean, self._packed[layer].value_map)
-            return tiers.kernels.prepare_tail(sketch, layer < moved), layer < moved
+            return residency.kernels.prepare_tail(sketch, layer < moved), layer < moved
 
         def check() -> None:
-            require_room("The values' sketch", size - moved * codes, tiers.device, "Use +tailm, or lower --context.")
+            require_room(
+                "The values' sketch", size - moved * codes, residency.device, "Use +tailm, or lower --context."
+            )
 
         token_bytes = info.ram_bytes // self._rows[0].tokens
         slots = min(self._rows[0].tokens, _CACHED_ROWS, _CACHED_BYTES // token_bytes) if self._crosses_bus else 0
         short = (
-            size + slots * token_bytes + _FOR_STEPS - tiers.backend.free_bytes() if tiers.backend.has_own_memory else 0
+            size + slots * token_bytes + _FOR_STEPS - residency.backend.free_bytes()
+            if residency.backend.has_own_memory
+            else 0
         )
         moved = min(layers, max(0, math.ceil(short / codes)))
-        fits = tiers.backend.has_own_memory and moved < layers
+        fits = residency.backend.has_own_memory and moved < layers
         try:
             label, guard = "Reading the values' sketch", (lambda: None) if fits else check
-            self._held = tiers.shared(f"values {packing}", job, label, prepare, guard, copies=not moved)
+            self._held = residency.shared(f"values {packing}", job, label, prepare, guard, copies=not moved)
         except CannotPin as error:
             raise KvtuiError(f"{error} The values' sketch fits neither there nor on the device. Use +tailm.") from error
         moved = sum(in_ram for _, in_ram in self._held)
         self.info = info._replace(
-            kernel=f"{info.kernel}, {tiers.kernels.TAIL}" + f" (from RAM in {moved} of {layers} layers)" * bool(moved),
-            keys_read=candidate_count(self._n, tiers.context.length),
+            kernel=f"{info.kernel}, {residency.kernels.TAIL}"
+            + f" (from RAM in {moved} of {layers} layers)" * bool(moved),
+            keys_read=candidate_count(self._n, residency.context.length),
             device_bytes=info.device_bytes + size - moved * codes + slots * token_bytes,
             ram_bytes=info.ram_bytes + moved * codes,
         )
@@ -100,8 +107,8 @@ class Native(Retriever):
             return [prepared for prepared, _ in self._held]
         from kvtui.backends.cuda.row_cache import RowCache
 
-        tiers.backend.release()  # so that the rows take the place of what building left free
-        caches = (RowCache.for_rows(*rows, slots, tiers.device) for rows in self._rows)
+        residency.backend.release()  # so that the rows take the place of what building left free
+        caches = (RowCache.for_rows(*rows, slots, residency.device) for rows in self._rows)
         return [prepared._replace(row_cache=cache) for (prepared, _), cache in zip(self._held, caches, strict=True)]
 
     @property
@@ -115,10 +122,10 @@ class Native(Retriever):
     def operands(self, layer: int) -> tuple[Any, Tensor, Tensor, int, float, Any]:
         """What the kernels' `search` takes after the query."""
         (keys, values), tails = self._rows[layer], self._tailq or self._tails
-        return self._sketches[layer], keys, values, self._n, self._tiers.shape.scale, tails and tails[layer]
+        return self._sketches[layer], keys, values, self._n, self._residency.shape.scale, tails and tails[layer]
 
     def attend(self, layer: int, query: Tensor) -> Partial:
-        kernels = self._tiers.kernels
+        kernels = self._residency.kernels
         if not self._packed:
             return kernels.search(query, *self.operands(layer))
         packed, (sketch, keys, values, n, scale, tail) = self._packed[layer], self.operands(layer)
@@ -133,7 +140,7 @@ class Native(Retriever):
         The partial keeps the middle's picks, for tailM. The n strongest of all the keys kept come beside it.
         """
         assert middle.picks is not None
-        scores = reference.scores(query, keys, self._tiers.shape.scale)
+        scores = reference.scores(query, keys, self._residency.shape.scale)
         if not self._tailq:
             scores = scores.masked_fill(scores < middle.picks.scores.amin(-1, keepdim=True), -torch.inf)
         out = by_group(scores.softmax(-1).nan_to_num_(0.0), len(values)) @ values.float()

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from kvtui.errors import IndexRefused, KvtuiError
 from kvtui.job import Job
+from kvtui.kv.manifest import Identity
+from kvtui.kv.residency import HOLD_LESS, DoesNotFit, KVResidency
 from kvtui.messages import RetrieverChoice, Secret, Settings
 from kvtui.retrieval.contract import BuildContext, Retriever, build_retriever
 from kvtui.retrieval.indexes.contract import index_type
-from kvtui.retrieval.paged.stream import require_workable_arena
 from kvtui.retrieval.registry import SERVER, TAILM, Spec, listed, parse_spec
+from kvtui.retrieval.streaming.stream import require_workable_arena
 from kvtui.retrieval.tail.files import TailBuild, TailStore
-from kvtui.retrieval.tiers import HOLD_LESS, DoesNotFit, Tiers
-from kvtui.store.manifest import Identity
 from kvtui.units import format_bytes
 
 _Server = tuple[str | None, Secret | None] | None
@@ -52,10 +52,10 @@ def with_retriever(settings: Settings, spec: Spec | str) -> Settings:
 
 
 class RetrieverPool:
-    def __init__(self, tiers: Tiers, identity: Identity) -> None:
-        self.tiers, self.tails = tiers, TailStore(tiers.context, identity, tiers.device)
+    def __init__(self, residency: KVResidency, identity: Identity) -> None:
+        self.residency, self.tails = residency, TailStore(residency.context, identity, residency.device)
         self._built: dict[_Key, Retriever] = {}
-        self._room = tiers.backend.spare_bytes()  # while the pool is empty
+        self._room = residency.backend.spare_bytes()  # while the pool is empty
         # What only opening an index shows, such as damage or a server that is down.
         self._refused: dict[tuple[str, _Server], IndexRefused] = {}
 
@@ -78,17 +78,21 @@ class RetrieverPool:
         spec = keep and parse_spec(keep.retriever)
         kept = (spec, spec._replace(tail=None), spec._replace(tail=TAILM)) if spec else ()
         self._built = {key: each for key, each in self._built.items() if key.spec in kept}
-        self.tiers.backend.release()
+        self.residency.backend.release()
 
     def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
         tails = self.tails.load(settings).gated_tails() if spec.has_tailm else None
-        sizes = settings.arena, settings.resident_tokens, self.tiers.backend.min_live_capacity
-        build = BuildContext(spec, self.tiers, job, settings.n_retrieved, tails, *sizes, settings)
+        sizes = settings.arena, settings.resident_tokens, self.residency.backend.min_live_capacity
+        build = BuildContext(spec, self.residency, job, settings.n_retrieved, tails, *sizes, settings)
         if spec.name == "stream":
             require_workable_arena(
-                self.tiers.shape, self.tiers.context.dtype, self.tiers.context.length, self.tiers.backend, settings
+                self.residency.shape,
+                self.residency.context.dtype,
+                self.residency.context.length,
+                self.residency.backend,
+                settings,
             )
-            if settings.arena is None and self.tiers.nbytes > self.tiers.backend.spare_bytes():
+            if settings.arena is None and self.residency.nbytes > self.residency.backend.spare_bytes():
                 self.clear()  # the default arena is whatever is free
         try:
             return build_retriever(build)
@@ -98,7 +102,7 @@ class RetrieverPool:
             )  # a copy: the traceback would keep the retriever's memory
             raise
         except DoesNotFit as error:
-            if self._built and (error.device != self.tiers.device or error.needed <= self._room):
+            if self._built and (error.device != self.residency.device or error.needed <= self._room):
                 self.clear()
                 return self._build(spec, settings, job)
             if spec.name != "full" or not settings.kv_stream:
@@ -108,13 +112,13 @@ class RetrieverPool:
 
     def require_index(self, spec: Spec, settings: Settings) -> None:
         if spec.entry.index:
-            index_type(spec)(self.tiers.context, spec, settings).require()
+            index_type(spec)(self.residency.context, spec, settings).require()
 
     def forget(self, name: str) -> None:
         """Before its index changes under it."""
         self._built = {key: each for key, each in self._built.items() if key.spec.name != name}
         self._refused = {key: each for key, each in self._refused.items() if key[0] != name}
-        self.tiers.backend.release()
+        self.residency.backend.release()
 
     def keep_tail(self, settings: Settings, build: TailBuild) -> None:
         """Save it, and drop the retrievers that hold the build before it."""
@@ -131,7 +135,7 @@ class RetrieverPool:
 
     def _choice(self, spec: Spec, settings: Settings) -> RetrieverChoice:
         choice = RetrieverChoice(str(spec), spec.summary)
-        on_cpu, size = not self.tiers.backend.has_own_memory, self.tiers.nbytes
+        on_cpu, size = not self.residency.backend.has_own_memory, self.residency.nbytes
         holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
         if holds_all.get(spec.name, spec.entry.selector is not None) and size > self._room:
             sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"

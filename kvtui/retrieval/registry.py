@@ -31,7 +31,7 @@ RETRIEVERS = {
     "topk": Entry("kvtui.retrieval.baselines:TopK", "the best keys, by exact search", (TAILM,)),
     "full": Entry("kvtui.retrieval.baselines:Full", "reads every key: the reference", exact=True),
     "stream": Entry(
-        "kvtui.retrieval.paged.stream:Stream", "reads every key, a page at a time", (*PACKINGS,), exact=True
+        "kvtui.retrieval.streaming.stream:Stream", "reads every key, a page at a time", (*PACKINGS,), exact=True
     ),
     "window": Entry("kvtui.retrieval.baselines:Window", "ignores all but the start and the end"),
     "hnsw": Entry(

@@ -17,12 +17,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from kvtui.engine.environment import log_path
-from kvtui.engine.failures import explain
 from kvtui.messages import Settings
 from kvtui.server.access import Access
 from kvtui.server.protocol import ApiError
 from kvtui.server.reply import Ending, Reply, error_response
+from kvtui.session.environment import log_path
+from kvtui.session.failures import explain
 from kvtui.units import counted, format_duration
 
 if TYPE_CHECKING:

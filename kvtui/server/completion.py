@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from kvtui.chat.grammar import Allowed, Demand, Grammars
+from kvtui.chat.render import ChatRenderer, Prompt, PromptTooLong
+from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
 from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler, Started, Ticket
 from kvtui.errors import KvtuiError
 from kvtui.messages import Settings
 from kvtui.messages.citations import source_fields
-from kvtui.model.chat import ChatRenderer, Prompt, PromptTooLong
-from kvtui.model.grammar import Allowed, Demand, Grammars
-from kvtui.model.replies import Call, ReplyFormat, ReplyReader, Text
 from kvtui.server.protocol import ApiError, ChatRequest, parse_request
 from kvtui.server.reply import Delta, Ending, Update
 

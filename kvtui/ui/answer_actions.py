@@ -15,7 +15,7 @@ from kvtui.ui.widgets.entries import AnswerEntry
 from kvtui.units import counted, printable
 
 if TYPE_CHECKING:
-    from kvtui.recording.sources import Source
+    from kvtui.chat.citations import Source
 
 _SAY_AFTER_S = 1
 

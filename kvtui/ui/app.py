@@ -48,7 +48,7 @@ from kvtui.ui.widgets.fields import parse_arena, parse_resident
 from kvtui.units import printable
 
 if TYPE_CHECKING:
-    from kvtui.history.store import ConversationStore
+    from kvtui.chat.history import ConversationStore
     from kvtui.recording.requests import RequestLog
 
 WARNING_S = 20

@@ -12,10 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtui.errors import IndexRefused, KvtuiError, UsageError
+from kvtui.kv.atomic import appearing
 from kvtui.messages import Sampling, Settings
 from kvtui.retrieval.indexes.qdrant.address import server_url
 from kvtui.retrieval.registry import parse_spec
-from kvtui.store.drafts import appearing
 from kvtui.units import printable
 
 VERSION = 1

@@ -16,7 +16,7 @@ from kvtui.ui.screens.main import STILL_RUNNING, MainScreen
 from kvtui.units import format_bytes
 
 if TYPE_CHECKING:
-    from kvtui.history.store import ConversationStore, Summary
+    from kvtui.chat.history import ConversationStore, Summary
 
 
 class Reopener:
@@ -61,7 +61,7 @@ class Reopener:
 
     async def offer_deletion(self, folder: Path) -> None:
         """In a note: a dialog would take the keys of someone who is about to type the next question."""
-        from kvtui.store.catalogue import listed
+        from kvtui.kv.catalogue import listed
 
         try:
             cache = await asyncio.to_thread(listed, folder)

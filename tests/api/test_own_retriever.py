@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import kvtui
-from kvtui.engine.worker import Engine
 from kvtui.retrieval import custom as own
 from kvtui.retrieval.registry import listed, parse_spec, refused_plugins
+from kvtui.session.worker import Engine
 from tests.attention import assert_partial, random_context, random_query, recall_of, retriever_for
 from tests.tiny import Driven
 

@@ -16,13 +16,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvtui.backends import cards, cuda, packing
+from kvtui.backends import cards, cuda, kv_quant
 from kvtui.backends.cuda import delta, dense, layers, overlap, rows
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import BLOCK_ROWS, Sketch
-from kvtui.backends.weights import FORMATS, Packed
+from kvtui.backends.weight_quant import FORMATS, Packed
 
 HEADS, KV_HEADS, DIM, LENGTH, N = 16, 4, 256, 2**14, 128
 
@@ -39,9 +39,11 @@ def attention(dtype):
     query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
     partial, count = Partial(query, tensor(HEADS, 1)), tensor(1, dtype=torch.int64)
     with in_turn(cuda.newest), patch.object(dense, "attend", lambda *_: partial):  # the tracker's launch is the larger
-        cuda.attend_newest(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial)
+        cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial)
     cuda.tracker(1, HEADS, N, 4).attend(0, query, kv, kv, 1.0, LENGTH)
-    packed = (tensor(KV_HEADS, LENGTH, packing.packed_width(DIM, b), dtype=t) for b, t in packing.PACKED_TYPES.items())
+    packed = (
+        tensor(KV_HEADS, LENGTH, kv_quant.packed_width(DIM, b), dtype=t) for b, t in kv_quant.PACKED_TYPES.items()
+    )
     dense.attend(query, *packed, 1.0, LENGTH)
     dense.attend(query, kv.float(), kv.float(), 1.0, LENGTH)
 

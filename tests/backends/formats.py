@@ -2,7 +2,7 @@
 
 import torch
 
-from kvtui.backends.weights import E4M3, FORMATS, Format, pack
+from kvtui.backends.weight_quant import E4M3, FORMATS, Format, pack
 
 KINDS = {name: FORMATS[name] for name in ("Q4_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4")} | {
     "groups of 16 with offsets": Format(4, 16, has_offsets=True),

@@ -8,9 +8,9 @@ import torch
 
 from kvtui.backends import cores
 from kvtui.backends.backend import HOST
-from kvtui.engine.survey import survey
 from kvtui.errors import UsageError
 from kvtui.messages import Settings
+from kvtui.session.survey import survey
 from tests.tiny import Driven
 
 V2, V1 = "cgroup2 cgroup2 rw", "cgroup cgroup rw,cpu,cpuacct"

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from kvtui.backends import cpu, reference
 from kvtui.backends.cpu.select import keep_best
+from kvtui.backends.kv import KV
+from kvtui.backends.kv_quant import pack, unpack
 from kvtui.backends.memory import pinned_empty
-from kvtui.backends.packing import pack, unpack
 from kvtui.backends.partial import empty_partial
 from kvtui.backends.sketch import Sketch, fit_key_maps, sketch_rows, value_map
-from kvtui.store.context import KV
 from tests.attention import assert_partial, recall_of, softmax64
 
 ON_CUDA = torch.cuda.is_available()
@@ -310,7 +310,7 @@ def test_the_newest_token_is_stored_and_attends_to_all(backend, dtype, context_k
     rows[:, :, :5] = torch.stack([keys, values])[:, :, -6:-1]
     length, count = torch.tensor([[context_keys], [5]], device=device)
     context = functools.partial(kernels.attend, query, keys, values, 0.2, length)
-    out, _, live = kernels.attend_newest(query, new, rows, count, 0.2, context)
+    out, _, live = kernels.decode_attention(query, new, rows, count, 0.2, context)
     assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), tolerance)
     expected = softmax64(query, keys, values, 0.2)[0]
     assert (out.cpu() - expected).norm() < tolerance * expected.norm()
@@ -324,7 +324,7 @@ def test_the_newest_token_is_rounded_as_torch_rounds(dtype):
     bits[:16], bits[16:32] = bits[:16] & ~0x7FFF, bits[16:32] & ~0xFFF  # half of these are ties
     bits[0, 0, :4] = torch.tensor([0x7F800000, 0x7F7FFFFF, 0x7FFFFFFF, 0x7F800001])
     new, rows = bits.view(torch.float32), torch.empty(2, 64, 1, 256, dtype=dtype)
-    cpu.attend_newest(new, (new, new), rows, torch.tensor([0]), 1.0, lambda: empty_partial(new))
+    cpu.decode_attention(new, (new, new), rows, torch.tensor([0]), 1.0, lambda: empty_partial(new))
     torch.testing.assert_close(rows[0], new.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 

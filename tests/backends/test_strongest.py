@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvtui.backends import cpu, digest
-from kvtui.backends.packing import pack, unpack
+from kvtui.backends.kv_quant import pack, unpack
 from kvtui.backends.partial import Picks, merge
 from tests.attention import assert_partial, exact_scores, random_context, random_query, retriever_for, softmax64
 from tests.backends.test_kernels import ON_CUDA, backend, tensors  # noqa: F401

@@ -9,8 +9,8 @@ from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from kvtui.backends import cpu, weights
-from kvtui.backends.weights import FORMATS, Format, pack, round_to
+from kvtui.backends import cpu, weight_quant
+from kvtui.backends.weight_quant import FORMATS, Format, pack, round_to
 from kvtui.model.experts import Experts, is_experts
 from tests.backends.formats import KINDS, random_matrix, relative
 
@@ -34,7 +34,7 @@ def is_interpreted(kernels):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_packing_keeps_every_value(kind, monkeypatch):
-    monkeypatch.setattr(weights, "_WEIGHTS_AT_ONCE", 1)  # a tile at a time
+    monkeypatch.setattr(weight_quant, "_WEIGHTS_AT_ONCE", 1)  # a tile at a time
     packed, values = random_matrix(KINDS[kind], 37, 192)
     assert torch.equal(packed.unpack(), values.float())
     assert torch.equal(packed.rows(16, 35).unpack(), values[16:35].float())
@@ -133,5 +133,5 @@ def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(fami
     for tokens in counts:
         x, shares = torch.randn(tokens, width), torch.rand(tokens, 2)
         chosen = torch.tensor([[3, 0], [0, 2], [2, 0]]).repeat(tokens, 1)[:tokens]
-        found = kernels.mix(x.to(device), chosen.to(device), shares.to(device), mixture)
+        found = kernels.fused_moe(x.to(device), chosen.to(device), shares.to(device), mixture)
         assert relative(found, own.double()(x.double(), chosen, shares.double())) < 1e-4

@@ -11,9 +11,9 @@ import kvtui as api
 from kvtui.cli import asking, pipe, run
 from kvtui.cli.answers import STALE, source_lines
 from kvtui.cli.streams import is_input_waiting
-from kvtui.engine.session import Session
+from kvtui.kv.locks import Hold
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
-from kvtui.store.locks import Hold
+from kvtui.session.session import Session
 from tests.documents import pdf, write
 from tests.tiny import prose
 

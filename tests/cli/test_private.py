@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from kvtui.cli import run
-from kvtui.engine.environment import default_cache_dir, log_path
-from kvtui.engine.failures import explain
-from kvtui.store.drafts import Draft
+from kvtui.kv.atomic import Draft
+from kvtui.session.environment import default_cache_dir, log_path
+from kvtui.session.failures import explain
 from tests.documents import write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -37,7 +37,7 @@ def ask(tmp_path, monkeypatch, tiny):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.delenv("KVTUI_CACHE", raising=False)
-    monkeypatch.setattr("kvtui.engine.environment.user_cache_dir", lambda _: str(tmp_path / "user" / "kvtui"))
+    monkeypatch.setattr("kvtui.session.environment.user_cache_dir", lambda _: str(tmp_path / "user" / "kvtui"))
     git("init")
 
     def call(*more):

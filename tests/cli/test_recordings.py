@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvtui.cli import run
+from kvtui.messages.step_arrays import unpack_indices
 from kvtui.recording.reader import Recording
-from kvtui.recording.steps import unpack_indices
 from tests.recorded import MadeUp
 from tests.tiny import prose
 

@@ -8,7 +8,7 @@ import pytest
 
 from kvtui.cli import pipe, run
 from kvtui.cli.console import Reporter
-from kvtui.engine.session import Session
+from kvtui.session.session import Session
 from tests.documents import write
 
 

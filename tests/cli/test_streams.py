@@ -31,8 +31,8 @@ def open_text(settings, job, strict):
 
 session = MagicMock(ask=ask, open=open_text, prefilled=1, plan=MagicMock(length=1, folder="f"))
 sys.modules["torch"] = types.SimpleNamespace(inference_mode=contextlib.nullcontext)
-sys.modules["kvtui.model.head_start"] = MagicMock()
-sys.modules["kvtui.engine.session"] = types.SimpleNamespace(Session=lambda history: session)
+sys.modules["kvtui.model.loading.head_start"] = MagicMock()
+sys.modules["kvtui.session.session"] = types.SimpleNamespace(Session=lambda history: session)
 main()
 """
 CANNOT = "kvtui: Cannot write to standard output: {}. Send it to a terminal, a pipe or a file with room."

@@ -11,13 +11,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvtui.engine.grown import GrownContext
+from kvtui.engine.prefix import Prefix
 from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler, Started
 from kvtui.engine.serving import Serving
 from kvtui.errors import UsageError
+from kvtui.kv.prompts import FOLDER
 from kvtui.messages import Notice
-from kvtui.runtime.grown import GrownContext
-from kvtui.runtime.prefix import Prefix
-from kvtui.store.prompts import FOLDER
 from tests.tiny import stock
 
 END, NEW = 1, 5
@@ -97,7 +97,7 @@ def test_a_chat_computes_only_what_is_new_across_edits_and_a_restart(architectur
 
 
 def test_a_chat_that_grew_answers_as_that_prompt_sent_at_once(settings_for, tmp_path, device, monkeypatch):
-    monkeypatch.setattr("kvtui.retrieval.tiers.leaves_room", lambda *_: False)  # on CUDA, prefills read pinned rows
+    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)  # on CUDA, prefills read pinned rows
     settings = settings_for(max_new_tokens=NEW, retriever="native+tailq", device=str(device))
     with serving(settings) as server:
         for length in (200, 1100, 1500, 2400):

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvtui.cli.measuring import run_eval
-from kvtui.engine.session import Session
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.session.session import Session
 
 
 def test_the_kl_between_two_checkpoints_is_that_of_transformers(settings_for, tmp_path, capsys):

@@ -9,15 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Qwen2Config, SmolLM3Config
 
 from kvtui.backends.backend import backend_for
-from kvtui.engine import tail_build
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Status, Tokens
 from kvtui.model.config import read_config
 from kvtui.model.families import FAMILIES, Family, require_heads
 from kvtui.model.hook import ATTENTION
-from kvtui.model.probe import lone_token
+from kvtui.model.loading.probe import lone_token
 from kvtui.model.window import Window
+from kvtui.session import tail_build
 from tests.tiny import CPU_ONLY, SUPPORTED, Driven, stock, stock_choices
 
 

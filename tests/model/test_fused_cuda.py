@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from kvtui.backends.memory import CannotPin
-from kvtui.backends.weights import FORMATS
+from kvtui.backends.weight_quant import FORMATS
 from kvtui.job import Job
 from kvtui.model.config import FULL, RECURRENT
 from kvtui.model.fused.norm import fused_norm

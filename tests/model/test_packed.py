@@ -7,7 +7,7 @@ from kvtui.errors import KvtuiError
 from kvtui.messages import Status
 from kvtui.model.experts import Experts
 from kvtui.model.linear import PackedLinear, format_for, quantise
-from kvtui.model.random_models import random_config, random_type
+from kvtui.model.loading.random_models import random_config, random_type
 from tests.tiny import Driven, stock
 
 

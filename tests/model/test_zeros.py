@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvtui.errors import KvtuiError
-from kvtui.model.part import Part
-from kvtui.model.zeros import Extent, require_downloaded
+from kvtui.model.loading.part import Part
+from kvtui.model.loading.zeros import Extent, require_downloaded
 from tests.loaded import load, logit_error
 from tests.tiny_gguf import Type, tiny_model, write_model
 

@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.chat.citations import sources
+from kvtui.chat.context_text import ContextText
 from kvtui.errors import KvtuiError
+from kvtui.messages.step_arrays import unpack
 from kvtui.recording.reader import Recording
-from kvtui.recording.sources import sources
-from kvtui.recording.steps import unpack
-from kvtui.recording.text import ContextText
 from kvtui.recording.writer import Recorder
 from tests.recorded import MadeUp
 

@@ -8,7 +8,7 @@ from kvtui.messages import AnswerStarted, Ask, Ready, Tokens
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
 from kvtui.recording.writer import Recorder
-from tests.runtime.test_watching import Exact, steps_of
+from tests.engine.test_watching import Exact, steps_of
 from tests.tiny import Driven
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from kvtui import messages as m
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.kv.atomic import Draft
 from kvtui.recording import erasing
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
 from kvtui.recording.writer import Recorder
-from kvtui.store.drafts import Draft
 from tests.recorded import MadeUp
 
 

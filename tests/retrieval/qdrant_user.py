@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from kvtui.backends.backend import CPU
 from kvtui.job import Job
+from kvtui.kv.residency import KVResidency
 from kvtui.retrieval.contract import BuildContext, build_retriever
 from kvtui.retrieval.indexes.qdrant.index import ServerIndex
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.tiers import Tiers
 from tests.attention import assert_partial, random_query, recall_of
 
 
@@ -21,8 +21,8 @@ class User:
         return ServerIndex(self.context, parse_spec(spec), replace(self.settings, **changes)).build(job or Job())
 
     def open(self, spec="qdrant", n=32, device=CPU, job=None, **changes):
-        tiers, settings = Tiers(self.context, device), replace(self.settings, **changes)
-        return build_retriever(BuildContext(parse_spec(spec), tiers, job or Job(), n, settings=settings))
+        residency, settings = KVResidency(self.context, device), replace(self.settings, **changes)
+        return build_retriever(BuildContext(parse_spec(spec), residency, job or Job(), n, settings=settings))
 
     def assert_exact(self, retriever):
         for layer in self.context.shape.layers:

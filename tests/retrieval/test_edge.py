@@ -15,6 +15,7 @@ from filelock import FileLock
 from kvtui.backends.backend import CPU
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Notice, Progress, Settings
 from kvtui.retrieval.contract import BuildContext, build_retriever
 from kvtui.retrieval.indexes.edge import index as edge_index
@@ -22,7 +23,6 @@ from kvtui.retrieval.indexes.edge import search
 from kvtui.retrieval.indexes.edge.index import ShardIndex
 from kvtui.retrieval.indexes.edge.shard import LABEL, allocated_bytes
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.tiers import Tiers
 from tests.attention import assert_partial, random_context, random_query, recall_of
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -39,9 +39,9 @@ def index_of(context, spec="edge"):
     return ShardIndex(context, parse_spec(spec), Settings())
 
 
-def opened(context, spec="edge", n=32, tiers=None, job=None, **settings):
-    tiers = tiers or Tiers(context, CPU)
-    return build_retriever(BuildContext(parse_spec(spec), tiers, job or Job(), n, settings=Settings(**settings)))
+def opened(context, spec="edge", n=32, residency=None, job=None, **settings):
+    residency = residency or KVResidency(context, CPU)
+    return build_retriever(BuildContext(parse_spec(spec), residency, job or Job(), n, settings=Settings(**settings)))
 
 
 def assert_exact(retriever, context, layer=1, queries=3):
@@ -85,7 +85,7 @@ def built(original, tmp_path):
 def test_exact_search_gives_the_picks_of_topk(dtype, dim, tmp_path, device):
     context = random_context(tmp_path, 700, dim=dim, dtype=dtype, layers=1)
     index_of(context).build(Job())
-    edge, topk = (opened(context, spec, tiers=Tiers(context, device)) for spec in ("edge", "topk"))
+    edge, topk = (opened(context, spec, residency=KVResidency(context, device)) for spec in ("edge", "topk"))
     query = random_query(context, device, 19)  # more than one request holds
     found, expected = edge.attend(0, query), topk.attend(0, query)
     assert torch.equal(found.picks.positions.sort().values, expected.picks.positions.sort().values)
@@ -96,7 +96,7 @@ def test_exact_search_gives_the_picks_of_topk(dtype, dim, tmp_path, device):
 def test_only_hnsw_walks_the_graph_and_its_recall_moves_with_ef(tmp_path):
     context = saved(tmp_path, 3000, layers=1)
     index_of(context).build(Job())
-    before = opened(context, n=8, tiers=(tiers := Tiers(context, CPU)))
+    before = opened(context, n=8, residency=(residency := KVResidency(context, CPU)))
     with pytest.raises(IndexRefused, match="without a graph") as refused:
         opened(context, "edge+hnsw")
     assert (refused.value.obstacle, refused.value.missing) == ("no graph", True)
@@ -104,7 +104,7 @@ def test_only_hnsw_walks_the_graph_and_its_recall_moves_with_ef(tmp_path):
     query = random_query(context, CPU, 8)
 
     def recall(spec, ef):
-        retriever = opened(context, spec, 8, tiers, hnsw_ef=ef)
+        retriever = opened(context, spec, 8, residency, hnsw_ef=ef)
         return recall_of(retriever.attend(0, query).picks.positions, query, context.keys[0]), retriever.info.kernel
 
     (narrow, kernel), (wide, _) = recall("edge+hnsw", 1), recall("edge+hnsw", 512)
@@ -265,12 +265,12 @@ def test_contexts_that_are_not_saved_keep_apart_and_leave_nothing(tmp_path, monk
 
 
 def test_retrievers_share_open_shards_which_hold_no_descriptors(built, monkeypatch):
-    tiers, descriptors = Tiers(built, CPU), psutil.Process().num_fds()
-    first = opened(built, tiers=tiers)
+    residency, descriptors = KVResidency(built, CPU), psutil.Process().num_fds()
+    first = opened(built, residency=residency)
     assert_exact(first, built)
     assert psutil.Process().num_fds() <= descriptors
     monkeypatch.setattr(search.edge, "EdgeShard", None)
-    assert opened(built, "edge+hnsw", 5, tiers, hnsw_ef=300).info.keys_read == 5
+    assert opened(built, "edge+hnsw", 5, residency, hnsw_ef=300).info.keys_read == 5
 
 
 def test_the_estimate_is_near_the_allocated_size(tmp_path):

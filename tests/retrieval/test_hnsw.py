@@ -6,13 +6,13 @@ import torch
 from kvtui.backends.backend import CPU
 from kvtui.errors import IndexRefused, Interrupted
 from kvtui.job import Job
+from kvtui.kv.residency import KVResidency
 from kvtui.messages import Notice, Progress, Settings
 from kvtui.retrieval.contract import BuildContext, build_retriever
 from kvtui.retrieval.indexes.hnsw.graph import EDGES, Graph, M, assemble, build_graph, find, with_edges
 from kvtui.retrieval.indexes.hnsw.index import GraphIndex
 from kvtui.retrieval.indexes.hnsw.projection import TOP, projection_edges
 from kvtui.retrieval.registry import parse_spec
-from kvtui.retrieval.tiers import Tiers
 from tests.attention import assert_partial, random_context, random_query, recall_of, retriever_for
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -29,7 +29,7 @@ def saved(folder, length=400):
 
 
 def opened(spec, context):
-    return build_retriever(BuildContext(parse_spec(spec), Tiers(context, CPU), Job(), 32))
+    return build_retriever(BuildContext(parse_spec(spec), KVResidency(context, CPU), Job(), 32))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -84,9 +84,9 @@ def test_edges_join_the_keys_that_share_most_of_their_queries_and_are_not_yet_li
 
 def test_a_wider_beam_finds_more(tmp_path):
     context = random_context(tmp_path, 3000, layers=1)
-    query, tiers = random_query(context, CPU, 8), Tiers(context, CPU)
+    query, residency = random_query(context, CPU, 8), KVResidency(context, CPU)
     narrow, wide = (
-        build_retriever(BuildContext(parse_spec("hnsw"), tiers, Job(), 8, settings=Settings(hnsw_ef=ef)))
+        build_retriever(BuildContext(parse_spec("hnsw"), residency, Job(), 8, settings=Settings(hnsw_ef=ef)))
         for ef in (8, 512)
     )
     recalls = [

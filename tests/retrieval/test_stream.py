@@ -92,8 +92,8 @@ def test_packed_rows_cross_the_bus_packed(spec, row_bytes, device, tmp_path):
 def test_slow_copies_on_a_cpu_are_waited_for(tmp_path, monkeypatch):
     context, device = random_context(tmp_path, 1300), torch.device("cpu")
     stream = retriever_for("stream", context, device, arena=SMALLEST_RING)
-    copy = stream.pager.lane.copy
-    monkeypatch.setattr(stream.pager.lane, "copy", lambda copies: (time.sleep(0.01), copy(copies)))
+    copy = stream.streamer.lane.copy
+    monkeypatch.setattr(stream.streamer.lane, "copy", lambda copies: (time.sleep(0.01), copy(copies)))
     one_pass(stream, context, device)
 
 
@@ -110,7 +110,7 @@ def differing_steps(tmp_path, monkeypatch, slowed, steps, captured, sabotage=Non
     expected = [(query.copy_(each), step())[1] for each in queries]
     for each, outputs in zip(queries, expected, strict=True):
         assert (outputs[1].cpu() - context.exact(1, each)[0]).abs().max() < 1e-4
-    owner, name = (stream.pager.lane, "copy") if slowed == "copies" else (stream.pager._kernels, "attend")
+    owner, name = (stream.streamer.lane, "copy") if slowed == "copies" else (stream.streamer._kernels, "attend")
     plain = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: (torch.cuda._sleep(600_000), plain(*arguments))[1])
     if sabotage:
@@ -147,7 +147,7 @@ def test_the_race_test_fails_without_the_events(slowed, sabotage, tmp_path, monk
 def test_native_gives_the_same_from_pinned_rows_as_from_the_device(spec, tmp_path, monkeypatch):
     context = random_context(tmp_path, 9000)
     near = retriever_for(spec, context, CUDA)
-    monkeypatch.setattr("kvtui.retrieval.tiers.leaves_room", lambda *_: False)
+    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)
     far = retriever_for(spec, context, CUDA)
     assert (near.info.ram_bytes, far.info.ram_bytes) == (0, 9000 * TOKEN_BYTES)
     for layer, queries in ((0, 1), (1, 1), (0, 5)):
@@ -172,6 +172,6 @@ def test_memory_that_cannot_be_pinned_is_reported_with_its_cost(tmp_path, monkey
     one_pass(stream, context, CUDA)
     assert any(re.search("could not be pinned.*more slowly", getattr(event, "text", "")) for event in events)
     assert not stream.info.capturable
-    monkeypatch.setattr("kvtui.retrieval.tiers.leaves_room", lambda *_: False)
+    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)
     with pytest.raises(KvtuiError, match=r"could not be pinned.*use `stream`"):
         retriever_for("native", context, CUDA)

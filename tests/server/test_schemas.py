@@ -6,8 +6,8 @@ import random
 import jsonschema
 import pytest
 
+from kvtui.chat import schemas
 from kvtui.errors import UsageError
-from kvtui.model import schemas
 from tests.chats import template_for
 from tests.server.test_protocol import HELLO, fetch
 

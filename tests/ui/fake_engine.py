@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvtui import messages as m
 from kvtui.errors import KvtuiError
-from kvtui.store import manifest as store
+from kvtui.kv import manifest as store
 from kvtui.ui.app import KvtuiApp
 
 WIDE, SMALL = (120, 40), (80, 24)

@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.chat import markdown
 from kvtui.errors import UsageError
 from kvtui.messages.citations import Citation
-from kvtui.recording import markdown
 from kvtui.ui import desktop
 from kvtui.ui.remembered import Preferences
 from kvtui.ui.widgets.entries import TranscriptEntry

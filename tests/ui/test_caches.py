@@ -1,7 +1,7 @@
 import pytest
 
 from kvtui import messages as m
-from kvtui.store.locks import Hold
+from kvtui.kv.locks import Hold
 from tests.ui.fake_engine import SMALL, FakeEngine, drive, screen_text, send, until, write_caches
 
 

@@ -10,16 +10,16 @@ import pytest
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.chat.history import ConversationStore
 from kvtui.errors import KvtuiError
-from kvtui.history.store import ConversationStore
+from kvtui.kv import manifest
 from kvtui.recording.export import export
 from kvtui.recording.reader import Recording
 from kvtui.recording.run import RunRecorder
-from kvtui.store import manifest
 from kvtui.ui.remembered import History, Preferences
 from kvtui.ui.screens import main
 from kvtui.ui.switching import blind_spot
-from tests.history.said import PLACE, say
+from tests.chat.said import PLACE, say
 from tests.ui.fake_engine import SMALL, FakeEngine, drive, screen_text, send, until, write_caches
 
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import httpx
 from msgspec.structs import replace
 
-from kvtui.engine.hosting import Host, HostingEngine
 from kvtui.recording.requests import RequestLog
 from kvtui.server.access import Access
 from kvtui.server.app import Server
+from kvtui.session.hosting import Host, HostingEngine
 from kvtui.ui.app import KvtuiApp
 from tests.ui.fake_engine import screen_text, send
 from tests.ui.test_with_the_engine import shown

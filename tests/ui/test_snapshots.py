@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvtui import messages as m
+from kvtui.kv.catalogue import list_caches
 from kvtui.recording.reader import Recording
-from kvtui.store.catalogue import list_caches
 from kvtui.ui.replay import ReplayApp
 from tests.recorded import MadeUp
 from tests.ui.fake_engine import PAGING, SMALL, WIDE, FakeEngine, make_app, until, write_caches

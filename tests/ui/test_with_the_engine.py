@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from benchmarks.soak import soak
-from kvtui.engine.worker import Engine
+from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from tests.ui.fake_engine import screen_text, send
 

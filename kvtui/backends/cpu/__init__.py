@@ -14,8 +14,8 @@ from kvtui.backends.cpu import dense, linear, live, native, step, strongest, til
 from kvtui.backends.cpu import digest as digesting
 from kvtui.backends.cpu.native import prepare as prepare
 from kvtui.backends.cpu.native import prepare_tail as prepare_tail
+from kvtui.backends.cpu.packed import fused_moe as fused_moe
 from kvtui.backends.cpu.packed import look_up_packed as look_up_packed
-from kvtui.backends.cpu.packed import mix as mix
 from kvtui.backends.cpu.packed import multiply as multiply
 from kvtui.backends.cpu.packed import times_rows
 from kvtui.backends.cpu.team import Program
@@ -74,7 +74,7 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     return _partial(query, *tiled.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1, query.shape[1]))
 
 
-def attend_newest(
+def decode_attention(
     query: Tensor,
     new: tuple[Tensor, Tensor],
     rows: tuple[Tensor, Tensor],

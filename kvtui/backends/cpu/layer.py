@@ -29,7 +29,7 @@ from kvtui.backends.cpu.tiles import (
     pointer,
     round_block,
 )
-from kvtui.backends.weights import BLOCK, TILE
+from kvtui.backends.weight_quant import BLOCK, TILE
 
 SET, ADD, GATE = range(3)  # what becomes of a product: `factor` times it is stored, or added, or its halves are gated
 Norm = tuple[Tensor | None, float]  # a gain, and epsilon

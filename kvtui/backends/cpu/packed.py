@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvtui.backends.cpu import panels, products, tiles
 from kvtui.backends.cpu.team import Program
-from kvtui.backends.weights import TILE, Mixture, Packed
+from kvtui.backends.weight_quant import TILE, Mixture, Packed
 
 _MANY_TOKENS = 10  # for each matrix: from here on, a panel earns back its widening
 _TOKENS_AT_ONCE = 512  # through experts, whose activations are several times a dense layer's
@@ -99,10 +99,10 @@ def _expert_records(mixture: Mixture) -> ndarray:
     return found
 
 
-def mix(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Tensor:
+def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Tensor:
     if len(x) > _TOKENS_AT_ONCE:
         parts = zip(*(each.split(_TOKENS_AT_ONCE) for each in (x, chosen, shares)), strict=True)
-        return torch.cat([mix(some, experts, weights, mixture) for some, experts, weights in parts])
+        return torch.cat([fused_moe(some, experts, weights, mixture) for some, experts, weights in parts])
     records, width, inner = _expert_records(mixture), mixture.gate.shape[1], mixture.down.shape[1]
     picks = chosen.numpy().ravel()
     order, counts = picks.argsort(kind="stable"), np.bincount(picks)

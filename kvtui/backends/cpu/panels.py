@@ -29,7 +29,7 @@ from kvtui.backends.cpu.strips import (
 )
 from kvtui.backends.cpu.team import Floats, Longs, Phase, operands
 from kvtui.backends.cpu.tiles import BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, ROWS, pointer, widen_tile
-from kvtui.backends.weights import BLOCK, TILE
+from kvtui.backends.weight_quant import BLOCK, TILE
 
 SET, ADD, GATE = range(3)  # out becomes: the product; itself plus `factor` times that; its own SiLU times that
 _DEPTH = 1024  # floats or words, of a panel of weights, which stays in the second-level cache

@@ -22,7 +22,7 @@ from kvtui.backends.cpu.tiles import (
     pointer,
     round_block,
 )
-from kvtui.backends.weights import BLOCK, TILE
+from kvtui.backends.weight_quant import BLOCK, TILE
 
 # Two more codings: 16-bit weights as a checkpoint has them, row after row.
 BFLOAT16_ROWS, FLOAT16_ROWS = len(CODINGS), len(CODINGS) + 1

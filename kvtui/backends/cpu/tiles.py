@@ -19,7 +19,7 @@ from kvtui.backends.cpu.simd import _broadcast as broadcast
 from kvtui.backends.cpu.simd import _call as call
 from kvtui.backends.cpu.simd import _fma as multiply_add
 from kvtui.backends.cpu.simd import _shuffle as shuffle
-from kvtui.backends.weights import BLOCK, TILE
+from kvtui.backends.weight_quant import BLOCK, TILE
 
 # A record's fields. A matrix without scales, offsets or a bias has 0 for their address. The table takes two fields.
 CODING, ROWS, COLUMNS, GROUP, ZERO, CODES, SCALES, OFFSETS, BIAS, TABLE = range(10)

@@ -7,10 +7,10 @@ from kvtui.backends import reference
 from kvtui.backends.cuda import dense, flash
 from kvtui.backends.cuda.digesting import digest as digest
 from kvtui.backends.cuda.layers import normalise as normalise
-from kvtui.backends.cuda.newest import attend_newest as attend_newest
-from kvtui.backends.cuda.packed import look_up_packed as look_up_packed
-from kvtui.backends.cuda.packed import mix as mix
-from kvtui.backends.cuda.packed import multiply as multiply
+from kvtui.backends.cuda.live import decode_attention as decode_attention
+from kvtui.backends.cuda.quant_matmul import fused_moe as fused_moe
+from kvtui.backends.cuda.quant_matmul import look_up_packed as look_up_packed
+from kvtui.backends.cuda.quant_matmul import multiply as multiply
 from kvtui.backends.cuda.rows import attend_picks, score_rows
 from kvtui.backends.cuda.searching import in_chunks
 from kvtui.backends.cuda.searching import search as search
@@ -18,8 +18,8 @@ from kvtui.backends.cuda.strongest import Tracker
 from kvtui.backends.cuda.tailm import add_tail as add_tail
 from kvtui.backends.cuda.tailq import SampledValues
 from kvtui.backends.digest import likeliest as likeliest
+from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.memory import pinned_empty
-from kvtui.backends.packing import bits_of
 from kvtui.backends.partial import Partial, Picks, by_group, empty_partial
 from kvtui.backends.sketch import TAIL_SAMPLES, Sketch
 

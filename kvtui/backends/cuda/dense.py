@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvtui.backends import cards
 from kvtui.backends.cuda.overlap import await_inputs, early
-from kvtui.backends.packing import bits_of
+from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial
 
 EXACT_TOKENS = 64  # up to so many in a pass, nothing is rounded to 16 bits. A prefill's chunks are, for speed

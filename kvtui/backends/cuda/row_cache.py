@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtui.backends.cuda.dense import row_stride
-from kvtui.store.context import KV
+from kvtui.backends.kv import KV
 
 _PROGRAMS = 640  # of one warp: enough to fill the bus, and few enough to leave the card to other kernels
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts, row_stride
 from kvtui.backends.cuda.overlap import await_inputs, early
 from kvtui.backends.cuda.row_cache import RowCache
-from kvtui.backends.packing import bits_of
+from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial, Picks
 
 _ROWS_PER_PROGRAM = 16

@@ -11,7 +11,7 @@ from kvtui.backends.cpu import MANY_TOKENS, apply_linear, as_array, chunk, layer
 from kvtui.backends.cpu.packed import record
 from kvtui.backends.cpu.team import Phase, Program
 from kvtui.backends.cpu.tiles import COLUMNS
-from kvtui.backends.weights import TILE, Packed
+from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, run_model

@@ -11,10 +11,10 @@ from torch.nn.functional import silu
 
 from kvtui.backends import cards
 from kvtui.backends.backend import CPU
-from kvtui.backends.cuda import delta, layers, packed
+from kvtui.backends.cuda import delta, layers, quant_matmul
 from kvtui.backends.cuda.dense import EXACT_TOKENS
 from kvtui.backends.memory import CannotPin, pinned_empty
-from kvtui.backends.weights import TILE, Packed
+from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, RecurrentStates, cache_keyword, set_state
@@ -112,7 +112,7 @@ class EmbeddingInRam(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         table = self.weight
         if self._is_reachable:
-            return packed.look_up_packed(table, ids) if isinstance(table, Packed) else layers.look_up(table, ids)
+            return quant_matmul.look_up_packed(table, ids) if isinstance(table, Packed) else layers.look_up(table, ids)
         rows = table.unpack(ids.flatten().cpu()) if isinstance(table, Packed) else table[ids.cpu()]
         return rows.to(ids.device).float().view(*ids.shape, -1)
 
@@ -144,15 +144,15 @@ class GatedMLP(nn.Module):
         if not is_plain or x.numel() > x.shape[-1]:
             return layers.add(residual, self(x))
         if isinstance(down, PackedLinear):
-            return packed.multiply(self._opened(x), down.weight, residual)
+            return quant_matmul.multiply(self._opened(x), down.weight, residual)
         return layers.times_vector(down.weight, self._opened(x), bias=residual)
 
     def _opened(self, x: Tensor) -> Tensor:
         own, tokens = self.own, x.numel() // x.shape[-1]
         gate, up = own.gate_proj, own.up_proj
         if isinstance(up, PackedLinear):
-            if tokens <= packed.FEW_TOKENS:
-                return packed.gated(x, (gate.weight, gate.bias), (up.weight, up.bias))
+            if tokens <= quant_matmul.FEW_TOKENS:
+                return quant_matmul.gated(x, (gate.weight, gate.bias), (up.weight, up.bias))
             return silu(gate(x), inplace=True).mul_(up(x))
         if tokens == 1:
             return layers.times_vector(up.weight, x, gate.weight, up.bias, gate.bias)

@@ -11,14 +11,14 @@ import ml_dtypes  # noqa: F401 - it teaches numpy bfloat16
 import numpy as np
 
 from kvtui.errors import KvtuiError
+from kvtui.kv.checksums import checksum, opened
+from kvtui.kv.locks import Hold
+from kvtui.kv.manifest import Manifest, read_manifest, require_sizes, segment_path
 from kvtui.recording.analysis import topics
 from kvtui.recording.analysis.picks import Grid
 from kvtui.recording.analysis.report import Axis, Curves, Missing, Series, Table, log_share_axis, pooled, ratio
 from kvtui.recording.analysis.statistics import MULTIPLES, ONE_LAYER
 from kvtui.recording.reader import Recording
-from kvtui.store.checksums import checksum, opened
-from kvtui.store.locks import Hold
-from kvtui.store.manifest import Manifest, read_manifest, require_sizes, segment_path
 
 WAY_OUT = "If you have it elsewhere, give that folder to `kvtui analyze --cache-dir`."
 MOST_KEYS = 4096

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from kvtui.job import Job
+from kvtui.kv.atomic import appearing
+from kvtui.kv.faults import cannot_write
 from kvtui.recording.analysis.exact import Cache
 from kvtui.recording.analysis.report import Curves, Missing, Plot, Report, Section, Table, one_line
 from kvtui.recording.spool import Spool
-from kvtui.store.drafts import appearing
-from kvtui.store.faults import cannot_write
 
 PAGE = "report.md"
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtui.messages.step_arrays import EMPTY
 from kvtui.recording.analysis.report import Axis
-from kvtui.recording.steps import EMPTY
 
 MOST_BINS = 400
 

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from kvtui.chat.citations import Source, Tally, sources
 from kvtui.errors import KvtuiError
+from kvtui.kv.atomic import appearing
+from kvtui.kv.faults import cannot_write
 from kvtui.messages import Step
 from kvtui.messages.citations import WEAK_SUPPORT, Citation, is_weak
+from kvtui.messages.step_arrays import Reading
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.reader import Recording
-from kvtui.recording.sources import Source, Tally, sources
-from kvtui.recording.steps import Reading
-from kvtui.store.drafts import appearing
-from kvtui.store.faults import cannot_write
 from kvtui.units import counted, format_duration, printable
 
 _WRITERS = {  # by file extension

@@ -10,7 +10,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, String
 from pygments.util import ClassNotFound
 
-from kvtui.recording.markdown import Node, is_web_address, parse, split_reasoning
+from kvtui.chat.markdown import Node, is_web_address, parse, split_reasoning
 from kvtui.units import printable
 
 _TAGS = {"paragraph": "p", "bullet_list": "ul", "ordered_list": "ol", "list_item": "li"}  # the others are their kind

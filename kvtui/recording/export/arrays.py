@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from kvtui.messages import METRICS
+from kvtui.messages.step_arrays import EMPTY, AllPicks, Reading
 from kvtui.recording.export import ExportedTurns
-from kvtui.recording.steps import EMPTY, AllPicks, Reading
 
 
 class _PerStep(NamedTuple):

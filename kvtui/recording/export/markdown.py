@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from kvtui.chat.markdown import Node, is_web_address, parse, split_reasoning
 from kvtui.messages.citations import READS_AS_ZERO
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.export import ExportedTurns
-from kvtui.recording.markdown import Node, is_web_address, parse, split_reasoning
 from kvtui.units import printable
 
 _MARKUP = re.compile(

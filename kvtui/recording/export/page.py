@@ -12,12 +12,12 @@ import jinja2
 import msgspec
 import numpy as np
 
+from kvtui.chat.citations import Source, Tally, by_position, place_at
 from kvtui.messages import STRONGEST
+from kvtui.messages.step_arrays import Reading
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.export import ExportedTurns, Token
 from kvtui.recording.export.answers import answer_html
-from kvtui.recording.sources import Source, Tally, by_position, place_at
-from kvtui.recording.steps import Reading
 from kvtui.units import counted, printable
 
 LEVELS, UNKNOWN = 64, 255  # a value is stored as the nearest of so many levels

@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from kvtui.chat.citations import Source, Tally
 from kvtui.messages.citations import Citation
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.export import ExportedTurns, Token
-from kvtui.recording.sources import Source, Tally
 from kvtui.units import printable
 
 JSON_VERSION = 1

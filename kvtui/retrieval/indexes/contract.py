@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 from kvtui.errors import IndexRefused
 from kvtui.job import FRAME_S, Job
+from kvtui.kv.context import Context
+from kvtui.kv.manifest import Shape
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import Spec
-from kvtui.store.context import Context
-from kvtui.store.manifest import Shape
 
 NOT_BUILT = "not built"
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from kvtui.backends.partial import Partial, Picks, by_group
 from kvtui.errors import KvtuiError
+from kvtui.kv.context import Context
+from kvtui.kv.manifest import Shape
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
 from kvtui.retrieval.indexes.contract import Head, all_heads, head_name
-from kvtui.store.context import Context
-from kvtui.store.manifest import Shape
 
 VALUE = "v"  # the payload's one field
 GRAPH_LINKS, BUILD_BEAM = 16, 100
@@ -80,7 +80,7 @@ class PointRetriever(Retriever):
         self, build: BuildContext, name: str, search: Search, centres: Tensor, place: str, way_out: str
     ) -> None:
         """centres is [layers, kv_heads, dim]."""
-        context = build.tiers.context
+        context = build.residency.context
         self._context, self._search, self._centres = context, search, centres
         self._place, self._way_out, self._notice = place, way_out, build.job.notice
         self._n = min(build.n, context.length)

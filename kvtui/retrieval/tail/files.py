@@ -12,13 +12,13 @@ from torch import Tensor
 from kvtui.backends.reference import Tail
 from kvtui.errors import Action, KvtuiError
 from kvtui.job import Job
+from kvtui.kv.context import Context
+from kvtui.kv.faults import Damaged
+from kvtui.kv.locks import sole_writer
+from kvtui.kv.manifest import FORMAT_VERSION, Identity, Versioned
+from kvtui.kv.tensors import read_file, read_header, save_tensors
 from kvtui.messages import Settings, TailMap
 from kvtui.retrieval.registry import TAILM
-from kvtui.store.context import Context
-from kvtui.store.faults import Damaged
-from kvtui.store.locks import sole_writer
-from kvtui.store.manifest import FORMAT_VERSION, Identity, Versioned
-from kvtui.store.tensors import read_file, read_header, save_tensors
 
 
 class TailRefused(KvtuiError):

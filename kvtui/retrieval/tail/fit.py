@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kvtui.backends.partial import Partial, merge, relative_error
 from kvtui.backends.reference import Tail, estimate_tail, gaussian_tail, tail_features
+from kvtui.kv.residency import KVResidency
 from kvtui.retrieval.contract import Retriever
-from kvtui.retrieval.tiers import Tiers
 
 _MIN_SAMPLES, _SAMPLES_PER_DIM = 512, 8  # four times as many cut the error by 3%
 _QUERIES_AT_ONCE = 256
@@ -32,30 +32,33 @@ def select_many(selector: Retriever, layer: int, queries: Tensor) -> tuple[Parti
 class TailFit:
     """A ridge regression from a query's direction to the mean value that it drops, and a median for the mass."""
 
-    def __init__(self, tiers: Tiers, selector: Retriever, layer: int) -> None:
+    def __init__(self, residency: KVResidency, selector: Retriever, layer: int) -> None:
         """Starts from the prefill's calibration queries."""
-        self._tiers, self._selector, self._layer = tiers, selector, layer
-        mean, self._covariance = tiers.key_statistics(layer)
+        self._residency, self._selector, self._layer = residency, selector, layer
+        mean, self._covariance = residency.key_statistics(layer)
         self._mean = mean[:, 0].contiguous()
-        heads, dim = tiers.shape.heads, tiers.shape.dim
-        self._gram = torch.zeros(heads, dim + 1, dim + 1, dtype=torch.float64, device=tiers.device)
+        heads, dim = residency.shape.heads, residency.shape.dim
+        self._gram = torch.zeros(heads, dim + 1, dim + 1, dtype=torch.float64, device=residency.device)
         self._targets = self._gram.new_zeros(heads, dim + 1, dim)
         self._mass_gaps: list[Tensor] = []
-        queries = tiers.context.queries(layer)
+        queries = residency.context.queries(layer)
         count = min(queries.shape[1], max(_MIN_SAMPLES, _SAMPLES_PER_DIM * dim))
-        self.add(queries[:, torch.linspace(0, queries.shape[1] - 1, count).long()].to(tiers.device))
+        self.add(queries[:, torch.linspace(0, queries.shape[1] - 1, count).long()].to(residency.device))
 
     def add(self, queries: Tensor, importance: float = 1.0) -> None:
-        tiers = self._tiers
-        exact, (kept, weakest) = tiers.exact(self._layer, queries), select_many(self._selector, self._layer, queries)
+        residency = self._residency
+        exact, (kept, weakest) = (
+            residency.exact(self._layer, queries),
+            select_many(self._selector, self._layer, queries),
+        )
         share = -torch.expm1(kept.lse - exact.lse)  # [heads, samples]: of the context's mass, what was dropped
-        usable = (share > _NEGLIGIBLE) & (self._selector.info.keys_read < tiers.context.length)
+        usable = (share > _NEGLIGIBLE) & (self._selector.info.keys_read < residency.context.length)
         share = share.clamp(min=_NEGLIGIBLE)
         features = tail_features(queries).double()
         weighted = (features * usable[..., None] * importance).mT
         self._gram += weighted @ features
         self._targets += weighted @ (kept.out + (exact.out - kept.out) / share[..., None]).double()
-        predicted = gaussian_tail(queries, weakest, self._mean, self._covariance, tiers.shape.scale)
+        predicted = gaussian_tail(queries, weakest, self._mean, self._covariance, residency.shape.scale)
         self._mass_gaps.append((exact.lse + share.log() - predicted).masked_fill(~usable, math.nan))
 
     def solve(self) -> Tail:
@@ -68,16 +71,21 @@ class TailFit:
 
 
 def errors_by_strength(
-    tiers: Tiers, selector: Retriever, tail: Tail, layer: int, recorded: tuple[Tensor, Partial], strengths: list[float]
+    residency: KVResidency,
+    selector: Retriever,
+    tail: Tail,
+    layer: int,
+    recorded: tuple[Tensor, Partial],
+    strengths: list[float],
 ) -> Tensor:
     """[strengths, heads, tokens]: the error of each head's whole output, with the tail's mass times each strength.
 
     `recorded` is queries [heads, tokens, dim], and what the live tokens gave each.
     """
     query, live = recorded
-    exact = merge(tiers.exact(layer, query), live).out
+    exact = merge(residency.exact(layer, query), live).out
     kept, weakest = select_many(selector, layer, query)
-    kept, estimate = merge(kept, live), estimate_tail(query, weakest, tail, tiers.shape.scale)
+    kept, estimate = merge(kept, live), estimate_tail(query, weakest, tail, residency.shape.scale)
     scaled = (estimate._replace(lse=estimate.lse + shift) for shift in torch.tensor(strengths).log().tolist())
     return torch.stack([relative_error(merge(kept, each).out, exact) for each in scaled])
 

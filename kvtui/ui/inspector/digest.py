@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtui.chat.citations import Source, by_position, sources
+from kvtui.chat.context_text import ContextText
 from kvtui.messages import METRICS, Examined, Step
-from kvtui.recording.sources import Source, by_position, sources
-from kvtui.recording.steps import Reading, unpack
-from kvtui.recording.text import ContextText
+from kvtui.messages.step_arrays import Reading, unpack
 from kvtui.ui.inspector.answers import Scope
 from kvtui.ui.inspector.zoom import Zoom
 

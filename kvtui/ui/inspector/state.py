@@ -30,8 +30,8 @@ from kvtui.ui.link import Link
 from kvtui.ui.pacing import Pace
 
 if TYPE_CHECKING:
-    from kvtui.recording.sources import Source
-    from kvtui.recording.text import ContextText
+    from kvtui.chat.citations import Source
+    from kvtui.chat.context_text import ContextText
     from kvtui.ui.inspector.digest import PooledDigest
 
 MAX_STEPS = 1024  # of a longer answer, only the last steps are aggregated
@@ -123,7 +123,7 @@ class Inspector:
         self.release()
 
     def _open(self, ready: Ready | None) -> None:
-        from kvtui.recording.text import ContextText
+        from kvtui.chat.context_text import ContextText
 
         self.ready, self.count, self.scope, self.view = ready, 0, Scope(), None
         self.text = (self._recorded_text or ContextText(ready.files, ready.context_tokens)) if ready else None

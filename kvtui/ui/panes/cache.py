@@ -76,7 +76,7 @@ class FilePoller:
 
     def _poll(self) -> None:
         from kvtui.corpus.changes import ChangeFinder  # the first window does not wait for its libraries
-        from kvtui.store.manifest import prefilled_ns
+        from kvtui.kv.manifest import prefilled_ns
 
         finder = ChangeFinder(self._opened.files, prefilled_ns(Path(self._opened.folder)))
         job, pause, options = Job(stop=self._stop), 0.0, ReadOptions.of(self._settings)

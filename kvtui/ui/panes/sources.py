@@ -16,7 +16,7 @@ from kvtui.ui.widgets.key_bar import Key
 from kvtui.ui.widgets.picture import Line, remark, segments
 
 if TYPE_CHECKING:
-    from kvtui.recording.sources import Source
+    from kvtui.chat.citations import Source
 
 INDENT = 5
 NO_SOURCES = "These heads read nothing in the text."

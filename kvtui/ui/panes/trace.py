@@ -145,7 +145,7 @@ class TracePane(Inspecting, can_focus=True):
         return [Segment(ticks.ljust(x)[:x], DIM), Segment("▲", Style(bold=True)), Segment(ticks[x + 1 :], DIM)]
 
     def readout(self, view: View, zoom: Zoom, width: int) -> Content:
-        from kvtui.recording.sources import place_at
+        from kvtui.chat.citations import place_at
 
         position = self.marked(view)
         where, found = place_at(view.digest.text, position), view.digest.trace.strongest(position, position + 1)

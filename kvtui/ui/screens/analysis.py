@@ -15,8 +15,6 @@ from textual.widget import Widget
 from textual.widgets import Button, OptionList, Static
 from textual.widgets.option_list import Option
 
-from kvtui.engine.environment import log_path
-from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Event, Progress
@@ -26,6 +24,8 @@ from kvtui.recording.analysis.report import Missing, Report, Table
 from kvtui.recording.analysis.run import analyse
 from kvtui.recording.reader import Recording
 from kvtui.recording.spool import Spool
+from kvtui.session.environment import log_path
+from kvtui.session.failures import explain
 from kvtui.ui.phrases import MUTED, bar, lines, one_line, plain, progress_figures
 from kvtui.ui.screens.dialog import Offer
 from kvtui.ui.screens.job import heading

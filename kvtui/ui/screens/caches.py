@@ -15,12 +15,12 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import OptionList, Static
 
+from kvtui.chat.tree import Place
 from kvtui.corpus.names import cache_root
 from kvtui.errors import KvtuiError
-from kvtui.history.tree import Place
+from kvtui.kv.catalogue import Listed, delete_cache, list_caches
+from kvtui.kv.stdin import remove_unused
 from kvtui.messages import Close, Done, Open, Settings
-from kvtui.store.catalogue import Listed, delete_cache, list_caches
-from kvtui.store.stdin import remove_unused
 from kvtui.ui.actions import key_of
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line, short

@@ -13,8 +13,8 @@ from textual.containers import Vertical, VerticalGroup
 from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
+from kvtui.chat.history import MAX_LISTED, ConversationStore, Summary
 from kvtui.errors import KvtuiError
-from kvtui.history.store import MAX_LISTED, ConversationStore, Summary
 from kvtui.messages import Done, NewConversation
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line, short

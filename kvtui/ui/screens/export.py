@@ -11,13 +11,13 @@ from textual.containers import HorizontalGroup, VerticalGroup
 from textual.widgets import Button, Input, Static
 
 from kvtui.corpus.names import folder_safe, sources_of
-from kvtui.engine.environment import log_path
-from kvtui.engine.failures import explain
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.messages import Branch, Settings
 from kvtui.recording.export import HOLDS_TEXT, Exists, export, writing
 from kvtui.recording.reader import Recording
 from kvtui.recording.spool import Spool
+from kvtui.session.environment import log_path
+from kvtui.session.failures import explain
 from kvtui.ui.actions import key_of
 from kvtui.ui.phrases import plain
 from kvtui.ui.screens.dialog import Confirm, Dialog

@@ -36,8 +36,8 @@ from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
 from kvtui.units import counted, printable
 
 if TYPE_CHECKING:
-    from kvtui.recording.sources import Source
-    from kvtui.recording.text import ContextText
+    from kvtui.chat.citations import Source
+    from kvtui.chat.context_text import ContextText
 
 WIDE_VIEWS = ("all", "heads", "chat")
 TABS = ("chat", "heads", "cache")

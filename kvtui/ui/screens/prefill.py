@@ -13,7 +13,6 @@ from textual.widgets import Button, Checkbox, Input, Static, TextArea
 
 from kvtui.corpus.names import WITHOUT_FILES, is_git_url, join_sources, sources_of
 from kvtui.corpus.text import AS_FOUND, ReadOptions
-from kvtui.engine.environment import require_utf8
 from kvtui.errors import UsageError
 from kvtui.messages import (
     BUILT_IN_DATASETS,
@@ -27,6 +26,7 @@ from kvtui.messages import (
     Settings,
     Stage,
 )
+from kvtui.session.environment import require_utf8
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, one_line, plain
 from kvtui.ui.screens.job import JobScreen

@@ -12,7 +12,7 @@ from kvtui.ui.widgets.rows import ADDED, Row, flowed, led
 from kvtui.units import counted, format_bytes, format_duration
 
 if TYPE_CHECKING:
-    from kvtui.recording.markdown import Node
+    from kvtui.chat.markdown import Node
     from kvtui.ui.widgets.markdown import GrowingMarkdown
 
 ENDINGS = {
@@ -92,7 +92,7 @@ class AnswerEntry(TranscriptEntry):
 
     def parts(self) -> tuple[slice, int]:
         """The reasoning, and where the reply starts."""
-        from kvtui.recording.markdown import OPENS_REASONING, split_reasoning
+        from kvtui.chat.markdown import OPENS_REASONING, split_reasoning
 
         if self.turn.running and OPENS_REASONING.startswith(self.text.lstrip()):
             return slice(0, 0), len(self.text)
@@ -104,7 +104,7 @@ class AnswerEntry(TranscriptEntry):
 
     def code_blocks(self) -> "list[tuple[Node, str]]":
         """Each with its text as it was written. Their offsets count from the reply's start."""
-        from kvtui.recording.markdown import code_blocks, parse
+        from kvtui.chat.markdown import code_blocks, parse
 
         fences = [node for block in parse(self.reply) for node in block.walk() if node.kind == "fence"]
         return list(zip(fences, code_blocks(self.reply), strict=True))

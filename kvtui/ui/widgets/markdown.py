@@ -7,7 +7,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token, _TokenType
 from pygments.util import ClassNotFound
 
-from kvtui.recording.markdown import Node, parse
+from kvtui.chat.markdown import Node, parse
 from kvtui.ui.phrases import FAINT, MUTED, one_line
 from kvtui.ui.widgets.rows import ADDED, Row, led
 

@@ -19,16 +19,16 @@ import torch
 from kvtui.corpus.text import some_of
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
+from kvtui.kv.atomic import Draft, remove_leftovers
+from kvtui.kv.context import Context
+from kvtui.kv.faults import cannot_write
+from kvtui.kv.locks import sole_writer
+from kvtui.kv.manifest import Shape
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes import points
 from kvtui.retrieval.indexes.contract import NOT_BUILT, Cost, Head, how_to_build, not_built, wait_for
 from kvtui.retrieval.indexes.edge import shard
 from kvtui.retrieval.registry import Spec
-from kvtui.store.context import Context
-from kvtui.store.drafts import Draft, remove_leftovers
-from kvtui.store.faults import cannot_write
-from kvtui.store.locks import sole_writer
-from kvtui.store.manifest import Shape
 from kvtui.units import format_bytes, printable
 
 WRITER = Path(__file__).with_name("writer.py")

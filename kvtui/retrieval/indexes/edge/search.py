@@ -20,7 +20,7 @@ _QUERIES_AT_ONCE = 8  # a call holds the GIL, and the screen waits for it
 
 class Edge(PointRetriever):
     def __init__(self, build: BuildContext) -> None:
-        tiers, job, context = build.tiers, build.job, build.tiers.context
+        residency, job, context = build.residency, build.job, build.residency.context
         index = ShardIndex(context, build.spec, build.settings)
         index.require()
 
@@ -58,8 +58,8 @@ class Edge(PointRetriever):
         labels = {name: read_label(name) for name in index.heads}
         # Named by content: after a rebuild, shards that another retriever still holds are not these.
         seals = hashlib.sha256("".join(label.seal for label in labels.values()).encode()).hexdigest()
-        shards = tiers.shared(f"edge {seals}", job, "Checking and opening edge shards", open_layer, lambda: None)
-        centres = torch.tensor([label.centre for label in labels.values()]).view(len(shards), -1, tiers.shape.dim)
+        shards = residency.shared(f"edge {seals}", job, "Checking and opening edge shards", open_layer, lambda: None)
+        centres = torch.tensor([label.centre for label in labels.values()]).view(len(shards), -1, residency.shape.dim)
         way_out = "Run with -r edge --skip-prefill to check and repair them."
         super().__init__(build, "embedded Qdrant", functools.partial(_search, shards), centres, "the shards", way_out)
 

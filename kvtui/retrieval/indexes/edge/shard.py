@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import msgspec
 
+from kvtui.kv.catalogue import disk_sizes
+from kvtui.kv.context import Context
+from kvtui.kv.faults import Damaged
+from kvtui.kv.manifest import FORMAT_VERSION, Versioned, decode_versioned
 from kvtui.retrieval.indexes.contract import NOT_BUILT
-from kvtui.store.catalogue import disk_sizes
-from kvtui.store.context import Context
-from kvtui.store.faults import Damaged
-from kvtui.store.manifest import FORMAT_VERSION, Versioned, decode_versioned
 
 LABEL = "kvtui.json"
 NO_GRAPH = "no graph"

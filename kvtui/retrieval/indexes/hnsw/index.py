@@ -14,6 +14,11 @@ import torch
 from kvtui.backends.partial import by_group
 from kvtui.errors import IndexRefused
 from kvtui.job import FRAME_S, Job
+from kvtui.kv.context import Context, read_answer_queries
+from kvtui.kv.faults import Damaged
+from kvtui.kv.locks import sole_writer
+from kvtui.kv.manifest import FORMAT_VERSION, Shape, Versioned
+from kvtui.kv.tensors import read_file, save_tensors
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes.contract import Cost, Head, all_heads, head_name, not_built
 from kvtui.retrieval.indexes.hnsw.graph import (
@@ -28,11 +33,6 @@ from kvtui.retrieval.indexes.hnsw.graph import (
     with_edges,
 )
 from kvtui.retrieval.registry import Spec
-from kvtui.store.context import Context, read_answer_queries
-from kvtui.store.faults import Damaged
-from kvtui.store.locks import sole_writer
-from kvtui.store.manifest import FORMAT_VERSION, Shape, Versioned
-from kvtui.store.tensors import read_file, save_tensors
 
 T = TypeVar("T")
 # On one EPYC core: to insert a key of 64 dimensions, and to rank one key for one calibration query.

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from kvtui.errors import IndexRefused
 from kvtui.job import Job
+from kvtui.kv.context import Context
+from kvtui.kv.manifest import FORMAT_VERSION, Versioned
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes import points
 from kvtui.retrieval.indexes.contract import Head
 from kvtui.retrieval.indexes.qdrant.server import TOO_LARGE, RequestFailed, Server
-from kvtui.store.context import Context
-from kvtui.store.manifest import FORMAT_VERSION, Versioned
 
 _METADATA = "kvtui"
 

@@ -3,13 +3,13 @@
 import math
 
 from kvtui.job import Job
+from kvtui.kv.context import Context
+from kvtui.kv.manifest import Shape
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes.contract import Cost
 from kvtui.retrieval.indexes.points import encoded_width
 from kvtui.retrieval.indexes.qdrant.address import server_url
 from kvtui.retrieval.registry import Spec
-from kvtui.store.context import Context
-from kvtui.store.manifest import Shape
 
 _POINT_BYTES, _LINK_BYTES = 120, 48
 # For keys of 64 dimensions: this side's work on one Zen 4 core, and the embedded engine's linking on eight.

@@ -29,7 +29,7 @@ class _Collections:
     """All of a cache's, each with as many points as the cache has tokens."""
 
     def __init__(self, build: BuildContext) -> None:
-        context, job, heads = build.tiers.context, build.job, build.tiers.shape.kv_heads
+        context, job, heads = build.residency.context, build.job, build.residency.shape.kv_heads
         self._server, self._length = connect(build.settings), context.length
         self.url = self._server.url
         every = collections_of(context, self._server, job)

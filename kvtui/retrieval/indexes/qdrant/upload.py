@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.context import Context
 from kvtui.messages import Settings
 from kvtui.retrieval.indexes import points
 from kvtui.retrieval.indexes.qdrant.collection import Collection, CollectionState, collections_of
 from kvtui.retrieval.indexes.qdrant.server import connect
-from kvtui.store.context import Context
 
 BATCH_BYTES = 4 * 2**20  # a server refuses 32 MiB, and encoding a batch holds the GIL
 POLL_S, IDLE_S = 0.5, 60  # between looks at the graphs; and until a server that builds none is given up

@@ -1,0 +1,157 @@
+"""The lines of the text that some picks point to."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtui.chat.context_text import ContextText
+from kvtui.messages import Step
+from kvtui.messages.citations import Citation, place_name
+from kvtui.messages.step_arrays import WEIGHT_OF_CODE
+
+CITED = 5  # sources of an answer
+PASSAGE, STRETCH = 32, 24  # tokens of the text and of the answer, over which support is taken
+SPAN_REACH = 48  # a source's span is its line, cut to this many tokens on each side of its peak
+_LONG_LINE = 512  # picks that are further apart than this in one line count as several sources
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    share: float  # of the squared weights of all picks in the text
+    start: int  # its span of tokens
+    stop: int
+    weights: NDArray[np.float32]  # [stop - start]: each token's weight, summed over the picks
+    peak: int  # the position of its strongest token
+    paged: bool = False
+
+    @property
+    def place(self) -> str:
+        return place_name(self.file, self.line, self.paged)
+
+
+def place_at(text: ContextText, position: int) -> str:
+    """As `Source.place`; only the file where the line is not known, and empty before the first file."""
+    found = text.place(position)
+    return place_name(text.file_at(position), found.line if found else 0, _is_paged(text, position))
+
+
+def _is_paged(text: ContextText, position: int) -> bool:
+    index = int(text.files_at(np.array(position)))
+    return index >= 0 and text.files[index].paged
+
+
+def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct positions that have weight, in order, with the sums of their weights and of the squares."""
+    weighted = weights > 0
+    positions, weights = positions[weighted], weights[weighted].astype(np.float64)
+    if len(positions) > length // 16:  # counting beats sorting
+        sums, squares = np.bincount(positions, weights), np.bincount(positions, weights * weights)
+        distinct = np.flatnonzero(sums > 0)
+        return distinct, sums[distinct], squares[distinct]
+    distinct, slots = np.unique(positions, return_inverse=True)
+    return distinct, np.bincount(slots, weights), np.bincount(slots, weights * weights)
+
+
+def sources(positions: np.ndarray, weights: np.ndarray, text: ContextText, limit: int = 8) -> list[Source]:
+    """Strongest first, from picks of any one shape. The template and headings are left out.
+
+    Weights are squared: a head that reads one line says more than many that each brush the same few recent tokens.
+    """
+    return _ranked(*by_position(positions, weights, text.length), text, limit)
+
+
+class Tally:
+    """The sources of many steps together, in memory that does not grow with their number."""
+
+    def __init__(self, text: ContextText, passage: int = PASSAGE) -> None:
+        self._passage = passage
+        self._text, self._sums, self._squares = text, np.zeros(text.length), np.zeros(text.length)
+        self._latest: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=STRETCH)
+        self._steps, self._support = 0, 0.0
+
+    def add(self, positions: np.ndarray, weights: np.ndarray) -> None:
+        """One step's picks."""
+        picked, sums, squares = by_position(positions, weights, self._text.length)
+        self._sums[picked] += sums
+        self._squares[picked] += squares
+        in_text = self._text.lines_at(picked) > 0
+        self._latest.append((picked[in_text], squares[in_text]))
+        self._steps += 1
+        if self._steps % STRETCH == 0:
+            self._support = self.support() or 0.0
+
+    def support(self) -> float | None:
+        """The largest share that one passage has of a stretch of the answer. None if no step was added.
+
+        Unlike a source's share, it does not depend on the length of lines, and does not fall as an answer goes on to
+        other places.
+        """
+        if not self._latest:
+            return None
+        positions, squares = map(np.concatenate, zip(*self._latest, strict=True))
+        if not len(positions):
+            return self._support
+        distinct, slots = np.unique(positions, return_inverse=True)
+        before = np.append(0, np.bincount(slots, squares).cumsum())
+        strongest = (before[distinct.searchsorted(distinct + self._passage)] - before[:-1]).max()
+        return max(self._support, round(float(strongest / before[-1]), 4))
+
+    def add_step(self, step: Step) -> None:
+        """A step that nobody watched adds nothing."""
+        if step.weights:
+            self.add(np.frombuffer(step.positions, "<i4"), WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)])
+
+    def sources(self, limit: int = 8) -> list[Source]:
+        picked = np.flatnonzero(self._sums > 0)
+        return _ranked(picked, self._sums[picked], self._squares[picked], self._text, limit)
+
+    def citations(self) -> list[Citation]:
+        """The strongest sources with their text, as an answer carries them."""
+        return [
+            Citation(
+                file=source.file,
+                line=source.line,
+                share=round(source.share, 4),
+                text=self._text.excerpt(source.start, source.stop).strip("\n"),
+                start=source.start,
+                stop=source.stop,
+                peak=source.peak,
+                paged=source.paged,
+            )
+            for source in self.sources(CITED)
+        ]
+
+
+def _ranked(picked: np.ndarray, sums: np.ndarray, squares: np.ndarray, text: ContextText, limit: int) -> list[Source]:
+    lines = text.lines_at(picked)
+    picked, sums, squares, lines = (values[lines > 0] for values in (picked, sums, squares, lines))
+    if not len(picked):
+        return []
+    bounds = _bounds(picked, lines, text.files_at(picked))
+    strengths = np.add.reduceat(squares, bounds[:-1])
+    total, found = strengths.sum(), []
+    for index in np.argsort(-strengths, kind="stable")[:limit]:
+        own = slice(bounds[index], bounds[index + 1])
+        peak = int(picked[own][squares[own].argmax()])
+        start, stop = text.line_span(peak, SPAN_REACH) or (peak, peak + 1)
+        inside = slice(*picked.searchsorted((start, stop)))
+        tint = np.zeros(stop - start, np.float32)
+        tint[picked[inside] - start] = sums[inside]
+        share = float(strengths[index] / total)
+        file, line = text.file_at(peak), int(lines[own.start])
+        found.append(Source(file, line, share, start, stop, tint, peak, _is_paged(text, peak)))
+    return found
+
+
+def _bounds(picked: np.ndarray, lines: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """Where each source begins among the ordered picks, and then their number."""
+    begins = (np.diff(lines, prepend=-1) != 0) | (np.diff(files, prepend=-2) != 0)
+    bounds = np.append(np.flatnonzero(begins), len(picked))
+    long = picked[bounds[1:] - 1] - picked[bounds[:-1]] > _LONG_LINE
+    if not long.any():
+        return bounds
+    begins |= np.repeat(long, np.diff(bounds)) & (np.diff(picked // (_LONG_LINE // 2), prepend=-1) != 0)
+    return np.append(np.flatnonzero(begins), len(picked))

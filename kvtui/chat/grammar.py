@@ -1,0 +1,212 @@
+"""Holding an answer to a JSON schema or to tool calls, by a mask of the tokens that llguidance allows next."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtui.chat.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat, parameters_of, types_of
+from kvtui.chat.schemas import PARSER_LIMITS, checked, require_compiles, require_size
+from kvtui.errors import KvtuiError, UsageError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+Allowed = Callable[[list[int]], Tensor]  # the answer's tokens so far -> bool [vocabulary]
+
+# Spaced as templates write JSON. With free whitespace a small model can write nothing else until its limit.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Demand(NamedTuple):
+    """What an answer must be."""
+
+    schema: dict[str, Any] | None  # of its content
+    functions: list[dict[str, Any]]  # that it may call
+    must_call: bool
+    parallel: bool
+    thinking: bool = False  # whether it may open a reasoning block
+
+
+class Grammars:
+    def __init__(self, form: ReplyFormat, vocabulary: int) -> None:
+        self._form, self._vocabulary = form, vocabulary
+        added = form.template.tokenizer.added_tokens_decoder
+        self._added = {token: each.content for token, each in added.items()}
+        self._markup = {
+            each.content: token for token, each in added.items() if re.fullmatch(r"[<\[].+[>\]]", each.content)
+        }
+
+    @functools.cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        """It takes a second to make, so not before a request needs it."""
+        from llguidance import LLTokenizer
+
+        template = self._form.template
+        size = max(self._vocabulary, len(template.tokenizer))
+        try:
+            return LLTokenizer(template.tokenizer.backend_tokenizer.to_str(), size, sorted(template.end_tokens))
+        except ValueError as error:
+            raise KvtuiError(f"llguidance cannot read this model's tokenizer: {error}. Serve another model.") from error
+
+    def token_bytes(self) -> Callable[[int], bytes]:
+        """A token's own bytes, which may be part of a character."""
+        decode = self._tokenizer.decode_bytes
+        return lambda token: self._added[token].encode() if token in self._added else decode([token])
+
+    def without_calls(self) -> Allowed | None:
+        """None where no single token begins a call."""
+        if not self._form.calls or (token := self._markup.get(self._form.calls.opening)) is None:
+            return None
+        mask = torch.arange(self._vocabulary) != token
+        return lambda _: mask
+
+    def allowed(self, demand: Demand, ending: str) -> Allowed:
+        """For the answer to a prompt that ends so. Reasoning stays free."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        lark = _Lark(self._form, self._markup)
+        grammar = lark.of(demand, ending)
+        if lark.schemas:
+            require_compiles(f"start: {' | '.join(lark.schemas)}")
+        limits = LLParserLimits(**PARSER_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        consumed = 0
+
+        def allowed(answer: list[int]) -> Tensor:
+            nonlocal consumed
+            if answer[consumed:]:
+                matcher.consume_tokens(answer[consumed:])
+            consumed = len(answer)
+            bias = matcher.compute_logit_bias()
+            if matcher.is_error():
+                reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().splitlines()[0]).rstrip(".")
+                if "too many expressions" in reason:
+                    reason = f"one token takes more than the limit of {limits.step_lexer_fuel:,} steps of the lexer"
+                raise UsageError(f"The schema cannot be enforced: {reason[:300]}. Simplify it.")
+            return torch.from_numpy(np.frombuffer(bias, np.uint8)[: self._vocabulary] != 0)
+
+        allowed([])  # a schema's faults show here, before the request runs
+        return allowed
+
+
+class _Lark:
+    """One request's grammar, in llguidance's syntax."""
+
+    def __init__(self, form: ReplyFormat, markup: dict[str, int]) -> None:
+        self._form, self._markup = form, markup
+        self._rules, self._size = ["TEXT: /(?s:.*)/"], 0
+        self.schemas: list[str] = []  # the bodies of the rules that are JSON
+
+    def of(self, demand: Demand, ending: str) -> str:
+        form, reasoning = self._form, ""
+        if form.reasoning and form.may_reason(ending, demand.thinking):
+            opens, closes = form.reasoning
+            reasoning = f"{self._until(closes)} /\\n{{1,2}}/?"
+            reasoning = reasoning if form.opens_reasoning(ending) else f"({self._literal(opens)} {reasoning})?"
+        content = "TEXT" if demand.schema is None else self._json(checked(demand.schema, lenient=False))
+        answers = [] if demand.must_call else [f"{self._literal(form.answer_opening)} {content}"]
+        if demand.functions:
+            answers.append(self._calls(demand, after_text=not demand.must_call and demand.schema is None))
+        return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
+
+    def _calls(self, demand: Demand, after_text: bool) -> str:
+        if not (syntax := self._form.calls):
+            raise KvtuiError("This model's tool calls cannot be enforced. Leave out tool_choice and strict.")
+        arguments = [self._arguments(function) for function in demand.functions]
+
+        def call(pattern: str) -> str:
+            before, after = pattern.split(ARGUMENTS)
+            head, tail = before.split(NAME)
+            each = (
+                f"{json.dumps(function['name'])} {self._literal(tail)} {rule}"
+                for function, rule in zip(demand.functions, arguments, strict=True)
+            )
+            return self._rule(f"{self._literal(head)} ({' | '.join(each)}) {self._literal(after)}")
+
+        first = syntax.first + syntax.call
+        if after_text and not self._form.answer_opening:
+            calls = f"{self._until(syntax.opening)} {call(first.removeprefix(syntax.opening))}"
+        else:
+            calls = call(first)
+        if demand.parallel and syntax.between is not None:
+            calls += f" {call(syntax.between + syntax.call)}*"
+        return f"{calls} {self._literal(syntax.last)}"
+
+    def _arguments(self, function: dict[str, Any]) -> str:
+        schema = {"type": "object"} | (function.get("parameters") or {})
+        if not any(map(schema.get, ("properties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf"))):
+            schema = {"additionalProperties": False} | schema
+        lenient = not function.get("strict")
+        schema = checked(schema, lenient)
+        if self._form.calls is not XML_CALLS:
+            return self._json(schema, lenient)
+        shared = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            raise KvtuiError(f"The parameters of {function['name']} are not a JSON schema. Correct them.")
+        parameters, end = [], "\n</parameter>\n"
+        for name, each in parameters_of(schema).items():
+            if (
+                each.get("enum")
+                and isinstance(each["enum"], list)
+                and all(isinstance(one, str) for one in each["enum"])
+            ):
+                value = f"({' | '.join(json.dumps(one + end) for one in each['enum'])})"
+            elif "string" in types_of(each) or not types_of(each):  # these are written bare
+                value = self._rule(f"TEXT {json.dumps(end)}", "[lazy]")
+            else:
+                value = f"{self._json(each | shared, lenient)} {json.dumps(end)}"
+            opening = json.dumps(f"<parameter={name}>\n")
+            parameters.append(f"({opening} {value}){'' if name in required else '?'}")
+        return " ".join(parameters)
+
+    def _rule(self, body: str, options: str = "") -> str:
+        self._rules.append(f"rule{len(self._rules)}{options}: {body}")
+        return f"rule{len(self._rules) - 1}"
+
+    def _json(self, schema: dict[str, Any], lenient: bool = False) -> str:
+        options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+        if not re.search(r'"(allOf|oneOf|not)": ', json.dumps(schema)):  # under these, less allowed can mean invalid
+            schema = _closed(schema)
+        self.schemas.append(body := f"%json {json.dumps(schema | {'x-guidance': options})}")
+        self._size += len(body)
+        require_size(self._size)
+        return self._rule(body)
+
+    def _pieces(self, text: str) -> list[str]:
+        names = [re.escape(name) for name in self._markup if name in text]
+        return [piece for piece in (re.split(f"({'|'.join(names)})", text) if names else [text]) if piece]
+
+    def _literal(self, text: str) -> str:
+        pieces = self._pieces(text)
+        return " ".join(f"<[{self._markup[each]}]>" if each in self._markup else json.dumps(each) for each in pieces)
+
+    def _until(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        if self._pieces(marker)[0] in self._markup:
+            return f"TEXT {self._literal(marker)}"
+        return self._rule(f"TEXT {json.dumps(marker)}", "[lazy]")
+
+
+def _closed(schema: Any) -> Any:
+    """Objects that list their properties get no others. Left open, a small model invents more until its limit."""
+    if not isinstance(schema, dict):
+        return schema
+    schema, properties = dict(schema), schema.get("properties")
+    for name in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(name), dict):
+            schema[name] = {key: _closed(each) for key, each in schema[name].items()}
+    if "items" in schema:
+        schema["items"] = _closed(schema["items"])
+    if isinstance(schema.get("anyOf"), list) and not schema.keys() & {"properties", "required"}:
+        schema["anyOf"] = [_closed(each) for each in schema["anyOf"]]
+    required, may_need_more = schema.get("required", []), schema.keys() & {"anyOf", "$ref", "minProperties"}
+    if properties and isinstance(properties, dict) and isinstance(required, list) and not may_need_more:
+        schema.setdefault("additionalProperties", any(str(name) not in properties for name in required))
+    return schema

@@ -1,0 +1,139 @@
+"""A conversation as a tree of turns, and the branch of it that is in view."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from kvtui.corpus.names import sources_of
+from kvtui.errors import KvtuiError
+from kvtui.kv.manifest import MANIFEST, Origin
+from kvtui.messages import Answered, Branch, Settings, ShownTurn
+from kvtui.messages.computation import Computation
+
+
+def new_id() -> str:
+    """Random, so that two programs can add to one conversation without asking each other."""
+    return uuid.uuid4().hex
+
+
+class Place(Struct, frozen=True):
+    """The cache that a turn was asked on."""
+
+    folder: str
+    origin: Origin
+
+    @property
+    def fingerprint(self) -> str:
+        return Path(self.folder).name
+
+    def shares_text(self, other: "Place") -> bool:
+        """By the paths, whatever the files hold now."""
+        return not set(sources_of(self.origin.dataset)).isdisjoint(sources_of(other.origin.dataset))
+
+    def applied_to(self, settings: Settings, at_start: bool = False) -> Settings:
+        """Settings that open it. If it was deleted, they name its text as the files have it now.
+
+        A start that names no model vouches, with `trust_remote_code`, for the one that it comes back to.
+        """
+        saved = self.folder if Path(self.folder, MANIFEST).exists() else None
+        trusted = settings.trust_remote_code if at_start else settings.trusts(self.origin.model)
+        return replace(settings, **asdict(self.origin), saved=saved, trust_remote_code=trusted)
+
+
+class Turn(Struct, frozen=True):
+    id: str
+    parent: str | None
+    place: Place
+    answered: Answered
+    computation: Computation | None = None  # None if it failed, or ended before a token: the model never sees it
+    dropped: int = 0  # how many of the branch's oldest turns the model did not see
+    thinking: bool = False  # the answer began inside a reasoning block
+    note: str = ""  # what had changed since the turn before
+    asked: float = 0.0  # seconds since the epoch
+
+    @property
+    def reply(self) -> str:
+        """The answer without its reasoning."""
+        answer = self.answered.answer
+        if self.thinking or answer.lstrip().startswith("<think>"):
+            return answer.partition("</think>")[2].lstrip()
+        return answer
+
+
+@dataclass(eq=False)
+class ChatTree:
+    place: Place | None = None  # where the next turn is to be asked
+    id: str = field(default_factory=new_id)
+    turns: dict[str, Turn] = field(default_factory=dict)  # the oldest first
+    head: str | None = None  # the last turn in view
+    dropped: int = 0  # for the next turn
+
+    def turn(self, turn_id: str) -> Turn:
+        if turn_id not in self.turns:
+            raise KvtuiError("That turn belongs to another conversation. Choose one of this conversation's.")
+        return self.turns[turn_id]
+
+    def path(self, last: str | None) -> list[Turn]:
+        """From the first turn to this one."""
+        turns = []
+        while last is not None:
+            turns.append(turn := self.turn(last))
+            last = turn.parent
+        return turns[::-1]
+
+    def children(self) -> dict[str | None, list[str]]:
+        found = defaultdict(list)
+        for turn in self.turns.values():
+            found[turn.parent].append(turn.id)
+        return found
+
+    def put(self, turn: Turn) -> None:
+        """Add a turn, or a later state of one, and bring its branch into view."""
+        self.turns[turn.id] = turn
+        self.go_to(turn.id)
+
+    def go_to(self, head: str | None) -> None:
+        self.head, self.dropped = head, self.turn(head).dropped if head else 0
+
+    def undo(self, turn_id: str | None) -> None:
+        if (turn_id := turn_id or self.head) is None:
+            raise KvtuiError("There is no turn to undo.")
+        self.go_to(self.turn(turn_id).parent)
+
+    def flip(self, turn_id: str | None, by: int) -> None:
+        """Without a turn, what was undone comes first."""
+        children = self.children()
+        if turn_id is None and children[self.head]:
+            self.go_to(self._newest_under(children[self.head]))
+            return
+        for turn in reversed(self.path(turn_id or self.head)):
+            if len(siblings := children[turn.parent]) > 1:
+                self.go_to(self._newest_under([siblings[(siblings.index(turn.id) + by) % len(siblings)]]))
+                return
+        raise KvtuiError("There is no other branch here. Answering again, or editing a question, makes one.")
+
+    def _newest_under(self, roots: Iterable[str]) -> str:
+        under = dict.fromkeys(roots)
+        newest = next(reversed(under))
+        for turn in self.turns.values():
+            if turn.id in under or turn.parent in under:
+                under[newest := turn.id] = None
+        return newest
+
+    def among_siblings(self, turn: Turn, children: dict[str | None, list[str]]) -> tuple[int, int]:
+        return children[turn.parent].index(turn.id) + 1, len(children[turn.parent])
+
+    def branch(self, last: str | None, note: str = "", held: Iterable[str] = ()) -> Branch:
+        children, held = self.children(), set(held)
+        shown = [
+            ShownTurn(
+                turn.id, turn.answered, turn.thinking, self.among_siblings(turn, children), turn.note, turn.id in held
+            )
+            for turn in self.path(last)
+        ]
+        return Branch(self.id, shown, note)

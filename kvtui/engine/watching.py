@@ -1,0 +1,152 @@
+"""Observers of a forward pass: what each head attended to, cut down to what a `Step` carries, and the queries."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT, UNKNOWN
+from kvtui.backends.partial import Partial, Picks
+from kvtui.engine.sequence import Sequence
+from kvtui.messages import Indices
+from kvtui.retrieval.contract import Retriever
+
+ALTERNATIVES = 5
+
+
+class WatchOptions(NamedTuple):
+    n: int  # how many picks a retriever that reads every key reports
+    indices: bool = False
+
+
+class StepSummary(NamedTuple):
+    """Shaped and typed as in `messages.steps`, unless noted."""
+
+    probability: Tensor  # [1]
+    likeliest: Tensor  # int64 [ALTERNATIVES]
+    likelihoods: Tensor
+    metrics: Tensor  # float32; `kept` and `tail` are right only for a head with a tail
+    positions: Tensor
+    weights: Tensor
+    indices: tuple[Tensor, ...]  # the positions, scores and queries of `Indices`, or empty
+
+
+class Attended(NamedTuple):
+    """What one token's heads read in all layers. The picks are [layers, heads, n], and each lse [layers, heads]."""
+
+    picks: Picks
+    context: Tensor
+    live: Tensor
+    read: Tensor | None  # as in `Partial`
+    opening: Tensor | None = None  # as in `Watched`
+
+
+def _last(parts: Iterable[Tensor]) -> Tensor:
+    """[heads, queries, ...] for each layer -> the last query's, [layers, heads, ...]."""
+    return torch.stack(list(parts))[:, :, -1].contiguous()
+
+
+class Watcher:
+    """Stands between one forward pass and the retriever, and reports on the pass's last token."""
+
+    def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions, text_start: int) -> None:
+        self._sequence, self._with_indices = sequence, options.indices
+        self._opening = min(text_start, sequence.start)  # the sink and the template
+        self.attend, self._result = retriever.watch(options.n, self._opening)
+        self._layers: list[tuple[Tensor, Tensor, Tensor, Picks | None, Tensor | None]] = []
+
+    def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
+        picks = context.picks
+        if picks and query.shape[1] > 1:  # a prompt's picks in all layers can take gigabytes
+            picks = Picks(*(part[:, -1:].clone() for part in picks))
+        self._layers.append((query, context.lse, live.lse, picks, context.read))
+
+    def digest(self, previous: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        """Tensors for `summarise`, and the positions picked [layers, heads, n]: the next step's `previous`."""
+        queries, *lse, picked, read = zip(*self._layers, strict=True)
+        seen, (context, live) = self._result(), map(_last, lse)
+        picks = seen.picks or Picks(*map(_last, zip(*picked, strict=True)))
+        attended = Attended(picks, context, live, None if read[0] is None else _last(read), seen.opening)
+        kept = _last(queries).float() if self._with_indices else None
+        return digest(self._sequence, attended, kept, previous, self._opening)
+
+
+def digest(
+    sequence: Sequence, attended: Attended, queries: Tensor | None, previous: Tensor | None, opening: int
+) -> tuple[list[Tensor], Tensor]:
+    """As `Watcher.digest`, of the newest token. With queries [layers, heads, dim], the indices are sent too."""
+    picks, context, live = attended[:3]
+    if previous is None or previous.shape != picks.positions.shape:
+        previous = torch.full_like(picks.positions, UNKNOWN)
+    newest = sequence.cursor.position_on_device - 1
+    found = sequence.model.backend.kernels.digest(picks, context, live, previous, opening, newest)
+    _count_unpicked_keys(found.metrics, attended)
+    for layer, cache in enumerate(sequence.full):
+        if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
+            found.metrics[SINK, layer] += (cache.sink[:, 0] - torch.logaddexp(context[layer], live[layer])).exp_()
+    indices = () if queries is None else (picks.positions.int(), picks.scores, queries)
+    return [*found, *indices], picks.positions
+
+
+def summarise(sequence: Sequence, logits: Tensor, token: Tensor, watched: list[Tensor]) -> StepSummary:
+    """On the host. Fetching the first tensor waits for the step, and so for a graph's copies into `watched`."""
+    likeliest = sequence.model.backend.kernels.likeliest(logits, token, ALTERNATIVES)
+    found = [each.cpu() for each in (*likeliest, *watched)]
+    brief, indices = found[: len(StepSummary._fields) - 1], found[len(StepSummary._fields) - 1 :]
+    return StepSummary._make([*brief, tuple(indices)])
+
+
+class IndicesMaker:
+    """Makes the `Indices` of one answer's steps, so that each live token's key is sent once."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence, self._sent = sequence, 0
+
+    def __call__(self, summary: StepSummary | None) -> Indices | None:
+        if summary is None or not summary.indices:
+            return None
+        sequence, first = self._sequence, self._sent
+        self._sent = sequence.computed
+        keys = torch.stack([cache.kv.keys[:, first : self._sent] for cache in sequence.full]).cpu()
+        arrays = (*summary.indices, keys.permute(2, 0, 1, 3).float())
+        positions, scores, queries, new_keys = (each.numpy().tobytes() for each in arrays)
+        return Indices(positions, scores, queries, new_keys, first, sequence.model.shape.scale)
+
+
+def _count_unpicked_keys(metrics: Tensor, attended: Attended) -> None:
+    """The digest counts all mass beyond the picks as tail. Move that of keys which were read exactly."""
+    _, context, live, read, opening = attended
+    if opening is not None:
+        total = torch.logaddexp(context, live)
+        metrics[SINK].copy_((opening - total[..., None]).exp_().sum(-1))
+        metrics[TEXT].copy_((context - total).exp_().sub_(metrics[SINK]).clamp_(min=0))
+        metrics[KEPT].fill_(1.0)
+        metrics[TAIL].zero_()
+    elif read is not None:
+        total = torch.logaddexp(context, live)
+        tail = ((context - total).exp_() - (read - total).exp_()).clamp_(min=0)
+        metrics[TEXT].add_((metrics[TAIL] - tail).clamp_(min=0))
+        metrics[TAIL].copy_(tail)
+
+
+class Recorded(NamedTuple):
+    query: Tensor  # [heads, tokens, dim]
+    live: Partial  # what the live tokens gave each query
+
+
+class QueryRecorder:
+    """An observer that keeps each layer's queries."""
+
+    def __init__(self, layers: int) -> None:
+        self._chunks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in range(layers)]
+
+    def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
+        self._chunks[layer].append((query.clone(), live.out, live.lse))
+
+    def queries(self) -> list[Tensor]:
+        return [self.layer(layer).query for layer in range(len(self._chunks))]
+
+    def layer(self, layer: int) -> Recorded:
+        query, out, lse = (torch.cat(parts, dim=1) for parts in zip(*self._chunks[layer], strict=True))
+        return Recorded(query, Partial(out, lse))

@@ -1,0 +1,213 @@
+"""What a cache is and where it lives. The manifest is written last, so a folder without one is not a cache."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from kvtui.errors import KvtuiError
+from kvtui.kv.atomic import appearing
+from kvtui.kv.faults import Damaged, cannot_read
+from kvtui.messages import FileSpan
+
+FORMAT_VERSION = 1
+MANIFEST, UNFINISHED, TEXT_FILE = "manifest.json", "unfinished.json", "text.safetensors"
+STAMP = "model.json"
+SEGMENT_TOKENS = 4096
+FINGERPRINT = "[0-9a-f]" * 16  # as a glob
+
+
+class Identity(Struct, frozen=True):
+    """All that decides K and V, apart from the tokens."""
+
+    model: str
+    revision: str
+    dtype: str
+    weights: str | None
+    yarn_factor: float | None
+
+
+class Shape(Struct, frozen=True):
+    """Of the layers with full attention."""
+
+    layers: tuple[int, ...]  # the model's numbers for them; everywhere else a layer is an index into this
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """The settings that lead to this cache again."""
+
+    model: str
+    dataset: str
+    context: int | None
+    system: str | None
+    dtype: str | None
+    weights: str | None
+    encoding: str | None = None
+    exclude: tuple[str, ...] = ()
+
+
+class Segment(Struct, frozen=True):
+    name: str
+    tokens: int
+    size: int  # of its file
+
+
+class Versioned(Struct, frozen=True):
+    version: int
+
+
+T = TypeVar("T", bound=Versioned)
+
+
+class Unfinished(Versioned, frozen=True, forbid_unknown_fields=True):
+    """Takes the manifest's place while the prefill runs, so that a list of caches can say what this one is."""
+
+    origin: Origin
+    tokens: int
+    checksum: str = ""
+
+
+class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
+    fingerprint: str
+    identity: Identity
+    shape: Shape
+    origin: Origin
+    tokens: int
+    segments: list[Segment]
+    files: list[FileSpan]
+    prefill_s: float
+    checksum: str = ""  # of the other fields; the first manifests had none
+
+
+Description = TypeVar("Description", Manifest, Unfinished)
+
+
+def segment_names(identity: Identity, ids: bytes) -> list[str]:
+    """For little-endian int32 ids: each name hashes the model and all tokens up to that segment's end."""
+    digest, names = hashlib.sha256(msgspec.json.encode(identity)), []
+    for start in range(0, len(ids), 4 * SEGMENT_TOKENS):
+        digest.update(ids[start : start + 4 * SEGMENT_TOKENS])
+        names.append(digest.hexdigest()[:16])
+    return names
+
+
+def segment_path(folder: Path, name: str) -> Path:
+    return folder / f"kv-{name}.safetensors"
+
+
+def state_path(folder: Path, name: str) -> Path:
+    return folder / f"state-{name}.safetensors"
+
+
+def cache_folders(cache_dir: Path, model_type: str = "*") -> list[Path]:
+    """Finished or not."""
+    return sorted(filter(is_cache_folder, cache_dir.glob(f"*/{model_type}/{FINGERPRINT}")))
+
+
+def is_cache_folder(path: Path) -> bool:
+    """By its files as well as its name: the cache's folder may be one that other programs use too."""
+    own = (UNFINISHED, TEXT_FILE, segment_path(path, "*").name)
+    return path.match(FINGERPRINT) and any(any(path.glob(name)) for name in own)
+
+
+def decode_versioned(data: bytes | str, kind: type[T], path: Path) -> T:
+    try:
+        version = msgspec.json.decode(data, type=Versioned).version
+        if version > FORMAT_VERSION:
+            raise KvtuiError(f"{path} has format {version}, and this kvtui reads up to {FORMAT_VERSION}. Update kvtui.")
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(path, str(error)) from error
+
+
+def sealed(fields: dict[str, Any]) -> dict[str, Any]:
+    """With a `checksum` of the other fields."""
+    digest = hashlib.sha256(msgspec.json.encode(fields | {"checksum": ""}, order="sorted"))
+    return fields | {"checksum": digest.hexdigest()[:16]}
+
+
+def require_sealed(text: str, path: Path) -> None:
+    if (fields := msgspec.json.decode(text)) != sealed(fields):
+        raise Damaged(path, "its checksum is wrong")
+
+
+def read_description(path: Path, kind: type[Description]) -> Description | None:
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise cannot_read(path, error) from error
+    description = decode_versioned(data, kind, path)
+    if description.checksum:
+        require_sealed(data.decode(errors="replace"), path)
+    return description
+
+
+def write_description(path: Path, description: Manifest | Unfinished) -> None:
+    with appearing(path) as draft:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(sealed(msgspec.to_builtins(description)))))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    return read_description(folder / MANIFEST, Manifest)
+
+
+def prefilled_ns(folder: Path) -> int:
+    """When the cache was made; 0 if it is gone."""
+    try:
+        return (folder / MANIFEST).stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_description(folder / MANIFEST, manifest)
+
+
+class ModelStamp(Versioned, frozen=True):
+    """For a cache whose revision hashes only the model files' times: the revision that hashes their contents too."""
+
+    revision: str
+
+
+def read_stamp(folder: Path) -> str | None:
+    path = folder / STAMP
+    return decode_versioned(path.read_bytes(), ModelStamp, path).revision if path.exists() else None
+
+
+def write_stamp(folder: Path, revision: str) -> None:
+    with appearing(folder / STAMP) as draft:
+        draft.write_bytes(msgspec.json.encode(ModelStamp(FORMAT_VERSION, revision)))
+
+
+def require_sizes(folder: Path, manifest: Manifest) -> None:
+    """Raises OSError for a segment that is missing."""
+    for segment in manifest.segments:
+        path = segment_path(folder, segment.name)
+        if (size := path.stat().st_size) != segment.size:
+            raise Damaged(path, f"{size:,} bytes where the manifest says {segment.size:,}")
+
+
+def by_last_use(folders: Iterable[Path]) -> Iterator[tuple[Path, Manifest]]:
+    """The finished caches among them, the latest first. Opening a cache touches its folder, and none of its files."""
+    touched = []
+    for folder in folders:
+        with suppress(OSError):
+            touched.append((folder.stat().st_mtime, folder))
+    for _, folder in sorted(touched, reverse=True):
+        with suppress(KvtuiError):  # reported when someone asks for that cache
+            if manifest := read_manifest(folder):
+                yield folder, manifest
+
+
+def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
+    return next(by_last_use(cache_folders(cache_dir)), None)

@@ -1,0 +1,1 @@
+"""Finding checkpoints, and loading their weights onto a device."""

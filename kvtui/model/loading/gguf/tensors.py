@@ -1,0 +1,126 @@
+"""A model's weights among a GGUF file's tensors: their names there, and undoing what llama.cpp's converter did."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
+from torch import Tensor
+
+from kvtui.model.loading.gguf.blocks import stored_tensor
+from kvtui.model.loading.gguf.config import gguf_family, not_llama_cpps
+from kvtui.model.loading.gguf.header import Header
+from kvtui.model.loading.stored import Shapes, Stored, as_matrix, joined
+
+# Within a layer, where `gguf` does not know transformers' name. Each gives alternatives; `+` joins rows.
+_NAMES = {
+    r"experts\.(gate|up|down)_proj": r"ffn_\1_exps.weight",
+    r"experts\.(gate|up|down)_proj_bias": r"ffn_\1_exps.bias",
+    r"block_sparse_moe\.router\.weight": "ffn_gate_inp.weight",
+    r"shared_mlp\.input_linear\.weight": "ffn_gate_shexp.weight+ffn_up_shexp.weight ffn_gate.weight+ffn_up.weight",
+    r"shared_mlp\.output_linear\.weight": "ffn_down_shexp.weight ffn_down.weight",
+    r"dt_bias": "ssm_dt.bias",
+    r"sinks": "attn_sinks.weight",
+}
+# Tensors that the converter may write as one, and the weights whose rows they hold, in order.
+_FUSED = {
+    "attn_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attn_qkv_gate": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    "ssm_beta_alpha": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+}
+# RoPE's factors go into the configuration. Ollama keeps the vision and audio towers in the same file.
+_NOT_RUN = re.compile(r"(rope_freqs|rope_factors_\w+|v|a|mm|mtp)\.")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
+
+
+class _Finder:
+    def __init__(self, header: Header, hf_config: Any, shapes: Shapes, device: torch.device) -> None:
+        self._header, self._config, self._shapes, self._device = header, hf_config, shapes, device
+        self._family = gguf_family(header)[1]
+        architecture = next(each for each, name in MODEL_ARCH_NAMES.items() if name == header.architecture)
+        self._names = get_tensor_name_map(architecture, hf_config.num_hidden_layers)
+        self.used: set[str] = set()
+
+    def find(self, name: str) -> Stored:
+        return self._restored(name, self._as_written(name))
+
+    def _take(self, names: list[str], shape: tuple[int, ...]) -> Stored:
+        """Those tensors, whose rows together must make that shape."""
+        infos = [self._header.tensors[name] for name in names]
+        self.used.update(names)
+        expected = (shape[0] // len(infos), *shape[1:])
+        for info in infos:
+            # Only the shape of a vector or of a convolution's kernel is the converter's own.
+            is_small = len(shape) == 1 or 1 in shape
+            if info.shape != expected and not (is_small and math.prod(info.shape) == math.prod(expected)):
+                why = f"{info.name} has the shape {list(info.shape)}, where its metadata makes it {list(expected)}"
+                raise not_llama_cpps(self._header, why)
+        stored = joined([stored_tensor(info, self._device) for info in infos])
+        if stored.shape == as_matrix(shape):
+            return stored
+        return Stored(
+            as_matrix(shape), lambda start, stop: (stored.floats().view(-1, shape[-1])[start:stop], None, None)
+        )
+
+    def _as_written(self, name: str) -> Stored:
+        shape, tensors = self._shapes[name], self._header.tensors
+        number, own = found.groups() if (found := _LAYER.fullmatch(name)) else ("", name)
+        block, choices = f"blk.{number}.", [[self._names.get_name(name, (".weight", ".bias")) or name]]
+        for pattern, written in _NAMES.items():
+            if found := re.search(rf"\b{pattern}$", own):
+                choices = [[block + each for each in choice.split("+")] for choice in found.expand(written).split()]
+        for choice in choices:
+            if all(each in tensors for each in choice):
+                return self._take(choice, shape)
+        module, _, leaf = own.rpartition(".")
+        if leaf in ("gate_proj", "up_proj") and (both := f"{block}ffn_gate_up_exps.weight") in tensors:
+            return self._take([both], (shape[0], 2 * shape[1], shape[2])).half(leaf == "up_proj", shape[1])
+        for fused, members in _FUSED.items():
+            if module in members and (whole := f"{block}{fused}.{leaf}") in tensors:
+                sizes = [self._shapes[f"model.layers.{number}.{member}.{leaf}"][0] for member in members]
+                first, stored = sum(sizes[: members.index(module)]), self._take([whole], (sum(sizes), *shape[1:]))
+                return _along_first(stored, shape, torch.arange(first, first + shape[0]))
+        raise not_llama_cpps(self._header, f"it lacks the tensor {choices[-1][0]}")
+
+    def _restored(self, name: str, stored: Stored) -> Stored:
+        config, shape = self._config, self._shapes[name]
+        if self._family.interleaved and re.search(r"self_attn\.[qk]_proj", name):
+            return _along_first(stored, shape, torch.arange(shape[0]).view(-1, config.head_dim // 2, 2).mT.flatten())
+        if self._family.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
+            return stored.changed(lambda gain: gain - 1)
+        if name.endswith("A_log"):
+            stored = stored.changed(lambda rate: (-rate).log())
+        if "linear_attn" not in name or config.linear_num_value_heads == config.linear_num_key_heads:
+            return stored
+        # transformers keeps a key head's value heads together; the file has the first of each, then the second.
+        heads = torch.arange(config.linear_num_value_heads).view(-1, config.linear_num_key_heads).T.flatten()
+        dim, leaf = config.linear_value_head_dim, name.partition("linear_attn.")[2].partition(".")[0]
+        if leaf == "out_proj":
+            return stored.columns(dim, heads)
+        if leaf in ("in_proj_a", "in_proj_b", "A_log", "dt_bias"):
+            return _along_first(stored, shape, heads)
+        if leaf in ("in_proj_qkv", "in_proj_z", "conv1d"):  # the values' rows come last
+            first = shape[0] - len(heads) * dim
+            values = first + (heads[:, None] * dim + torch.arange(dim)).flatten()
+            return _along_first(stored, shape, torch.cat([torch.arange(first), values]))
+        return stored
+
+
+def _along_first(stored: Stored, shape: tuple[int, ...], source: Tensor) -> Stored:
+    """Index the first dimension, which for a vector is its one row's columns."""
+    if len(shape) > 1:
+        return stored.rows(len(source), lambda row: source[row])
+    return Stored((1, len(source)), lambda _start, _stop: (stored.floats()[:, source], None, None))
+
+
+def find_tensors(header: Header, hf_config: Any, shapes: Shapes, device: torch.device) -> dict[str, Stored]:
+    """Refuses a file that lacks one of these weights, and one with a tensor that the model would leave out."""
+    finder = _Finder(header, hf_config, shapes, device)
+    found = {name: finder.find(name) for name in shapes}
+    layers = hf_config.num_hidden_layers
+    predicting = tuple(f"blk.{number}." for number in range(layers, min(header.get("block_count"), 2 * layers)))
+    for name in header.tensors:
+        if name not in finder.used and not _NOT_RUN.match(name) and not name.startswith(predicting):
+            raise not_llama_cpps(header, f"that has no place for its tensor {name}")
+    return found

@@ -1,0 +1,24 @@
+"""Getting RAM ready for a CPU's weights on another core, while this one imports transformers."""
+
+from contextlib import suppress
+
+from kvtui.backends.backend import choose_backend
+from kvtui.backends.memory import HugePages
+from kvtui.errors import KvtuiError
+from kvtui.messages import Settings
+from kvtui.model.loading import hub
+from kvtui.model.loading.gguf.source import on_disk
+
+
+def _file_bytes(name: str) -> int:
+    if gguf := on_disk(name):
+        return sum(path.stat().st_size for path in gguf.paths)
+    folder = hub.local_folder(name)
+    return sum(path.stat().st_size for path in hub.weight_files(folder)) if folder else 0
+
+
+def fault_in_ram(settings: Settings) -> None:
+    """A virtual machine can take 3 s to hand out a gigabyte of fresh pages. Loading finds and reports any fault."""
+    with suppress(KvtuiError, OSError):
+        if not settings.weights and not (backend := choose_backend(settings.device)).has_own_memory:
+            HugePages.fault_in(min(_file_bytes(settings.model), backend.free_bytes() // 4))

@@ -1,0 +1,47 @@
+"""A model, ready to run: its weights on the device, its attention probed, and its fused modules in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvtui.backends.backend import Backend
+from kvtui.job import Job
+from kvtui.kv.manifest import Identity, Shape
+from kvtui.model.config import ModelConfig
+from kvtui.model.loading.probe import probe
+from kvtui.model.loading.weights import fused_modules, load_weights
+from kvtui.model.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    identity: Identity
+    module: Any
+    backend: Backend
+    dtype: torch.dtype  # of K and V
+    shape: Shape
+    rotary: Rotary
+    sinks: dict[int, Tensor]  # see `Probed`
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    @property
+    def window(self) -> int:
+        return self.config.window(self.identity.yarn_factor)
+
+
+def load_model(config: ModelConfig, identity: Identity, backend: Backend, job: Job) -> Model:
+    dtype, device = getattr(torch, identity.dtype), backend.device
+    backend.activate()
+    module = load_weights(config, backend, dtype, job, identity.weights, identity.yarn_factor)
+    job.progress("load", "Preparing the kernels (compiled once, on the first run)")
+    scale, rotary, sinks = probe(config, module, device)
+    # After the probe, which must see what the model's own layers pass to attention.
+    fused_modules(backend).fuse(module, job)
+    shape = Shape(config.full_layers, *config.heads, scale)
+    return Model(config, identity, module, backend, dtype, shape, rotary, sinks)

@@ -1,0 +1,159 @@
+"""A checkpoint's tensors before they are read. Each gives a range of rows on demand, so none stands in RAM whole."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvtui.backends.weight_quant import FORMATS, Format, Parts, round_to
+from kvtui.model.experts import is_experts, stacks
+
+ROLES = ("gate_proj", "up_proj", "down_proj")  # of experts
+WIDER = FORMATS["Q8_0"]  # for what has no format of its own
+_SKIPPED_ROWS = 16  # reading so many that are not wanted is quicker than seeking past them
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A matrix; any other tensor is its last dimension by all the rest."""
+
+    shape: tuple[int, int]
+    read: Callable[[int, int], Parts]  # (start, stop)
+    form: Format | None = None  # None for floats, which come in the place of the codes
+    widened: str = ""  # the file's type, where `form` takes more memory than that
+    order: Callable[[], Tensor] | None = None  # column i multiplies input order()[i]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Stored":
+        rows = tensor.detach().reshape(as_matrix(tensor.shape))
+        return Stored(as_matrix(tensor.shape), lambda start, stop: (rows[start:stop], None, None))
+
+    @staticmethod
+    def of_stack(stack: Tensor) -> "Stored":
+        """Of a view [experts, rows, columns], which reshaping would copy whole."""
+        rows = stack.shape[1]
+
+        def read(start: int, stop: int) -> Parts:
+            met = range(start // rows, -(-stop // rows))
+            return (
+                torch.cat([stack[each, max(0, start - each * rows) : stop - each * rows] for each in met]),
+                None,
+                None,
+            )
+
+        return Stored(as_matrix(stack.shape), read)
+
+    def floats(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """As stored, or float32 from codes."""
+        values, scales, offsets = self.read(start, self.shape[0] if stop is None else stop)
+        if not (form := self.form):
+            return values
+        assert scales is not None
+        levels = scales.new_tensor(form.table)[values.int()] if form.table else values.float() - form.zero
+        groups = levels.unflatten(1, (-1, form.group)) * scales.float()[..., None]
+        values = (groups if offsets is None else groups + offsets[..., None]).flatten(1)
+        return values[:, self.order().argsort()] if self.order else values
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Stored":
+        return Stored(self.shape, lambda start, stop: (change(self.floats(start, stop).float()), None, None))
+
+    def wider(self, kind: str) -> "Stored":
+        """Rounded to 8 bits, where its rows allow."""
+        if not WIDER.holds(self.shape[1]):
+            return replace(self.changed(Tensor.float), widened=kind)
+        return Stored(self.shape, lambda start, stop: round_to(WIDER, self.floats(start, stop)), WIDER, kind)
+
+    def rows(self, count: int, source: Callable[[Tensor], Tensor]) -> "Stored":
+        """`count` rows, of which row i is this one's row source(i)."""
+
+        def read(start: int, stop: int) -> Parts:
+            wanted = source(torch.arange(start, stop))
+            ascending = wanted.sort().values
+            runs = ascending.tensor_split((ascending.diff() > _SKIPPED_ROWS).nonzero().flatten() + 1)
+            spans = [(int(run[0]), int(run[-1]) + 1) for run in runs]
+            places = torch.searchsorted(torch.cat([torch.arange(*span) for span in spans]), wanted)
+            return _mapped(_concatenated([self.read(*span) for span in spans]), lambda part: part[places])
+
+        return replace(self, shape=(count, self.shape[1]), read=read)
+
+    def columns(self, width: int, source: Tensor) -> "Stored":
+        """In runs of `width` columns, of which run i is this one's run source[i]."""
+        is_whole = self.form is None or width % self.form.group == 0
+        whole = self if is_whole else self.changed(Tensor.float)
+
+        def moved(part: Tensor) -> Tensor:
+            return part.unflatten(1, (len(source), -1))[:, source].flatten(1)
+
+        return replace(whole, read=lambda start, stop: _mapped(whole.read(start, stop), moved))
+
+    def half(self, which: int, rows: int) -> "Stored":
+        """Gate or up, where each expert has `rows` of the one and then of the other."""
+        return self.rows(self.shape[0] // 2, lambda row: (row // rows * 2 + which) * rows + row % rows)
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def joined(pieces: list[Stored]) -> Stored:
+    """The rows of each after those of the last."""
+    if len(pieces) > 1 and (len({piece.form for piece in pieces}) > 1 or any(piece.order for piece in pieces)):
+        pieces = [piece.wider("mixed") for piece in pieces]
+    starts = [0, *accumulate(piece.shape[0] for piece in pieces)]
+
+    def read(start: int, stop: int) -> Parts:
+        spans = zip(pieces, starts, starts[1:], strict=False)
+        met = [(piece, first, last) for piece, first, last in spans if first < stop and start < last]
+        return _concatenated([piece.read(max(start - first, 0), min(stop, last) - first) for piece, first, last in met])
+
+    return replace(pieces[0], shape=(starts[-1], pieces[0].shape[1]), read=read)
+
+
+def _mapped(parts: Parts, change: Callable[[Tensor], Tensor]) -> Parts:
+    codes, scales, offsets = parts
+    return change(codes), None if scales is None else change(scales), None if offsets is None else change(offsets)
+
+
+def _concatenated(pieces: list[Parts]) -> Parts:
+    if len(pieces) == 1:
+        return pieces[0]
+    codes, scales, offsets = ([part for part in each if part is not None] for each in zip(*pieces, strict=True))
+    return torch.cat(codes), torch.cat(scales) if scales else None, torch.cat(offsets) if offsets else None
+
+
+def fields(words: Tensor, bits: int) -> Tensor:
+    """Integers [..., n] -> uint8 [..., n * fields], each one's lowest field first. For 4 or 8 bits."""
+    data = words.contiguous().view(torch.uint8)
+    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def is_tied(model: Any) -> bool:
+    """Whether its output layer is its input embeddings."""
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
+def own_shapes(module: Any) -> Shapes:
+    """What a checkpoint holds for a module itself. Experts have one stack [experts, rows, columns] for each role."""
+    if is_experts(module):
+        shapes = {role: tuple(stack.shape) for role, stack in zip(ROLES, stacks(module), strict=True)}
+        biases = {f"{role}_bias": shape[:2] for role, shape in shapes.items()}
+        return shapes | biases if hasattr(module, "down_proj_bias") else shapes
+    tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return {leaf: tuple(each.shape) for leaf, each in tensors if leaf not in module._non_persistent_buffers_set}
+
+
+def weight_shapes(model: Any) -> Shapes:
+    """Of all that a checkpoint must hold."""
+    head = model.get_output_embeddings() if is_tied(model) else None
+    return {
+        f"{name}.{leaf}".lstrip("."): shape
+        for name, module in model.named_modules()
+        for leaf, shape in own_shapes(module).items()
+        if module is not head or leaf != "weight"
+    }

@@ -1,0 +1,375 @@
+"""Putting a model's weights on its device, a few rows at a time, and saying beforehand what they will take."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvtui.backends.backend import HOST, Backend
+from kvtui.backends.memory import HugePages
+from kvtui.backends.weight_quant import Empty, Format, Packed, pack_rows
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.model.config import ModelConfig
+from kvtui.model.experts import Experts, experts_format, is_experts, stacks
+from kvtui.model.families import FAMILIES
+from kvtui.model.fused.norm import fused_norm
+from kvtui.model.hook import ATTENTION
+from kvtui.model.linear import PackedEmbedding, PackedLinear, format_for, quantise
+from kvtui.model.loading import hub
+from kvtui.model.loading.gguf.tensors import find_tensors
+from kvtui.model.loading.random_models import random_type
+from kvtui.model.loading.shards import NotFound, Shards, quantisation, shard_extents
+from kvtui.model.loading.stored import ROLES, Stored, is_tied, own_shapes, weight_shapes
+from kvtui.model.loading.zeros import Extent, require_downloaded
+
+_WEIGHTS_AT_ONCE = 2**22
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Footprint:
+    """Of the weights once they are loaded."""
+
+    total: int = 0
+    in_ram: int = 0  # of that, what stays off a CUDA device: input embeddings that are not the output layer too
+    widened: set[str] = field(default_factory=set)  # the file's types that take more memory than they do there
+    rounded_again: bool = False  # whether --weights narrows what was already quantised
+
+
+def fused_modules(backend: Backend) -> Any:
+    return importlib.import_module(f"kvtui.model.fused.{backend.name}")
+
+
+class _Layout:
+    """Where each module's weights come from, and the format that they are kept in."""
+
+    def __init__(self, config: ModelConfig, model: Any, dtype: torch.dtype, weights: str | None) -> None:
+        self.config, self.model, self.dtype = config, model, dtype
+        self._is_tied = is_tied(model)
+        self._packs_embeddings = random_type(config.name)
+        self.weights = weights or self._packs_embeddings
+        self.stored: dict[str, Stored] | None = None  # None while the modules hold their own
+        self.table: Stored | None = None  # the input embeddings, once met
+        self._input = next(name for name, each in model.named_modules() if each is model.get_input_embeddings())
+        self._head = next((name for name, each in model.named_modules() if each is model.get_output_embeddings()), None)
+
+    def find(self, device: torch.device) -> None:
+        config, model = self.config, self.model
+        if config.gguf:
+            self.stored = find_tensors(config.gguf.header(), config.hf_config, weight_shapes(model), device)
+            return
+        assert config.folder is not None
+        shards = Shards(config.name, config.folder, config.hf_config)
+        if self._is_tied and shards.has_own_head():
+            head, self._is_tied = model.get_output_embeddings(), False
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
+        self.stored = shards.find(weight_shapes(model))
+
+    def is_tied_head(self, name: str) -> bool:
+        return name == self._head and self._is_tied
+
+    def is_untied_table(self, module: nn.Module) -> bool:
+        return type(module) is nn.Embedding and not self._is_tied
+
+    def own(self, name: str, module: Any) -> dict[str, Stored]:
+        if self.stored is None:
+            found = _held(module)
+        else:
+            keys = {leaf: f"{name}.{leaf}".lstrip(".") for leaf in own_shapes(module)}
+            found = {leaf: self.stored[key] for leaf, key in keys.items() if key in self.stored}
+        if name == self._input and self._is_tied:
+            self.table = found["weight"]
+        return found | {"weight": self.table} if self.table and self.is_tied_head(name) else found
+
+    def form(self, name: str, module: Any, leaf: str, stored: Stored) -> Format | None:
+        """None for a tensor of floats."""
+        own = stored.form if stored.form and stored.form.holds(stored.shape[1]) else None
+        wanted: Format | None
+        if leaf in ROLES:
+            wanted = experts_format(stored.shape[1], self.dtype, self.weights)
+        elif leaf != "weight" or not (type(module) is nn.Linear or isinstance(module, nn.Embedding)):
+            return None
+        elif (isinstance(module, nn.Embedding) and not self._packs_embeddings) or (own and self.is_tied_head(name)):
+            return own
+        else:
+            wanted = format_for(self.weights, *stored.shape) if self.weights else None
+        return own if own and not (wanted and wanted.bits < own.bits) else wanted
+
+    def modules(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each with the model that knows how to initialise it. They are popped, so a replaced one is freed at once."""
+        waiting = list(self.model.named_modules())
+        models = [(f"{name}.".lstrip("."), each) for name, each in waiting if isinstance(each, PreTrainedModel)]
+        while waiting:
+            name, module = waiting.pop(0)
+            yield name, module, [each for prefix, each in models if name.startswith(prefix)][-1]
+
+
+def _held(module: Any) -> dict[str, Stored]:
+    if not is_experts(module):
+        return {leaf: Stored.of(getattr(module, leaf)) for leaf in own_shapes(module)}
+    found = {role: Stored.of_stack(stack) for role, stack in zip(ROLES, stacks(module), strict=True)}
+    if hasattr(module, "down_proj_bias"):
+        biases = module.gate_up_proj_bias[:, 0::2], module.gate_up_proj_bias[:, 1::2], module.down_proj_bias
+        found |= {f"{role}_bias": Stored.of(bias) for role, bias in zip(ROLES, biases, strict=True)}
+    return found
+
+
+def _is_quantised(config: ModelConfig) -> bool:
+    return bool(config.gguf or quantisation(config.hf_config))
+
+
+def footprint(config: ModelConfig, dtype: torch.dtype, weights: str | None, job: Job) -> Footprint:
+    if config.folder and quantisation(config.hf_config) and not hub.has_weights(config.folder):
+        # Which layers are quantised is known only from the files, whose size is close to what they will take.
+        table = 0 if config.text_config.tie_word_embeddings else config.parameters[1] * dtype.itemsize
+        return Footprint(hub.weight_bytes(config.name, config.folder, job), table)
+    layout = _Layout(config, config.on_meta(dtype=dtype), dtype, weights)
+    if _is_quantised(config):
+        layout.find(_CPU)
+    return _measure(layout)
+
+
+def _measure(layout: _Layout) -> Footprint:
+    found, table_form = Footprint(), None
+    for name, module, _ in layout.modules():
+        for leaf, stored in layout.own(name, module).items():
+            form, (rows, columns) = layout.form(name, module, leaf, stored), stored.shape
+            is_narrow = leaf == "weight" and isinstance(module, nn.Linear | nn.Embedding)
+            size = form.nbytes(rows, columns) if form else rows * columns * (layout.dtype.itemsize if is_narrow else 4)
+            if stored is layout.table and not layout.is_tied_head(name):
+                table_form = form
+            elif stored is layout.table and form == table_form:
+                continue
+            found.total += size + (8 * columns if stored.order and form == stored.form else 0)
+            found.in_ram += size * layout.is_untied_table(module)
+            found.rounded_again |= bool(stored.form and form and form.group and form != stored.form)
+            found.widened |= {stored.widened} if stored.widened and form == stored.form else set()
+    return found
+
+
+def load_weights(
+    config: ModelConfig,
+    backend: Backend,
+    dtype: torch.dtype,
+    job: Job,
+    weights: str | None = None,
+    yarn_factor: float | None = None,
+    stock: bool = False,
+) -> Any:
+    """With `stock`, transformers' own attention and layers, with nothing packed: the peer of benchmarks."""
+    options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None is SDPA, where there is one
+    config.fetch_weights(job)
+    job.progress("load", "Loading the model")
+    require_downloaded(_extents(config))
+    layout = _Layout(config, config.on_meta(yarn_factor, **options), dtype, weights)
+    if config.folder and not _reads_files(layout, backend, stock):
+        layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
+    loader, device = _Loader(layout, backend, job), backend.device
+    with backend.lock, torch.random.fork_rng([device] if backend.has_own_memory else []):
+        torch.manual_seed(0)
+        for name, module, owner in layout.modules():
+            job.progress("load", "Loading the model")
+            if config.folder is None:
+                layout.model._init_weights(module.to_empty(device=device, recurse=False))
+            elif layout.stored is not None and (buffers := dict(module.named_buffers(recurse=False))):
+                for leaf, buffer in buffers.items():  # such as RoPE's frequencies, which no file holds
+                    setattr(module, leaf, torch.empty_like(buffer, device=_CPU))
+                owner._init_weights(module)
+            try:
+                replacement = (loader.place_stock if stock else loader.place)(name, module)
+            except ValueError as error:
+                raise KvtuiError(f"{config.name} is damaged in {name}: {error}. Download it again.") from error
+            if replacement is not None:
+                layout.model.set_submodule(name, replacement)
+    return layout.model.eval().requires_grad_(False)
+
+
+def _extents(config: ModelConfig) -> list[Extent]:
+    if config.gguf:
+        tensors = config.gguf.header().tensors.values()
+        return [Extent(each.name, each.part, each.start, each.size, each.row_bytes) for each in tensors]
+    return shard_extents(config.folder) if config.folder else []
+
+
+def _has_room_for_a_copy(layout: _Layout) -> bool:
+    return 2 * layout.config.parameters[0] * layout.dtype.itemsize <= HOST.free_bytes()
+
+
+def _reads_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
+    """Finds the weights in their files. False where transformers should load them: it knows more names, and maps."""
+    config = layout.config
+    if not _is_quantised(config):
+        if stock or config.trust_remote_code or config.text_config.model_type not in FAMILIES:
+            return False
+        is_usable_mapped = not (
+            backend.has_own_memory or layout.weights or any(map(is_experts, layout.model.modules()))
+        )
+        if is_usable_mapped and not _has_room_for_a_copy(layout):
+            return False
+    try:
+        layout.find(backend.device)
+    except NotFound:
+        if _is_quantised(config):
+            raise
+        return False
+    return True
+
+
+def _through_transformers(config: ModelConfig, yarn_factor: float | None, options: dict[str, Any]) -> Any:
+    try:
+        model, report = config.auto_class.from_pretrained(
+            config.folder,
+            config=config.config_for(yarn_factor),
+            use_safetensors=True,
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise KvtuiError(f"The weights in {config.folder} could not be read: {error}. Download them again.") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise KvtuiError(f"{config.name} lacks {len(missing)} of its weights, such as {missing[0]}. Download it again.")
+    return model
+
+
+class _Loader:
+    def __init__(self, layout: _Layout, backend: Backend, job: Job) -> None:
+        self._layout, self._backend, self._job, self._device = layout, backend, job, backend.device
+        self._table: Any = None  # tied embeddings, as they were loaded
+        self._pages = None if backend.has_own_memory else HugePages()
+
+    def place(self, name: str, module: Any) -> nn.Module | None:
+        """Its replacement on the device, or None once the module itself is there. Either takes and gives float32."""
+        layout, device, own = self._layout, self._device, self._layout.own(name, module)
+        fused = fused_modules(self._backend)
+        if is_experts(module):
+            gate, up, down = (self._matrix(name, module, role, own[role], device) for role in ROLES)
+            biases = [self._small(own[leaf]) for role in ROLES if (leaf := f"{role}_bias") in own]
+            return Experts(module, gate, up, down, (biases[0], biases[1], biases[2]) if biases else None)
+        if type(module) is nn.Linear:
+            stored = own.pop("weight")
+            weight, bias = self._matrix(name, module, "weight", stored, device), None
+            if "bias" in own:
+                bias = self._small(own["bias"]).flatten()
+            if isinstance(weight, Packed):
+                is_shuffled = stored.order and weight.format == stored.form
+                return PackedLinear(weight, bias, stored.order().to(device) if stored.order and is_shuffled else None)
+            if replacement := fused.linear(weight, bias, device):
+                return replacement
+            _assign(module, "weight", weight.float())
+        elif isinstance(module, nn.Embedding):
+            is_untied = layout.is_untied_table(module)
+            stays_in_ram = is_untied and layout.config.folder is not None  # random ones are slow to round there
+            table = self._matrix(name, module, "weight", own.pop("weight"), _CPU if stays_in_ram else device)
+            if is_untied and (replacement := fused.embedding(table, self._job)):
+                return replacement
+            if isinstance(table, Packed):
+                return PackedEmbedding(table.to(device), getattr(module, "scalar_embed_scale", 1.0))
+            _assign(module, "weight", table.to(device))
+            module.register_forward_hook(lambda _module, _given, out: out.float())  # it is too large to widen
+        elif self._backend.has_own_memory and _has_stacks(module):  # experts of a kind that `Experts` does not know
+            module.register_forward_pre_hook(lambda _, given: (given[0].to(layout.dtype), *given[1:]))
+            module.register_forward_hook(lambda _module, _given, out: out.float())
+            self.place_stock(name, module)
+            return None
+        for leaf, stored in own.items():
+            _assign(module, leaf, self._small(stored, getattr(module, leaf)))
+        _move_buffers(module, device)
+        return fused_norm(module)
+
+    def place_stock(self, name: str, module: Any) -> None:
+        layout, own = self._layout, {}
+        if layout.stored is None:
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.to(self._device)
+        else:
+            own = {leaf: self._floats(each, self._device) for leaf, each in layout.own(name, module).items()}
+        if own and is_experts(module):
+            module.to_empty(device=self._device).requires_grad_(False)
+            for role, stack in zip(ROLES, stacks(module), strict=True):
+                stack.copy_(own[role].view(stack.shape))
+            if "down_proj_bias" in own:
+                module.gate_up_proj_bias.copy_(torch.stack([own["gate_proj_bias"], own["up_proj_bias"]], -1).flatten(1))
+                module.down_proj_bias.copy_(own["down_proj_bias"])
+        else:
+            for leaf, tensor in own.items():
+                _assign(module, leaf, tensor)
+        _move_buffers(module, self._device)
+
+    def _matrix(self, name: str, module: Any, leaf: str, stored: Stored, device: torch.device) -> Any:
+        """Packed, or floats of the model's type."""
+        form, is_table = self._layout.form(name, module, leaf, stored), stored is self._layout.table
+        if is_table and self._table is not None and getattr(self._table, "format", None) == form:
+            return self._table
+        is_read_whole = is_table or not isinstance(module, nn.Embedding)
+        empty = self._pages.empty if self._pages and is_read_whole and self._stays(stored, form) else None
+        found = self._floats(stored, device, empty) if form is None else self._packed(stored, form, device, empty)
+        self._table = found if is_table else self._table
+        return found
+
+    def _stays(self, stored: Stored, form: Format | None) -> bool:
+        """Whether a CPU's steps read this matrix as it is loaded. Where RAM is short, they read its mapped file."""
+        layout = self._layout
+        return bool(form) or (
+            fused_modules(self._backend).keeps(stored.shape, layout.dtype)
+            and (layout.stored is not None or self._has_room_for_a_copy)
+        )
+
+    @functools.cached_property
+    def _has_room_for_a_copy(self) -> bool:
+        return _has_room_for_a_copy(self._layout)
+
+    def _packed(self, stored: Stored, form: Format, device: torch.device, empty: Empty | None) -> Packed:
+        def read(start: int, stop: int) -> Any:
+            self._job.check()
+            return (
+                stored.read(start, stop) if form == stored.form else stored.floats(start, stop).to(self._layout.dtype)
+            )
+
+        return (
+            pack_rows(form, stored.shape, read, device, empty=empty)
+            if form == stored.form
+            else quantise(read, stored.shape, form, device, empty)
+        )
+
+    def _floats(self, stored: Stored, device: torch.device, empty: Empty | None = None) -> Tensor:
+        (rows, columns), dtype = stored.shape, self._layout.dtype
+        if self._layout.stored is None and not empty:  # no copy: it may be a mapped file
+            return stored.floats().to(device, dtype)
+        # Otherwise in RAM, pages of its own, which go back to the system if the matrix is moved.
+        found = (empty or (HOST if device.type == "cpu" else self._backend).empty)(stored.shape, dtype)
+        step = max(1, _WEIGHTS_AT_ONCE // columns)
+        for start in range(0, rows, step):
+            self._job.check()
+            found[start : start + step] = stored.floats(start, min(rows, start + step))
+        return found
+
+    def _small(self, stored: Stored, like: Tensor | None = None) -> Tensor:
+        """Widened to float32. A buffer keeps its type."""
+        values = stored.floats()
+        if self._layout.stored is not None and not self._layout.config.gguf:  # as transformers rounds them
+            values = values.to(self._layout.dtype if like is None else like.dtype)
+        return values.to(self._device, torch.float32 if like is None or isinstance(like, nn.Parameter) else like.dtype)
+
+
+def _has_stacks(module: nn.Module) -> bool:
+    return not isinstance(module, nn.Conv1d) and any(each.dim() == 3 for each in module.parameters(recurse=False))
+
+
+def _assign(module: nn.Module, leaf: str, tensor: Tensor) -> None:
+    before = getattr(module, leaf)
+    tensor = tensor.reshape(before.shape)
+    setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if isinstance(before, nn.Parameter) else tensor)
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    """They keep their type: RoPE's frequencies must stay float32."""
+    for leaf, buffer in module.named_buffers(recurse=False):
+        setattr(module, leaf, buffer.to(device))

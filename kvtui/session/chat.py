@@ -1,0 +1,251 @@
+"""The conversation as the user has it: its branches, its saving, and its going on from one cache to the next.
+
+Undoing, flipping and resuming only move in the tree. The model catches up when it is next needed.
+"""
+
+import time
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from kvtui.chat.citations import Tally
+from kvtui.chat.context_text import ContextText
+from kvtui.chat.history import ConversationStore
+from kvtui.chat.notes import change_note, dropped_note
+from kvtui.chat.tree import ChatTree, Place, Turn, new_id
+from kvtui.engine.chat_sequence import ChatSequence, Current, Question
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.saved_states import SavedStates
+from kvtui.errors import KvtuiError
+from kvtui.job import Job
+from kvtui.messages import Answered, AnswerStarted, Ask, Finish, Progress, Settings, Usage
+from kvtui.messages.computation import Computation
+from kvtui.units import counted
+
+WARN_AT = 0.7  # of the room that the window has beside the text
+
+
+class _Open(NamedTuple):
+    place: Place
+    cache: LoadedContext
+    conversation: ChatSequence
+    text: ContextText
+
+
+class _Past(NamedTuple):
+    """What the model is to know of the earlier turns. One of the two is empty."""
+
+    computed: list[Computation]  # on this cache, to be held just as they were
+    spelled: list[int]  # to be read again, in front of the next question
+
+    @property
+    def tokens(self) -> int:
+        return len(self.spelled) + sum(len(each.tokens) for each in self.computed)
+
+
+class ChatSession:
+    def __init__(self, store: ConversationStore | None) -> None:
+        self.tree, self._store = ChatTree(), store
+        self._states = SavedStates(store.states, store.warn, store.read_only) if store else None
+        self._open: _Open | None = None
+        self._numbered: list[str] = []  # the turns as `Examine` counts them
+        self._notes: dict[tuple[str, str], str] = {}  # kept, as the earlier cache may be deleted
+        self._warned = False
+
+    @property
+    def _here(self) -> _Open:
+        if self._open is None:
+            raise KvtuiError("No text is open.", action="open_text")
+        return self._open
+
+    def enter(self, place: Place, cache: LoadedContext, text: ContextText) -> ChatSequence:
+        """Go on over this cache, unless its text is another."""
+        self._open = _Open(place, cache, ChatSequence(cache, self._states, self.start_anew), text)
+        if not (self.tree.place and self.tree.place.shares_text(place)):
+            self.start_anew()
+        self._move_to(place)
+        return self._open.conversation
+
+    def leave(self) -> None:
+        self._open = None
+
+    def wait_for_files(self) -> None:
+        if self._states:
+            self._states.wait()
+
+    def start_anew(self) -> None:
+        self.wait_for_files()  # a conversation that was left can be deleted, and no file of it may come after that
+        self.tree, self._numbered, self._warned = ChatTree(self._open.place if self._open else None), [], False
+
+    def resume(self, conversation: str, job: Job) -> None:
+        if self._store is None:
+            raise KvtuiError("This run keeps no history, so it has none to go on from. Leave out --no-history.")
+        self.wait_for_files()
+        self.tree, self._warned = self._store.load(conversation), False
+        self.show(job)
+
+    def undo(self, turn: str | None, job: Job) -> None:
+        before = len(self.tree.path(self.tree.head))
+        self.tree.undo(turn)
+        self._moved(job)
+        undone = counted(before - len(self._numbered), "turn")
+        job.notice(f"Undid {undone}, and the next question starts another branch.", action="flip_branch")
+
+    def flip(self, turn: str | None, by: int, job: Job) -> None:
+        self.tree.flip(turn, by)
+        self._moved(job)
+
+    def trim(self, keep: int | None, question: str, job: Job) -> None:
+        tree, path = self.tree, self.tree.path(self.tree.head)
+        if keep is None:
+            sizes = [len(self._spell([turn])) for turn in path[tree.dropped + 1 :]]  # at least one goes
+            cache = self._here.cache
+            room = max(cache.room(len(cache.template.turn(question, True, False)) if question else 0), 0) // 2
+            keep = next(count for count in range(len(sizes), -1, -1) if sum(sizes[len(sizes) - count :]) <= room)
+        if (dropped := max(len(path) - keep, 0)) == tree.dropped:
+            seen = counted(len(path) - dropped, "turn")
+            raise KvtuiError(f"The model sees {seen} of this conversation, so there is none to drop.")
+        tree.dropped = dropped
+        self._moved(job)
+
+    def show(self, job: Job) -> None:
+        self._show(self.tree.head, self.tree.dropped, job)
+
+    def window(self) -> Usage:
+        return Usage(self._past(self.tree.head, self.tree.dropped).tokens, self._here.cache.room(0))
+
+    def warn_if_filling(self, window: Usage, job: Job) -> None:
+        """Once, each time the conversation grows past the mark. A first turn has none before it to drop."""
+        seen = len(self.tree.path(self.tree.head)) - self.tree.dropped
+        warned, self._warned = self._warned, window.used >= WARN_AT * window.available and seen > 1
+        if self._warned and not warned:
+            job.notice(
+                f"The conversation takes {window.used:,} of the {window.available:,} tokens that the model's window "
+                "has beside the text.",
+                warning=True,
+                action="trim",
+            )
+
+    def caught_up(self, settings: Settings, job: Job) -> ChatSequence:
+        """Holding those turns in view that were computed on this cache."""
+        conversation = self._here.conversation
+        conversation.hold(self._computed(self.tree.path(self.tree.head)), settings, job)
+        return conversation
+
+    def held_index(self, number: int) -> int:
+        """From `Examine`'s count to the model's."""
+        if not 0 <= number < len(self._numbered):
+            return number  # refused with the other faults of its kind
+        held = [each.id for each in self._computed(self.tree.path(self.tree.head))]
+        if self._numbered[number] not in held:
+            raise KvtuiError("The model no longer holds that answer as it gave it. Choose a later one.")
+        return held.index(self._numbered[number])
+
+    def ask(self, command: Ask, current: Current, job: Job, to_the_limit: bool) -> Answered:
+        (place, cache, conversation, text), tree, (settings, _) = self._here, self.tree, current()
+        if tree.place != place:  # it was resumed, and its own cache never opened
+            self._move_to(place)
+            self.show(job)
+        parent, dropped = self._start_of(command)
+        past = self._past(parent, dropped)
+        ids = past.spelled + cache.template.turn(command.prompt, not past.tokens, settings.thinking)
+        conversation.require_room(past.tokens, len(ids) - len(past.spelled), settings, job)
+        conversation.hold(past.computed, settings, job)
+        if past.spelled:  # with a seed, the random numbers go on too
+            last = self._said(tree.path(parent))[-1]
+            conversation.sequence.reseed(last.seed, last.draws)
+        if command.instead_of:
+            self._show(parent, dropped, job)
+        question = Question(
+            new_id(), ids, "Reading the earlier turns again" if past.spelled else "Reading the question"
+        )
+        report, thinking = conversation.new_report(job, Tally(text)), cache.template.opens_reasoning(settings.thinking)
+        note, asked = self._note(parent, dropped), time.time()
+
+        def so_far(finish: Finish = "stopped") -> Turn:
+            with report.lock:
+                computation = None if finish == "undone" else report.computation(question.id, not past.computed, ids)
+                answered = report.result(command.prompt, finish)
+            return Turn(question.id, parent, place, answered, computation, dropped, thinking, note, asked)
+
+        tree.put(so_far())
+        siblings = len(tree.children()[parent])
+        finish: Finish = "undone"
+        try:
+            with self._store.following(tree, so_far) if self._store else nullcontext():
+                job.emit(AnswerStarted(command.prompt, thinking, question.id, (siblings, siblings), tree.id))
+                if past.spelled:
+                    job.emit(Progress("open", question.label))
+                finish = conversation.answer(question, report, current, job, to_the_limit)
+            self._numbered.append(question.id)
+        finally:
+            tree.put(turn := so_far(finish))
+            if self._store:
+                self._store.save(tree, turn)
+            job.emit(turn.answered)
+        conversation.save_last()
+        return turn.answered
+
+    def _start_of(self, command: Ask) -> tuple[str | None, int]:
+        """The turn that it follows, and how many of the oldest the model does not see."""
+        tree = self.tree
+        if command.instead_of is None:
+            return tree.head, tree.dropped
+        replaced = tree.turn(command.instead_of)
+        just_trimmed = tree.head is not None and tree.dropped != tree.turn(tree.head).dropped
+        dropped = tree.dropped if just_trimmed else replaced.dropped
+        return replaced.parent, min(dropped, len(tree.path(replaced.parent)))
+
+    def _past(self, last: str | None, dropped: int) -> _Past:
+        path = self.tree.path(last)
+        said = [turn for turn in path if turn.computation]
+        if said and said[-1].dropped == dropped and (computed := self._computed(path)):
+            return _Past(computed, [])
+        return _Past([], self._spell(path[dropped:]))
+
+    @staticmethod
+    def _said(path: list[Turn]) -> list[Computation]:
+        return [turn.computation for turn in path if turn.computation]
+
+    def _computed(self, path: list[Turn]) -> list[Computation]:
+        """The last turns, back to the one that followed the context. None, if that was another context."""
+        places = [turn.place.fingerprint for turn in path if turn.computation]
+        if self._open is None or places[-1:] != [self._open.place.fingerprint]:
+            return []
+        said = self._said(path)
+        return said[max(index for index, each in enumerate(said) if each.first) :]
+
+    def _spell(self, turns: list[Turn]) -> list[int]:
+        """In this model's template and tokens, without their reasoning."""
+        template, ids = self._here.cache.template, list[int]()
+        for turn in turns:
+            if turn.computation:
+                ids += template.turn(turn.answered.prompt, not ids, False)
+                ids += template.answer(turn.reply, False)
+        return ids
+
+    def _move_to(self, place: Place) -> None:
+        before, self.tree.place = self.tree.place, place
+        if before != place:
+            self._save()
+
+    def _moved(self, job: Job) -> None:
+        self._save()
+        self.show(job)
+
+    def _save(self) -> None:
+        if self._store and self.tree.turns:
+            self._store.save(self.tree)
+
+    def _show(self, last: str | None, dropped: int, job: Job) -> None:
+        path = self.tree.path(last)
+        self._numbered = [turn.id for turn in path]
+        job.emit(self.tree.branch(last, self._note(last, dropped), [each.id for each in self._computed(path)]))
+
+    def _note(self, last: str | None, dropped: int) -> str:
+        """What is different for the turn after this one."""
+        if last is None or (now := self.tree.place) is None:
+            return ""
+        before = self.tree.turn(last)
+        if (pair := (before.place.fingerprint, now.fingerprint)) not in self._notes:
+            self._notes[pair] = change_note(before.place, now)
+        return " ".join(filter(None, (self._notes[pair], dropped_note(dropped) if dropped != before.dropped else "")))

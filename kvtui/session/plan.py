@@ -1,0 +1,125 @@
+"""From a context's tokens to its cache: the model's identity, the segments' names and the folder. No weights load."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from kvtui.backends import cards
+from kvtui.backends.backend import Backend, choose_backend
+from kvtui.corpus.names import cache_root, from_anywhere
+from kvtui.corpus.tokens import TokenisedText
+from kvtui.errors import KvtuiError, UsageError
+from kvtui.kv.faults import Damaged
+from kvtui.kv.manifest import Identity, Origin, Shape, by_last_use, cache_folders, read_stamp, segment_names
+from kvtui.messages import OlderCache, Settings
+from kvtui.model.config import ModelConfig
+
+DTYPES = ("bfloat16", "float16", "float32")
+CONVERSATION_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ModelConfig
+    identity: Identity
+    backend: Backend
+    origin: Origin
+    dataset: str
+    text: TokenisedText  # with the template's opening in front, so that its positions are the context's
+    segments: list[str]
+    folder: Path
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    unreached: tuple[str, ...] = ()  # the files after the context's end
+    older: OlderCache | None = None  # only while this one has no cache
+
+    @property
+    def length(self) -> int:
+        return len(self.text.ids)
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.identity.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        """For sizes only: the attention's scale is not known until the model has run."""
+        return Shape(self.config.full_layers, *self.config.heads, scale=math.nan)
+
+
+@functools.cache
+def program_bytes() -> int:
+    """The process's RAM at its first plan: the libraries, a tokenizer and a text, and no weights yet."""
+    return psutil.Process().memory_info().rss
+
+
+def plan_tokens(ids: np.ndarray, name: str, settings: Settings, config: ModelConfig) -> Plan:
+    """For tokens that come from no file. `name` is the folder that their caches lie in."""
+    blank = np.zeros(len(ids), np.int32)
+    return plan_text(TokenisedText(ids.astype(np.int32), blank, [], "", [], "", blank), name, settings, config)
+
+
+def plan_text(text: TokenisedText, name: str, settings: Settings, config: ModelConfig) -> Plan:
+    backend, ids = choose_backend(settings.device), text.ids.astype("<i4").tobytes()
+    program_bytes()
+    if settings.dtype not in (None, *DTYPES):
+        raise UsageError(f"There is no dtype {settings.dtype!r}. Use {', '.join(DTYPES)}.")
+    factors = [each for each in (None, *config.yarn_factors) if len(text.ids) <= context_room(config, each)]
+    if config.windows.is_longrope and (settings.context or 0) > config.window(None):
+        factors = factors[-1:]  # a short text, and room for a long conversation
+    if not settings.synthetic and not (factors and ids):
+        most = context_room(config, [None, *config.yarn_factors][-1])
+        raise KvtuiError(f"The context has {len(text.ids):,} tokens, and {config.name} takes from 1 to {most:,}.")
+    dtype, yarn_factor = settings.dtype or backend.default_dtype(), None if settings.synthetic else factors[0]
+    cards.require_dtype(backend.device, dtype)
+    dataset, root = from_anywhere(settings.dataset), cache_root(settings.cache_dir)
+    chosen = settings.context, settings.system, settings.dtype, settings.weights, settings.encoding, settings.exclude
+    origin = Origin(config.name, dataset, *chosen)
+
+    def at(revision: str) -> Plan:
+        identity = Identity(config.name, revision, dtype, settings.weights, yarn_factor)
+        segments = segment_names(identity, ids)
+        folder = root / name / config.hf_config.model_type / segments[-1]
+        return Plan(config, identity, backend, origin, name, text, segments, folder)
+
+    plan = at(_revision(config, backend))
+    if config.revision == config.revision_by_times or plan.folder.exists():
+        return plan
+    # A folder's caches from before its contents were hashed stay in use, until a stamp shows that those have changed.
+    earlier = at(config.revision_by_times)
+    finished = by_last_use(cache_folders(root, config.hf_config.model_type))
+    folders = [folder for folder, manifest in finished if manifest.identity == earlier.identity]
+    folders += filter(Path.exists, [earlier.folder])
+    return earlier if folders and all(is_made_by(each, earlier.identity, config, backend) for each in folders) else plan
+
+
+def _revision(config: ModelConfig, backend: Backend) -> str:
+    """Random weights are drawn by the device, and each kind draws its own."""
+    return config.revision if config.folder else f"{config.revision} {backend.name}"
+
+
+def is_made_by(folder: Path, identity: Identity, config: ModelConfig, backend: Backend) -> bool:
+    """Whether the cache in this folder was prefilled by the model as it is now."""
+    if identity.model != config.name:
+        return False
+    if identity.revision == _revision(config, backend):
+        return True
+    try:
+        return identity.revision == config.revision_by_times and read_stamp(folder) in (None, config.revision)
+    except Damaged:  # then nothing vouches for it
+        return False
+
+
+def context_room(config: ModelConfig, yarn_factor: float | None) -> int:
+    """The window, less what is kept for the conversation."""
+    window = config.window(yarn_factor)
+    return window - min(CONVERSATION_TOKENS, window // 4)

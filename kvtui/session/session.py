@@ -1,0 +1,351 @@
+"""The engine without its thread: it carries out one command at a time, and reports in events."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvtui.backends.backend import HOST
+from kvtui.backends.cores import choose_threads
+from kvtui.chat.history import ConversationStore
+from kvtui.chat.tree import Place
+from kvtui.corpus.datasets import refresh_clones
+from kvtui.corpus.names import downloads_folder, is_git_url, sources_of
+from kvtui.corpus.text import reread_notice
+from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.loaded_context import LoadedContext
+from kvtui.errors import IndexRefused, Interrupted, KvtuiError
+from kvtui.eval import review
+from kvtui.job import Job
+from kvtui.messages import (
+    FIXED_WHILE_OPEN,
+    Answered,
+    Ask,
+    BuildIndex,
+    BuildTail,
+    Close,
+    Closed,
+    Command,
+    Compare,
+    CompareIsSlow,
+    Configure,
+    Estimate,
+    Examine,
+    Flip,
+    NewConversation,
+    Notice,
+    NotPrefilled,
+    Open,
+    Resume,
+    Settings,
+    TailBuilt,
+    Trim,
+    Undo,
+    Watch,
+)
+from kvtui.model.config import ModelConfig, read_config
+from kvtui.model.loading.loader import Model, load_model
+from kvtui.retrieval.pool import with_retriever
+from kvtui.retrieval.registry import TAILM, Spec, parse_spec
+from kvtui.retrieval.streaming.stream import require_workable_arena
+from kvtui.retrieval.tail.files import TailRefused
+from kvtui.session import builds, status
+from kvtui.session.chat import ChatSession
+from kvtui.session.estimate import estimate
+from kvtui.session.opening import open_context
+from kvtui.session.plan import Plan
+from kvtui.session.tail_build import build_tail, describe_heads
+from kvtui.session.texts import cached_plan, make_plan
+
+
+class _Opened(NamedTuple):
+    plan: Plan
+    cache: LoadedContext
+    conversation: ChatSequence
+
+
+class Session:
+    """Use it from one thread, inside `torch.inference_mode()`."""
+
+    def __init__(
+        self, between_tokens: Callable[[], None] = lambda: None, history: ConversationStore | None = None
+    ) -> None:
+        """Without `history`, no conversation is saved."""
+        self.settings, self.watching, self.prefilled = Settings(), False, 0
+        self._between_tokens, self._chat = between_tokens, ChatSession(history)
+        self._config: tuple[tuple[str, bool], ModelConfig] | None = None
+        self._model: Model | None = None
+        self._open: _Opened | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
+    def plan(self) -> Plan:
+        return self._opened().plan
+
+    @property
+    def cache(self) -> LoadedContext:
+        return self._opened().cache
+
+    @property
+    def conversation(self) -> ChatSequence:
+        return self._opened().conversation
+
+    def _opened(self) -> _Opened:
+        if self._open is None:
+            raise KvtuiError("No text is open.", action="open_text")
+        return self._open
+
+    def activate(self) -> None:
+        """Before using it from another thread, or after another session has run."""
+        choose_threads(self.settings.threads)
+        self.plan.backend.activate()
+
+    def handle(self, command: Command, job: Job) -> None:
+        match command:
+            case Estimate(settings):
+                job.emit(estimate(self.make_plan(settings, job), settings, job))
+            case Open(update=True):
+                self._update(command.settings, job)
+            case Open(settings, build, indexes):
+                self.open(settings, job, build, indexes=indexes)
+            case Close():
+                self.close()
+                job.emit(Closed())
+            case Configure(settings):
+                self.configure(settings, job)
+            case Watch(on):
+                self.watching = on
+                if self._open:
+                    self.conversation.make_ready(self.settings, on, job)
+            case Ask():
+                self.ask(command, job)
+            case NewConversation() | Resume() | Undo() | Flip() | Trim():
+                self._move(command, job)
+            case BuildTail():
+                self._build_tail(command, job)
+            case BuildIndex(spec):
+                builds.build_with_model(self.cache, parse_spec(spec), self.settings, job)
+                self.announce(job, start_up=False)
+            case Examine():
+                held = replace(command, turn=self._chat.held_index(command.turn))
+                found = review.examine(self.cache, self._chat.caught_up(self.settings, job), held, job)
+                job.emit(replace(found, turn=command.turn))
+            case Compare(confirmed):
+                conversation = self._chat.caught_up(self.settings, job)
+                if not confirmed and (seconds := review.compare_seconds(self.cache, conversation)) > review.SLOW_S:
+                    job.emit(CompareIsSlow(seconds))
+                else:
+                    job.emit(review.compare(self.cache, conversation, self.settings, job))
+
+    def resume(self, conversation: str, job: Job) -> None:
+        """Go on from a saved conversation. On another cache than its own, its turns are read again."""
+        self._move(Resume(conversation), job)
+
+    def _move(self, command: NewConversation | Resume | Undo | Flip | Trim, job: Job) -> None:
+        dialogue = self._chat
+        match command:
+            case NewConversation():
+                dialogue.start_anew()
+            case Resume(conversation):
+                dialogue.resume(conversation, job)
+            case Undo(turn):
+                dialogue.undo(turn, job)
+            case Flip(turn, by):
+                dialogue.flip(turn, by, job)
+            case Trim(keep, question):
+                dialogue.trim(keep, question, job)
+        if self._open:
+            self.announce(job, start_up=False)
+
+    def _update(self, settings: Settings, job: Job) -> None:
+        if any(map(is_git_url, sources_of(settings.dataset))):
+            refresh_clones(settings.dataset, downloads_folder(settings.cache_dir), job)
+        plan = self.make_plan(settings, job)
+        if self._open and plan.folder == self.plan.folder:
+            job.notice("The text is up to date: nothing that the model has read of it has changed.")
+        else:
+            self.open(settings, job, plan=plan)
+
+    def make_plan(self, settings: Settings, job: Job) -> Plan:
+        job.progress("read", "Reading the text")
+        return make_plan(settings, self.config(settings, job), job)
+
+    def config(self, settings: Settings, job: Job) -> ModelConfig:
+        choose_threads(settings.threads)  # every estimate and every load begins here
+        wanted = settings.model, settings.trust_remote_code
+        if self._config is None or self._config[0] != wanted or not self._config[1].is_current():
+            self._config = wanted, read_config(settings.model, job, settings.trust_remote_code)
+        return self._config[1]
+
+    def load(self, settings: Settings, job: Job, build: bool = True, plan: Plan | None = None) -> bool:
+        """Open the cache, but no retriever yet. False if it would have to be built, and may not be."""
+        plan = plan or self.make_plan(settings, job)
+        if not (build or settings.synthetic):
+            if (cached := cached_plan(plan, job)) is None:
+                return False
+            plan = cached
+        elif plan.older and plan.older.changes.reread:
+            job.notice(f"{reread_notice(plan.older.changes.reread)} The older cache stays in {plan.older.folder}.")
+        self.load_plan(plan, settings, job)
+        return True
+
+    def load_plan(self, plan: Plan, settings: Settings, job: Job) -> None:
+        """Open the cache of any tokens, and prefill what it lacks."""
+        if parse_spec(settings.retriever).name == "stream":  # before a prefill that may take minutes
+            require_workable_arena(plan.shape, plan.dtype, plan.length, plan.backend, settings)
+        if self._open:
+            job.progress("load", "Freeing the memory of the last cache")
+            self._let_go()
+            job.emit(Closed())
+        if self._model and (self._model.identity, self._model.device) != (plan.identity, plan.device):
+            self._model = None
+        choose_threads(settings.threads)
+        plan.backend.activate()
+        plan.backend.release()
+        self._model = self._model or load_model(plan.config, plan.identity, plan.backend, job)
+        context, self.prefilled = open_context(plan, self._model, settings, job)
+        cache = LoadedContext(self._model, context, plan.text)
+        place = Place(str(plan.folder), plan.origin)
+        conversation = self._chat.enter(place, cache, status.context_text(plan))
+        self._open, self.settings = _Opened(plan, cache, conversation), settings
+
+    def _let_go(self) -> None:
+        self._open = None
+        self._chat.leave()
+
+    def close(self) -> None:
+        backend = self._model.backend if self._model else HOST
+        self._let_go()
+        self._chat.wait_for_files()
+        self._model = None
+        backend.release()
+
+    def open(
+        self,
+        settings: Settings,
+        job: Job,
+        build: bool = True,
+        strict: bool = False,
+        indexes: Sequence[str] = (),
+        plan: Plan | None = None,
+    ) -> None:
+        """Unless `strict`, a refused tailM or index gives way with a warning, so that the app can be used."""
+        settings = with_retriever(settings, parse_spec(settings.retriever))
+        before = self._chat.tree.place if self._chat.tree.turns else None
+        if not self.load(settings, job, build, plan):
+            job.emit(NotPrefilled(settings))
+            return
+        try:
+            if build and indexes:
+                builds.build_offered(self.cache, indexes, settings, job)
+            refusals = self._prepare_nearest(settings, job, build, strict)
+        except BaseException:
+            self._let_go()
+            raise
+        job.emit(status.ready(self.plan, self.cache, self.prefilled, before))
+        if self.plan.text.files:
+            job.emit(status.passage(self.plan))
+        if self._chat.tree.turns:
+            self._chat.show(job)
+        self.announce(job)
+        if refusals:
+            text = f"{' '.join(map(str, refusals))} Running {self.settings.retriever} without it."
+            job.notice(text, warning=True, action=refusals[-1].action)
+
+    def _prepare_nearest(self, settings: Settings, job: Job, build: bool, strict: bool) -> list[KvtuiError]:
+        """Prepare the retriever, or fall back to the nearest that runs. Returns the refusals met on the way."""
+        spec = parse_spec(settings.retriever)
+        try:
+            self.prepare(settings, job, build)
+        except (TailRefused, IndexRefused) as error:
+            if strict:
+                raise
+            nearest = spec._replace(tail=None) if isinstance(error, TailRefused) else Spec("native", tail=spec.tail)
+            instead = replace(settings, retriever=str(nearest), upsert=False)
+            still_build = build and isinstance(error, IndexRefused)
+            return [error.with_traceback(None), *self._prepare_nearest(instead, job, still_build, strict)]
+        return []
+
+    def build_missing(self, settings: Settings, job: Job) -> None:
+        builds.build_missing(self.cache, settings, job)
+
+    def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
+        """Make these settings the current ones, once their retriever is ready to run."""
+        if build or settings.upsert:
+            self.build_missing(settings, job)
+        self.conversation.warm_up(settings, self.watching, job)
+        before, self.settings = self.settings, replace(settings, upsert=False)  # consent covers this text only
+        self._mind_thinking(before, job)
+
+    def announce(self, job: Job, start_up: bool = True) -> None:
+        retriever = self.cache.pool.get(self.settings, job)
+        window = self._chat.window()
+        job.emit(now := status.status(self.cache, self.settings, retriever, self.conversation.sequence, window))
+        for notice in status.start_up(self.plan, now, retriever) if start_up else ():
+            job.emit(notice)
+        self._chat.warn_if_filling(window, job)
+
+    def configure(self, wanted: Settings, job: Job) -> None:
+        cache, before = self.cache, self.settings
+        wanted = replace(wanted, **{name: getattr(before, name) for name in FIXED_WHILE_OPEN})
+        spec, note = parse_spec(wanted.retriever), None
+        if spec.has_tailm and str(spec) == before.retriever:  # a new n must be possible before its tailM can be built
+            try:
+                cache.pool.tails.require(wanted)
+            except TailRefused as error:
+                spec = spec._replace(tail=None)
+                note = Notice(f"{error} Running {spec} without it.", True, error.action)
+        wanted = with_retriever(wanted, spec)
+        try:
+            self.conversation.make_ready(wanted, self.watching, job)
+        except IndexRefused:
+            self.announce(job, start_up=False)  # its choice now says what opening it showed
+            raise
+        self.settings = wanted
+        self.announce(job, start_up=False)
+        if note:
+            job.emit(note)
+        forced = wanted.resident_tokens not in (None, before.resident_tokens)
+        if forced and cache.pool.get(wanted, job).paging() is None:
+            job.notice(
+                f"Resident tokens apply to `stream`, so {spec} is as it was.", warning=True, action="choose_retriever"
+            )
+        self._mind_thinking(before, job)
+
+    def _mind_thinking(self, before: Settings, job: Job) -> None:
+        if self.settings.thinking != before.thinking:
+            for notice in status.thinking_caveat(self.plan, self.settings):
+                job.emit(notice)
+
+    def ask(self, prompt: str | Ask, job: Job, to_the_limit: bool = False) -> Answered:
+        command, usual = prompt if isinstance(prompt, Ask) else Ask(prompt), self.settings.retriever
+        spec = parse_spec(command.retriever) if command.retriever else None
+
+        def current() -> tuple[Settings, bool]:
+            self._between_tokens()
+            unchanged = self.settings.retriever == usual  # a switch in mid-answer still counts
+            return with_retriever(self.settings, spec) if spec and unchanged else self.settings, self.watching
+
+        answered = self._chat.ask(command, current, job, to_the_limit)
+        self.announce(job, start_up=False)
+        if answered.finish == "stopped":
+            raise Interrupted
+        if self.settings.tailm_check and parse_spec(self.settings.retriever).has_tailm:
+            job.emit(review.check_tail(self.cache, self.conversation, self.settings, job))
+        elif self.settings.tailm_check:
+            job.notice(f"The tailM check needs a retriever with +tailm, and {self.settings.retriever} has none.")
+        return answered
+
+    def _build_tail(self, command: BuildTail, job: Job) -> None:
+        with self.cache.pool.tails.sole_builder(self.settings, job):
+            summary = build_tail(self.cache, self.settings, command, job)
+        job.emit(TailBuilt(summary))
+        spec = parse_spec(self.settings.retriever)
+        if TAILM in spec.entry.modifiers and (summary.gated or spec.has_tailm):
+            self.settings = with_retriever(self.settings, spec._replace(tail=TAILM if summary.gated else None))
+        self.announce(job, start_up=False)
+        if summary.gated:
+            job.notice(describe_heads(summary, self.cache.model.shape.layers))

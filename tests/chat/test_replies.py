@@ -1,0 +1,153 @@
+"""Reading answers as the templates themselves write them, and holding answers to a grammar."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from kvtui.chat.grammar import Demand, Grammars
+from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
+from kvtui.errors import KvtuiError
+from tests.chats import WEATHER, WRITE, called, said, template_for
+
+TOOLS = [WEATHER, WRITE]
+CALLS = [
+    ("write", {"text": '    a = "é</tool_call>"\n\n  12', "lines": [1, 2]}),
+    ("weather", {"city": "Oslo", "days": 3}),
+]
+SYNTAXES = ["json", "bare", "channels", "qwen2_5", "qwen3", "qwen3_5_think", "mistral_nemo", "mistral_small3_2"]
+
+
+def read(template, answer, ending="", tools=TOOLS, is_whole=True):
+    """Its reasoning, content and calls."""
+    tokens = template.tokenizer.encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer
+    reader = ReplyReader(ReplyFormat(template), ending, tools)
+    parts = [part for token in tokens for part in reader.add(token)] + reader.finish(is_whole)
+    texts = [
+        [part.text for part in parts if isinstance(part, Text) and part.kind == kind]
+        for kind in ("reasoning_content", "content")
+    ]
+    return *map("".join, texts), [(part.name, json.loads(part.arguments)) for part in parts if isinstance(part, Call)]
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_calls_read_back_as_the_template_wrote_them(name, tags):
+    template, calls = template_for(name, tags=tags), CALLS[: 1 if name in ("bare", "channels") else 2]
+    question = [said("user", "Go")]
+    prompt = template.apply(question, enable_thinking=False)
+    answer = said("assistant", "", tool_calls=[called(*call) for call in calls])
+    written = template.apply([*question, answer], add_generation_prompt=False, enable_thinking=False)
+    assert written.startswith(prompt)
+    assert read(template, written.removeprefix(prompt).rstrip().removesuffix("<|call|>"), prompt) == ("", "", calls)
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize(
+    ("name", "ending", "answer", "expected"),
+    [
+        ("json", "<think>\n", "Hm.\n</think>\n\nYes.", ("Hm.", "Yes.", [])),
+        ("json", "", "<think>\nHm.\n</think>\n\nYes.\n", ("Hm.", "Yes.\n", [])),
+        ("json", "", " Write <think> and </think>.", ("", " Write <think> and </think>.", [])),
+        (
+            "json",
+            "<think>\n",
+            'A <tool_call>{"name": "f"}</tool_call>',
+            ('A <tool_call>{"name": "f"}</tool_call>', "", []),
+        ),
+        ("json", "", 'So.\n<tool_call>\n{"name": "f", "arguments": "{}"}\n</tool_call>\n', ("", "So.", [("f", {})])),
+        ("bare", "", '{"name": 5}', ("", '{"name": 5}', [])),
+        ("granite3_3", "", '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]', ("", "", [("f", {"a": 1})])),
+        ("granite3_3", "", "<think>Hm.</think><response>Yes.</response>", ("Hm.", "Yes.", [])),
+        (
+            "channels",
+            "<|start|>assistant",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            ("Hm.", "Yes.", []),
+        ),
+    ],
+)
+def test_reasoning_content_and_calls_are_told_apart(name, ending, answer, expected, tags):
+    assert read(template_for(name, tags=tags), answer, ending) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "is_whole"),
+    [
+        ("json", "So.\n<tool_call>\n{name: f}\n</tool_call> Done.", True),
+        ("json", '<tool_call>\n{"name": "f", "arguments": {"a": NaN}}\n</tool_call>', True),
+        ("json", '<tool_call>\n{"name": "write", "arguments": {"text": "a', False),
+        ("qwen3_5_think", "<tool_call>\n<function=write>\n<parameter=text>\nabc\n</parameter>\n<param", False),
+    ],
+)
+def test_a_call_that_is_malformed_or_cut_off_comes_back_as_it_was_written(name, answer, is_whole):
+    assert read(template_for(name), answer, is_whole=is_whole) == ("", answer, [])
+
+
+def test_a_tokenizers_own_response_template_is_followed():
+    template = template_for("json")
+    fields = {"thinking": {"open": "((", "close": "))"}, "tool_calls": {"open": "{{", "close": "!!", "content": "json"}}
+    template.tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields | {"content": {}}}
+    answer = 'Hm.))Yes.{{{"name": "f", "arguments": {}}!!'
+    assert read(template, answer, "user\n))assistant\n((") == ("Hm.", "Yes.", [("f", {})])
+    assert read(template, "{{oops!!More.", "assistant\n") == ("", "oops!More.", [])
+
+
+def wander(template, demand, seed, ending="", start=""):
+    """An answer of allowed tokens that are chosen at random."""
+    allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(demand, ending)
+    forced, tokens, draw = template.tokenizer.encode(start, add_special_tokens=False), [], random.Random(seed)
+    while len(tokens) < 1000:
+        choices = allowed(tokens).nonzero()[:, 0].tolist()
+        token = forced[len(tokens)] if len(tokens) < len(forced) else draw.choice(choices)
+        assert token in choices
+        if token in template.end_tokens:
+            return tokens
+        tokens.append(token)
+    pytest.fail("The answer does not end.")
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("name", [*SYNTAXES, "granite3_3"])
+def test_a_required_call_is_valid_whatever_the_model_prefers(name, tags):
+    template, demand = template_for(name, tags=tags), Demand(None, [WEATHER["function"]], True, True)
+    ending = "" if name == "channels" else "</think>"
+    for seed in range(3):
+        start = "<|channel|>commentary" * (name == "channels")
+        _, content, calls = read(template, wander(template, demand, seed, ending, start), ending)
+        assert (content, {name for name, _ in calls}) == ("", {"weather"})
+        for _, arguments in calls:
+            jsonschema.validate(arguments, WEATHER["function"]["parameters"])
+
+
+@pytest.mark.parametrize("tags", [True, False])
+def test_a_grammar_leaves_reasoning_and_text_before_a_strict_call_free(tags):
+    template, schema = template_for("qwen3_5_think", tags=tags), WEATHER["function"]["parameters"]
+    tokens = wander(template, Demand(schema, [], False, True), 0, "<think>\n", "Not {JSON.\n</think>\n\n")
+    reasoning, content, _ = read(template, tokens, "<think>\n")
+    assert reasoning == "Not {JSON."
+    jsonschema.validate(json.loads(content), schema)
+    start = "So.\n<tool_call>\n<function=write>\n<parameter=text>\n  <b>\n</parameter>\n</"
+    tokens = wander(template, Demand(None, [WRITE["function"]], False, False), 0, "</think>", start)
+    assert read(template, tokens) == ("", "So.", [("write", {"text": "  <b>"})])
+
+
+def test_an_object_gets_only_the_properties_that_its_schema_lists_unless_it_allows_more():
+    template, inner = template_for("json"), {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+
+    def goes_on(each):
+        schema = {"type": "array", "items": {"$ref": "#/$defs/each"}, "$defs": {"each": each}}
+        allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(Demand(schema, [], False, True), "")
+        return bool(allowed(template.encode('[{"a": 1')[0])[template.encode(",")[0][0]])
+
+    assert not goes_on(inner)
+    assert goes_on(inner | {"additionalProperties": True})
+    assert goes_on(inner | {"required": ["a", "b"]})
+    assert goes_on({"allOf": [inner, {"properties": {"b": {}}}]})
+
+
+@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "text"}, {"$ref": "#/nowhere"}])
+def test_a_schema_that_cannot_be_enforced_is_refused(schema):
+    with pytest.raises(KvtuiError, match=r"cannot be enforced.*(uniqueItems|text|nowhere)"):
+        wander(template_for("json"), Demand(schema, [], False, True), 0)
