@@ -14,7 +14,8 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from kvtui.engine.runner import StepOptions
+from kvtui.engine.batch import BatchEntry
+from kvtui.engine.decode import step_alone
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.session.session import Session
@@ -46,7 +47,7 @@ def print_step(session: Session, settings: Settings) -> None:
 
     def steps(count: int) -> None:
         for _ in range(count):
-            cache.runner.step(sequence, StepOptions(retriever), job)
+            step_alone(cache.runner, BatchEntry(sequence, retriever, job))
 
     steps(2)
     if caches := getattr(retriever, "row_caches", None):

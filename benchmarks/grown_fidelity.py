@@ -14,19 +14,21 @@ from torch import Tensor
 
 from benchmarks.serving import Messages, Prose, user
 from kvtui.chat.render import ChatRenderer
-from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler
+from kvtui.engine.request import Failed, Finished, Generated, Request
 from kvtui.eval.divergence import Divergence
 from kvtui.job import Job
 from kvtui.messages import Settings
+from kvtui.session.endpoint import Endpoint
 from kvtui.session.plan import plan_tokens
 from kvtui.session.session import Session
+from kvtui.session.worker import Engine, Host
 from kvtui.units import parse_tokens
 
 TURNS, ANSWER_TOKENS = 12, 48
 QUESTIONS = [f"Explain at length what my {which} message says." for which in ("first", "third", "sixth", "tenth")]
 
 
-def answer(server: Scheduler, prompt: list[int], settings: Settings, forced: list[int]) -> tuple[list[int], Tensor]:
+def answer(server: Endpoint, prompt: list[int], settings: Settings, forced: list[int]) -> tuple[list[int], Tensor]:
     """The tokens, and the model's log-probabilities [tokens, vocabulary]."""
     size, tokens, rows, ended = server.config.text_config.vocab_size, [], [], queue.Queue[object]()
 
@@ -51,8 +53,8 @@ def main(model: str, context: str) -> None:
     grown, fresh, job = Divergence(), Divergence(), Job()
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(model=model, cache_dir=folder, max_new_tokens=ANSWER_TOKENS)
-        exact, server = replace(settings, retriever="full"), Scheduler(settings, False, None, job.emit)
-        server.start()
+        exact, engine = replace(settings, retriever="full"), Engine(host=Host(None, settings, False, None))
+        server = engine.start_serving(job.emit)
         render = ChatRenderer(prose.template, server.window, []).render
         for turn in range(TURNS):
             chat.append(user(prose.cut(turn * each, each)))
@@ -62,7 +64,7 @@ def main(model: str, context: str) -> None:
             tokens, reference = answer(server, prompt := render([*chat, user(question)], [], {}).tokens, exact, [])
             grown.add(reference, answer(server, prompt, settings, tokens)[1], torch.tensor(tokens))
             samples.append((prompt, tokens))
-        server.close()
+        engine.close()
         session, length = Session(), min(len(prompt) for prompt, _ in samples) - 24  # short of every question
         ids = np.array(samples[0][0][:length])
         session.load_plan(plan_tokens(ids, "chat", settings, session.config(settings, job)), settings, job)

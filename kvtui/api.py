@@ -103,7 +103,8 @@ class Chat:
                 raise UsageError("on_text cannot ask or reset the chat that is answering. Wait until `ask` returns.")
             for name, entry in RETRIEVERS.items():
                 if self._known.setdefault(name, entry) is not entry:  # registered again, with other code
-                    session.cache.pool.forget(name)
+                    for loaded in session.scheduler.contexts.loaded:
+                        loaded.pool.forget(name)
                     self._known[name] = entry
             session.activate()
             yield session

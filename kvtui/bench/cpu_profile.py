@@ -107,7 +107,7 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
             sequence.tokens.append(token)
             clock.begin_step()
             if compiled:
-                compiled.run(sequence, 0)
+                compiled.run(sequence)
             else:
                 runner.forward(sequence, 1, in_stages if staged else clock.around("attention", retriever.attend))
             clock.tick("rest")

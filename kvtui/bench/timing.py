@@ -15,7 +15,6 @@ from kvtui.messages import Event, Paging, Settings, Traffic
 from kvtui.model.stock import StockModel
 from kvtui.session.plan import Plan
 from kvtui.session.session import Session
-from kvtui.session.status import kernel_name
 
 QUESTION = "What is the text about?"
 _WARM_UP_TOKENS = 2
@@ -102,7 +101,7 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
         traffic = after.since(before)
         details = {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging()}
     rates, first = [each.tokens_per_s or 0.0 for each in answers], [each.first_token_s or 0.0 for each in answers]
-    kernel = kernel_name(cache, retriever)
+    kernel = cache.kernel_name(retriever)
     timing = meter.timing(
         settings.retriever, settings, rates, first, kernel=kernel, ran_as=str(retriever.spec), **details
     )

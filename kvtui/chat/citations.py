@@ -45,7 +45,7 @@ def _is_paged(text: ContextText, position: int) -> bool:
 
 def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct positions that have weight, in order, with the sums of their weights and of the squares."""
-    weighted = weights > 0
+    weighted = (weights > 0) & (positions < length)  # beyond the text are a long chat's own earlier turns
     positions, weights = positions[weighted], weights[weighted].astype(np.float64)
     if len(positions) > length // 16:  # counting beats sorting
         sums, squares = np.bincount(positions, weights), np.bincount(positions, weights * weights)

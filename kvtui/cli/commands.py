@@ -88,7 +88,7 @@ def chat(
             fetch_again(settings)
         chooses_cache = any(getattr(options, name) for name in Origin.__struct_fields__)
         access = None if port is None else access_from("127.0.0.1" if host is None else host, port, serve_key)
-        hosted = None if access is None else host_for_app(options, settings, access, cache_limit)
+        hosted = None if access is None else host_for_app(options, settings, access, cache_limit, history)
         run_app(settings, not chooses_cache, options.debug, options.named(), history, hosted)
     else:
         check_text(settings, options)

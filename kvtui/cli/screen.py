@@ -16,7 +16,7 @@ from kvtui.messages import Done, Event, Listener, Notice, Settings
 from kvtui.recording.run import RunRecorder
 from kvtui.session.environment import conversations_path, history_path, log_path, settings_path
 from kvtui.session.failures import explain
-from kvtui.session.hosting import Host, HostingEngine
+from kvtui.session.worker import Engine, Host
 from kvtui.ui.app import KvtuiApp
 from kvtui.ui.remembered import History, Preferences
 from kvtui.units import printable
@@ -24,13 +24,13 @@ from kvtui.units import printable
 _GRACE_S = 0.5
 
 
-class _RecordedEngine(HostingEngine):
+class _RecordedEngine(Engine):
     """Records each event before the app gets it, and keeps tracebacks for --debug to print at the end."""
 
     def __init__(
         self, settings: Settings, recorder: RunRecorder, store: ConversationStore | None, host: Host | None
     ) -> None:
-        super().__init__(settings, log_path(), store, host)
+        super().__init__(settings.device, log_path(), store, settings.threads, host)
         self._recorder = recorder
         self._recording = True
         self.tracebacks: list[str] = []

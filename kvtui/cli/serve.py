@@ -1,6 +1,5 @@
-"""`kvtui serve`: the server and its scheduler, until a signal ends them."""
+"""`kvtui serve`: the server and its engine, until a signal ends them."""
 
-import gc
 import os
 import signal
 import sys
@@ -15,16 +14,13 @@ from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, as_flag
 from kvtui.cli.text import check_text
 from kvtui.corpus.names import cache_root
-from kvtui.corpus.private import claim
 from kvtui.errors import UsageError
-from kvtui.kv.catalogue import SERVED_PROMPTS, protect_caches
 from kvtui.messages import Secret, Settings
-from kvtui.session.worker import importing
+from kvtui.session.worker import Engine, Host
 from kvtui.units import parse_bytes
 
 if TYPE_CHECKING:
     from kvtui.server.access import Access
-    from kvtui.session.hosting import Host
 
 
 class _Terminated(BaseException):
@@ -43,25 +39,20 @@ def access_from(host: str, port: int, serve_key: str | None) -> "Access":
     return Access(host, port, None if key is None else Secret(key))
 
 
-def _protect_prompts(settings: Settings) -> None:
-    protect_caches(root := cache_root(settings.cache_dir))
-    with suppress(OSError):  # the prompts' store reports it
-        claim(root / SERVED_PROMPTS)
-
-
-def host_for_app(options: Options, settings: Settings, access: "Access", cache_limit: str | None) -> "Host":
+def host_for_app(
+    options: Options, settings: Settings, access: "Access", cache_limit: str | None, history: bool
+) -> Host:
     """Listens at once, so that a port that is taken is said before the window opens."""
     from kvtui.recording.requests import RequestLog
     from kvtui.server.app import Server
-    from kvtui.session.hosting import Host
 
     limit = None if cache_limit is None else parse_bytes(cache_limit)
     defaults = replace(
         settings, max_new_tokens=options.max_new_tokens or sys.maxsize, record=None, record_indices=False
     )
     server = Server(access, lambda line: None)
-    _protect_prompts(settings)
-    return Host(server, defaults, bool(options.dataset), limit, RequestLog(cache_root(settings.cache_dir), server.url))
+    requests = RequestLog(cache_root(settings.cache_dir), server.url)
+    return Host(server, defaults, bool(options.dataset), limit, requests, stores_prompts=history)
 
 
 def serve(
@@ -107,16 +98,10 @@ def serve(
         if options.dataset:
             check_text(settings, options)
         reporter.say(f"Listening on {server.url}. Loading the model.")
-        stack.callback(gc.unfreeze)
-        with importing(lambda: settings):
-            from kvtui.engine.scheduler import Scheduler
-
-        _protect_prompts(settings)
-        scheduler = Scheduler(settings, bool(options.dataset), limit, reporter)
-        stack.callback(scheduler.close)
-        stack.callback(server.close)  # first, so that no request comes to a closed scheduler
-        scheduler.start()
-        server.serve(scheduler, settings)
-        reporter.say(f"Serving {scheduler.config.name} at {server.url}")
+        engine = Engine(host=Host(server, settings, bool(options.dataset), limit))
+        stack.callback(engine.close)
+        stack.callback(server.close)  # first, so that no request comes to a closed engine
+        endpoint = engine.start_serving(reporter)
+        reporter.say(f"Serving {endpoint.config.name} at {server.url}")
         while not threading.Event().wait(1):  # on Windows, only a wait that ends lets a signal in
             pass

@@ -48,7 +48,7 @@ class CompiledStep:
         self.phases += head
         self.program: Callable[[], None] = Program(self.phases)
 
-    def run(self, sequence: Sequence, text_start: int) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    def run(self, sequence: Sequence) -> tuple[Tensor, list[Tensor], Tensor | None]:
         """Compute the pending token. Gives its logits, good until the next step, and what a `Watcher` would."""
         x, angles = self._model.inputs(sequence.tokens[sequence.computed], sequence.start + sequence.computed)
         self._x.copy_(x)
@@ -58,5 +58,7 @@ class CompiledStep:
         if self._watch is None:
             return self._logits, [], None
         queries = self._rows[:, : sequence.model.shape.heads, 0] if self._watch.indices else None
-        watched, picks = digest(sequence, self._attended, queries, sequence.last_picks, min(text_start, sequence.start))
+        watched, picks = digest(
+            sequence, self._attended, queries, sequence.last_picks, min(self._watch.text_start, sequence.start)
+        )
         return self._logits, watched, picks.clone()

@@ -1,5 +1,6 @@
 """A served prompt's older tokens as a context, with sketches that are stored beside its blocks."""
 
+import time
 from collections.abc import Iterator
 
 import torch
@@ -14,25 +15,14 @@ from kvtui.kv.sketches import AllSketches, Sketcher
 
 MIN_RETRIEVED_TOKENS = 1024  # below this, retrieval would read most keys anyway
 _STEPS_PER_DOUBLING = 32
-_LATEST_TOKENS = 2048  # the last two messages stay live, if they are no longer than this
 
 
 def _octave(tokens: int) -> int:
     return 1 << tokens.bit_length() - 1
 
 
-def _step(tokens: int) -> int:
+def growth_step(tokens: int) -> int:
     return max(BLOCK, _octave(tokens) // _STEPS_PER_DOUBLING)
-
-
-def context_length(tokens: int, ends: list[int]) -> int:
-    """How many of a prompt's tokens are its context, given where its messages end. Nothing else decides the answer.
-
-    It is taken from the prompt of the turn before, so that it can be opened before this one is sent.
-    """
-    earliest = max(MIN_RETRIEVED_TOKENS, tokens - _LATEST_TOKENS)
-    end = next((end for end in ends[-3:] if earliest <= end <= tokens), tokens)
-    return end if end < MIN_RETRIEVED_TOKENS else end - end % _step(end)
 
 
 class GrownContext:
@@ -83,7 +73,7 @@ class GrownContext:
 
         The maps are fitted anew, and all is sketched again, each time the length has doubled.
         """
-        octave, step, store = _octave(self.length), _step(self.length), self._store
+        octave, step, store = _octave(self.length), growth_step(self.length), self._store
         fitted, device, sketches = min(octave, QUERIED_TOKENS), self._model.device, {}
         name = self._name(fitted, "maps", str(octave))
         if self._sketches:
@@ -102,5 +92,7 @@ class GrownContext:
         self._unmaps, self._sketches = sketcher.unmaps, sketches
 
     def sketches(self) -> AllSketches:
-        """Once `sketch` has run."""
+        if not self._sketches:  # a chat has switched to `native` since this context was loaded
+            for _ in self.sketch(time.time(), Job()):
+                pass
         return self._unmaps, [each.tensors for each in self._sketches.values()]

@@ -1,35 +1,68 @@
 """A model with one context open: what every conversation, build and measurement starts from."""
 
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
 from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.corpus.tokens import TokenisedText
+from kvtui.engine.batch import BatchEntry
+from kvtui.engine.decode import Sampled, decode, run_alone
+from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.layer_caches import Observer
-from kvtui.engine.runner import ModelRunner, StepOptions
+from kvtui.engine.runner import ModelRunner
 from kvtui.engine.sequence import Sequence, Snapshot
+from kvtui.engine.synthetic import SyntheticContext
+from kvtui.engine.watching import WatchOptions
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.context import Context
 from kvtui.kv.residency import KVResidency
-from kvtui.model.loading.loader import Model
+from kvtui.messages import Settings
 from kvtui.retrieval.contract import Retriever
-from kvtui.retrieval.pool import RetrieverPool
+from kvtui.retrieval.pool import RetrieverPool, with_retriever
 from kvtui.units import counted
 
 
 class LoadedContext:
-    def __init__(self, model: Model, context: Context, text: TokenisedText) -> None:
+    def __init__(self, runner: ModelRunner, context: Context, text: TokenisedText) -> None:
+        self.runner, model = runner, runner.model
         self.model, self.context, self.text, self.template = model, context, text, model.config.template
         self.residency = KVResidency(context, model.device)
         self.pool = RetrieverPool(self.residency, model.identity)
-        self._window = model.window if context.saved else 2**31  # a synthetic cache only has to be timed
-        self.runner = ModelRunner(model, max(FIRST_KEYS, text.files[0].start if text.files else 0), self._window)
+        # A synthetic cache only has to be timed, so it may pass the model's window.
+        self.window = 2**31 if isinstance(context, SyntheticContext) else model.window
         self._state = context.state()
 
     def new_sequence(self) -> Sequence:
         return Sequence(self.model, self.context.length, self._state, self.context.fingerprint)
 
+    def watch_options(self, n: int, indices: bool = False) -> WatchOptions:
+        return WatchOptions(n, indices, max(FIRST_KEYS, self.text.files[0].start if self.text.files else 0))
+
+    def usable(self, settings: Settings) -> Settings:
+        """A short prompt is read by `full`, as retrieval would read most of its keys anyway."""
+        is_short = isinstance(self.context, GrownContext) and self.context.length < MIN_RETRIEVED_TOKENS
+        return with_retriever(settings, "full") if is_short else settings
+
+    def kernel_name(self, retriever: Retriever) -> str:
+        if self.model.backend.graphs is not None:
+            return (
+                f"{retriever.info.kernel}, {'one CUDA graph' if self.runner.captures(retriever) else 'no CUDA graph'}"
+            )
+        if retriever.spec.name != "native":  # no other is ever compiled
+            return retriever.info.kernel
+        return f"{retriever.info.kernel}, {'one call a step' if self.runner.compiles(retriever) else 'layer by layer'}"
+
+    @functools.cached_property
+    def spelling(self) -> tuple[str, np.ndarray]:
+        """The context's tokens as text, and where each of them ends in it."""
+        return self.template.spelling(self.text.ids.tolist())
+
     def room(self, live_tokens: int) -> int:
         """How many more tokens the model's window holds."""
-        return self._window - self.context.length - live_tokens
+        return self.window - self.context.length - live_tokens
 
     def require_room(self, live_tokens: int, prompt_tokens: int) -> None:
         if prompt_tokens >= (room := self.room(live_tokens)):
@@ -66,7 +99,19 @@ class LoadedContext:
         self.require_room(0, len(prompt))
         sequence.rewind(Snapshot())
         sequence.tokens += prompt
-        options = StepOptions(retriever, limit, observe=observe)
-        tokens = [each.token for each in self.runner.generate(sequence, lambda: options, self.template.end_tokens, job)]
+        return self.generate(BatchEntry(sequence, retriever, job, observe=observe), limit)
+
+    def generate(
+        self, entry: BatchEntry, limit: int, on_token: Callable[[int], object] = lambda count: None
+    ) -> list[int]:
+        """Answer the sequence's pending tokens outside the scheduler. `on_token` gets the count so far."""
+        tokens: list[int] = []
+
+        def add(sampled: Sampled) -> None:
+            tokens.append(sampled.token)
+            on_token(len(tokens))
+
+        ends, job = self.template.end_tokens, entry.job
+        run_alone(self.runner, decode(lambda: (entry, limit), ends, self.window, add, lambda: job.stopped))
         job.check()
         return tokens

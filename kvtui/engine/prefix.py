@@ -162,7 +162,7 @@ class Prefix:
     def append(self, tokens: list[int]) -> None:
         self.tokens = np.append(self.tokens, np.array(tokens, "<i4"))
 
-    def compute(self, held: Held | None, job: Job) -> Iterator[None]:
+    def compute(self, runner: ModelRunner, held: Held | None, job: Job) -> Iterator[None]:
         """All the tokens, exactly. It saves each chunk, and yields after it.
 
         Each chunk reads the whole prefix, so a turn that fits one is not cut.
@@ -172,7 +172,7 @@ class Prefix:
         model, kept = self.model, self._places_of_state()
         chunk = model.backend.prefill_chunk if model.backend.has_own_memory else BLOCK  # others wait for each
         ends = {*range(start - start % BLOCK + chunk, total if total - start > chunk else 0, chunk), total, *kept}
-        runner, sequence = ModelRunner(model), Sequence(model, start, self.state)
+        sequence = Sequence(model, start, self.state)
         try:
             for stop in sorted(end for end in ends if end > start):
                 is_far = stop // _STATE_EVERY > self.length // _STATE_EVERY

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from kvtui.backends.digest import KEPT, TAIL
+from kvtui.engine.decode import Sampled
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.runner import Sampled
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import IndicesMaker
 from kvtui.job import Job
@@ -71,12 +71,18 @@ class AnswerReport:
     """Times an answer's tokens, and sends each at once. Another thread may read it while holding `lock`."""
 
     def __init__(
-        self, cache: LoadedContext, steps: StepMaker, sequence: Sequence, job: Job, sources: Sources | None = None
+        self,
+        cache: LoadedContext,
+        steps: StepMaker,
+        sequence: Sequence,
+        job: Job,
+        asked: float,
+        sources: Sources | None,
     ) -> None:
         self._cache, self._steps, self._sequence, self._job, self._sources = cache, steps, sequence, job, sources
         self._indices = IndicesMaker(sequence)
         self._piece = cache.template.piecewise_decoder()
-        self._asked, self._times, self._keys_read = time.perf_counter(), list[float](), 0
+        self._asked, self._times, self._keys_read = asked, list[float](), 0
         self._traffic_before: dict[Retriever, Traffic] = {}
         self._traffic: Traffic | None = None
         self._runs: list[Run] = []
@@ -131,9 +137,6 @@ class AnswerReport:
             support=self._sources.support() if self._sources else None,
         )
 
-    def computation(self, turn_id: str, first: bool, prompt: list[int]) -> Computation | None:
-        """None before the first token."""
-        if not self.tokens:
-            return None
-        ran = list(self._runs), list(self.retrievers)
-        return Computation(turn_id, first, prompt, list(self.tokens), self._ended, *ran, *self._random_state)
+    def computation(self, turn_id: str, first: bool, prompt: list[int], context: int, prefilled: int) -> Computation:
+        ran = list(self._runs), list(self.retrievers), *self._random_state
+        return Computation(turn_id, first, prompt, list(self.tokens), self._ended, *ran, context, prefilled)

@@ -176,6 +176,11 @@ class Sequence:
             self.reseed(place.seed, place.draws)
             self.last_picks = picks
 
+    def adopt(self, tokens: list[int], state: State) -> None:
+        """Begin with tokens whose K and V have been copied in, and the state after them. It never goes back further."""
+        self.tokens, self._states = tokens, {len(tokens): state}
+        self._restore(len(tokens), state)
+
     def hand_over(self) -> None:
         """The computed tokens have become part of the context, so the live tokens start after them."""
         del self.tokens[: self.computed]
@@ -185,7 +190,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A copy that shares nothing that changes."""
-        other = Sequence(self.model, self.start, self._states[0], self.fingerprint)
+        other = Sequence(self.model, self.start, None, self.fingerprint)
         other._fill(self.tokens, self._live_kv(), self.state(), self._header())
         other._states = dict(self._states)
         return other

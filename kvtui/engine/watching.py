@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT, UNKNOWN
 from kvtui.backends.partial import Partial, Picks
+from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.engine.sequence import Sequence
 from kvtui.messages import Indices
 from kvtui.retrieval.contract import Retriever
@@ -18,6 +19,7 @@ ALTERNATIVES = 5
 class WatchOptions(NamedTuple):
     n: int  # how many picks a retriever that reads every key reports
     indices: bool = False
+    text_start: int = FIRST_KEYS  # the keys before it are the sink and the template
 
 
 class StepSummary(NamedTuple):
@@ -50,9 +52,9 @@ def _last(parts: Iterable[Tensor]) -> Tensor:
 class Watcher:
     """Stands between one forward pass and the retriever, and reports on the pass's last token."""
 
-    def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions, text_start: int) -> None:
+    def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions) -> None:
         self._sequence, self._with_indices = sequence, options.indices
-        self._opening = min(text_start, sequence.start)  # the sink and the template
+        self._opening = min(options.text_start, sequence.start)
         self.attend, self._result = retriever.watch(options.n, self._opening)
         self._layers: list[tuple[Tensor, Tensor, Tensor, Picks | None, Tensor | None]] = []
 

@@ -1,13 +1,14 @@
 """Looking back: the last answer's KL from `full` and its attention error, and any step against exact attention."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.partial import Partial
-from kvtui.engine.chat_sequence import ChatSequence, Turn
-from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.runner import StepOptions
+from kvtui.engine.batch import BatchEntry
+from kvtui.engine.chat_sequence import ChatSequence, HeldTurn
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import QueryRecorder
 from kvtui.errors import KvtuiError
@@ -22,7 +23,7 @@ from kvtui.retrieval.tail.fit import errors_by_strength
 SLOW_S = 10.0
 
 
-def _last(conversation: ChatSequence) -> Turn:
+def _last(conversation: ChatSequence) -> HeldTurn:
     if conversation.last is None:
         raise KvtuiError("There is no answer to compare yet. Ask a question first.")
     return conversation.last
@@ -30,15 +31,15 @@ def _last(conversation: ChatSequence) -> Turn:
 
 def _sequence_at(conversation: ChatSequence, count: int, job: Job) -> Sequence:
     """A copy of the conversation's first `count` live tokens, all computed."""
-    sequence = conversation.sequence.fork()
-    sequence.trim(count)
+    sequence = conversation.fork_at(count)
     for _ in conversation.replay(sequence, count, job, every_token=False):
         job.progress("score", "Reading the conversation up to that step", sequence.computed, count, "tokens")
     return sequence
 
 
-def compare_seconds(cache: LoadedContext, conversation: ChatSequence) -> float:
+def compare_seconds(conversation: ChatSequence) -> float:
     """Three passes over the conversation in chunks, and one answer by `full` a token at a time."""
+    cache = conversation.cache
     model, residency, backend, steps = (
         cache.model,
         cache.residency,
@@ -52,16 +53,17 @@ def compare_seconds(cache: LoadedContext, conversation: ChatSequence) -> float:
     return passes / backend.operations_per_s + stepping + reads * residency.nbytes / backend.ram_bytes_per_s
 
 
-def compare(cache: LoadedContext, conversation: ChatSequence, settings: Settings, job: Job) -> Compared:
+def compare(conversation: ChatSequence, settings: Settings, job: Job) -> Compared:
+    cache, base = conversation.cache, conversation.base.length
     last, runner, end = _last(conversation), cache.runner, conversation.sequence.computed
     job.progress("score", "Scoring the answer against full", 0, len(last.tokens), "tokens")
     # Held first: a `full` that is streamed empties the pool, and takes what memory is left.
     _held = [cache.pool.get(each, job) for each in set(conversation.computed_with)]
     ids, divergence, floor = conversation.sequence.tokens[:end], Divergence(), Divergence()
-    full, exact = cache.pool.get(with_retriever(settings, "full"), job), cache.new_sequence()
-    runner.read(exact, ids[: last.start], full, job)
-    asked, reordered, second = exact.snapshot(), Reordered(cache.residency), cache.new_sequence()
-    runner.read(second, ids[: last.start], reordered, job)
+    full, exact = cache.pool.get(with_retriever(settings, "full"), job), conversation.fork_at(base)
+    runner.read(exact, ids[base : last.start], full, job)
+    asked, reordered, second = exact.snapshot(), Reordered(cache.residency), conversation.fork_at(base)
+    runner.read(second, ids[base : last.start], reordered, job)
     again = runner.score(second, ids[last.start :], reordered, job)
     chunks = conversation.replay(_sequence_at(conversation, last.start, job), end, job)
     found = (row for logits in chunks for row in logits)
@@ -73,11 +75,9 @@ def compare(cache: LoadedContext, conversation: ChatSequence, settings: Settings
         job.progress("score", "Scoring the answer against full", len(divergence.kl), len(last.tokens), "tokens")
     exact.rewind(asked)
     exact.tokens.append(ids[last.start])
-    options, own = StepOptions(full, min(len(last.tokens) + 16, settings.max_new_tokens)), []
-    for sampled in runner.generate(exact, lambda: options, cache.template.end_tokens, job):
-        own.append(sampled.token)
-        job.progress("score", "Generating full's own answer", len(own), options.max_new_tokens, "tokens")
-    job.check()
+    limit = min(len(last.tokens) + 16, settings.max_new_tokens)
+    report = functools.partial(job.progress, "score", "Generating full's own answer", total=limit, unit="tokens")
+    own = cache.generate(BatchEntry(exact, full, job), limit, report)
     summary, pieces = divergence.summary(), list(map(cache.template.piecewise_decoder(), last.tokens))
     figures = summary.kl["mean"], summary.kl["p99"], summary.kl["max"], summary.same_top
     return Compared(
@@ -85,8 +85,8 @@ def compare(cache: LoadedContext, conversation: ChatSequence, settings: Settings
     )
 
 
-def check_tail(cache: LoadedContext, conversation: ChatSequence, settings: Settings, job: Job) -> TailChecked:
-    last, residency = _last(conversation), cache.residency
+def check_tail(conversation: ChatSequence, settings: Settings, job: Job) -> TailChecked:
+    last, cache, residency = _last(conversation), conversation.cache, conversation.cache.residency
     recorder = QueryRecorder(len(residency.layers))
     sequence = _sequence_at(conversation, last.start, job)
     for _ in conversation.replay(sequence, conversation.sequence.computed, job, recorder, every_token=False):
@@ -103,9 +103,9 @@ def check_tail(cache: LoadedContext, conversation: ChatSequence, settings: Setti
     return TailChecked(without_tail, with_tail, len(last.tokens))
 
 
-def examine(cache: LoadedContext, conversation: ChatSequence, command: Examine, job: Job) -> Examined:
+def examine(conversation: ChatSequence, command: Examine, job: Job) -> Examined:
     """The step is run again, beside the conversation, under the retriever that made it."""
-    index, residency = _live_index(conversation, command), cache.residency
+    index, residency = _live_index(conversation, command), conversation.cache.residency
     figures = torch.ones(2, len(residency.layers), residency.shape.heads)  # what reading every key gives
 
     def observe(layer: int, query: Tensor, context: Partial, live: Partial) -> None:
@@ -113,7 +113,7 @@ def examine(cache: LoadedContext, conversation: ChatSequence, command: Examine, 
         assert context.picks is not None
         figures[:, layer] = _mass_and_recall(residency, layer, query, context.picks.positions[:, 0]).cpu()
 
-    if not parse_spec(conversation.computed_with[index].retriever).entry.exact:
+    if not parse_spec(conversation.settings_at(index).retriever).entry.exact:
         next(conversation.replay(_sequence_at(conversation, index, job), index + 1, job, observe))
     return Examined(command.turn, command.step, *(each.numpy().tobytes() for each in figures))
 

@@ -17,6 +17,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 from torch import Tensor
 
+from kvtui.corpus.private import claim
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import remove_leftovers
 from kvtui.kv.checksums import Named
@@ -29,6 +30,7 @@ from kvtui.units import counted, format_bytes
 FOLDER, VERSION = "served-prompts", 1
 _UNWRITTEN_FILES = 32  # at most so many wait in RAM for the disk
 _HEADER_BYTES = 4096
+_RAM_BYTES = 2 * 10**9
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -81,12 +83,20 @@ class Stored:
 class PromptStore:
     """Use it from one thread. Tokens are little-endian int32, and `used` is when the request began."""
 
-    def __init__(self, cache_dir: Path, limit: Callable[[int], int], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, cache_dir: Path, limit: Callable[[int], int], warn: Callable[[str], None], is_on_disk: bool = True
+    ) -> None:
         """`limit` is given the bytes that are stored already."""
         self.folder, self._warn, self._warned = cache_dir / FOLDER, warn, set[str]()
         self._index_path = self.folder / "index.sqlite"
         self._in_use = weakref.WeakValueDictionary[str, Stored]()
         self._writer, self._writes = ThreadPoolExecutor(1, "kvtui-save"), deque[tuple[str, Future[None]]]()
+        self._in_ram: dict[str, Stored] | None = None if is_on_disk else {}
+        if not is_on_disk:
+            self.folder, self.limit = cache_dir, limit(0)
+            self._index = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            self._index.executescript(_SCHEMA)
+            return
         try:
             if not self._open():
                 self._open_anew()
@@ -98,11 +108,15 @@ class PromptStore:
         self.limit = limit(self.nbytes)
         self._make_room(0, float("inf"))
 
+    @classmethod
+    def in_ram(cls, scratch: Path, warn: Callable[[str], None]) -> "PromptStore":
+        """Nothing of it reaches the disk."""
+        return cls(scratch, lambda _: _RAM_BYTES, warn, is_on_disk=False)
+
     def _open(self) -> bool:
         """Whether the index is sound."""
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.chmod(0o700)
+            claim(self.folder)
             if not self._index_path.exists():  # closing a file that SQLite has open would release its locks
                 self._index_path.touch(0o600)
         except OSError as error:
@@ -154,7 +168,7 @@ class PromptStore:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """One transaction for a look-up, which would otherwise lock and write the index once for each block."""
-        if not self._index_path.exists():
+        if self._in_ram is None and not self._index_path.exists():
             self._rebuild()
         self._index.execute("BEGIN")
         try:
@@ -220,6 +234,9 @@ class PromptStore:
             self._warn_once(f"Prompts cannot be saved in {self.folder}: {error}.")
             return stored
         self._in_use[name] = stored
+        if self._in_ram is not None:
+            self._in_ram[name] = stored
+            return stored
         header = _Header(FORMAT_VERSION, self._path(name).name, parent, tokens, position)
         self._writes.append((name, self._writer.submit(self._write, self._path(name), stored, header)))
         return stored
@@ -229,7 +246,10 @@ class PromptStore:
         for name in names:
             while any(name == unwritten for unwritten, _ in self._writes):
                 self._settle(len(self._writes) - 1)
-            self._path(name).unlink(missing_ok=True)
+            if self._in_ram is None:
+                self._path(name).unlink(missing_ok=True)
+            else:
+                self._in_ram.pop(name, None)
             self._index.execute("DELETE FROM files WHERE name = ?", (name,))
             self._in_use.pop(name, None)
 

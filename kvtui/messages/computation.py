@@ -43,6 +43,8 @@ class Computation(Struct, frozen=True):
     retrievers: list[str]  # as they really ran
     seed: int | None  # the random state after it
     draws: int
+    context: int = 0  # how many of the chat's tokens had moved into the context
+    prefilled: int = 0  # if this turn moved them: how many tokens of its prompt were prefilled exactly, like all before
 
     @property
     def tokens(self) -> list[int]:

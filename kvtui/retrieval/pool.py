@@ -80,6 +80,10 @@ class RetrieverPool:
         self._built = {key: each for key, each in self._built.items() if key.spec in kept}
         self.residency.backend.release()
 
+    def drop_all(self) -> None:
+        """As `clear`, without collecting garbage."""
+        self._built = {}
+
     def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
         tails = self.tails.load(settings).gated_tails() if spec.has_tailm else None
         sizes = settings.arena, settings.resident_tokens, self.residency.backend.min_live_capacity

@@ -125,6 +125,11 @@ class Spec(NamedTuple):
         return self.entry.summary + "".join(text for text, applies in extras.items() if applies)
 
     @property
+    def needs_fixed_text(self) -> bool:
+        """tailM and the indexes are built for one text, so they cannot follow a context that grows."""
+        return self.has_tailm or self.entry.index is not None
+
+    @property
     def has_tailm(self) -> bool:
         return self.tail == TAILM
 

@@ -26,8 +26,8 @@ from kvtui.session.failures import explain
 from kvtui.units import counted, format_duration
 
 if TYPE_CHECKING:
-    from kvtui.engine.scheduler import Scheduler
     from kvtui.server.completion import Completions
+    from kvtui.session.endpoint import Endpoint
 
 MAX_BODY = 32 * 2**20
 MAX_REQUESTS = 64  # running or waiting
@@ -36,7 +36,7 @@ STALLED_S = 60  # for a client to send more of its request, or to take more of t
 
 
 class Server:
-    """Listens from the start, and serves once it is given a scheduler. `log` gets a line for each completion."""
+    """Listens from the start, and serves once it is given an endpoint. `log` gets a line for each completion."""
 
     def __init__(self, access: Access, log: Callable[[str], None]) -> None:
         self._access, self._log = access, log
@@ -72,14 +72,14 @@ class Server:
         self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],), name="server", daemon=True)
         self._thread.start()
 
-    def serve(self, scheduler: "Scheduler", settings: Settings) -> None:
-        """The scheduler has started. `settings` are the defaults of each request."""
+    def serve(self, endpoint: "Endpoint", settings: Settings) -> None:
+        """`settings` are the defaults of each request."""
         from kvtui.server.completion import Completions
 
-        self._completions = Completions(scheduler, settings)
+        self._completions = Completions(endpoint, settings)
 
     def pause(self) -> None:
-        """Until it is given another scheduler."""
+        """Until it is given another endpoint."""
         self._refuse_all(ApiError(503, "The app is opening a text. Try again when /health answers 200.", "loading"))
 
     def _refuse_all(self, error: ApiError) -> None:
@@ -88,7 +88,7 @@ class Server:
             reply.deliver(error)
 
     def close(self) -> None:
-        """Tells the clients that wait, and frees the port. The scheduler is its owner's to close."""
+        """Tells the clients that wait, and frees the port."""
         self._refuse_all(ApiError(503, "The server is shutting down.", "shutting_down"))
         self._uvicorn.should_exit = True
         self._thread.join()
@@ -113,7 +113,7 @@ class Server:
     def _card(self) -> dict[str, Any]:
         completions = self._ready()
         card = {"id": completions.model, "object": "model", "created": self._started, "owned_by": "kvtui"}
-        return card | {"max_model_len": completions.scheduler.window}
+        return card | {"max_model_len": completions.endpoint.window}
 
     async def _models(self, _: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._card()]})

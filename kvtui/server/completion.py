@@ -1,7 +1,6 @@
-"""One chat completion: from a request's body to the scheduler, and from its tokens to the pieces of a reply."""
+"""One chat completion: from a request's body to the engine, and from its tokens to the pieces of a reply."""
 
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,26 +10,27 @@ from msgspec.structs import replace
 from kvtui.chat.grammar import Allowed, Demand, Grammars
 from kvtui.chat.render import ChatRenderer, Prompt, PromptTooLong
 from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
-from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler, Started, Ticket
+from kvtui.engine.request import Failed, Finished, Generated, Request, Started
 from kvtui.errors import KvtuiError
 from kvtui.messages import Settings
 from kvtui.messages.citations import source_fields
 from kvtui.server.protocol import ApiError, ChatRequest, parse_request
 from kvtui.server.reply import Delta, Ending, Update
+from kvtui.session.endpoint import Endpoint
 
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for minus infinity, which JSON lacks
 
 
 class Completions:
-    """What all requests to one started scheduler share."""
+    """What all requests to one endpoint share."""
 
-    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
-        self.scheduler, self.settings, config = scheduler, settings, scheduler.config
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self.endpoint, self.settings, config = endpoint, settings, endpoint.config
         self.model = config.name
         self.form = ReplyFormat(config.template)
         self.grammars = Grammars(self.form, config.text_config.vocab_size)
         self._renderer = ChatRenderer(
-            config.template, scheduler.window, scheduler.base_tokens, settings.system, settings.thinking
+            config.template, endpoint.window, endpoint.base_tokens, settings.system, settings.thinking
         )
 
     def prepare(self, body: bytes) -> "Completion":
@@ -41,7 +41,7 @@ class Completions:
             self._check_retriever(settings)
             prompt, allowed = self._prompt(request)
             token_bytes = self.grammars.token_bytes() if request.logprobs else None
-            room = self.scheduler.window - len(prompt.tokens)
+            room = self.endpoint.window - len(prompt.tokens)
             settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
             return Completion(self, request, _Prepared(prompt, settings, allowed, token_bytes, arrived))
         except PromptTooLong as error:
@@ -53,7 +53,7 @@ class Completions:
 
     def _check_retriever(self, settings: Settings) -> None:
         try:
-            self.scheduler.check(settings)
+            self.endpoint.check(settings)
         except KvtuiError as error:
             raise ApiError(400, f"kvtui.retriever: {error}", "invalid_value", "kvtui.retriever") from error
 
@@ -126,34 +126,32 @@ class Completion:
         asked = [message for message in request.messages if message.role == "user"]
         self._question = asked[-1].text("") if asked else ""
         sources = request.kvtui.sources if request.kvtui else None
-        self._with_sources = bool(shared.scheduler.base_tokens) if sources is None else sources
+        self._with_sources = bool(shared.endpoint.base_tokens) if sources is None else sources
         self._answer: list[str] = []
         self._tokens = self._calls = 0
         self._first_token_s: float | None = None
         self._is_over = False  # by a stop string, or the one call that was allowed
-        self._submitting = threading.RLock()
-        self._ticket: Ticket | None = None
+        self._submitted: Request | None = None
 
     def start(self, deliver: Callable[[Update], None]) -> None:
         """`deliver` gets deltas, and then an ending or an error."""
         request, prepared, self._deliver = self.request, self._prepared, deliver
         self._render_s = time.perf_counter() - prepared.arrived
-        with self._submitting:
-            self._ticket = self._shared.scheduler.submit(
-                Request(
-                    prepared.prompt.tokens,
-                    prepared.settings,
-                    self._on_event,
-                    sources=self._with_sources,
-                    logprobs=(request.top_logprobs or 0) if request.logprobs else None,
-                    allowed=prepared.allowed,
-                    title=self._question,
-                )
-            )
+        endpoint = self._shared.endpoint
+        self._submitted = Request(
+            prepared.prompt.tokens[len(endpoint.base_tokens) :],
+            prepared.settings,
+            self._on_event,
+            watched=self._with_sources,
+            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+            allowed=prepared.allowed,
+            title=self._question,
+        )
+        endpoint.submit(self._submitted)
 
     def cancel(self) -> None:
-        if self._ticket:
-            self._ticket.cancel()
+        if self._submitted:
+            self._submitted.cancel()
 
     def _on_event(self, event: Started | Generated | Finished | Failed) -> None:
         if isinstance(event, Started):
@@ -169,10 +167,8 @@ class Completion:
             self._first_token_s = self._first_token_s or time.perf_counter() - self._prepared.arrived
             if not event.is_end:
                 self._send(self._reader.add(event.token), self._logprobs(event))
-            if self._is_over:
-                with self._submitting:  # the first token can come before `submit` has returned
-                    assert self._ticket
-                    self._ticket.finish()
+            if self._is_over and self._submitted:
+                self._submitted.finish()
 
     def _send(self, parts: list[Text | Call], logprobs: dict[str, Any] | None, is_last: bool = False) -> None:
         content, reasoning, calls = "", "", []
@@ -238,9 +234,9 @@ class Completion:
             "tokens_per_s": event.tokens_per_s,
             "finish": "stopped" if self._is_over else event.reason,
             "streamed_bytes": event.streamed_bytes,
-            "left_out": self._shared.scheduler.left_out or None,
+            "left_out": self._shared.endpoint.left_out or None,
             "model": self._shared.model,
-            "random_weights": self._shared.scheduler.config.folder is None,
+            "random_weights": self._shared.endpoint.config.folder is None,
             "device": started.device,
         }
         if self._with_sources:

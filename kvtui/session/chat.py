@@ -4,6 +4,7 @@ Undoing, flipping and resuming only move in the tree. The model catches up when 
 """
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -12,11 +13,17 @@ from kvtui.chat.context_text import ContextText
 from kvtui.chat.history import ConversationStore
 from kvtui.chat.notes import change_note, dropped_note
 from kvtui.chat.tree import ChatTree, Place, Turn, new_id
-from kvtui.engine.chat_sequence import ChatSequence, Current, Question
+from kvtui.engine.boundary import choose_boundary, last_boundary
+from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.decode import run_alone
+from kvtui.engine.generate import computation_of, restore_chat
 from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.request import ChatTurn, Current, Request
 from kvtui.engine.saved_states import SavedStates
+from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.prompts import PromptStore
 from kvtui.messages import Answered, AnswerStarted, Ask, Finish, Progress, Settings, Usage
 from kvtui.messages.computation import Computation
 from kvtui.units import counted
@@ -26,9 +33,10 @@ WARN_AT = 0.7  # of the room that the window has beside the text
 
 class _Open(NamedTuple):
     place: Place
-    cache: LoadedContext
+    scheduler: Scheduler
     conversation: ChatSequence
     text: ContextText
+    blocks: PromptStore  # of the turns that have moved into the context
 
 
 class _Past(NamedTuple):
@@ -57,9 +65,12 @@ class ChatSession:
             raise KvtuiError("No text is open.", action="open_text")
         return self._open
 
-    def enter(self, place: Place, cache: LoadedContext, text: ContextText) -> ChatSequence:
+    def enter(self, place: Place, scheduler: Scheduler, cache: LoadedContext, text: ContextText) -> ChatSequence:
         """Go on over this cache, unless its text is another."""
-        self._open = _Open(place, cache, ChatSequence(cache, self._states, self.start_anew), text)
+        conversation = ChatSequence(cache, self._states, self.start_anew)
+        self._open = _Open(
+            place, scheduler, conversation, text, PromptStore.in_ram(cache.context.folder, lambda _: None)
+        )
         if not (self.tree.place and self.tree.place.shares_text(place)):
             self.start_anew()
         self._move_to(place)
@@ -98,7 +109,7 @@ class ChatSession:
         tree, path = self.tree, self.tree.path(self.tree.head)
         if keep is None:
             sizes = [len(self._spell([turn])) for turn in path[tree.dropped + 1 :]]  # at least one goes
-            cache = self._here.cache
+            cache = self._here.conversation.text
             room = max(cache.room(len(cache.template.turn(question, True, False)) if question else 0), 0) // 2
             keep = next(count for count in range(len(sizes), -1, -1) if sum(sizes[len(sizes) - count :]) <= room)
         if (dropped := max(len(path) - keep, 0)) == tree.dropped:
@@ -111,7 +122,7 @@ class ChatSession:
         self._show(self.tree.head, self.tree.dropped, job)
 
     def window(self) -> Usage:
-        return Usage(self._past(self.tree.head, self.tree.dropped).tokens, self._here.cache.room(0))
+        return Usage(self._past(self.tree.head, self.tree.dropped).tokens, self._here.conversation.text.room(0))
 
     def warn_if_filling(self, window: Usage, job: Job) -> None:
         """Once, each time the conversation grows past the mark. A first turn has none before it to drop."""
@@ -127,56 +138,58 @@ class ChatSession:
 
     def caught_up(self, settings: Settings, job: Job) -> ChatSequence:
         """Holding those turns in view that were computed on this cache."""
-        conversation = self._here.conversation
-        conversation.hold(self._computed(self.tree.path(self.tree.head)), settings, job)
+        _, scheduler, conversation, _, blocks = self._here
+        earlier = self._computed(self.tree.path(self.tree.head))
+        turn = ChatTurn("", conversation, earlier, (None, 0), "", lambda: (settings, False))
+        request = Request([], settings, turn=turn, store=blocks, job=job)
+        run_alone(scheduler.contexts.runner, restore_chat(request, scheduler.contexts))
         return conversation
 
     def held_index(self, number: int) -> int:
         """From `Examine`'s count to the model's."""
         if not 0 <= number < len(self._numbered):
             return number  # refused with the other faults of its kind
-        held = [each.id for each in self._computed(self.tree.path(self.tree.head))]
+        held = self._held(self.tree.path(self.tree.head))
         if self._numbered[number] not in held:
             raise KvtuiError("The model no longer holds that answer as it gave it. Choose a later one.")
         return held.index(self._numbered[number])
 
-    def ask(self, command: Ask, current: Current, job: Job, to_the_limit: bool) -> Answered:
-        (place, cache, conversation, text), tree, (settings, _) = self._here, self.tree, current()
+    def ask(
+        self, command: Ask, current: Current, between_steps: Callable[[], None], job: Job, to_the_limit: bool
+    ) -> Answered:
+        (place, scheduler, conversation, _, _), tree, (settings, _) = self._here, self.tree, current()
         if tree.place != place:  # it was resumed, and its own cache never opened
             self._move_to(place)
             self.show(job)
         parent, dropped = self._start_of(command)
-        past = self._past(parent, dropped)
-        ids = past.spelled + cache.template.turn(command.prompt, not past.tokens, settings.thinking)
-        conversation.require_room(past.tokens, len(ids) - len(past.spelled), settings, job)
-        conversation.hold(past.computed, settings, job)
-        if past.spelled:  # with a seed, the random numbers go on too
-            last = self._said(tree.path(parent))[-1]
-            conversation.sequence.reseed(last.seed, last.draws)
+        request, past = self._request(command, parent, dropped, current, job)
+        request.ignore_end = to_the_limit
         if command.instead_of:
             self._show(parent, dropped, job)
-        question = Question(
-            new_id(), ids, "Reading the earlier turns again" if past.spelled else "Reading the question"
-        )
-        report, thinking = conversation.new_report(job, Tally(text)), cache.template.opens_reasoning(settings.thinking)
+        asking = request.turn
+        assert asking is not None
+        thinking = conversation.text.template.opens_reasoning(settings.thinking)
         note, asked = self._note(parent, dropped), time.time()
 
         def so_far(finish: Finish = "stopped") -> Turn:
-            with report.lock:
-                computation = None if finish == "undone" else report.computation(question.id, not past.computed, ids)
-                answered = report.result(command.prompt, finish)
-            return Turn(question.id, parent, place, answered, computation, dropped, thinking, note, asked)
+            answered, computation = Answered(command.prompt, "", [], 0, None, None, 0.0, finish), None
+            if report := request.report:
+                with report.lock:
+                    answered = report.result(command.prompt, finish)
+                    computation = computation_of(request) if report.tokens and finish != "undone" else None
+            return Turn(asking.id, parent, place, answered, computation, dropped, thinking, note, asked)
 
         tree.put(so_far())
         siblings = len(tree.children()[parent])
         finish: Finish = "undone"
         try:
             with self._store.following(tree, so_far) if self._store else nullcontext():
-                job.emit(AnswerStarted(command.prompt, thinking, question.id, (siblings, siblings), tree.id))
+                job.emit(AnswerStarted(command.prompt, thinking, asking.id, (siblings, siblings), tree.id))
                 if past.spelled:
-                    job.emit(Progress("open", question.label))
-                finish = conversation.answer(question, report, current, job, to_the_limit)
-            self._numbered.append(question.id)
+                    job.emit(Progress("open", asking.label))
+                scheduler.run(request, between_steps)
+            finish = request.finish_reason or finish
+            self._numbered.append(asking.id)
         finally:
             tree.put(turn := so_far(finish))
             if self._store:
@@ -184,6 +197,25 @@ class ChatSession:
             job.emit(turn.answered)
         conversation.save_last()
         return turn.answered
+
+    def _request(
+        self, command: Ask, parent: str | None, dropped: int, current: Current, job: Job
+    ) -> tuple[Request, _Past]:
+        """Refuses a question that does not fit the window or the arena: now, rather than in mid-answer."""
+        (_, _, conversation, text, blocks), (settings, _) = self._here, current()
+        cache, past = conversation.text, self._past(parent, dropped)
+        question = cache.template.turn(command.prompt, not past.tokens, settings.thinking)
+        prompt, tokens = past.spelled + question, past.tokens + len(question)
+        cache.require_room(past.tokens, len(question))
+        cache.warn_if_short_of_room(past.tokens, len(question), settings.max_new_tokens, job)
+        if not choose_boundary(cache.model, cache, past.computed, prompt, settings).context:
+            longest = tokens + min(settings.max_new_tokens, cache.room(tokens))
+            cache.pool.get(settings, job).require_room(cache.model.backend.live_capacity(longest))
+        said = self._said(self.tree.path(parent))
+        random_state = (said[-1].seed, said[-1].draws) if past.tokens else (None, 0)
+        label = "Reading the earlier turns again" if past.spelled else "Reading the question"
+        turn = ChatTurn(new_id(), conversation, past.computed, random_state, label, current)
+        return Request(prompt, settings, turn=turn, store=blocks, job=job, on_start=lambda *_: Tally(text)), past
 
     def _start_of(self, command: Ask) -> tuple[str | None, int]:
         """The turn that it follows, and how many of the oldest the model does not see."""
@@ -214,9 +246,14 @@ class ChatSession:
         said = self._said(path)
         return said[max(index for index, each in enumerate(said) if each.first) :]
 
+    def _held(self, path: list[Turn]) -> list[str]:
+        """The turns whose steps can be run again as they were: those since the context last moved."""
+        computed = self._computed(path)
+        return [each.id for each in computed[last_boundary(computed).turn :]]
+
     def _spell(self, turns: list[Turn]) -> list[int]:
         """In this model's template and tokens, without their reasoning."""
-        template, ids = self._here.cache.template, list[int]()
+        template, ids = self._here.conversation.text.template, list[int]()
         for turn in turns:
             if turn.computation:
                 ids += template.turn(turn.answered.prompt, not ids, False)
@@ -239,7 +276,7 @@ class ChatSession:
     def _show(self, last: str | None, dropped: int, job: Job) -> None:
         path = self.tree.path(last)
         self._numbered = [turn.id for turn in path]
-        job.emit(self.tree.branch(last, self._note(last, dropped), [each.id for each in self._computed(path)]))
+        job.emit(self.tree.branch(last, self._note(last, dropped), self._held(path)))
 
     def _note(self, last: str | None, dropped: int) -> str:
         """What is different for the turn after this one."""

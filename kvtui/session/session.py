@@ -1,8 +1,10 @@
 """The engine without its thread: it carries out one command at a time, and reports in events."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from kvtui.backends.backend import HOST
@@ -10,10 +12,15 @@ from kvtui.backends.cores import choose_threads
 from kvtui.chat.history import ConversationStore
 from kvtui.chat.tree import Place
 from kvtui.corpus.datasets import refresh_clones
-from kvtui.corpus.names import downloads_folder, is_git_url, sources_of
+from kvtui.corpus.names import cache_root, downloads_folder, is_git_url, sources_of
 from kvtui.corpus.text import reread_notice
 from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.context_pool import ContextPool
+from kvtui.engine.grown import MIN_RETRIEVED_TOKENS
 from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.runner import ModelRunner
+from kvtui.engine.scheduler import Scheduler
+from kvtui.engine.synthetic import SyntheticContext
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError
 from kvtui.eval import review
 from kvtui.job import Job
@@ -44,7 +51,7 @@ from kvtui.messages import (
     Watch,
 )
 from kvtui.model.config import ModelConfig, read_config
-from kvtui.model.loading.loader import Model, load_model
+from kvtui.model.loading.loader import load_model
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import TAILM, Spec, parse_spec
 from kvtui.retrieval.streaming.stream import require_workable_arena
@@ -53,7 +60,7 @@ from kvtui.session import builds, status
 from kvtui.session.chat import ChatSession
 from kvtui.session.estimate import estimate
 from kvtui.session.opening import open_context
-from kvtui.session.plan import Plan
+from kvtui.session.plan import Plan, plan_tokens
 from kvtui.session.tail_build import build_tail, describe_heads
 from kvtui.session.texts import cached_plan, make_plan
 
@@ -61,6 +68,7 @@ from kvtui.session.texts import cached_plan, make_plan
 class _Opened(NamedTuple):
     plan: Plan
     cache: LoadedContext
+    scheduler: Scheduler
     conversation: ChatSequence
 
 
@@ -68,13 +76,17 @@ class Session:
     """Use it from one thread, inside `torch.inference_mode()`."""
 
     def __init__(
-        self, between_tokens: Callable[[], None] = lambda: None, history: ConversationStore | None = None
+        self,
+        between_tokens: Callable[[], None] = lambda: None,
+        history: ConversationStore | None = None,
+        changed: threading.Condition | None = None,
     ) -> None:
-        """Without `history`, no conversation is saved."""
+        """Without `history`, no conversation is saved. `changed` is notified when another thread submits a request."""
         self.settings, self.watching, self.prefilled = Settings(), False, 0
         self._between_tokens, self._chat = between_tokens, ChatSession(history)
         self._config: tuple[tuple[str, bool], ModelConfig] | None = None
-        self._model: Model | None = None
+        self._changed = changed or threading.Condition()
+        self._runner: ModelRunner | None = None
         self._open: _Opened | None = None
 
     @property
@@ -88,6 +100,10 @@ class Session:
     @property
     def cache(self) -> LoadedContext:
         return self._opened().cache
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._opened().scheduler
 
     @property
     def conversation(self) -> ChatSequence:
@@ -131,14 +147,14 @@ class Session:
                 self.announce(job, start_up=False)
             case Examine():
                 held = replace(command, turn=self._chat.held_index(command.turn))
-                found = review.examine(self.cache, self._chat.caught_up(self.settings, job), held, job)
+                found = review.examine(self._chat.caught_up(self.settings, job), held, job)
                 job.emit(replace(found, turn=command.turn))
             case Compare(confirmed):
                 conversation = self._chat.caught_up(self.settings, job)
-                if not confirmed and (seconds := review.compare_seconds(self.cache, conversation)) > review.SLOW_S:
+                if not confirmed and (seconds := review.compare_seconds(conversation)) > review.SLOW_S:
                     job.emit(CompareIsSlow(seconds))
                 else:
-                    job.emit(review.compare(self.cache, conversation, self.settings, job))
+                    job.emit(review.compare(conversation, self.settings, job))
 
     def resume(self, conversation: str, job: Job) -> None:
         """Go on from a saved conversation. On another cache than its own, its turns are read again."""
@@ -200,27 +216,44 @@ class Session:
             job.progress("load", "Freeing the memory of the last cache")
             self._let_go()
             job.emit(Closed())
-        if self._model and (self._model.identity, self._model.device) != (plan.identity, plan.device):
-            self._model = None
+        runner = self._load_model(plan, settings, job)
+        context, self.prefilled = open_context(plan, runner.model, settings, job)
+        cache = LoadedContext(runner, context, plan.text)
+        scheduler, place = Scheduler(ContextPool(runner, cache), self._changed), Place(str(plan.folder), plan.origin)
+        conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
+        self._open, self.settings = _Opened(plan, cache, scheduler, conversation), settings
+
+    def load_without_text(self, settings: Settings, job: Job) -> tuple[Scheduler, Plan]:
+        """For a server. `--context` is then the longest prompt, which decides whether the window is stretched."""
+        config = self.config(settings, job)
+        longest = replace(settings, context=settings.context or config.native_window)
+        plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
+        runner = self._load_model(plan, settings, job)
+        context = SyntheticContext.for_model(runner.model, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir))
+        ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
+        for notice in status.caveats(plan, settings):
+            job.emit(notice)
+        return Scheduler(ContextPool(runner, None), self._changed), plan
+
+    def _load_model(self, plan: Plan, settings: Settings, job: Job) -> ModelRunner:
+        """The one that is loaded stays if it is the plan's."""
+        if self._runner and (self._runner.model.identity, self._runner.model.device) != (plan.identity, plan.device):
+            self._runner = None
         choose_threads(settings.threads)
         plan.backend.activate()
         plan.backend.release()
-        self._model = self._model or load_model(plan.config, plan.identity, plan.backend, job)
-        context, self.prefilled = open_context(plan, self._model, settings, job)
-        cache = LoadedContext(self._model, context, plan.text)
-        place = Place(str(plan.folder), plan.origin)
-        conversation = self._chat.enter(place, cache, status.context_text(plan))
-        self._open, self.settings = _Opened(plan, cache, conversation), settings
+        self._runner = self._runner or ModelRunner(load_model(plan.config, plan.identity, plan.backend, job))
+        return self._runner
 
     def _let_go(self) -> None:
         self._open = None
         self._chat.leave()
 
     def close(self) -> None:
-        backend = self._model.backend if self._model else HOST
+        backend = self._runner.model.backend if self._runner else HOST
         self._let_go()
         self._chat.wait_for_files()
-        self._model = None
+        self._runner = None
         backend.release()
 
     def open(
@@ -281,10 +314,9 @@ class Session:
         self._mind_thinking(before, job)
 
     def announce(self, job: Job, start_up: bool = True) -> None:
-        retriever = self.cache.pool.get(self.settings, job)
         window = self._chat.window()
-        job.emit(now := status.status(self.cache, self.settings, retriever, self.conversation.sequence, window))
-        for notice in status.start_up(self.plan, now, retriever) if start_up else ():
+        job.emit(now := status.status(self.conversation, self.settings, window, job))
+        for notice in status.start_up(self.plan, now, self.cache.pool.get(self.settings, job)) if start_up else ():
             job.emit(notice)
         self._chat.warn_if_filling(window, job)
 
@@ -309,7 +341,7 @@ class Session:
         if note:
             job.emit(note)
         forced = wanted.resident_tokens not in (None, before.resident_tokens)
-        if forced and cache.pool.get(wanted, job).paging() is None:
+        if forced and self.conversation.reader(wanted).pool.get(wanted, job).paging() is None:
             job.notice(
                 f"Resident tokens apply to `stream`, so {spec} is as it was.", warning=True, action="choose_retriever"
             )
@@ -325,16 +357,15 @@ class Session:
         spec = parse_spec(command.retriever) if command.retriever else None
 
         def current() -> tuple[Settings, bool]:
-            self._between_tokens()
             unchanged = self.settings.retriever == usual  # a switch in mid-answer still counts
             return with_retriever(self.settings, spec) if spec and unchanged else self.settings, self.watching
 
-        answered = self._chat.ask(command, current, job, to_the_limit)
+        answered = self._chat.ask(command, current, self._between_tokens, job, to_the_limit)
         self.announce(job, start_up=False)
         if answered.finish == "stopped":
             raise Interrupted
         if self.settings.tailm_check and parse_spec(self.settings.retriever).has_tailm:
-            job.emit(review.check_tail(self.cache, self.conversation, self.settings, job))
+            job.emit(review.check_tail(self.conversation, self.settings, job))
         elif self.settings.tailm_check:
             job.notice(f"The tailM check needs a retriever with +tailm, and {self.settings.retriever} has none.")
         return answered

@@ -6,9 +6,10 @@ from kvtui.backends.backend import HOST
 from kvtui.chat.context_text import ContextText
 from kvtui.chat.tree import Place
 from kvtui.corpus.text import skip_summary
+from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.sequence import Sequence
 from kvtui.eval.questions import SUGGESTED
+from kvtui.job import Job
 from kvtui.messages import Notice, Passage, Ready, Settings, Status, Usage
 from kvtui.model.families import FAMILIES
 from kvtui.retrieval.contract import Retriever
@@ -61,26 +62,21 @@ def context_text(plan: Plan) -> ContextText:
     return text
 
 
-def kernel_name(cache: LoadedContext, retriever: Retriever) -> str:
-    if cache.model.backend.graphs is None:
-        if retriever.spec.name != "native":  # no other is ever compiled
-            return retriever.info.kernel
-        return f"{retriever.info.kernel}, {'one call a step' if cache.runner.compiles(retriever) else 'layer by layer'}"
-    return f"{retriever.info.kernel}, {'one CUDA graph' if cache.runner.captures(retriever) else 'no CUDA graph'}"
-
-
 def _saved_bytes(folder: Path) -> int:
     tensors = (*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors"))
     return sum(path.stat().st_size for path in tensors) + sum(map(allocated_bytes, folder.glob("edge/layer*")))
 
 
-def status(cache: LoadedContext, settings: Settings, retriever: Retriever, sequence: Sequence, window: Usage) -> Status:
+def status(chat: ChatSequence, settings: Settings, window: Usage, job: Job) -> Status:
+    """Builds and files are the text's. Memory is that of the context which the chat has grown into, if it has."""
+    cache, running = chat.text, chat.reader(settings)
+    retriever = running.pool.get(settings, job)
     info, backend, folder = retriever.info, cache.model.backend, cache.context.folder
-    held, on_cpu = info.device_bytes + sequence.nbytes, not backend.has_own_memory
+    held, on_cpu = info.device_bytes + chat.sequence.nbytes, not backend.has_own_memory
     on_disk = _saved_bytes(folder) if cache.context.saved else 0
     return Status(
         settings=settings,
-        kernel=kernel_name(cache, retriever),
+        kernel=running.kernel_name(retriever),
         attention=cache.residency.kernels.dense_name(cache.model.dtype),
         choices=cache.pool.choices(settings),
         device=None if on_cpu else Usage(held, backend.total_bytes()),

@@ -5,17 +5,22 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
-from kvtui.messages import Close, Command, Configure, Done, Listener, Open, Progress, Resume, Settings, Watch
+from kvtui.messages import Close, Command, Configure, Done, Listener, Notice, Open, Progress, Resume, Settings, Watch
 from kvtui.session.failures import explain
 
 if TYPE_CHECKING:
     from kvtui.chat.history import ConversationStore
+    from kvtui.engine.scheduler import Scheduler
+    from kvtui.recording.requests import RequestLog
+    from kvtui.session.endpoint import Endpoint
+    from kvtui.session.plan import Plan
     from kvtui.session.session import Session
 
 
@@ -37,13 +42,35 @@ def importing(will_open: Callable[[], Settings | None]) -> Iterator[None]:
         gc.enable()
 
 
+class Routes(Protocol):
+    url: str
+
+    def serve(self, endpoint: "Endpoint", settings: Settings) -> None: ...
+
+    def pause(self) -> None: ...
+
+
+class Host(NamedTuple):
+    """A server whose requests the engine answers."""
+
+    server: Routes | None  # None where the caller submits the requests itself
+    defaults: Settings  # of each request
+    with_text: bool
+    cache_limit: int | None
+    requests: "RequestLog | None" = None  # where the app shows them
+    stores_prompts: bool = True  # on the disk; otherwise they stay in RAM
+
+
 class Engine:
+    """Commands come first. Served requests are stepped between those, and share the steps of an answer."""
+
     def __init__(
         self,
         device: str | None = None,
         log: Path | None = None,
         history: "ConversationStore | None" = None,
         threads: int | None = None,
+        host: Host | None = None,
     ) -> None:
         """The tracebacks of unforeseen failures go to `log`."""
         self._device, self._log, self._history, self._threads = device, log, history, threads
@@ -53,10 +80,22 @@ class Engine:
         self._closing = False
         self._thread: threading.Thread | None = None
         self._session: Session | None = None
+        self._host = host
+        self._endpoint: Endpoint | None = None
 
     def start(self, listener: Listener) -> None:
+        """Carry out the commands that are sent. With a host, each text that opens is then served too."""
+        self._start(listener, self._run)
+
+    def start_serving(self, listener: Listener) -> "Endpoint":
+        """Only serve the host's requests. Returns once the model is ready, or raises why it cannot be."""
+        ready: Future[Endpoint] = Future()
+        self._start(listener, lambda: self._run_server(ready))
+        return ready.result()
+
+    def _start(self, listener: Listener, run: Callable[[], None]) -> None:
         self._emit = listener
-        self._thread = threading.Thread(target=self._run, name="kvtui-engine", daemon=True)
+        self._thread = threading.Thread(target=run, name="kvtui-engine", daemon=True)
         self._thread.start()
 
     def send(self, command: Command) -> None:
@@ -69,8 +108,8 @@ class Engine:
             self._stop.set()
             self._stop = threading.Event()
 
-    def close(self, timeout: float) -> bool:
-        """Stop everything, and say whether the thread ended in time."""
+    def close(self, timeout: float | None = None) -> bool:
+        """Stop everything but the storing of finished answers, and say whether the thread ended in time."""
         with self._changed:
             self._closing = True
             self._stop.set()
@@ -89,7 +128,7 @@ class Engine:
                 from kvtui.session.session import Session
                 from kvtui.session.survey import survey
 
-            self._session = Session(self._between_tokens, self._history)
+            self._session = Session(self._between_tokens, self._history, self._changed)
             self._emit(survey(self._device, self._threads))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next():
@@ -99,14 +138,77 @@ class Engine:
             while item := self._next():
                 self._carry_out(*item)
 
+    def _run_server(self, ready: "Future[Endpoint]") -> None:
+        assert self._host is not None
+        host, job = self._host, Job(self._emit, self._stop)
+        try:
+            with importing(lambda: host.defaults):
+                import torch
+
+                from kvtui.session.endpoint import check_retriever
+                from kvtui.session.session import Session
+
+            check_retriever(host.defaults, host.with_text)
+            session = self._session = Session(changed=self._changed)
+            with torch.inference_mode():
+                if host.with_text:
+                    session.open(host.defaults, job, strict=True)
+                loaded = (
+                    (session.scheduler, session.plan)
+                    if host.with_text
+                    else session.load_without_text(host.defaults, job)
+                )
+                endpoint = self._serve(host, *loaded)
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        gc.freeze()  # a collection would go through all of the model's objects, in the middle of an answer
+        ready.set_result(endpoint)
+        with torch.inference_mode():
+            self._next()
+
+    def _serve(self, host: Host, scheduler: "Scheduler", plan: "Plan") -> "Endpoint":
+        from kvtui.session.endpoint import Endpoint
+
+        self._endpoint = Endpoint(scheduler, plan, host, Job(self._emit))
+        if host.server:
+            host.server.serve(self._endpoint, host.defaults)
+        return self._endpoint
+
+    def _serve_open_text(self, host: Host, session: "Session") -> None:
+        try:
+            self._serve(host, session.scheduler, session.plan)
+        except Exception as error:
+            self._stop_serving()
+            self._emit(Notice(f"Requests are not served. {explain(error, self._log)}", warning=True))
+        else:
+            over = "Each is answered over this text" if host.with_text else "They use this model, but not this text"
+            self._emit(Notice(f"Serving requests at {host.server and host.server.url}. {over}.", action="requests"))
+
+    def _stop_serving(self) -> None:
+        if self._host and (endpoint := self._endpoint):
+            self._endpoint = None
+            if self._host.server:
+                self._host.server.pause()
+            endpoint.close()
+
     def _will_open(self) -> Settings | None:
         with self._changed:
             return next((command.settings for command, _ in self._waiting if isinstance(command, Open)), None)
 
     def _next(self) -> tuple[Command, threading.Event] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closing)
-            return None if self._closing else self._waiting.popleft()
+        """The next command, or None when the engine closes. Meanwhile it steps the served requests."""
+        while True:
+            scheduler = self._endpoint.scheduler if self._endpoint else None
+            with self._changed:
+                while not (self._waiting or self._closing or (scheduler and scheduler.has_work)):
+                    self._changed.wait()
+                if self._waiting and not self._closing:
+                    return self._waiting.popleft()
+            if self._closing or scheduler is None:
+                self._stop_serving()
+                return None
+            scheduler.step()
 
     def _between_tokens(self) -> None:
         """Carry out the waiting changes of settings, up to the next change of cache."""
@@ -121,6 +223,8 @@ class Engine:
     def _carry_out(self, command: Command, stop: threading.Event) -> None:
         assert self._session is not None
         job = Job(self._emit, self._stop if isinstance(command, _OVERTAKE) else stop)
+        if isinstance(command, Open | Close):
+            self._stop_serving()  # the model may be about to change
         try:
             if not isinstance(command, _OVERTAKE | Resume):  # the app shows that conversation already
                 job.check()
@@ -132,6 +236,8 @@ class Engine:
             self._emit(self._failure(command, error))
         else:
             self._emit(Done(command))
+        if self._host and isinstance(command, Open) and self._session.is_open:
+            self._serve_open_text(self._host, self._session)
 
     def _failure(self, command: Command, error: BaseException) -> Done:
         action = error.action if isinstance(error, KvtuiError) else ""

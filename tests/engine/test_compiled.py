@@ -8,7 +8,8 @@ import torch
 import transformers as hf
 
 from kvtui.backends.cpu import live
-from kvtui.engine.runner import StepOptions
+from kvtui.engine.batch import Batch, BatchEntry
+from kvtui.engine.decode import sample_next
 from kvtui.engine.watching import WatchOptions
 from kvtui.job import Job
 from kvtui.messages import Status
@@ -23,10 +24,12 @@ def steps(driven, tokens, earlier=(), **options):
     sequence, retriever = cache.new_sequence(), cache.pool.get(driven.session.settings, driven.job)
     cache.runner.read(sequence, list(earlier), retriever, driven.job)
     sequence.tokens.append(0)
-    options = StepOptions(retriever, steer=lambda found: logits.append(found.clone()) or found, **options)
+    entry = BatchEntry(sequence, retriever, Job(), **options)
     for token in tokens:
         sequence.tokens[-1] = token
-        summary = cache.runner.step(sequence, options, Job()).summary
+        [output] = cache.runner.run(Batch([entry]))
+        logits.append(output.logits.clone())
+        summary = sample_next(entry, output).summary
         summaries.append(summary and [each.clone() for each in (*summary[:-1], *summary.indices)])
     return torch.stack(logits), summaries
 

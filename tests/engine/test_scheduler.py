@@ -11,13 +11,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvtui.engine import generate
 from kvtui.engine.grown import GrownContext
 from kvtui.engine.prefix import Prefix
-from kvtui.engine.scheduler import Failed, Finished, Generated, Request, Scheduler, Started
-from kvtui.engine.serving import Serving
+from kvtui.engine.request import Failed, Finished, Generated, Request, Started
+from kvtui.engine.runner import ModelRunner
 from kvtui.errors import UsageError
 from kvtui.kv.prompts import FOLDER
 from kvtui.messages import Notice
+from kvtui.session.worker import Engine, Host
 from tests.tiny import stock
 
 END, NEW = 1, 5
@@ -28,7 +30,7 @@ def noise(count, seed=0):
 
 
 class Reply:
-    def __init__(self, scheduler, tokens, settings, on_event=lambda event: None, **options):
+    def __init__(self, server, tokens, settings, on_event=lambda event: None, **options):
         self.prompt, self.events, self._ended = tokens, [], queue.Queue()
 
         def receive(event):
@@ -37,7 +39,8 @@ class Reply:
             if isinstance(event, Finished | Failed):
                 self._ended.put(event)
 
-        self.ticket = scheduler.submit(Request(tokens, settings, receive, logprobs=2, **options))
+        self.request = Request(tokens[len(server.base_tokens) :], settings, receive, logprobs=2, **options)
+        server.submit(self.request)
 
     def wait(self):
         self.end = self._ended.get(timeout=600)
@@ -50,14 +53,14 @@ class Reply:
 @contextlib.contextmanager
 def serving(settings, with_text=False, limit=None):
     notices = []
-    scheduler = Scheduler(settings, with_text, limit, notices.append)
-    scheduler.start()
-    scheduler.warnings = lambda: [each.text for each in notices if isinstance(each, Notice) and each.warning]
-    scheduler.ask = lambda tokens, **changes: Reply(scheduler, tokens, replace(settings, **changes)).wait()
+    engine = Engine(host=Host(None, settings, with_text, limit))
+    server = engine.start_serving(notices.append)
+    server.warnings = lambda: [each.text for each in notices if isinstance(each, Notice) and each.warning]
+    server.ask = lambda tokens, **changes: Reply(server, tokens, replace(settings, **changes)).wait()
     try:
-        yield scheduler
+        yield server
     finally:
-        scheduler.close()
+        engine.close()
 
 
 def stock_logprobs(folder, reply):
@@ -116,18 +119,21 @@ def test_a_chat_that_grew_answers_as_that_prompt_sent_at_once(settings_for, tmp_
 
 def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, monkeypatch, device):
     settings = settings_for("qwen3.5", max_new_tokens=NEW, retriever="native+tailq", device=str(device))
-    run_chunk, get_ready, passes, ready = Prefix._run_chunk, Serving._get_ready, [], queue.Queue()
+    run_chunk, get_ready, passes, ready = Prefix._run_chunk, generate._load_next_context, [], queue.Queue()
 
-    def getting_ready(serving, *arguments):
-        yield from get_ready(serving, *arguments)
-        ready.put([len(each.tokens) for each in serving._held()])
+    def held():
+        return [each.context.length for each in server.scheduler.contexts.loaded if each.residency.is_held]
+
+    def getting_ready(*arguments):
+        yield from get_ready(*arguments)
+        ready.put(held())
 
     def note(event):
         if isinstance(event, Started):
-            used.append((len(passes), [len(each.tokens) for each in server._serving._held()]))
+            used.append((len(passes), held()))
 
     monkeypatch.setattr(Prefix, "_run_chunk", lambda *arguments: passes.append(run_chunk(*arguments)))
-    monkeypatch.setattr(Serving, "_get_ready", getting_ready)
+    monkeypatch.setattr(generate, "_load_next_context", getting_ready)
     with serving(settings) as server:
         chat, opened, used = noise(1900), [], []
         for turn in range(3):  # each answer comes back changed, as it does without its reasoning
@@ -141,12 +147,34 @@ def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, m
     assert_exact(settings.model, exact)
 
 
+def test_asking_for_sources_does_not_change_the_answer(settings_for):
+    settings = settings_for(max_new_tokens=NEW, retriever="native", n_retrieved=4)  # so few that the boundary shows
+    prompt = [*noise(1100), END, *noise(600, 1), END, *noise(4, 2)]
+    with serving(settings) as server:
+        plain, cited = (Reply(server, prompt, settings, watched=watched).wait() for watched in (False, True))
+    assert cited.end.sources
+    assert [each.logprob for each in cited.steps] == pytest.approx([each.logprob for each in plain.steps], abs=1e-4)
+
+
+def test_requests_that_are_decoding_share_a_batch(settings_for, monkeypatch):
+    settings, sizes, run = settings_for(max_new_tokens=40), [], ModelRunner.run
+    monkeypatch.setattr(
+        ModelRunner, "run", lambda runner, batch: sizes.append(len(batch.entries)) or run(runner, batch)
+    )
+    without_end = {"allowed": lambda answer: torch.arange(320) != END}
+    with serving(settings) as server:
+        replies = [Reply(server, noise(30, seed), settings, **without_end) for seed in range(3)]
+        together = [each.wait().tokens for each in replies]
+        assert max(sizes) == 3
+        assert together == [Reply(server, each.prompt, settings, **without_end).wait().tokens for each in replies]
+
+
 def test_the_question_is_not_among_its_own_sources(settings_for):
     settings = settings_for(max_new_tokens=NEW)
     with serving(settings) as server:
         encode = server.config.template.encode
         prompt = [*encode("The code is 7.\nWhat is the code?")[0], END, *encode("\nAnswer:")[0]]
-        reply = Reply(server, prompt, settings, sources=True).wait()
+        reply = Reply(server, prompt, settings, watched=True).wait()
     assert [(each.line, each.text) for each in reply.end.sources] == [(1, "The code is 7.")]
 
 
@@ -155,7 +183,7 @@ def test_requests_follow_a_text_and_cite_its_lines(architecture, settings_for):
     settings = settings_for(architecture, max_new_tokens=NEW)
     with serving(settings, with_text=True) as server:
         base = server.base_tokens
-        short = Reply(server, base + noise(40), settings, sources=True).wait()
+        short = Reply(server, base + noise(40), settings, watched=True).wait()
         long = server.ask(base + noise(2400))
         retrieved = server.ask(long.prompt, retriever="native+tailq")
     assert (short.started.cached_tokens, long.started.cached_tokens) == (
@@ -176,7 +204,7 @@ def test_a_short_request_overtakes_a_prefill_whose_retry_carries_on(architecture
     def with_a_title_after_two_chunks(prefix, *arguments):
         run_chunk(prefix, *arguments)
         if prefix.length == 512:
-            titles.put(Reply(server, noise(20, 1), settings, lambda event: long.ticket.cancel()))
+            titles.put(Reply(server, noise(20, 1), settings, lambda event: long.request.cancel()))
 
     monkeypatch.setattr(Prefix, "_run_chunk", with_a_title_after_two_chunks)
     with serving(settings) as server:

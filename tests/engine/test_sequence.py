@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from kvtui.engine.runner import StepOptions
+from kvtui.engine.batch import BatchEntry
+from kvtui.engine.decode import step_alone
 from kvtui.errors import KvtuiError
 from kvtui.messages import Sampling
 from tests.tiny import Driven, stock_greedy
@@ -16,7 +17,7 @@ class Stepper:
     def __init__(self, settings):
         self.driven = Driven(settings)
         self.cache = self.driven.session.cache
-        self._options = StepOptions(self.cache.pool.get(settings, self.driven.job))
+        self._retriever = self.cache.pool.get(settings, self.driven.job)
 
     def new(self, prompt, sampling=None):
         sequence = self.cache.new_sequence()
@@ -25,7 +26,8 @@ class Stepper:
         return sequence
 
     def steps(self, sequence, count):
-        return [self.cache.runner.step(sequence, self._options, self.driven.job).token for _ in range(count)]
+        entry = BatchEntry(sequence, self._retriever, self.driven.job)
+        return [step_alone(self.cache.runner, entry).token for _ in range(count)]
 
     def assert_goes_on_as_stock(self, sequence):
         ids = self.cache.text.ids.tolist() + sequence.tokens

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from kvtui.engine.scheduler import Finished, Generated, Started
+from kvtui.engine.request import Finished, Generated, Started
 from kvtui.messages import Settings
 from kvtui.server.access import Access
 from kvtui.server.app import Server
@@ -14,12 +14,12 @@ from tests.chats import template_for
 
 
 class Scripted:
-    """A scheduler that gives `answer` at once, or, with none, holds each request for the test to answer."""
+    """An endpoint that gives `answer` at once, or, with none, holds each request for the test to answer."""
 
     window, base_tokens, left_out = 2000, [], ""
 
     def __init__(self):
-        template, self.answer, self.tickets = template_for("json"), "Hello.", queue.Queue()
+        template, self.answer, self.requests = template_for("json"), "Hello.", queue.Queue()
         sizes = SimpleNamespace(vocab_size=len(template.tokenizer))
         self.config = SimpleNamespace(name="scripted/model", template=template, text_config=sizes, folder=None)
 
@@ -27,25 +27,21 @@ class Scripted:
         pass
 
     def submit(self, request):
-        cancelled, finished = threading.Event(), threading.Event()
-        ticket = SimpleNamespace(request=request, cancel=cancelled.set, finish=finished.set, cancelled=cancelled)
-        ticket.finished = finished
-        self.tickets.put(ticket)
+        self.requests.put(request)
         if self.answer is not None:
-            threading.Thread(target=self.play, args=[ticket, self.answer]).start()
-        return ticket
+            threading.Thread(target=self.play, args=[request, self.answer]).start()
 
-    def play(self, ticket, answer):
-        tell, tokens = ticket.request.on_event, self.config.template.tokenizer.encode(answer, add_special_tokens=False)
+    def play(self, request, answer):
+        tell, tokens = request.on_event, self.config.template.tokenizer.encode(answer, add_special_tokens=False)
         tell(Started(3, "full", "kernel", "cpu", "attention", {}))
         for count, token in enumerate([*tokens, 1], 1):
             tell(Generated(token, None, [], count > len(tokens)))
-            if ticket.finished.is_set():
+            if request.finishing.is_set():
                 break
-        tell(Finished("stopped" if ticket.finished.is_set() else "end", count, 1.0, [], 0))
+        tell(Finished("stopped" if request.finishing.is_set() else "end", count, 1.0, [], 0))
 
     def next(self):
-        return self.tickets.get(timeout=30)
+        return self.requests.get(timeout=30)
 
 
 @pytest.fixture

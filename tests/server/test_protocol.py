@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvtui.cli import run
-from kvtui.engine.scheduler import Failed, Generated
+from kvtui.engine.request import Failed, Generated
 from kvtui.messages import Sampling, Secret
 from kvtui.server import app, reply
 from tests.chats import WEATHER, called, said
@@ -82,8 +82,8 @@ def test_a_request_reaches_the_scheduler_whole(serve, scripted):
         extra_body=extra | more,
         **sampling,
     )
-    request = scripted.next().request
-    assert scripted.config.template.tokenizer.decode(request.tokens) == (
+    request = scripted.next()
+    assert scripted.config.template.tokenizer.decode(request.prompt) == (
         "<|im_start|>system!\nRules<|im_end|>\n<|im_start|>user!\nOne\ntwo<|im_end|>\n<|im_start|>assistant!\n"
         '<think>\nHm\n</think>\n\n<tool_call>\n{"name": "weather", "arguments": {"days": 2}}\n</tool_call><|im_end|>\n'
         "<|im_start|>tool!\nRain<|im_end|>\n<|im_start|>assistant\n"
@@ -100,9 +100,9 @@ def test_a_request_reaches_the_scheduler_whole(serve, scripted):
         "full",
     )
     assert completion.usage.to_dict() == {
-        "prompt_tokens": len(request.tokens),
+        "prompt_tokens": len(request.prompt),
         "completion_tokens": 7,
-        "total_tokens": len(request.tokens) + 7,
+        "total_tokens": len(request.prompt) + 7,
         "prompt_tokens_details": {"cached_tokens": 3},
     }
 
@@ -141,7 +141,7 @@ def test_tool_choice_none_keeps_the_prompt_and_forbids_a_call(serve, scripted):
     completions = serve().client.chat.completions
     for choice in ("auto", "none"):
         completions.create(**HELLO, tools=[WEATHER], tool_choice=choice)
-    free, held = scripted.next().request, scripted.next().request
+    free, held = scripted.next(), scripted.next()
     assert (held.tokens, free.allowed) == (free.tokens, None)
     assert (~held.allowed([])).nonzero()[:, 0].tolist() == scripted.config.template.tokenizer.encode("<tool_call>")
 
@@ -184,7 +184,7 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
         assert words in body["error"]["message"]
     for body in (b"", b"[]", b'{"messages": "\xff"}', b'{"messages": "\\ud800"}', b'{"a":' * 100_000):
         assert fetch(server, body)[1]["error"]["code"] == "invalid_json"
-    assert scripted.tickets.empty()
+    assert scripted.requests.empty()
 
 
 def test_other_servers_fields_pass_where_they_ask_for_nothing(serve):
@@ -197,11 +197,11 @@ def test_a_client_that_stops_reading_loses_its_place(serve, scripted, monkeypatc
     monkeypatch.setattr(app, "STALLED_S", 0.3)
     monkeypatch.setattr(app, "MAX_REQUESTS", 1)
     server, scripted.answer = serve(), None
-    connection, ticket = send(server, HELLO | {"stream": True}), scripted.next()
+    connection, request = send(server, HELLO | {"stream": True}), scripted.next()
     (token,) = scripted.config.template.tokenizer.encode("a", add_special_tokens=False)
     for _ in range(8000):
-        ticket.request.on_event(Generated(token, None, [], False))
-    assert ticket.cancelled.wait(30)
+        request.on_event(Generated(token, None, [], False))
+    assert request.cancelled.wait(30)
     scripted.answer = "Fine."
     assert fetch(server)[0] == 200 and "took no more of its reply for 0.3 s" in server.lines[0]
     with pytest.raises(http.client.IncompleteRead):  # so that it cannot take a part for the whole answer
@@ -216,7 +216,7 @@ def test_a_prompt_past_the_window_has_the_words_that_clients_match(serve, script
         create(model="any", messages=[said("user", "a" * 1981)], stream=stream)
     assert caught.value.code == "context_length_exceeded"
     create(model="any", messages=[said("user", "a" * 1980)], max_tokens=100)
-    assert scripted.next().request.settings.max_new_tokens == 1
+    assert scripted.next().settings.max_new_tokens == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -242,7 +242,7 @@ def test_headers_do_not_wait_for_a_keep_alive_and_a_later_failure_is_in_the_body
     monkeypatch.setattr(reply, "KEEP_ALIVE_S", 600)
     scripted.answer = None
     response = send(serve(), HELLO | {"stream": stream}).getresponse()
-    scripted.next().request.on_event(Failed("Out of memory.", False))
+    scripted.next().on_event(Failed("Out of memory.", False))
     assert response.status == 200 and b'{"error":{"message":"Out of memory."' in response.read()
 
 
@@ -251,11 +251,11 @@ def test_a_hang_up_cancels_and_a_failure_leaves_the_server_serving(serve, script
     monkeypatch.setattr(reply, "STATUS_S", 600)
     server, scripted.answer = serve(), None
     connection = send(server, HELLO | {"stream": stream})
-    ticket = scripted.next()
+    request = scripted.next()
     connection.close()
-    assert ticket.cancelled.wait(30)
+    assert request.cancelled.wait(30)
     connection = send(server, HELLO | {"stream": stream})
-    scripted.next().request.on_event(Failed("Out of memory.", False))
+    scripted.next().on_event(Failed("Out of memory.", False))
     response = connection.getresponse()
     assert response.status == (200 if stream else 500)
     assert b'{"error":{"message":"Out of memory.","type":"server_error"' in response.read()
@@ -275,7 +275,7 @@ def test_the_limits_answer_at_once_and_closing_tells_who_waits(serve, scripted, 
         server.client.chat.completions.create(**HELLO)
     assert fetch(server, None, "/health")[0] == 200
     server.close()
-    assert [(each.getresponse().status, ticket.cancelled.is_set()) for each, ticket in waiting] == [(503, True)] * 2
+    assert [(each.getresponse().status, request.cancelled.is_set()) for each, request in waiting] == [(503, True)] * 2
 
 
 def test_a_web_page_cannot_reach_it(serve, scripted):
@@ -284,7 +284,7 @@ def test_a_web_page_cannot_reach_it(serve, scripted):
         assert fetch(server, host=host)[1]["error"]["code"] == "host_not_allowed"
     for origin in ("https://page.invalid", "null", "http://127.0.0.1:1", ""):
         assert fetch(server, origin=origin)[1]["error"]["code"] == "origin_not_allowed"
-    assert scripted.tickets.empty()
+    assert scripted.requests.empty()
     assert [fetch(server, host=host)[0] for host in ("localhost:1", "[::1]:1", "LOCALHOST")] == [200] * 3
 
 

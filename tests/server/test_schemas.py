@@ -39,7 +39,7 @@ def nested(depth):
 
 def allows(scripted, text):
     """Whether the next request's answer can be this text."""
-    allowed, template = scripted.next().request.allowed, scripted.config.template
+    allowed, template = scripted.next().allowed, scripted.config.template
     tokens = [*template.tokenizer.encode(text, add_special_tokens=False), min(template.end_tokens)]
     return all(allowed(tokens[:at])[token] for at, token in enumerate(tokens))
 
@@ -139,7 +139,7 @@ def test_a_random_schema_is_refused_or_kept_to(serve, scripted, monkeypatch):
         schema = random_schema(draw := random.Random(seed))
         statuses.append(fetch(server, formatted(schema))[0])
         if statuses[-1] == 200:
-            allowed, tokens = scripted.next().request.allowed, []
+            allowed, tokens = scripted.next().allowed, []
             try:
                 while len(tokens) < 40 and template.end_tokens.isdisjoint(tokens):
                     tokens.append(draw.choice(allowed(tokens).nonzero()[:, 0].tolist()))

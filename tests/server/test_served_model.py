@@ -18,10 +18,10 @@ import torch
 
 from kvtui.cli import run
 from kvtui.cli.console import Reporter
-from kvtui.engine.scheduler import Scheduler
 from kvtui.messages import Settings
 from kvtui.server.access import Access
 from kvtui.server.app import Server
+from kvtui.session.worker import Engine, Host
 from tests.chats import WEATHER, WRITE, said, tokenizer_for
 from tests.server.conftest import client_for
 from tests.tiny import VOCABULARY, prose, stock, stock_greedy
@@ -46,10 +46,10 @@ def serving(folder, cache, limit=None, **text):
     settings = Settings(
         model=str(folder), cache_dir=str(cache), dtype="float32", device="cpu", retriever="full", **text
     )
-    scheduler = Scheduler(settings, bool(text), limit, lambda _: None)
-    with closing(scheduler), closing(Server(Access(port=0), lambda _: None)) as server, client_for(server) as client:
-        scheduler.start()
-        server.serve(scheduler, settings)
+    server = Server(Access(port=0), lambda _: None)
+    engine = Engine(host=Host(server, settings, bool(text), limit))
+    with closing(engine), closing(server), client_for(server) as client:
+        engine.start_serving(lambda _: None)
         yield lambda messages=CHAT, **fields: client.chat.completions.create(model="any", messages=messages, **fields)
 
 

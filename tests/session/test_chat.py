@@ -14,13 +14,14 @@ from kvtui import messages as m
 from kvtui.chat import history as stores
 from kvtui.chat.history import ConversationStore
 from kvtui.engine import saved_states
+from kvtui.engine.boundary import chat_tokens
 from kvtui.engine.sequence import KEPT_STATES
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.catalogue import delete_cache
 from kvtui.retrieval.registry import RETRIEVERS
 from kvtui.session.session import Session
-from tests.tiny import prose, stock_greedy
+from tests.tiny import prose, stock_choices, stock_greedy
 
 WARM = {"temperature": 1.5, "seed": 3, "max_new_tokens": 5, "n_retrieved": 8}
 SWITCHED = ("window", "native+tailq", "full", "topk")
@@ -287,3 +288,45 @@ def test_no_state_of_a_deleted_conversation_is_written_after_it(settings_for, tm
     chat.store.delete(chat.of(m.AnswerStarted)[-1].conversation)
     chat.leave()
     assert not list(chat.store.states.iterdir())
+
+
+LONG = [prose(900, seed) for seed in range(1, 6)]
+
+
+def said_so_far(chat):
+    return chat.session.cache.text.ids.tolist() + chat_tokens(
+        chat.session._chat._past(chat.session._chat.tree.head, 0).computed
+    )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_a_long_chat_moves_into_its_context_and_answers_as_stock_transformers(architecture, settings_for, device):
+    chat, lengths = Chat(settings_for(architecture, max_new_tokens=4, device=str(device))), []
+    for prompt in (*LONG, "Why?"):
+        answer = chat.ask(prompt)
+        lengths.append(chat.session.conversation.cache.context.length)
+        assert answer == stock_choices(chat.session.settings.model, said_so_far(chat)[: -len(answer)], answer)
+    text = chat.session.cache.context.length
+    assert lengths[:2] == [text, text] and text + 2048 <= lengths[3] < lengths[4]
+    assert len(chat.session.conversation.sequence.tokens) < 2048
+    chat.do(m.Compare(confirmed=True))
+    assert chat.of(m.Compared)[-1].mean < 1e-6
+    chat.do(m.NewConversation())
+    assert chat.ask("Why?") == Chat(chat.session.settings).ask("Why?")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settings_for, tmp_path):
+    settings = settings_for(architecture, retriever="native+tailq", **WARM)
+    unbroken = Chat(settings, tmp_path / "history")
+    for prompt in (*LONG[:4], "Why?"):
+        unbroken.ask(prompt)
+    conversation = unbroken.of(m.AnswerStarted)[-1].conversation
+    unbroken.session._chat.wait_for_files()
+    resumed = Chat(settings, tmp_path / "history")
+    resumed.session.resume(conversation, resumed.job)
+    assert resumed.ask("And?") == unbroken.ask("And?")
+    assert resumed.session.conversation.cache is not resumed.session.cache
+    torch.testing.assert_close(resumed.live(), unbroken.live(), rtol=0, atol=1e-4)
+    for chat in (unbroken, resumed):
+        chat.leave()

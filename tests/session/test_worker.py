@@ -50,7 +50,7 @@ def test_an_unforeseen_failure_is_told_and_logged_and_the_next_answer_is_as_if_i
     while not isinstance(engine.next(Done).command, NewConversation):
         pass
     with monkeypatch.context() as patch:
-        patch.setattr("kvtui.engine.runner.ModelRunner.step", failing_step)
+        patch.setattr("kvtui.engine.runner.ModelRunner.run", failing_step)
         engine.send(Ask("How?"))
         error, log = engine.next(Done).error, tmp_path / "logs" / "kvtui.log"
     assert error == f"Unexpected {type(fault).__name__}: planted. Its traceback is in {log}"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvtui.recording.requests import RequestLog
 from kvtui.server.access import Access
 from kvtui.server.app import Server
-from kvtui.session.hosting import Host, HostingEngine
+from kvtui.session.worker import Engine, Host
 from kvtui.ui.app import KvtuiApp
 from tests.ui.fake_engine import screen_text, send
 from tests.ui.test_with_the_engine import shown
@@ -18,7 +18,7 @@ from tests.ui.test_with_the_engine import shown
 def test_a_request_is_listed_and_shows_the_lines_of_its_prompt(settings_for, tmp_path):
     settings, server = settings_for(max_new_tokens=4), Server(Access(port=0), lambda line: None)
     host = Host(server, replace(settings, max_new_tokens=3), False, None, RequestLog(tmp_path, server.url))
-    engine = HostingEngine(settings, None, None, host)
+    engine = Engine(settings.device, host=host)
     body = {"messages": [{"role": "user", "content": "[b]Why\nnot?"}]}
 
     async def scenario():

@@ -1,0 +1,33 @@
+"""What one forward pass computes: the pending tokens of one or more sequences."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvtui.engine.layer_caches import Observer
+from kvtui.engine.sequence import Sequence
+from kvtui.engine.watching import WatchOptions
+from kvtui.job import Job
+from kvtui.retrieval.contract import Retriever
+
+
+class BatchEntry(NamedTuple):
+    """One sequence's part of a step."""
+
+    sequence: Sequence
+    retriever: Retriever
+    job: Job  # can stop a pass that reads a prompt
+    watch: WatchOptions | None = None
+    observe: Observer | None = None  # not called in a step that is captured or watched
+
+
+class Batch(NamedTuple):
+    entries: list[BatchEntry]
+
+
+class StepOutput(NamedTuple):
+    """For one entry's last token. It is good until the next step."""
+
+    logits: Tensor  # [vocabulary]
+    watched: list[Tensor]  # for `summarise`
+    picks: Tensor | None  # they stay on the device, to tell what is new at the next step

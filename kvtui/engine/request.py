@@ -1,0 +1,107 @@
+"""A request for one answer, and its events. The app, `ask`, a pipe, the Python API and the server all submit these."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.report import AnswerReport, Sources
+from kvtui.job import Job
+from kvtui.kv.prompts import PromptStore
+from kvtui.messages import Citation, Finish, Settings
+from kvtui.messages.computation import Computation
+
+# Asked before every token, so that a change takes effect between two: the settings, and whether anyone watches.
+Current = Callable[[], tuple[Settings, bool]]
+
+
+class Started(NamedTuple):
+    cached_tokens: int
+    retriever: str
+    kernel: str
+    device: str
+    attention: str
+    seconds: dict[str, float]  # since it was submitted: "queue", "look_up", "prefill" and "open"
+
+
+class Generated(NamedTuple):
+    token: int
+    logprob: float | None
+    alternatives: list[tuple[int, float]]
+    is_end: bool
+
+
+class Finished(NamedTuple):
+    reason: Finish
+    completion_tokens: int
+    tokens_per_s: float | None
+    sources: list[Citation]
+    streamed_bytes: int
+
+
+class Failed(NamedTuple):
+    message: str
+    is_the_requests_fault: bool
+
+
+class ChatTurn(NamedTuple):
+    """Makes a request the next turn of a chat whose sequence is kept between requests.
+
+    Such a turn is read through the retriever, which is quick. Any other prompt is prefilled exactly.
+    """
+
+    id: str
+    chat: ChatSequence
+    earlier: list[Computation]  # the turns before it, from the first that follows the text
+    random_state: tuple[int | None, int]  # as those left it
+    label: str  # for the progress of reading the prompt
+    current: Current
+
+
+@dataclass(eq=False)
+class Request:
+    """Its callbacks run on the engine's thread. Any thread may call `cancel` and `finish`."""
+
+    prompt: list[int]  # the tokens after the text and the earlier turns
+    settings: Settings
+    on_event: Callable[[Started | Generated | Finished | Failed], None] = lambda event: None
+    watched: bool = False  # whether each step reports what its heads read, from which sources are found
+    logprobs: int | None = None  # how many alternatives
+    allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
+    title: str = ""
+    ignore_end: bool = False  # generate `max_new_tokens`, for timing
+    turn: ChatTurn | None = None
+    follows_text: bool = True  # if the engine has one open
+    store: PromptStore | None = None  # for the blocks that it prefills
+    job: Job = field(default_factory=Job)  # gets progress, notices and `Tokens`
+    on_start: Callable[[ChatSequence, int], Sources | None] = lambda chat, cached_tokens: None
+    on_end: Callable[[BaseException | None], None] = lambda error: None
+
+    cancelled: threading.Event = field(default_factory=threading.Event, init=False)
+    finishing: threading.Event = field(default_factory=threading.Event, init=False)
+    finish_reason: Finish | None = field(default=None, init=False)  # once it is answered
+    report: AnswerReport | None = field(default=None, init=False)  # from the first step on
+    seconds: dict[str, float] = field(default_factory=dict, init=False)
+    submitted: float = field(default_factory=time.perf_counter, init=False)
+
+    def current(self) -> tuple[Settings, bool]:
+        return self.turn.current() if self.turn else (self.settings, self.watched)
+
+    def lap(self, name: str) -> None:
+        """Add the time since the last lap to `seconds`."""
+        elapsed = time.perf_counter() - self.submitted - sum(self.seconds.values())
+        self.seconds[name] = self.seconds.get(name, 0.0) + elapsed
+
+    def cancel(self) -> None:
+        """No more events come. What is prefilled stays, and an answer that was finished is still stored."""
+        self.cancelled.set()
+        if not self.finish_reason:
+            self.job.stop()
+
+    def finish(self) -> None:
+        """End the answer after the present token, as a stop string does."""
+        self.finishing.set()
