@@ -31,7 +31,7 @@ def default_cache_dir() -> str:
 
 def _is_ours(folder: Path) -> bool:
     """Many projects have a `cache` of their own. kvtui's holds its caches, or stands beside its source."""
-    marks = folder.parent / "kvtui" / "engine" / "environment.py", folder / SERVED_PROMPTS / "index.sqlite"
+    marks = folder.parent / "kvtui" / "session" / "environment.py", folder / SERVED_PROMPTS / "index.sqlite"
     return folder.is_dir() and (any(map(os.path.isfile, marks)) or bool(cache_folders(folder)))
 
 

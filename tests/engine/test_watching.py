@@ -197,7 +197,7 @@ def test_what_is_new_survives_a_change_of_retriever_and_of_the_live_buffers(devi
 
     def change():
         calls.append(driven.session.conversation.sequence.capacity)
-        if (step := len(calls) - 2) in changes:
+        if (step := len(calls) - 1) in changes:
             driven.session.configure(replace(settings, **changes[step]), driven.job)
 
     driven = Driven(settings, change)

@@ -45,7 +45,7 @@ def test_the_passage_ends_where_the_context_was_cut_and_a_synthetic_cache_has_no
 
 
 def examined(driven, turn, step, job=None):
-    found = examine(driven.session.cache, driven.session.conversation, Examine(turn, step), job or driven.job)
+    found = examine(driven.session.conversation, Examine(turn, step), job or driven.job)
     assert (found.turn, found.step) == (turn, step)
     return array(found.mass, "<f4")[..., 0], array(found.recall, "<f4")[..., 0]
 

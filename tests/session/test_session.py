@@ -55,7 +55,7 @@ def test_the_retriever_changes_between_two_tokens(device, settings_for):
 
     def change():
         calls.append(None)
-        if len(calls) == 6:
+        if len(calls) == 5:
             driven.session.configure(replace(settings, retriever="window"), driven.job)
 
     driven = Driven(settings, change)
