@@ -86,8 +86,8 @@ class ChatSequence:
         sequence, live = self.sequence, prefix.tokens[cache.context.length : prefix.length].tolist()
         try:
             cache.runner.reserve(sequence, len(live) + 1, retriever)
-            for layer, rows in enumerate(sequence.full):
-                prefix.copy_rows(layer, sequence.start, prefix.length, rows.kv)
+            for layer in range(len(cache.model.shape.layers)):
+                prefix.copy_rows(layer, sequence.start, prefix.length, sequence.kv(layer, len(live)))
             sequence.adopt(live, prefix.state)
         except BaseException:
             self._begin(self.text, Boundary(), [])

@@ -36,7 +36,7 @@ class LoadedContext:
         self._state = context.state()
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.model, self.context.length, self._state, self.context.fingerprint)
+        return self.runner.new_sequence(self.context.length, self._state, self.context.fingerprint)
 
     def watch_options(self, n: int, indices: bool = False) -> WatchOptions:
         return WatchOptions(n, indices, max(FIRST_KEYS, self.text.files[0].start if self.text.files else 0))

@@ -15,7 +15,6 @@ from kvtui.backends.memory import CannotPin, pinned_briefly
 from kvtui.backends.partial import Partial
 from kvtui.engine.layer_caches import State
 from kvtui.engine.runner import ModelRunner
-from kvtui.engine.sequence import Sequence
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.context import REUSED, map_checked, resumable_segments, segment_rows
@@ -65,10 +64,11 @@ class Prefill:
     """
 
     def __init__(
-        self, model: Model, ids: Tensor, folder: Path, names: list[str], job: Job, hit: PrefixHit | None = None
+        self, runner: ModelRunner, ids: Tensor, folder: Path, names: list[str], job: Job, hit: PrefixHit | None = None
     ) -> None:
+        model = runner.model
         self._model, self._ids, self._folder, self._names, self._job, self._hit = model, ids, folder, names, job, hit
-        self._runner, self._can_pin = ModelRunner(model), model.backend.has_own_memory
+        self._runner, self._can_pin = runner, model.backend.has_own_memory
         self._source: list[list[KV]] = []  # [segment][layer]: what later chunks attend to
         self._streamer: KVStreamer | None = None
         total, embeddings = model.config.parameters
@@ -82,7 +82,7 @@ class Prefill:
             state = state_path(folder, names[self._first - 1])
         self._saved = map_checked(paths, job)
         self._carried = hit.queries(self._samples(hit.tokens)) if hit else None
-        self._sequence = Sequence(model, start, map_tensors(state) if paths else None)
+        self._sequence = runner.new_sequence(start, map_tensors(state) if paths else None)
         self._sketcher = Sketcher.saved_in(folder, model.device)
         self._map_queries: list[Tensor] = []  # for each chunk and layer, until the maps are fitted
 
@@ -100,7 +100,7 @@ class Prefill:
         backend = self._model.backend
         if library := backend.prefill_attention(self._model.dtype, self._model.shape.dim):
             self._job.notice(f"The prefill's attention runs on {library}.")
-        sequence.resize(chunk)
+        self._runner.reserve(sequence, chunk)
         self._source += [segment_rows(self._reopen(index)) for index in range(self._first)]
         older = None
         if self._hit and (found := Sketcher.inherited(self._hit, self._folder, len(self._ids), self._model.device)):
@@ -132,8 +132,8 @@ class Prefill:
             last, streamer = min(first + self._chunk, stop), self._streamer or self._new_streamer()
             inside = (sampled >= first) & (sampled < last)
             queries.append(self._run_chunk(first, last, streamer, sampled[inside] - first, distances[inside]))
-            for rows, cache in zip(self._source[index], sequence.full, strict=True):
-                rows.between(first - offset, last - offset).copy_(cache.kv.between(0, last - first))
+            for layer, rows in enumerate(self._source[index]):
+                rows.between(first - offset, last - offset).copy_(sequence.kv(layer))
             sequence.hand_over()
             streamer.grow(last)
         self._report(stop)

@@ -172,7 +172,7 @@ class Prefix:
         model, kept = self.model, self._places_of_state()
         chunk = model.backend.prefill_chunk if model.backend.has_own_memory else BLOCK  # others wait for each
         ends = {*range(start - start % BLOCK + chunk, total if total - start > chunk else 0, chunk), total, *kept}
-        sequence = Sequence(model, start, self.state)
+        sequence = runner.new_sequence(start, self.state)
         try:
             for stop in sorted(end for end in ends if end > start):
                 is_far = stop // _STATE_EVERY > self.length // _STATE_EVERY
@@ -206,8 +206,7 @@ class Prefix:
 
         sequence.tokens += self.tokens[start:stop].tolist()
         require_finite(runner.forward(sequence, stop - start, attend), self.model, stop)
-        kinds = zip(*(cache.kv.between(0, stop - start) for cache in sequence.full), strict=True)
-        new = {kind: torch.stack(rows).cpu() for kind, rows in zip(KV._fields, kinds, strict=True)}
+        new = {kind: rows.cpu() for kind, rows in sequence.rows(0).items()}
         sampled = torch.stack(queries).cpu() if queries else None
         sequence.hand_over()
         while (at := self.length) < stop:

@@ -12,7 +12,7 @@ from kvtui.backends.kv import KV
 from kvtui.backends.memory import CannotPin
 from kvtui.backends.partial import Partial
 from kvtui.engine.batch import Batch, BatchEntry, StepOutput
-from kvtui.engine.layer_caches import Observer
+from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import Watcher, WatchOptions
 from kvtui.job import Job
@@ -43,6 +43,10 @@ class ModelRunner:
         self._graphs: weakref.WeakKeyDictionary[Sequence, weakref.WeakKeyDictionary[Retriever, _Graph | CompiledStep]]
         self._graphs = weakref.WeakKeyDictionary()
         self._can_capture = self._backend.graphs is not None
+
+    def new_sequence(self, start: int = 0, state: State | None = None, fingerprint: str = "") -> Sequence:
+        """A sequence after a context of `start` tokens, which left the layers in `state`. Dropping it frees it."""
+        return Sequence(self.model, start, state, fingerprint)
 
     def run(self, batch: Batch) -> list[StepOutput]:
         """Compute each entry's pending tokens. After a failure, rewind the sequences."""
@@ -127,16 +131,17 @@ class ModelRunner:
         logits = self._forward(sequence, ids, _stoppable(attend, job) if job else attend, watcher or entry.observe)
         return StepOutput(logits[-1], *watcher.digest(last_picks)) if watcher else StepOutput(logits[-1], [], None)
 
-    def reserve(self, sequence: Sequence, tokens: int, retriever: Retriever) -> None:
+    def reserve(self, sequence: Sequence, tokens: int, retriever: Retriever | None = None) -> None:
         """Room for this many live tokens. The retriever gives way first, so that its arena is never exceeded."""
         capacity = max(self._backend.live_capacity(tokens), sequence.capacity if sequence.computed else 0)
         if capacity < sequence.capacity:
             self._resize(sequence, capacity)
         # For the longest sequence, so that those which take turns do not move the arena's split to and fro.
         self._graphs.setdefault(sequence, weakref.WeakKeyDictionary())
-        retriever.make_room(
-            max(capacity, *(other.capacity for other in self._graphs if other.fingerprint == sequence.fingerprint))
-        )
+        if retriever:
+            retriever.make_room(
+                max(capacity, *(other.capacity for other in self._graphs if other.fingerprint == sequence.fingerprint))
+            )
         if capacity > sequence.capacity:
             self._resize(sequence, capacity)
 

@@ -135,6 +135,13 @@ class Sequence:
             self.snapshot()
         return self._states.get(computed) if self.has_state else {}
 
+    def kv(self, layer: int, count: int | None = None) -> KV:
+        """A view of one full-attention layer's first `count` rows, or of the computed ones.
+
+        To write rows, reserve their room first. The view is good until the next pass or reservation of any sequence.
+        """
+        return self.full[layer].kv.between(0, self.computed if count is None else count)
+
     def rows(self, start: int) -> State:
         """A copy of the K and V of the computed tokens from `start` on: [layers, KV heads, tokens, dim]."""
         keys, values = zip(*(cache.kv.between(start, self.computed) for cache in self.full), strict=True)

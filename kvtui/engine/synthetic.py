@@ -14,11 +14,9 @@ from kvtui.backends.backend import Backend
 from kvtui.backends.kv import KV
 from kvtui.backends.partial import empty_partial
 from kvtui.engine.runner import ModelRunner
-from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import QueryRecorder
 from kvtui.kv.manifest import Shape
 from kvtui.kv.tensors import mapped_empty
-from kvtui.model.loading.loader import Model
 
 _SPAN_VALUES = 2**24
 _SAMPLES = 512
@@ -41,12 +39,13 @@ class SyntheticContext:
         self._drawn: dict[int, list[KV]] = {}
 
     @classmethod
-    def for_model(cls, model: Model, length: int, folder: Path) -> "SyntheticContext":
+    def for_model(cls, runner: ModelRunner, length: int, folder: Path) -> "SyntheticContext":
         """A few tokens through the model give it a recurrent state, and the size of the queries."""
+        model = runner.model
         context = cls(model.shape, model.dtype, length, model.backend, folder)
-        sequence, recorder = Sequence(model), QueryRecorder(len(model.shape.layers))
+        sequence, recorder = runner.new_sequence(), QueryRecorder(len(model.shape.layers))
         sequence.tokens += range(2, 10)
-        ModelRunner(model).forward(sequence, sequence.pending, lambda layer, query: empty_partial(query), recorder)
+        runner.forward(sequence, sequence.pending, lambda layer, query: empty_partial(query), recorder)
         context._state = sequence.state()
         context._query_sizes = [max(float(each.float().square().mean().sqrt()), 1e-3) for each in recorder.queries()]
         return context

@@ -110,7 +110,7 @@ class IndicesMaker:
             return None
         sequence, first = self._sequence, self._sent
         self._sent = sequence.computed
-        keys = torch.stack([cache.kv.keys[:, first : self._sent] for cache in sequence.full]).cpu()
+        keys = torch.stack([sequence.kv(at).keys[:, first:] for at in range(len(sequence.model.shape.layers))]).cpu()
         arrays = (*summary.indices, keys.permute(2, 0, 1, 3).float())
         positions, scores, queries, new_keys = (each.numpy().tobytes() for each in arrays)
         return Indices(positions, scores, queries, new_keys, first, sequence.model.shape.scale)

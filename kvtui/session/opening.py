@@ -7,6 +7,7 @@ import torch
 
 from kvtui.corpus.private import HASHED, claim
 from kvtui.engine.prefill import Prefill, plan_prefill
+from kvtui.engine.runner import ModelRunner
 from kvtui.engine.synthetic import SyntheticContext
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -39,17 +40,17 @@ from kvtui.session.plan import Plan
 from kvtui.units import format_bytes
 
 
-def open_context(plan: Plan, model: Model, settings: Settings, job: Job) -> tuple[Context, int]:
+def open_context(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> tuple[Context, int]:
     """The context, and how many of its tokens had to be computed."""
     if settings.synthetic:
-        return SyntheticContext.for_model(model, plan.length, plan.folder.parents[2]), 0
+        return SyntheticContext.for_model(runner, plan.length, plan.folder.parents[2]), 0
     computed = 0
     tidy(plan.folder)
     protect_caches(plan.folder.parents[2])
     while (context := saved_context(plan)) is None:
         with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
-                computed += _prefill(plan, model, settings, job)
+                computed += _prefill(plan, runner, settings, job)
     context.check(job, just_prefilled=computed > 0)
     with suppress(KvtuiError):  # a read-only cache is still a cache
         _stamp(plan)
@@ -70,7 +71,7 @@ def _fit_arena(plan: Plan, model: Model, settings: Settings) -> tuple[int, Split
     return chunk, split
 
 
-def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
+def _prefill(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> int:
     folder, started = plan.folder, time.perf_counter()
     if (needed := disk_bytes(plan)) > (free := disk_usage(folder)[1]):
         raise KvtuiError(
@@ -83,23 +84,23 @@ def _prefill(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
     ids = torch.from_numpy(plan.text.ids)
     _stamp(plan)
     is_saved = resumable_segments(folder, plan.segments) == len(plan.segments)
-    computed = 0 if is_saved else _compute(plan, model, settings, job)
-    model.backend.release()
+    computed = 0 if is_saved else _compute(plan, runner, settings, job)
+    runner.model.backend.release()
     save_tensors(folder / TEXT_FILE, {"ids": ids, "lines": torch.from_numpy(plan.text.lines)})
     segments = [
         Segment(name, len(tokens), segment_path(folder, name).stat().st_size)
         for name, tokens in zip(plan.segments, ids.split(SEGMENT_TOKENS), strict=True)
     ]
-    description = plan.identity, model.shape, plan.origin, plan.length, segments, plan.text.files
+    description = plan.identity, runner.model.shape, plan.origin, plan.length, segments, plan.text.files
     write_manifest(folder, Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started))
     (folder / UNFINISHED).unlink()
     return computed
 
 
-def _compute(plan: Plan, model: Model, settings: Settings, job: Job) -> int:
+def _compute(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> int:
     """From the longest cached prefix that is not damaged."""
-    arena = _fit_arena(plan, model, settings)
-    given = model, torch.from_numpy(plan.text.ids), plan.folder, plan.segments, job
+    arena = _fit_arena(plan, runner.model, settings)
+    given = runner, torch.from_numpy(plan.text.ids), plan.folder, plan.segments, job
     for hit in prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids):
         try:
             hold, prefill = Hold(hit.folder), Prefill(*given, hit)

@@ -217,7 +217,7 @@ class Session:
             self._let_go()
             job.emit(Closed())
         runner = self._load_model(plan, settings, job)
-        context, self.prefilled = open_context(plan, runner.model, settings, job)
+        context, self.prefilled = open_context(plan, runner, settings, job)
         cache = LoadedContext(runner, context, plan.text)
         scheduler, place = Scheduler(ContextPool(runner, cache), self._changed), Place(str(plan.folder), plan.origin)
         conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
@@ -229,7 +229,7 @@ class Session:
         longest = replace(settings, context=settings.context or config.native_window)
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
         runner = self._load_model(plan, settings, job)
-        context = SyntheticContext.for_model(runner.model, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir))
+        context = SyntheticContext.for_model(runner, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir))
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from kvtui.messages import AnswerStarted, Ask, Ready, Tokens
 from kvtui.recording.reader import Recording
@@ -40,7 +39,7 @@ def test_each_key_is_stored_once_and_scores_stay_right_when_turns_are_taken_back
         computed += sequence.computed - lengths[kept]
         turns[kept:], lengths[kept + 1 :] = [driven.of(AnswerStarted)[-1].turn], [sequence.computed]
         steps = [step for event in driven.of(Tokens) for step in event.steps]
-        keys = torch.stack([cache.kv.keys[:, : sequence.computed] for cache in sequence.full]).double().numpy()
+        keys = sequence.rows(0)["keys"].double().numpy()
         queries = np.frombuffer(steps[-1].indices.queries, "<f4").reshape(*keys.shape[:2], -1, keys.shape[-1])
         expected[len(steps) - 1] = np.einsum("lkgd,lktd->lkgt", queries, keys) * sequence.model.shape.scale
     with recorded(driven.events, tmp_path / "a") as recording:

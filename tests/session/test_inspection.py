@@ -52,7 +52,7 @@ def examined(driven, turn, step, job=None):
 
 def live_rows(driven):
     sequence = driven.session.conversation.sequence
-    return torch.stack([torch.stack(cache.kv.between(0, sequence.computed)) for cache in sequence.full])
+    return torch.stack(list(sequence.rows(0).values()), 1)
 
 
 def test_the_exact_top_n_has_full_recall_and_the_mass_that_float64_gives(device, settings_for):
