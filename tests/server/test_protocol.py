@@ -142,7 +142,7 @@ def test_tool_choice_none_keeps_the_prompt_and_forbids_a_call(serve, scripted):
     for choice in ("auto", "none"):
         completions.create(**HELLO, tools=[WEATHER], tool_choice=choice)
     free, held = scripted.next(), scripted.next()
-    assert (held.tokens, free.allowed) == (free.tokens, None)
+    assert (held.prompt, free.allowed) == (free.prompt, None)
     assert (~held.allowed([])).nonzero()[:, 0].tolist() == scripted.config.template.tokenizer.encode("<tool_call>")
 
 

@@ -69,7 +69,7 @@ def test_any_step_is_examined_under_the_retriever_that_made_it(architecture, dev
     """Against the queries and picks that the step itself reported."""
     options = {"device": str(device), "n_retrieved": N, "max_new_tokens": 5, "record_indices": True}
     settings, calls = settings_for(architecture, length=300, retriever="window", **options), []
-    changes = {4: {"retriever": "full"}, 7: {"retriever": "topk", "n_retrieved": 7}, 11: {}}
+    changes = {3: {"retriever": "full"}, 6: {"retriever": "topk", "n_retrieved": 7}, 9: {}}
 
     def change():
         calls.append(None)
