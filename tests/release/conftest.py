@@ -1,4 +1,4 @@
-"""Every test here runs once for each release that `make.py` has pinned."""
+"""A test that uses `pin` runs once for each release that `make.py` has pinned."""
 
 import json
 import tarfile
@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.release.user import User
+
+pytest.register_assert_rewrite("tests.release.recordings")
 
 PINS = {path.parent: json.loads(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*/expected.json"))}
 
@@ -17,7 +19,7 @@ def pytest_generate_tests(metafunc):
     if argument := next((name for name in parts if name in metafunc.fixturenames), None):
         cases = [(pin, key) for pin, expected in PINS.items() for key in expected[parts[argument]]]
         metafunc.parametrize(("pin", argument), cases, ids=[f"{pin.name}-{key}" for pin, key in cases])
-    else:
+    elif "pin" in metafunc.fixturenames:
         metafunc.parametrize("pin", PINS, ids=[pin.name for pin in PINS])
 
 

@@ -3,7 +3,6 @@
 One file, so that one worker runs it all and starts kvtui's process once.
 """
 
-import csv
 import hashlib
 import json
 import os
@@ -11,33 +10,16 @@ import shutil
 import sys
 import tomllib
 
-import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import kvtui
+from tests.release.recordings import check_analysis, check_exports, check_replay, known_part
 from tests.release.user import ask_each, ask_once, choice, json_types
 
 needs_terminal = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 UP, ENTER = "\x1b[A", "\r"
-
-
-def known_part(found, released):
-    """`found` without the fields that `released` lacks, at any depth."""
-    if isinstance(found, dict) and isinstance(released, dict):
-        return {name: known_part(found[name], value) for name, value in released.items() if name in found}
-    if isinstance(found, list) and isinstance(released, list) and len(found) == len(released):
-        return list(map(known_part, found, released))
-    return found
-
-
-def roughly(value):
-    if isinstance(value, dict):
-        return {name: roughly(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(roughly, value))
-    return pytest.approx(value, rel=1e-3, abs=2e-4) if isinstance(value, float) else value
 
 
 def builds(user):
@@ -112,47 +94,16 @@ def test_a_pipe_reuses_the_cache_and_prints_the_same_answers(user, expected):
 
 
 def test_a_recording_exports_as_it_did(user):
-    released = json.loads((user.folder / "exports/run.json").read_bytes())
-    assert known_part(user.exported("run.kvrec"), released) == roughly(released)
-
-    assert user.run("kvtui export run.kvrec --to csv").status == 0
-    found, released = (
-        list(csv.DictReader((user.folder / name).read_text(encoding="utf-8-sig").splitlines(keepends=True)))
-        for name in ("run.csv", "exports/run.csv")
-    )
-    assert known_part(found, released) == released
-
-    assert user.run("kvtui export run.kvrec --to npz").status == 0
-    with np.load(user.folder / "run.npz") as found, np.load(user.folder / "exports/run.npz") as released:
-        assert "all_positions" in released
-        for name, array in released.items():
-            if array.dtype.kind == "f":
-                np.testing.assert_allclose(found[name], array, rtol=1e-5, err_msg=name, strict=True)
-            else:
-                np.testing.assert_array_equal(found[name], array, err_msg=name)
+    check_exports(user)
 
 
 def test_a_recording_is_analysed_as_it_was_with_its_cache_moved(user):
-    def figures(lines):
-        return {(line["kind"], line["name"], line["retriever"], line["n"]): line for line in lines}
-
-    lines = (user.folder / "exports/analysis.jsonl").read_bytes().splitlines()
-    released = figures(map(json.loads, lines))
-    found = figures(user.run("kvtui analyze run.kvrec --json").json_lines())
-    assert {key: json_types(line) - json_types(found.get(key)) for key, line in released.items()} == {
-        key: set() for key in released
-    }
-    # A plot counts in bins, whose edges a last digit can cross.
-    tables = {key: {"steps": line["steps"], "all": line["all"]} for key, line in released.items() if "all" in line}
-    assert tables
-    assert known_part(found, tables) == roughly(tables)
+    check_analysis(user)
 
 
 @needs_terminal
 def test_a_recording_is_replayed(user):
-    first = json.loads((user.folder / "exports/run.json").read_bytes())["turns"][0]
-    with user.terminal("-m kvtui replay run.kvrec") as replay:
-        replay.until(lambda: first["prompt"] in replay.text and first["answer"] in replay.text)
+    check_replay(user)
 
 
 def answered(user, app, keys):
