@@ -101,12 +101,9 @@ class ChatTemplate:
         except ValueError as error:
             raise KvtuiError("The model has several chat templates, and no default one. Choose another.") from error
 
-    def encode(self, text: str, as_released: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids, and each one's span of characters, for text in the middle of other text. None of them is markup.
-
-        `as_released` is how release a3dcee4 made its caches: as if each piece began a text.
-        """
-        found = (self.tokenizer if as_released else self._unmarked)(
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and each one's span of characters, for text in the middle of other text. None of them is markup."""
+        found = self._unmarked(
             text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
         )
         if self.markup_tokens.isdisjoint(found["input_ids"]):
@@ -118,7 +115,7 @@ class ChatTemplate:
                 spans.append((start, end))
                 continue
             for first, last in pairwise((start, (start + end) // 2, end)):  # neither half spells it
-                half_ids, half_spans = self.encode(text[first:last], as_released)
+                half_ids, half_spans = self.encode(text[first:last])
                 ids += half_ids
                 spans += [(first + left, first + right) for left, right in half_spans]
         return ids, spans
@@ -170,14 +167,6 @@ class ChatTemplate:
         before, decode = self._before_context(system, thinking), self.tokenizer.backend_tokenizer.decode
         opening, led = (decode(self._markup(text), False) for text in (before.removesuffix(" "), before + "a"))
         return led[len(opening) : -1]
-
-    def opening_as_released(self, system: str | None) -> list[int]:
-        head, _, rest = self._render([_FIRST], False, _SYSTEM if system else None).split(_FIRST)[0].partition(_SYSTEM)
-        return self._markup(head) + self.encode(system or "", as_released=True)[0] + self._markup(rest)
-
-    def differs_from_release(self, system: str | None) -> bool:
-        """Whether release a3dcee4 had other tokens for a context."""
-        return self._unmarked is not self.tokenizer or self.opening(system) != self.opening_as_released(system)
 
     def turn(self, prompt: str, first: bool, thinking: bool) -> list[int]:
         """From the end of the context, or of the last answer, to where the next answer starts."""

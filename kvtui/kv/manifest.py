@@ -16,7 +16,6 @@ from kvtui.messages import FileSpan
 
 FORMAT_VERSION = 1
 MANIFEST, UNFINISHED, TEXT_FILE = "manifest.json", "unfinished.json", "text.safetensors"
-STAMP = "model.json"
 SEGMENT_TOKENS = 4096
 FINGERPRINT = "[0-9a-f]" * 16  # as a glob
 
@@ -171,22 +170,6 @@ def prefilled_ns(folder: Path) -> int:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_description(folder / MANIFEST, manifest)
-
-
-class ModelStamp(Versioned, frozen=True):
-    """For a cache whose revision hashes only the model files' times: the revision that hashes their contents too."""
-
-    revision: str
-
-
-def read_stamp(folder: Path) -> str | None:
-    path = folder / STAMP
-    return decode_versioned(path.read_bytes(), ModelStamp, path).revision if path.exists() else None
-
-
-def write_stamp(folder: Path, revision: str) -> None:
-    with appearing(folder / STAMP) as draft:
-        draft.write_bytes(msgspec.json.encode(ModelStamp(FORMAT_VERSION, revision)))
 
 
 def require_sizes(folder: Path, manifest: Manifest) -> None:

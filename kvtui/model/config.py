@@ -39,7 +39,6 @@ class ModelConfig:
     name: str
     folder: Path | None  # None for random weights
     revision: str
-    revision_by_times: str  # see `hub.revisions`
     hf_config: Any
     template: ChatTemplate
     layer_kinds: tuple[str, ...]
@@ -75,7 +74,7 @@ class ModelConfig:
         """False once its files have changed."""
         if self.gguf:
             return self.gguf.is_current()
-        return not self.folder or hub.revisions(self.name, self.folder, self.trust_remote_code)[0] == self.revision
+        return not self.folder or hub.revision(self.name, self.folder, self.trust_remote_code) == self.revision
 
     def missing_bytes(self, job: Job) -> int:
         """Still to be downloaded."""
@@ -125,9 +124,7 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
     if name.startswith("random:"):
         hf_config = random_config(name)
         template = ChatTemplate(byte_tokenizer(hf_config.vocab_size), set())
-        return ModelConfig(
-            name, None, torch.__version__, torch.__version__, hf_config, template, _layer_kinds(name, hf_config)
-        )
+        return ModelConfig(name, None, torch.__version__, hf_config, template, _layer_kinds(name, hf_config))
     if gguf := find_gguf(name, job):
         return _from_gguf(gguf)
     folder = hub.describe_files(name, job, trust_remote_code)
@@ -148,9 +145,9 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
     if not tokenizer.is_fast or len(tokenizer) < 64:  # without its files, a tokenizer is built empty in silence
         raise unsupported(name, "it has no tokenizer.json")
     template = ChatTemplate(tokenizer, {ends} if isinstance(ends, int) else set(ends or ()))
-    revisions = hub.revisions(name, folder, trust_remote_code)
+    revision = hub.revision(name, folder, trust_remote_code)
     return ModelConfig(
-        str(folder) if hub.is_folder(name) else name, folder, *revisions, hf_config, template, kinds, trust_remote_code
+        str(folder) if hub.is_folder(name) else name, folder, revision, hf_config, template, kinds, trust_remote_code
     )
 
 
@@ -170,7 +167,7 @@ def _from_gguf(gguf: GgufModel) -> ModelConfig:
     template, revision = ChatTemplate(tokenizer, ends), gguf.revision
     if is_changed:  # a cache that was made from the untranslated file has other tokens or other K and V
         revision = hashlib.sha256(f"{revision} translated".encode()).hexdigest()[:40]
-    return ModelConfig(gguf.name, gguf.paths[0].parent, revision, revision, hf_config, template, kinds, gguf=gguf)
+    return ModelConfig(gguf.name, gguf.paths[0].parent, revision, hf_config, template, kinds, gguf=gguf)
 
 
 def _needs_its_code(name: str) -> KvtuiError:

@@ -1,7 +1,6 @@
 """Getting a plan's context: from its folder, prefilling first whatever is not there."""
 
 import time
-from contextlib import suppress
 
 import torch
 
@@ -24,17 +23,16 @@ from kvtui.kv.manifest import (
     Manifest,
     Segment,
     Unfinished,
-    read_stamp,
     segment_path,
     write_description,
     write_manifest,
-    write_stamp,
 )
 from kvtui.kv.reuse import prefix_hits
 from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Settings
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.streaming.streamer import Split
+from kvtui.session import migrate
 from kvtui.session.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
 from kvtui.session.plan import Plan
 from kvtui.units import format_bytes
@@ -52,8 +50,7 @@ def open_context(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) 
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
                 computed += _prefill(plan, runner, settings, job)
     context.check(job, just_prefilled=computed > 0)
-    with suppress(KvtuiError):  # a read-only cache is still a cache
-        _stamp(plan)
+    migrate.upgrade(plan.folder, plan.identity, plan.segments, plan.config)
     context.mark_used()
     return context, computed
 
@@ -82,7 +79,7 @@ def _prefill(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> i
     write_description(folder / UNFINISHED, Unfinished(FORMAT_VERSION, plan.origin, plan.length))
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
     ids = torch.from_numpy(plan.text.ids)
-    _stamp(plan)
+    migrate.stamp(folder, plan.identity, plan.config)
     is_saved = resumable_segments(folder, plan.segments) == len(plan.segments)
     computed = 0 if is_saved else _compute(plan, runner, settings, job)
     runner.model.backend.release()
@@ -112,10 +109,3 @@ def _compute(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> i
         finally:
             hold.release()
     return Prefill(*given).run(*arena)
-
-
-def _stamp(plan: Plan) -> None:
-    """Record the model's contents beside a cache whose name does not cover them."""
-    config = plan.config
-    if plan.identity.revision == config.revision_by_times != config.revision and read_stamp(plan.folder) is None:
-        write_stamp(plan.folder, config.revision)

@@ -14,10 +14,10 @@ from kvtui.backends.backend import Backend, choose_backend
 from kvtui.corpus.names import cache_root, from_anywhere
 from kvtui.corpus.tokens import TokenisedText
 from kvtui.errors import KvtuiError, UsageError
-from kvtui.kv.faults import Damaged
-from kvtui.kv.manifest import Identity, Origin, Shape, by_last_use, cache_folders, read_stamp, segment_names
+from kvtui.kv.manifest import Identity, Origin, Shape, segment_names
 from kvtui.messages import OlderCache, Settings
 from kvtui.model.config import ModelConfig
+from kvtui.session import migrate
 
 DTYPES = ("bfloat16", "float16", "float32")
 CONVERSATION_TOKENS = 2048
@@ -85,21 +85,12 @@ def plan_text(text: TokenisedText, name: str, settings: Settings, config: ModelC
     chosen = settings.context, settings.system, settings.dtype, settings.weights, settings.encoding, settings.exclude
     origin = Origin(config.name, dataset, *chosen)
 
-    def at(revision: str) -> Plan:
-        identity = Identity(config.name, revision, dtype, settings.weights, yarn_factor)
-        segments = segment_names(identity, ids)
-        folder = root / name / config.hf_config.model_type / segments[-1]
-        return Plan(config, identity, backend, origin, name, text, segments, folder)
+    def folder_of(identity: Identity) -> Path:
+        return root / name / config.hf_config.model_type / segment_names(identity, ids)[-1]
 
-    plan = at(_revision(config, backend))
-    if config.revision == config.revision_by_times or plan.folder.exists():
-        return plan
-    # A folder's caches from before its contents were hashed stay in use, until a stamp shows that those have changed.
-    earlier = at(config.revision_by_times)
-    finished = by_last_use(cache_folders(root, config.hf_config.model_type))
-    folders = [folder for folder, manifest in finished if manifest.identity == earlier.identity]
-    folders += filter(Path.exists, [earlier.folder])
-    return earlier if folders and all(is_made_by(each, earlier.identity, config, backend) for each in folders) else plan
+    identity = Identity(config.name, _revision(config, backend), dtype, settings.weights, yarn_factor)
+    identity = migrate.identity_in_use(identity, config, folder_of)
+    return Plan(config, identity, backend, origin, name, text, segment_names(identity, ids), folder_of(identity))
 
 
 def _revision(config: ModelConfig, backend: Backend) -> str:
@@ -111,12 +102,7 @@ def is_made_by(folder: Path, identity: Identity, config: ModelConfig, backend: B
     """Whether the cache in this folder was prefilled by the model as it is now."""
     if identity.model != config.name:
         return False
-    if identity.revision == _revision(config, backend):
-        return True
-    try:
-        return identity.revision == config.revision_by_times and read_stamp(folder) in (None, config.revision)
-    except Damaged:  # then nothing vouches for it
-        return False
+    return identity.revision == _revision(config, backend) or migrate.has_older_revision(folder, identity, config)
 
 
 def context_room(config: ModelConfig, yarn_factor: float | None) -> int:

@@ -1,6 +1,5 @@
 """From settings to a plan: the tokens come from a dataset's files, or from a saved cache's own folder."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from kvtui.corpus.names import as_path, downloads_folder
 from kvtui.corpus.reading import READER
 from kvtui.corpus.squad import is_downloaded
 from kvtui.corpus.text import Corpus, ReadOptions, reread_notice
-from kvtui.corpus.tokens import TokenisedText, tokenise, with_digests
+from kvtui.corpus.tokens import TokenisedText, tokenise
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv.context import is_whole
@@ -29,7 +28,6 @@ from kvtui.kv.manifest import (
     by_last_use,
     prefilled_ns,
     read_manifest,
-    read_stamp,
     segment_names,
 )
 from kvtui.kv.tensors import map_tensors
@@ -37,12 +35,8 @@ from kvtui.messages import BUILT_IN_DATASETS, Changes, OlderCache, Settings
 from kvtui.messages.citations import place_name
 from kvtui.model.config import ModelConfig
 from kvtui.model.families import require_heads
+from kvtui.session import migrate
 from kvtui.session.plan import Plan, context_room, is_made_by, plan_text, plan_tokens
-
-_AS_RELEASED = (
-    "An earlier kvtui made this cache, with a few tokens around the text that differ from the chat template's. "
-    "It works as it did; delete it to prefill the exact ones."
-)
 
 
 def make_plan(settings: Settings, config: ModelConfig, job: Job) -> Plan:
@@ -54,14 +48,13 @@ def make_plan(settings: Settings, config: ModelConfig, job: Job) -> Plan:
         return _reopened(as_path(settings.saved).resolve(), settings, config, backend, job)
     if settings.synthetic:
         return plan_tokens(np.zeros(settings.context or backend.default_context()), "synthetic", settings, config)
-    plan, template = _read_plan(settings, config, backend, job), config.template
+    plan = _read_plan(settings, config, config.template, backend, job)
     if (plan.folder / MANIFEST).exists() or not any(plan.folder.parent.glob(f"*/{MANIFEST}")):
         return plan
-    thinks = settings.thinking and template.thinking_needs_prefill(settings.system)
-    if not thinks and template.differs_from_release(settings.system):
-        released = _read_plan(settings, config, backend, job, as_released=True)
-        if (released.folder / MANIFEST).exists():
-            return replace(released, notes=(*released.notes, _AS_RELEASED))
+    if (released := migrate.ReleasedTemplate(config.template)).may_have_cache(settings.system, settings.thinking):
+        older = _read_plan(settings, config, released, backend, job)
+        if (older.folder / MANIFEST).exists():
+            return replace(older, notes=(*older.notes, migrate.RELEASED_TOKENS_NOTE))
     return plan
 
 
@@ -91,10 +84,10 @@ def thinking_notice(plan: Plan, thinking: bool) -> str:
     return "This model has no thinking mode, so turning it on changes nothing."
 
 
-def _read_plan(settings: Settings, config: ModelConfig, backend: Backend, job: Job, as_released: bool = False) -> Plan:
+def _read_plan(settings: Settings, config: ModelConfig, template: ChatTemplate, backend: Backend, job: Job) -> Plan:
     built_in = settings.dataset in BUILT_IN_DATASETS
     limit = settings.context or (backend.default_context() if built_in else config.native_window)
-    corpus, text = _read_text(settings, config, limit, job, as_released)
+    corpus, text = _read_text(settings, config, template, limit, job)
     plan = replace(
         plan_text(text, corpus.name, settings, config),
         skipped=corpus.all_skipped(),
@@ -140,21 +133,12 @@ def _reopened(folder: Path, settings: Settings, config: ModelConfig, backend: Ba
         again = structs.replace(settings, saved=None, thinking=thinking, **structs.asdict(manifest.origin))
         if (remade := make_plan(again, config, job)).folder == folder:
             return remade
-    if identity.revision != config.revision and config.folder and read_stamp(folder) is None and manifest.files:
-        template, system = config.template, manifest.origin.system  # with no stamp, the opening is all that can tell
-        openings = template.opening(system, thinking), template.opening_as_released(system)
-        if plan.text.ids[: manifest.files[0].start].tolist() not in openings:
-            raise KvtuiError(
-                f"The tokenizer or template of {config.name} has changed since {folder} was prefilled. "
-                "Prefill the text again.",
-                action="open_text",
-            )
+    migrate.require_same_opening(folder, manifest, plan.text.ids, thinking, config)
     return plan
 
 
 def _saved_plan(folder: Path, manifest: Manifest, config: ModelConfig, backend: Backend, job: Job) -> Plan:
-    most = min(manifest.origin.context or math.inf, context_room(config, manifest.identity.yarn_factor))
-    text = saved_text(folder, manifest, config.template, manifest.tokens >= most, job)
+    text = _saved_text(folder, manifest, config.template, job)
     segments = [segment.name for segment in manifest.segments]
     return Plan(config, manifest.identity, backend, manifest.origin, folder.parents[1].name, text, segments, folder)
 
@@ -167,8 +151,6 @@ def _beside_older(plan: Plan, corpus: Corpus, job: Job) -> Plan:
     folder, manifest = found
     files, prefilled = manifest.files, prefilled_ns(folder)
     try:
-        if not has_digests(manifest):
-            files = _saved_plan(folder, manifest, plan.config, plan.backend, job).text.files
         changes = ChangeFinder(files, prefilled).among(corpus, job)
         if changes == Changes() and any(file.reader < READER for file in files):
             older = _saved_plan(folder, manifest, plan.config, plan.backend, job)
@@ -184,7 +166,7 @@ def _beside_older(plan: Plan, corpus: Corpus, job: Job) -> Plan:
 
 
 def _read_text(
-    settings: Settings, config: ModelConfig, limit: int, job: Job, as_released: bool
+    settings: Settings, config: ModelConfig, template: ChatTemplate, limit: int, job: Job
 ) -> tuple[Corpus, TokenisedText]:
     factors = [None, *config.yarn_factors]
     factor = next((each for each in factors if limit <= config.window(each)), factors[-1])
@@ -196,11 +178,8 @@ def _read_text(
     refuses_more = settings.context is not None and limit > window
     if refuses_more and settings.dataset in ("niah", "qdrant"):
         raise too_long
-    if as_released:
-        opening, lead = config.template.opening_as_released(settings.system), ""
-    else:
-        opening = config.template.opening(settings.system, settings.thinking)
-        lead = config.template.lead(settings.system, settings.thinking)
+    opening = template.opening(settings.system, settings.thinking)
+    lead = template.lead(settings.system, settings.thinking)
     budget = min(limit, room) - len(opening)
     if budget < 1:
         raise KvtuiError(
@@ -210,7 +189,7 @@ def _read_text(
 
     def encode(piece: str) -> tuple[list[int], list[tuple[int, int]]]:
         job.progress("read", "Reading the text")
-        return config.template.encode(piece, as_released)
+        return template.encode(piece)
 
     downloads = downloads_folder(settings.cache_dir)
     options = ReadOptions.of(settings)
@@ -218,23 +197,18 @@ def _read_text(
     text = tokenise(corpus, encode, budget, lead)
     if refuses_more and text.left_out:
         raise too_long
-    front, (template, template_ends) = np.array(opening, np.int32), config.template.spelling(opening)
+    front, (spelled, spelled_ends) = np.array(opening, np.int32), template.spelling(opening)
     return corpus, replace(
         text,
         ids=np.concatenate([front, text.ids]),
         lines=np.concatenate([np.zeros_like(front), text.lines]),
         files=[structs.replace(file, start=file.start + len(front)) for file in text.files],
-        characters=template + lead + text.characters,
-        ends=np.concatenate([template_ends, text.ends + len(template + lead)]),
+        characters=spelled + lead + text.characters,
+        ends=np.concatenate([spelled_ends, text.ends + len(spelled + lead)]),
     )
 
 
-def has_digests(manifest: Manifest) -> bool:
-    return all(file.digest for file in manifest.files)
-
-
-def saved_text(folder: Path, manifest: Manifest, template: ChatTemplate, fills_limit: bool, job: Job) -> TokenisedText:
-    """A manifest without digests does not say whether its text was cut; then `fills_limit` does."""
+def _saved_text(folder: Path, manifest: Manifest, template: ChatTemplate, job: Job) -> TokenisedText:
     job.progress("read", "Reading the saved text")
     tensors = map_tensors(folder / TEXT_FILE)
     ids, lines = tensors["ids"].numpy().copy(), tensors["lines"].numpy().copy()
@@ -243,11 +217,9 @@ def saved_text(folder: Path, manifest: Manifest, template: ChatTemplate, fills_l
     if not manifest.files:  # it was prefilled from bare tokens
         return TokenisedText(ids, lines, [], "", [], *template.spelling(ids.tolist()))
     last = manifest.files[-1]
-    cut = last.cut if has_digests(manifest) else fills_limit
     place = place_name(last.name, max(1, int(lines[-1])), last.paged)
-    left_out = f"This cache ends at {place}, leaving out the rest of the text." if cut else ""
-    text = TokenisedText(ids, lines, manifest.files, left_out, [], *template.spelling(ids.tolist()))
-    return text if has_digests(manifest) else with_digests(text)
+    left_out = f"This cache ends at {place}, leaving out the rest of the text." if last.cut else ""
+    return TokenisedText(ids, lines, manifest.files, left_out, [], *template.spelling(ids.tolist()))
 
 
 def last_of_origin(caches: Path, origin: Origin, identity: Identity) -> tuple[Path, Manifest] | None:

@@ -34,27 +34,15 @@ def estimated(settings):
     return estimate(Session().make_plan(settings, Job()), settings, Job())
 
 
-def without_digests(folder):
-    """As the first manifests were."""
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["files"] = [{"name": file["name"], "start": file["start"]} for file in manifest["files"]]
-    manifest.pop("checksum", None)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-@pytest.mark.parametrize("digests", [True, False])
-def test_a_saved_cache_opens_and_answers_the_same_without_its_files(book, digests):
+def test_a_saved_cache_opens_and_answers_the_same_without_its_files(book):
     folder, settings = book
     first = Driven(settings)
     before = first.session.plan
-    if not digests:
-        without_digests(before.folder)
     shutil.rmtree(folder)
     again = Driven(replace(settings, saved=str(before.folder)), build=False)
     text = again.session.plan.text
     assert (again.session.prefilled, again.answer("Who?")) == (0, first.answer("Who?"))
-    files = [replace(file, reader=file.reader * digests) for file in before.text.files]
-    assert (text.characters, text.files, text.left_out) == (before.text.characters, files, "")
+    assert (text.characters, text.files, text.left_out) == (before.text.characters, before.text.files, "")
     found = ChangeFinder(again.of(Ready)[0].files).on_disk(settings.dataset, folder, Job())
     assert found == Changes(removed=["ch1.txt", "ch2.txt"])
 
@@ -88,7 +76,7 @@ def test_the_estimate_names_skips_changes_the_older_cache_and_what_is_reused(boo
 def test_a_folders_lone_file_that_was_prefilled_without_a_heading_is_not_prefilled_again(tmp_path, settings_for):
     write(tmp_path, {"notes": prose(100)})
     settings = settings_for(dataset=str(tmp_path / "notes"))
-    without_digests(Driven(settings).session.plan.folder)
+    by_an_older_reader(Driven(settings).session.plan.folder)
     (tmp_path / "notes").unlink()
     write(tmp_path, {"notes/notes": prose(100)})
     assert Driven(settings).session.prefilled == 0

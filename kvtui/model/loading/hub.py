@@ -166,22 +166,18 @@ def has_weights(folder: Path) -> bool:
     return all(path.exists() for path in weight_files(folder))
 
 
-def revisions(name: str, folder: Path, with_code: bool = False) -> tuple[str, str]:
-    """The hub's commit twice. For a folder: a hash of its files' contents and times, then one of the times alone.
-
-    The second names the caches that were made before contents were hashed.
-    """
+def revision(name: str, folder: Path, with_code: bool = False) -> str:
+    """The hub's commit, or for a folder a hash of its files' contents and times."""
     if not is_folder(name):
-        return folder.name, folder.name
+        return folder.name
     paths = sorted([*folder.glob("*.safetensors"), *(folder.glob("*.py") if with_code else ())])
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     digest = hashlib.sha256((folder / "config.json").read_bytes() + repr(stamps).encode())
-    by_times = digest.hexdigest()[:40]
     for path in paths:
         digest.update(sample_bytes(path))
     for path in sorted(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
         digest.update(path.read_bytes())
-    return digest.hexdigest()[:40], by_times
+    return digest.hexdigest()[:40]
 
 
 def sample_bytes(path: Path) -> bytes:

@@ -29,7 +29,7 @@ def test_ministral_3_gives_the_logits_of_transformers_under_a_new_revision(tmp_p
     config = read_config(str(path), Job())
     assert config.hf_config.rope_parameters["llama_4_scaling_beta"] == pytest.approx(0.1)
     assert words(config.template.tokenizer) == [*"12345", "Ġcamel", "Case"]
-    assert config.gguf.revision not in (config.revision, config.revision_by_times)
+    assert config.gguf.revision != config.revision
     assert config.is_current()
 
 
