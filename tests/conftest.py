@@ -29,6 +29,10 @@ _LONGEST = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the soaks and fault runs at full size, for many minutes")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()  # imports make millions of objects, and no garbage
@@ -65,6 +69,12 @@ def device(request):
 def home(tmp_path_factory, monkeypatch):
     """Keeps the app's settings, history and log out of the user's own folders."""
     monkeypatch.setenv("KVTUI_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def long(request):
+    """Whether a soak or a fault run should take its full size."""
+    return request.config.getoption("--long")
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Tiny models as GGUF files, written the way that llama.cpp's converter writes them.
 
-`benchmarks/gguf_families.py` checks this writer against that converter, tensor by tensor and key by key.
+The `gguf-families` benchmark checks this writer against that converter, tensor by tensor and key by key.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Tiny models as quantised safetensors checkpoints, packed bit by bit as each method's own library does.
 
-`benchmarks/gguf_families.py` has llama.cpp's converter read the GPTQ, compressed-tensors, FP8 and MXFP4 ones too.
+The `gguf-families` benchmark has llama.cpp's converter read the GPTQ, compressed-tensors, FP8 and MXFP4 ones too.
 """
 
 import copy

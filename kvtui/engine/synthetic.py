@@ -1,7 +1,7 @@
 """A context of random keys and values, for timing lengths that nobody wants to prefill.
 
 Scores are as peaked as the default model's, and the best keys stand together as they do in a real text.
-`benchmarks/synthetic.py` compares the two.
+`python -m benchmarks speed synthetic` compares the two.
 """
 
 from collections.abc import Iterator

@@ -8,7 +8,7 @@ from msgspec import Struct
 _UNITS = {"pdf": "p.", "epub": "ch.", "pptx": "slide", "ipynb": "cell"}
 _SHEET = re.compile(r"\.xlsx(#[^/]*)?$", re.IGNORECASE)
 READS_AS_ZERO = 0.005  # a share up to this is left out of a list in whole percent
-WEAK_BELOW = 0.39  # of support: chosen by benchmarks/support.py
+WEAK_BELOW = 0.39  # of support: this marks a tenth of XQuAD's answerable questions with the default model
 WEAK_SUPPORT = "Weak support: no passage stood out, so the text may not hold the answer."
 
 

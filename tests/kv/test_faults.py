@@ -15,12 +15,26 @@ from kvtui.recording.run import RunRecorder
 from tests.recorded import MadeUp
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_kills_at_random_moments_and_a_second_process_lose_nothing():
-    command = [sys.executable, "-m", "benchmarks.faults", "kill", "3", "pair", "1", "--jobs", "recording", "prefill"]
+def run_faults(arguments, inside=()):
+    command = [*inside, sys.executable, "-m", "tests.faults", *arguments.split()]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("killed after"), done.stdout.count("two at once")) == (3, 1)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_kills_at_random_moments_and_a_second_process_lose_nothing(long):
+    kills, pairs, jobs = (63, 9, "") if long else (3, 1, "recording prefill")
+    log = run_faults(f"{jobs} --kill {kills} --pair {pairs}")
+    assert (log.count("killed after"), log.count("two at once")) == (kills, pairs)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="mounts a disk in a Linux namespace")
+def test_a_full_or_read_only_disk_is_named_and_loses_nothing(long):
+    if not long:
+        pytest.skip("needs --long")
+    log = run_faults("--full-disk 18 --read-only 9", inside=["unshare", "--map-root-user", "--mount"])
+    assert "No space left on device" in log and log.count("Once built") == 9
 
 
 @contextmanager

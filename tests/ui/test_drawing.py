@@ -1,11 +1,10 @@
-"""Frames that draw only what changed, and terminals of any size."""
+"""Frames that draw only what changed."""
 
 import time
 from types import SimpleNamespace
 
 from textual._compositor import ChopsUpdate
 
-from benchmarks.resizing import resize_app
 from kvtui import messages as m
 from tests.ui.fake_engine import PIECES, FakeEngine, drive, send, until
 
@@ -49,9 +48,3 @@ def test_a_resize_is_followed_though_the_thread_is_held_up(monkeypatch):
         monkeypatch.setattr("textual.timer._time", slow)
         await pilot.resize_terminal(80, 24)
         await until(pilot, lambda: app.main.outer_size == (80, 24))
-
-
-def test_the_smallest_terminal_crashes_no_screen(tmp_path):
-    """benchmarks/resizing.py goes through all of them, at many sizes."""
-    names = ["caches", "palette"]
-    assert resize_app([(5, 12), (1, 1)], tmp_path, names) == names

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from benchmarks.soak import soak
 from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from tests.ui.fake_engine import screen_text, send
@@ -43,10 +42,3 @@ def test_one_enter_leads_to_a_chat_and_a_failed_open_leaves_it_readable(settings
         asyncio.run(scenario())
     finally:
         engine.close(30)
-
-
-def test_questions_changes_of_n_and_switches_of_model_leave_no_tensor_or_file_behind(settings_for):
-    first, second = (settings_for(name, 200, max_new_tokens=2, n_retrieved=16) for name in ("llama", "qwen3"))
-    held = asyncio.run(soak(first, second, ["topk"], conversations=2, length=1, switches=2))
-    early, late, switched = ((each.tensors, each.files) for each in held.values())
-    assert early == late == switched

@@ -1,4 +1,4 @@
-"""Against the tokenizers that the files are made from. `benchmarks/gguf_proof.py` compares with llama.cpp."""
+"""Against the tokenizers that the files are made from. The `gguf-files` benchmark compares with llama.cpp."""
 
 import json
 

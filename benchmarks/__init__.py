@@ -1,0 +1,1 @@
+"""Measure the figures that the docs give."""

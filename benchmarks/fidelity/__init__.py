@@ -1,0 +1,1 @@
+"""How close the answers are to an exact reference."""
