@@ -33,7 +33,7 @@ OWN = {
     "channels": "{% for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
     "<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant{# answers end with <|return|> #}",
 }
-# The differences that docs/families.md names. Each is what stands before an earlier answer, with thinking off and on.
+# The differences that docs/models.md names. Each is what stands before an earlier answer, with thinking off and on.
 EMPTY = "<think>\n\n</think>\n\n"
 KEPT = {
     "qwen3": (EMPTY, ""),

@@ -1,1 +1,1 @@
-"""Tables and plots of what a recording's heads picked. docs/analysis.md defines each statistic."""
+"""Tables and plots of what a recording's heads picked. docs/recordings.md defines each statistic."""
