@@ -20,7 +20,8 @@ from kvtui.kv.atomic import remove_leftovers
 from kvtui.kv.manifest import Origin
 from kvtui.units import counted, format_bytes, printable
 
-VERSION = 1
+# Format 2 added `context` and `prefilled` to a turn's computation. A turn of format 1 reads as one with both at 0.
+VERSION = 2
 MAX_BYTES = 10**9
 SAVE_EVERY_S = 0.5  # while an answer runs
 MAX_LISTED = 500
@@ -36,7 +37,6 @@ _SCHEMA = (
         prompt TEXT NOT NULL, answer TEXT NOT NULL, rest TEXT NOT NULL)""",
     "CREATE INDEX turns_by_conversation ON turns (conversation)",
     "CREATE INDEX conversations_by_time ON conversations (updated)",
-    f"PRAGMA user_version = {VERSION}",
 )
 Result = TypeVar("Result")
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # a much later one has no date
@@ -272,9 +272,10 @@ class ConversationStore:
     def _write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
         with self._failing("write"), self._connected() as db:
             db.execute("BEGIN IMMEDIATE")
-            if not self._has_tables(db):
-                for statement in _SCHEMA:
+            if (version := self._version(db)) < VERSION:  # in this transaction, so a kill leaves the file as it was
+                for statement in () if version else _SCHEMA:
                     db.execute(statement)
+                db.execute(f"PRAGMA user_version = {VERSION}")
             return change(db)
 
     def _connected(self) -> sqlite3.Connection:
@@ -287,7 +288,7 @@ class ConversationStore:
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))  # SQLite's other files take its mode
             db = sqlite3.connect(self.path, BUSY_S, isolation_level=None)
             try:
-                self._has_tables(db)
+                self._version(db)
                 _set_up(db)
             except BaseException:
                 db.close()
@@ -295,12 +296,13 @@ class ConversationStore:
             self._connection = db
         return self._connection
 
-    def _has_tables(self, db: sqlite3.Connection) -> bool:
+    def _version(self, db: sqlite3.Connection) -> int:
+        """The file's format, or 0 while it has no tables."""
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
             raise KvtuiError(
                 f"{self.path} has format {version}, and this kvtui reads {VERSION}. It is left as it is. Update kvtui."
             )
-        return bool(version)
+        return int(version)
 
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection | None]:
@@ -310,10 +312,10 @@ class ConversationStore:
             if not self.path.exists():
                 yield None
                 return
-            with closing(sqlite3.connect(self.path, BUSY_S, isolation_level=None)) as db:
+            with closing(sqlite3.connect(_reading_uri(self.path), BUSY_S, isolation_level=None, uri=True)) as db:
                 db.text_factory = bytes.decode  # bad UTF-8 is then a ValueError, and not taken for a fault of the disk
                 db.execute("BEGIN")
-                yield db if self._has_tables(db) else None
+                yield db if self._version(db) else None
 
     @contextmanager
     def _failing(self, verb: str) -> Iterator[None]:
@@ -335,6 +337,12 @@ _SUMMARY = f"""
                                 ORDER BY number LIMIT 1), ''),
            place, updated, (SELECT count(*) FROM turns WHERE conversation = c.id), via
     FROM conversations c WHERE id = ?"""
+
+
+def _reading_uri(path: Path) -> str:
+    """A reader makes the write-ahead log's files, which it cannot do on a read-only disk, unless it is `immutable`."""
+    is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    return path.absolute().as_uri() + ("" if is_writable or Path(f"{path}-wal").exists() else "?immutable=1")
 
 
 def _set_up(db: sqlite3.Connection) -> None:

@@ -1,18 +1,22 @@
+import json
 import random
 import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from kvtui.chat import history as stores
 from kvtui.chat.history import ConversationStore
 from kvtui.chat.tree import ChatTree
 from kvtui.errors import KvtuiError
+from kvtui.messages.computation import Computation
 from tests.chat.said import PLACE, say
 
 
@@ -162,7 +166,7 @@ def test_past_its_limit_the_oldest_unnamed_conversations_go_with_a_warning(store
     assert store.path.stat().st_size <= 400_000
 
 
-@pytest.mark.parametrize(("fault", "words"), [("damaged", "is damaged"), ("newer", "has format 2")])
+@pytest.mark.parametrize(("fault", "words"), [("damaged", "is damaged"), ("newer", "has format 3")])
 def test_a_file_that_cannot_be_understood_is_left_alone_and_the_turns_wait_for_a_good_one(
     fault, words, store, troubles
 ):
@@ -171,7 +175,7 @@ def test_a_file_that_cannot_be_understood_is_left_alone_and_the_turns_wait_for_a
         store.path.write_bytes(b"something else entirely" * 100)
     else:
         with closing(sqlite3.connect(store.path)) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
     before, tree = store.path.read_bytes(), say(store, "One?")
     say(store, "Two?", tree=tree)
     with pytest.raises(KvtuiError, match=words):
@@ -180,6 +184,60 @@ def test_a_file_that_cannot_be_understood_is_left_alone_and_the_turns_wait_for_a
     store.path.unlink()
     say(store, "Another conversation?")
     assert (vars(store.load(tree.id)), store.trouble) == (vars(tree), "")
+
+
+def in_format_1(folder):
+    """The tree of a conversation that is saved there without the fields that format 2 added."""
+    with closing(ConversationStore(folder)) as store:
+        tree = say(store, "Old?")
+        computation = Computation(tree.head, True, [1, 2], [3], True, [], ["full"], None, 0)
+        tree.put(turn := replace(tree.turn(tree.head), computation=computation))
+        store.save(tree, turn)
+    with closing(sqlite3.connect(store.path)) as db, db:
+        rest = json.loads(db.execute("SELECT rest FROM turns").fetchone()[0])
+        del rest["computation"]["context"], rest["computation"]["prefilled"]
+        db.execute("UPDATE turns SET rest = ?", (json.dumps(rest),))
+        db.execute("PRAGMA user_version = 1")
+    return tree
+
+
+def format_of(path):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_format_1_is_read_as_it_is_and_becomes_format_2_with_the_first_save(store, troubles):
+    tree = in_format_1(store.path.parent)
+    assert (vars(store.load(tree.id)), format_of(store.path)) == (vars(tree), 1)
+    say(store, "New?", tree=tree)
+    assert (vars(store.load(tree.id)), format_of(store.path), troubles) == (vars(tree), 2, [])
+
+
+def test_a_kill_during_the_first_save_leaves_format_1_whole(store):
+    tree = in_format_1(store.path.parent)
+    code = (
+        "import os, sys, pathlib; from kvtui.chat.history import ConversationStore; from tests.chat.said import say;"
+        "ConversationStore._prune = lambda *_: os.kill(os.getpid(), 9);"
+        "store = ConversationStore(pathlib.Path(sys.argv[1])); say(store, 'Lost?'); store.close()"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, store.path.parent], cwd=Path(__file__).parents[2])
+    assert (ended.returncode, titles(store), format_of(store.path)) == (-signal.SIGKILL, ["Old?"], 1)
+    assert vars(store.load(tree.id)) == vars(tree)
+
+
+def test_format_1_is_read_from_a_folder_that_cannot_be_written():
+    code = (
+        "import os, sys, pathlib; from kvtui.chat.history import ConversationStore;"
+        "os.getuid() or os.setuid(65534);"  # root may write anywhere
+        "print(ConversationStore(pathlib.Path(sys.argv[1])).last().title)"
+    )
+    with tempfile.TemporaryDirectory(" #?%41") as name:  # only its owner can enter `tmp_path`
+        in_format_1(folder := Path(name))
+        before = (path := folder / "conversations.sqlite").read_bytes()
+        path.chmod(0o444)
+        folder.chmod(0o555)
+        assert subprocess.check_output([sys.executable, "-c", code, folder], text=True) == "Old?\n"
+        assert (list(folder.iterdir()), path.read_bytes()) == ([path], before)
 
 
 def test_a_read_only_store_saves_nothing(tmp_path):
