@@ -41,6 +41,7 @@ def caches(
     ----------
     delete
         Delete the caches with these fingerprints, and all that was built from them. Conversations stay.
+        `served-prompts` deletes every prompt that `kvtui serve` has stored.
     force
         Delete recordings that lie in a cache's folder without asking.
     cache_dir
@@ -87,7 +88,8 @@ def _delete(doomed: list[Listed], force: bool, as_json: bool, reporter: Reporter
         if each.recordings and not force and not (can_ask() and agrees(f"{held}. Delete that too?")):
             raise KvtuiError(f"{held}, so nothing was deleted. Move what you want to keep, or add --force.")
     for each in doomed:
-        freed = disk_sizes(each.folder)[1]  # it grows as the caches that shared its segments go
+        # What a text's cache frees grows as the caches that shared its segments go.
+        freed = each.own_size if each.served else disk_sizes(each.folder)[1]
         delete_cache(each.folder)
         reporter.say(f"Deleted {each.folder.name}, the cache of {_text(each)}, which frees {format_bytes(freed)}.")
         if as_json:
@@ -97,6 +99,7 @@ def _delete(doomed: list[Listed], force: bool, as_json: bool, reporter: Reporter
 def _fields(cache: Listed) -> dict[str, Any]:
     return {
         "fingerprint": cache.folder.name,
+        "kind": "served" if cache.served else "text",
         "model": cache.model,
         "dataset": cache.origin.dataset if cache.origin else cache.text,
         "context_tokens": cache.tokens,
@@ -131,5 +134,5 @@ def _row(cache: Listed) -> tuple[str, ...]:
     tokens = NOT_MEASURED if cache.tokens is None else f"{cache.tokens:,}"
     state = "in use" if cache.in_use else "superseded" if cache.superseded else cache.condition
     when = f"{_last_used(cache):%Y-%m-%d %H:%M}"
-    cells = cache.folder.name, tokens, format_bytes(cache.size), when, state, cache.model, _text(cache)
+    cells = cache.folder.name, tokens, format_bytes(cache.size), when, state, cache.model or NOT_MEASURED, _text(cache)
     return tuple(printable(cell).replace("\n", " ") for cell in cells)

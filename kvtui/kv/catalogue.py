@@ -1,6 +1,7 @@
 """Every cache in a folder: listing, protecting and deleting them. Nothing here loads torch or reads a tensor."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import remove_leftovers, remove_unheld
 from kvtui.kv.locks import alone_in
 from kvtui.kv.manifest import (
+    FINGERPRINT,
     UNFINISHED,
     Origin,
     Unfinished,
@@ -24,6 +26,7 @@ from kvtui.kv.manifest import (
 
 Condition = Literal["ready", "unfinished", "damaged"]
 SERVED_PROMPTS = "served-prompts"
+_SERVED_INDEX = "index.sqlite"
 
 
 class Listed(NamedTuple):
@@ -41,24 +44,36 @@ class Listed(NamedTuple):
     superseded: bool = False  # the same settings have been prefilled again since, from files that had changed
 
     @property
+    def served(self) -> bool:
+        """Whether it stands for all the prompts that servers have stored, of any model."""
+        return self.folder.name == SERVED_PROMPTS
+
+    @property
     def model(self) -> str:
-        return self.origin.model if self.origin else self.folder.parent.name
+        return "" if self.served else self.origin.model if self.origin else self.folder.parent.name
 
     @property
     def text(self) -> str:
         """Its short name. `origin.dataset` says where it is."""
-        return self.folder.parents[1].name
+        return "served prompts" if self.served else self.folder.parents[1].name
 
 
 def list_caches(cache_dir: Path) -> list[Listed]:
-    """The one used last comes first."""
+    """The texts' caches and the served prompts. The one used last comes first."""
+    found = list_texts(cache_dir)
+    with suppress(FileNotFoundError):  # deleted meanwhile
+        if _holds_served_prompts(served := cache_dir / SERVED_PROMPTS):
+            found.append(_listed_served(served))
+    return sorted(found, key=lambda each: -each.last_used)
+
+
+def list_texts(cache_dir: Path) -> list[Listed]:
     found = []
     for folder in cache_folders(cache_dir):
         with suppress(FileNotFoundError):  # deleted meanwhile
             found.append(listed(folder))
     newest = {each.origin: each for each in sorted(found, key=lambda each: each.prefilled) if each.condition == "ready"}
-    marked = (each._replace(superseded=0 < each.prefilled < newest.get(each.origin, each).prefilled) for each in found)
-    return sorted(marked, key=lambda each: -each.last_used)
+    return [each._replace(superseded=0 < each.prefilled < newest.get(each.origin, each).prefilled) for each in found]
 
 
 def protect_caches(cache_dir: Path) -> None:
@@ -76,10 +91,13 @@ def protect_caches(cache_dir: Path) -> None:
 
 def delete_cache(folder: Path) -> None:
     """With all that was built from it. Caches that share its segments keep them."""
-    if folder.exists() and not is_cache_folder(folder):
+    if folder.exists() and not (is_cache_folder(folder) or _holds_served_prompts(folder)):
         raise KvtuiError(f"{folder} is not a cache's folder, so it is left as it is.")
     try:
-        remove_unheld(folder)
+        if folder.name == SERVED_PROMPTS:
+            _delete_served(folder)
+        else:
+            remove_unheld(folder)
     except BlockingIOError:
         raise KvtuiError(f"A running kvtui has {folder} open or is writing it. Close it there first.") from None
     except OSError as error:
@@ -126,6 +144,41 @@ def listed(folder: Path) -> Listed:
         _in_use(folder),
         prefilled_ns(folder) / 1e9,
     )
+
+
+def _holds_served_prompts(folder: Path) -> bool:
+    """By its files as well as its name, like a text's cache."""
+    return folder.name == SERVED_PROMPTS and any(any(folder.glob(name)) for name in (_SERVED_INDEX, "??/*.safetensors"))
+
+
+def _text_folders_in(served: Path) -> set[Path]:
+    """A text that is itself named `served-prompts` has its caches in the same folder."""
+    return {each.parent for each in served.glob(f"*/{FINGERPRINT}") if is_cache_folder(each)}
+
+
+def _listed_served(folder: Path) -> Listed:
+    size, own = disk_sizes(folder)
+    for texts_size, texts_own in map(disk_sizes, _text_folders_in(folder)):
+        size, own = size - texts_size, own - texts_own
+    used = folder.stat().st_mtime
+    for path in folder.glob(f"{_SERVED_INDEX}*"):  # each request writes to the index or to its log
+        with suppress(FileNotFoundError):
+            used = max(used, path.stat().st_mtime)
+    return Listed(folder, None, None, "ready", "", size, own, 0, used, _in_use(folder))
+
+
+def _delete_served(folder: Path) -> None:
+    """A kill may leave any part of it: the store rebuilds a missing index, and computes a missing file again."""
+    with alone_in(folder):
+        (folder / _SERVED_INDEX).unlink(missing_ok=True)  # first, as Windows refuses this while a server runs
+        texts = _text_folders_in(folder)
+        for path in set(folder.iterdir()) - texts - {folder / ".gitignore"}:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if not (texts or folder.is_symlink()):
+            shutil.rmtree(folder)
 
 
 def _in_use(folder: Path) -> bool:

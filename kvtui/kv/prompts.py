@@ -22,6 +22,7 @@ from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import remove_leftovers
 from kvtui.kv.checksums import Named
 from kvtui.kv.faults import Damaged, cannot_write
+from kvtui.kv.locks import Hold
 from kvtui.kv.manifest import FORMAT_VERSION
 from kvtui.kv.reuse import common_length
 from kvtui.kv.tensors import map_tensors, read_header, save_tensors
@@ -116,6 +117,7 @@ class PromptStore:
     def _open(self) -> bool:
         """Whether the index is sound."""
         try:
+            self._hold = Hold(self.folder, create=True)  # so that `kvtui caches` does not delete it
             claim(self.folder)
             if not self._index_path.exists():  # closing a file that SQLite has open would release its locks
                 self._index_path.touch(0o600)
@@ -257,6 +259,8 @@ class PromptStore:
         self._settle(0)
         self._writer.shutdown()
         self._index.close()
+        if self._in_ram is None:
+            self._hold.release()
 
     def _path(self, name: str) -> Path:
         return self.folder / name[:2] / f"{name}.safetensors"

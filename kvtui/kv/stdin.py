@@ -8,7 +8,7 @@ from pathlib import Path
 from kvtui.corpus.names import STDIN_COPY, downloads_folder, sources_of
 from kvtui.corpus.private import HASHED, claim
 from kvtui.kv.atomic import appearing, remove_leftovers, remove_unheld
-from kvtui.kv.catalogue import list_caches
+from kvtui.kv.catalogue import list_texts
 from kvtui.kv.faults import cannot_write
 from kvtui.kv.locks import Hold
 
@@ -35,7 +35,7 @@ def kept(data: bytes, cache_dir: Path) -> Iterator[Path]:
 def remove_unused(cache_dir: Path) -> None:
     """The copies that no cache was made of, or whose caches have been deleted."""
     if copies := list(_copies(cache_dir).glob(HASHED[0])):
-        origins = filter(None, (each.origin for each in list_caches(cache_dir)))
+        origins = filter(None, (each.origin for each in list_texts(cache_dir)))
         # By the hash alone, since the cache's folder may have moved.
         used = {Path(source).parent.name for origin in origins for source in sources_of(origin.dataset)}
         remove_leftovers(_copies(cache_dir))

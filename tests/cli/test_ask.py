@@ -12,6 +12,7 @@ from kvtui.cli import asking, pipe, run
 from kvtui.cli.answers import STALE, source_lines
 from kvtui.cli.streams import is_input_waiting
 from kvtui.kv.locks import Hold
+from kvtui.kv.prompts import PromptStore
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
 from kvtui.session.session import Session
 from tests.documents import pdf, write
@@ -217,6 +218,20 @@ def test_caches_are_listed_and_deleted_with_the_copy_of_their_stdin(kvtui, ask, 
     assert [each["fingerprint"] for each in listed(kvtui)] == both[1:]
     assert not list(tmp_path.glob("caches/downloads/stdin/*/"))
     assert (kvtui("caches", "--delete", both[1], "--force")[0], folder.exists()) == (0, False)
+
+
+def test_served_prompts_are_one_row_and_are_deleted_unless_a_server_has_them(kvtui, tmp_path):
+    store = PromptStore(tmp_path / "caches", lambda _: 10**9, pytest.fail)
+    (store.folder / "ab").mkdir()
+    (store.folder / "ab/ab12.safetensors").write_bytes(b"kv" * 500_000)
+    (row,) = listed(kvtui)
+    assert (row["fingerprint"], row["kind"], row["in_use"]) == ("served-prompts", "served", True)
+    assert 1_000_000 <= row["bytes"] < 1_200_000
+    assert "open, so nothing was deleted" in kvtui("caches", "--delete", "served-prompts")[2]
+    store.close()
+    assert [line.split()[0] for line in kvtui("caches")[1].splitlines()] == ["Fingerprint", "served-prompts"]
+    assert kvtui("caches", "--delete", "served-prompts")[0] == 0
+    assert (listed(kvtui), store.folder.exists()) == ([], False)
 
 
 def test_sources_line_up_fit_the_terminal_and_stay_text():

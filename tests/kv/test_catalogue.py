@@ -56,6 +56,18 @@ def test_every_cache_is_listed_with_its_condition_the_last_used_first(tmp_path):
     assert not list(tmp_path.glob("*/llama/*"))
 
 
+def test_deleting_served_prompts_spares_a_text_and_a_users_folder_of_that_name(tmp_path):
+    rows, served = np.ones((1, 1, 3000, 16)), tmp_path / "served-prompts"
+    text = write_cache(served / "llama" / f"{1:016x}", rows, rows, 1)
+    assert [each.folder for each in list_caches(tmp_path)] == [text]
+    with pytest.raises(KvtuiError, match="not a cache"):
+        delete_cache(served)
+    (served / "index.sqlite").write_bytes(b"x" * 8192)
+    assert {each.folder: each.size for each in list_caches(tmp_path)}[served] == 8192
+    delete_cache(served)
+    assert [(each.folder, each.condition) for each in list_caches(tmp_path)] == [(text, "ready")]
+
+
 def test_a_running_process_keeps_its_cache_and_its_draft_and_a_killed_one_does_not(tmp_path):
     folder = made_up(tmp_path, 0)
 

@@ -63,6 +63,24 @@ def test_deleting_asks_first_spares_one_in_use_and_closes_the_open_one(folders):
     elsewhere.release()
 
 
+def test_served_prompts_are_listed_and_deleted_but_not_opened(folders):
+    (served := folders[0].parents[2] / "served-prompts").mkdir()
+    (served / "index.sqlite").write_bytes(b"index")
+    engine = FakeEngine()
+
+    @drive(engine, SMALL, cache_dir=str(served.parent), saved=str(folders[0]))
+    async def _(app, pilot):
+        await send(pilot, "/caches")
+        await until(pilot, "4 caches")
+        await pilot.press("enter")
+        await until(pilot, "Only `kvtui serve` uses")
+        await pilot.press("d")
+        await until(pilot, "Delete the cache of served prompts?")
+        await pilot.press("left", "enter")
+        await until(pilot, "3 caches")
+        assert (served.exists(), len(engine.commands(m.Open))) == (False, 1)
+
+
 def test_a_damaged_cache_is_not_opened_and_a_failed_open_is_told(folders):
     next(folders[1].glob("kv-*")).write_bytes(b"cut")
     engine = FakeEngine()

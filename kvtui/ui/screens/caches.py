@@ -40,10 +40,10 @@ def ago(seconds: float) -> str:
     return "just now"
 
 
-def discard(folder: Path) -> None:
+def discard(folder: Path, cache_dir: Path) -> None:
     """A cache, and the copy of its text if that came from stdin."""
     delete_cache(folder)
-    remove_unused(folder.parents[2])
+    remove_unused(cache_dir)
 
 
 def table(rows: list[list[Content]], width: int) -> list[Content]:
@@ -68,6 +68,8 @@ def details(cache: Listed) -> Content:
         rows["text"] = origin.dataset.replace("\n", ", ")
         rows["model"] = ", ".join(filter(None, (origin.model, origin.dtype, origin.weights)))
         rows["system"] = origin.system or ""
+    if cache.served:
+        rows["holds"] = "the prompts and answers that `kvtui serve` has stored, of every model"
     if cache.prefilled:
         rows["read"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(cache.prefilled))
         rows["read"] += "; a newer cache has the files as they were later" * cache.superseded
@@ -191,6 +193,8 @@ class CachesScreen(JobScreen):
             return
         if cache.folder == self.list.open_folder:
             self.leave()
+        elif cache.served:
+            self.tell("Only `kvtui serve` uses the served prompts. Press D to delete them.")
         elif cache.origin is None or cache.condition == "damaged":
             self.tell(cache.fault or "Nothing says what this unfinished cache was for. Press D to delete it.", "error")
         else:
@@ -209,7 +213,9 @@ class CachesScreen(JobScreen):
             return
         is_open = cache.folder == self.list.open_folder
         text = f"This frees {format_bytes(cache.own_size)}. "
-        if cache.superseded:
+        if cache.served:
+            text += "The server will prefill each prompt again when it next comes."
+        elif cache.superseded:
             text += "A newer cache has this text, and earlier answers keep the passages that they cited."
         else:
             text += "Your files stay, but would have to be prefilled again."
@@ -217,7 +223,8 @@ class CachesScreen(JobScreen):
             text += f" It also deletes the {counted(cache.recordings, 'recording')} in the cache's folder."
         if is_open:
             text += " The cache is open, so it is closed first. Its conversations stay."
-        question = Confirm(f"Delete the cache of {cache.text} for {cache.model}?", text, "Delete")
+        model = f" for {cache.model}" if cache.model else ""
+        question = Confirm(f"Delete the cache of {cache.text}{model}?", text, "Delete")
         self.app.push_screen(question, lambda agreed: self.release(cache, is_open) if agreed else None)
 
     def release(self, cache: Listed, is_open: bool) -> None:
@@ -231,7 +238,7 @@ class CachesScreen(JobScreen):
     async def delete(self, cache: Listed) -> None:
         self.tell(f"Deleting the cache of {cache.text}…")
         try:
-            await asyncio.to_thread(discard, cache.folder)
+            await asyncio.to_thread(discard, cache.folder, self.cache_dir)
         except KvtuiError as error:
             self.tell(str(error), "error")
         else:
