@@ -1,4 +1,4 @@
-"""The lines of the text that some picks point to."""
+"""Ranks the lines of the text, and of earlier turns, by the attention that their picks received."""
 
 from collections import deque
 from typing import NamedTuple
@@ -20,12 +20,13 @@ _LONG_LINE = 512  # picks that are further apart than this in one line count as 
 class Source(NamedTuple):
     file: str
     line: int
-    share: float  # of the squared weights of all picks in the text
+    share: float  # of the squared weights of all picks that were ranked
     start: int  # its span of tokens
     stop: int
     weights: NDArray[np.float32]  # [stop - start]: each token's weight, summed over the picks
     peak: int  # the position of its strongest token
     paged: bool = False
+    in_turn: bool = False  # it is a line of an earlier turn, which `file` names; `line` is then 0
 
     @property
     def place(self) -> str:
@@ -45,7 +46,7 @@ def _is_paged(text: ContextText, position: int) -> bool:
 
 def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct positions that have weight, in order, with the sums of their weights and of the squares."""
-    weighted = (weights > 0) & (positions < length)  # beyond the text are a long chat's own earlier turns
+    weighted = weights > 0
     positions, weights = positions[weighted], weights[weighted].astype(np.float64)
     if len(positions) > length // 16:  # counting beats sorting
         sums, squares = np.bincount(positions, weights), np.bincount(positions, weights * weights)
@@ -55,12 +56,16 @@ def by_position(positions: np.ndarray, weights: np.ndarray, length: int) -> tupl
     return distinct, np.bincount(slots, weights), np.bincount(slots, weights * weights)
 
 
-def sources(positions: np.ndarray, weights: np.ndarray, text: ContextText, limit: int = 8) -> list[Source]:
-    """Strongest first, from picks of any one shape. The template and headings are left out.
+def sources(
+    positions: np.ndarray, weights: np.ndarray, text: ContextText, limit: int = 8, turns: bool = False
+) -> list[Source]:
+    """Rank the lines that these picks point to, strongest first. The template and headings are left out.
+
+    With `turns`, up to `limit` lines of earlier turns are ranked among them, and shares are of both together.
 
     Weights are squared: a head that reads one line says more than many that each brush the same few recent tokens.
     """
-    return _ranked(*by_position(positions, weights, text.length), text, limit)
+    return _ranked(*by_position(positions, weights, text.length), text, limit, turns)
 
 
 class Tally:
@@ -104,9 +109,9 @@ class Tally:
         if step.weights:
             self.add(np.frombuffer(step.positions, "<i4"), WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)])
 
-    def sources(self, limit: int = 8) -> list[Source]:
+    def sources(self, limit: int = 8, turns: bool = False) -> list[Source]:
         picked = np.flatnonzero(self._sums > 0)
-        return _ranked(picked, self._sums[picked], self._squares[picked], self._text, limit)
+        return _ranked(picked, self._sums[picked], self._squares[picked], self._text, limit, turns)
 
     def citations(self) -> list[Citation]:
         """The strongest sources with their text, as an answer carries them."""
@@ -125,15 +130,19 @@ class Tally:
         ]
 
 
-def _ranked(picked: np.ndarray, sums: np.ndarray, squares: np.ndarray, text: ContextText, limit: int) -> list[Source]:
-    lines = text.lines_at(picked)
+def _ranked(
+    picked: np.ndarray, sums: np.ndarray, squares: np.ndarray, text: ContextText, limit: int, turns: bool
+) -> list[Source]:
+    lines = text.lines_at(picked, turns)
     picked, sums, squares, lines = (values[lines > 0] for values in (picked, sums, squares, lines))
     if not len(picked):
         return []
     bounds = _bounds(picked, lines, text.files_at(picked))
     strengths = np.add.reduceat(squares, bounds[:-1])
     total, found = strengths.sum(), []
-    for index in np.argsort(-strengths, kind="stable")[:limit]:
+    order, in_turn = np.argsort(-strengths, kind="stable"), text.in_turn(picked[bounds[:-1]])
+    ranks = np.where(in_turn[order], in_turn[order].cumsum(), (~in_turn[order]).cumsum())  # among its own kind
+    for index in order[ranks <= limit]:
         own = slice(bounds[index], bounds[index + 1])
         peak = int(picked[own][squares[own].argmax()])
         start, stop = text.line_span(peak, SPAN_REACH) or (peak, peak + 1)
@@ -141,8 +150,8 @@ def _ranked(picked: np.ndarray, sums: np.ndarray, squares: np.ndarray, text: Con
         tint = np.zeros(stop - start, np.float32)
         tint[picked[inside] - start] = sums[inside]
         share = float(strengths[index] / total)
-        file, line = text.file_at(peak), int(lines[own.start])
-        found.append(Source(file, line, share, start, stop, tint, peak, _is_paged(text, peak)))
+        file, line = text.file_at(peak), 0 if in_turn[index] else int(lines[own.start])
+        found.append(Source(file, line, share, start, stop, tint, peak, _is_paged(text, peak), bool(in_turn[index])))
     return found
 
 

@@ -162,6 +162,34 @@ class Passage(Event, frozen=True):
     lines: bytes  # int32 [tokens]: each token's line in its file; 0 is the template or a file's heading
 
 
+class ChatSpan(Struct, frozen=True):
+    """A part of a conversation that has moved into the context. It ends where the next one starts."""
+
+    start: int  # the position of its first token
+    turn: int  # counted from 1 along the branch; where `role` is empty, the number of a served request's message
+    role: str = ""  # such as "question" or "answer"
+    file: FileSpan | None = None  # set for a file that was added in this turn, which is cited as the text's files are
+
+    @property
+    def name(self) -> str:
+        if self.file:
+            return self.file.name
+        return f"turn {self.turn}, {self.role}" if self.role else f"message {self.turn}"
+
+
+class ChatContext(Event, frozen=True):
+    """The running answer's context is the text followed by earlier turns. It comes before the answer's first token.
+
+    An answer without this event has only the text as its context. The positions from the text's end up to `start` are
+    as in the previous such event. After `Ready`, `NewConversation` or `Resume`, `start` is the text's end.
+    """
+
+    context_tokens: int  # including the text's; the live tokens begin at this position
+    start: int
+    spans: list[ChatSpan] = []  # from `start` on
+    passages: list[Passage] = []  # the text of those spans, with lines counted within each
+
+
 class RetrieverChoice(Struct, frozen=True):
     spec: str
     summary: str

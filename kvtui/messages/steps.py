@@ -5,7 +5,8 @@ from msgspec import Struct
 STRONGEST = 8
 WEIGHT_CODES_PER_HALVING, NO_WEIGHT = 16, 255  # a weight is 2 ** (-code / 16)
 # What `Step.metrics` holds for each head, in order. One that a retriever cannot know is nan.
-# `full` and `stream` read every key, and their picks are the n strongest.
+# `full` and `stream` read every key, and their picks are the n strongest. After a `ChatContext` event, "the text" here
+# includes the earlier turns that are in the context: a step reports too few picks to tell the two shares apart.
 METRICS = (
     "text",  # the share of its attention that went to picks in the text; under `full` and `stream`, to all of the text
     "sink",  # the share that went to the sink and the template
@@ -30,7 +31,7 @@ class Indices(Struct, frozen=True):
     queries: bytes  # float32 [layers, heads, dim], after RoPE
     # The live tokens' scores follow from these. An answer's first step has all their keys, and later ones the new key.
     keys: bytes = b""  # float32 [tokens, layers, KV heads, dim], after RoPE
-    first_key: int = 0  # the number of live tokens before `keys`
+    first_key: int = 0  # the number of live tokens before `keys`, counted from the end of this answer's context
     scale: float = 1.0
     live_scores: bytes = b""  # float16 [layers, heads, live tokens]: what a recording of format 1 has in their place
 

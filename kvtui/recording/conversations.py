@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from kvtui.chat.context_text import ChatText
 from kvtui.messages import Answered, AnswerStarted, Branch, ShownTurn
 
 
@@ -16,6 +17,7 @@ class RecordedTurn:
     thinking: bool = False  # the answer begins inside a reasoning block
     note: str = ""  # what changed just before it
     restored: bool = False  # it was answered before the recording began, and so has no steps
+    chat: ChatText | None = None  # the earlier turns that were in its context
 
     @property
     def steps(self) -> range:

@@ -15,7 +15,7 @@ from kvtui.messages import Command, Done, Event, Indices, Notice, Passage, Step,
 from kvtui.recording.live import LiveKeys
 
 SUFFIX = ".kvrec"
-MAGIC, VERSION = b"\x89kvtui recording\r\n", 2
+MAGIC, VERSION = b"\x89kvtui recording\r\n", 3
 PREAMBLE = MAGIC + VERSION.to_bytes(2, "little")
 _HEADER = struct.Struct("<dIII")
 HEADER_BYTES = _HEADER.size + 4  # and its CRC-32

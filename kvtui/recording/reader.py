@@ -9,12 +9,13 @@ from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
-from kvtui.chat.context_text import ContextText
+from kvtui.chat.context_text import ChatText, ContextText
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import (
     Answered,
     AnswerStarted,
     Branch,
+    ChatContext,
     Done,
     Event,
     Examined,
@@ -42,6 +43,7 @@ class _Stored(NamedTuple):
     frame: int  # where its frame begins
     header: frames.Header
     keys: int  # the number of the last frame of keys before it, or -1
+    context_tokens: int  # of its answer's context
 
 
 class _StoredKeys(NamedTuple):
@@ -75,7 +77,8 @@ class Recording:
         self.turns = self.conversations.turns
         self.ready: Ready | None = None  # None if it was cut before that
         self.settings: Settings | None = None  # the first that were in force
-        self.text = ContextText([], 0)
+        self.text = ContextText([], 0)  # without earlier turns; see `RecordedTurn.chat`
+        self._chat: ChatText | None = None  # what the next `ChatContext` may build on
         self._stored: list[_Stored] = []
         self._keys: list[_StoredKeys] = []
         self._live, self._version = LiveScores(self._read_keys), frames.VERSION
@@ -133,7 +136,7 @@ class Recording:
 
     def step(self, index: int, indices: bool = True) -> Step:
         """With its arrays, but no live keys. `indices=False` skips those of `--record-indices`: most of the bytes."""
-        step, frame, header, _ = self._stored[index]
+        step, frame, header, _, context_tokens = self._stored[index]
         offset = frame + frames.HEADER_BYTES + header.event
         try:
             if header.picks:
@@ -141,7 +144,7 @@ class Recording:
             if header.indices and indices:
                 data = frames.inflate(self._read(offset + header.picks, header.indices))
                 step = frames.with_indices(step, data, self._version)
-            _check_step(step, self.require_ready())
+            _check_step(step, self.require_ready(), context_tokens)
         except ValueError as error:
             raise self._damaged(frame, error) from error
         return step
@@ -254,10 +257,16 @@ class Recording:
                 if running is None:
                     raise ValueError("a token belongs to no answer")
                 running.count += 1
-                self._stored.append(_Stored(step, self._size, header, len(self._keys) - 1))
+                tokens = running.chat.event.context_tokens if running.chat else self.text.length
+                self._stored.append(_Stored(step, self._size, header, len(self._keys) - 1, tokens))
                 self.step_events.append(len(self.events))
             case Passage():
                 self.text.add(event)
+            case ChatContext():
+                if running is None or running.count or self.ready is None:
+                    raise ValueError("earlier turns belong to no answer")
+                _check_chat(event, self.text.length, self._chat)
+                running.chat = self._chat = ChatText.after(self._chat, event)
             case Ready():
                 self.ready, self.text = event, ContextText(event.files, event.context_tokens)
             case Status() if self.settings is None:
@@ -270,6 +279,7 @@ class Recording:
                 running.answered = event
             case Done(command=NewConversation(), outcome="ok"):
                 self.conversations.end()
+                self._chat = None
         self.events.append((seconds, event))
 
 
@@ -287,7 +297,7 @@ def _check_event(event: Event, ready: Ready | None) -> None:
         if ready is None:
             raise ValueError("tokens come before a cache is open")
         if isinstance(event, Passage):
-            _check_passage(event, ready)
+            _check_passage(event, 0, ready.context_tokens)
         elif isinstance(event, Examined):
             _require(len(event.mass) == len(event.recall) == 4 * len(ready.layers) * ready.heads, "a grid is misshapen")
         else:
@@ -297,23 +307,34 @@ def _check_event(event: Event, ready: Ready | None) -> None:
 
 def _check_ready(ready: Ready) -> None:
     tokens, heads = ready.context_tokens, len(ready.layers) * ready.heads
-    _require(0 < tokens <= MAX_CONTEXT_TOKENS, f"its context has {tokens:,} tokens")
+    _require(0 <= tokens <= MAX_CONTEXT_TOKENS, f"its context has {tokens:,} tokens")
     _require(0 < heads <= MAX_HEADS, f"its model has {heads:,} heads")
     _require(ready.kv_heads > 0 and ready.heads % ready.kv_heads == 0, f"its model has {ready.kv_heads:,} KV heads")
     starts = [0, *(file.start for file in ready.files), tokens]
     _require(starts == sorted(starts), "its files are out of order")
 
 
-def _check_passage(passage: Passage, ready: Ready) -> None:
+def _check_chat(event: ChatContext, text_tokens: int, before: ChatText | None) -> None:
+    tokens, known = event.context_tokens, before.event.context_tokens if before else text_tokens
+    _require(text_tokens < tokens <= MAX_CONTEXT_TOKENS, f"an answer's context has {tokens:,} tokens")
+    _require(text_tokens <= event.start <= known, "some earlier turns are missing")
+    starts = [*(span.start for span in event.spans), tokens]
+    _require(starts[0] == event.start and starts == sorted(starts), "its earlier turns are out of order")
+    _require(all(span.file.start == span.start for span in event.spans if span.file), "its files are out of order")
+    for passage in event.passages:
+        _check_passage(passage, event.start, tokens)
+
+
+def _check_passage(passage: Passage, start: int, stop: int) -> None:
     count = len(passage.ends) // 4
     _require(count and len(passage.ends) == len(passage.lines), "a passage is misshapen")
-    _require(0 <= passage.start <= ready.context_tokens - count, "a passage lies outside the context")
+    _require(start <= passage.start <= stop - count, "a passage lies outside the context")
     ends = np.frombuffer(passage.ends, "<u4")
     _require((ends[1:] >= ends[:-1]).all() and ends[-1] <= len(passage.text), "a passage's tokens overlap")
     _require(np.frombuffer(passage.lines, "<u4").max() < 2**31 - 1, "a line's number is out of range")
 
 
-def _check_step(step: Step, ready: Ready) -> None:
+def _check_step(step: Step, ready: Ready, context_tokens: int) -> None:
     shape = len(ready.layers), ready.heads
     try:
         reading, indices = unpack(step, *shape), unpack_indices(step, *shape)
@@ -321,8 +342,8 @@ def _check_step(step: Step, ready: Ready) -> None:
         raise ValueError("a step's arrays do not fit the model") from error
     if reading:
         picked = reading.positions[reading.weights > 0]
-        _require(((picked >= 0) & (picked < ready.context_tokens)).all(), "a pick lies outside the context")
+        _require(((picked >= 0) & (picked < context_tokens)).all(), "a pick lies outside the context")
     if indices:
         _require(indices.positions.shape == indices.scores.shape, "a step's picks and scores differ in number")
         picked = indices.positions[indices.scores > -np.inf]
-        _require(((picked >= 0) & (picked < ready.context_tokens)).all(), "a pick lies outside the context")
+        _require(((picked >= 0) & (picked < context_tokens)).all(), "a pick lies outside the context")

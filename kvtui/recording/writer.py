@@ -41,7 +41,7 @@ class Recorder:
         self._unwritten = np.zeros(0, bool)  # [blocks]
         self._step_frames: list[int] = []  # where each begins, or -1 once it is erased
         self._new_keys: NewKeys | None = None
-        self._size = 0
+        self._size = self._text_tokens = 0
         self._file = path.open("xb") if isinstance(path, Spool) else open(path, "xb", opener=private_opener)  # noqa: SIM115 (`close` closes it)
         try:
             self._write(frames.PREAMBLE)
@@ -68,7 +68,7 @@ class Recorder:
                 if isinstance(event, Ready):
                     self._unwritten = np.zeros(-(-event.context_tokens // BLOCK_TOKENS), bool)
                     self._blocks = [b""] * len(self._unwritten)
-                    self._new_keys = NewKeys(event)
+                    self._new_keys, self._text_tokens = NewKeys(event), event.context_tokens
                 self._write(frames.event_frame(seconds, event))
 
     def __len__(self) -> int:
@@ -129,6 +129,7 @@ class Recorder:
         if not step.positions or not self._unwritten.any():
             return []
         positions = np.frombuffer(step.positions, "<i4")[np.frombuffer(step.weights, np.uint8) != NO_WEIGHT]
+        positions = positions[positions < self._text_tokens]  # `ChatContext` has the text of the others
         near = (np.concatenate((positions - REACH, positions + REACH)) // BLOCK_TOKENS).clip(0, len(self._blocks) - 1)
         new = sorted(set(near[self._unwritten[near]].tolist()))
         self._unwritten[new] = False

@@ -26,6 +26,7 @@ from kvtui.job import Job
 from kvtui.kv.prompts import PromptStore
 from kvtui.messages import Answered, AnswerStarted, Ask, Finish, Progress, Settings, Usage
 from kvtui.messages.computation import Computation
+from kvtui.session.chat_context import ChatContextSender, Message
 from kvtui.units import counted
 
 WARN_AT = 0.7  # of the room that the window has beside the text
@@ -58,6 +59,7 @@ class ChatSession:
         self._numbered: list[str] = []  # the turns as `Examine` counts them
         self._notes: dict[tuple[str, str], str] = {}  # kept, as the earlier cache may be deleted
         self._warned = False
+        self._sender: ChatContextSender | None = None  # made anew for each conversation and each cache
 
     @property
     def _here(self) -> _Open:
@@ -67,7 +69,7 @@ class ChatSession:
 
     def enter(self, place: Place, scheduler: Scheduler, cache: LoadedContext, text: ContextText) -> ChatSequence:
         """Go on over this cache, unless its text is another."""
-        conversation = ChatSequence(cache, self._states, self.start_anew)
+        conversation, self._sender = ChatSequence(cache, self._states, self.start_anew), None
         self._open = _Open(
             place, scheduler, conversation, text, PromptStore.in_ram(cache.context.folder, lambda _: None)
         )
@@ -77,7 +79,7 @@ class ChatSession:
         return self._open.conversation
 
     def leave(self) -> None:
-        self._open = None
+        self._open = self._sender = None
 
     def wait_for_files(self) -> None:
         if self._states:
@@ -86,12 +88,13 @@ class ChatSession:
     def start_anew(self) -> None:
         self.wait_for_files()  # a conversation that was left can be deleted, and no file of it may come after that
         self.tree, self._numbered, self._warned = ChatTree(self._open.place if self._open else None), [], False
+        self._sender = None
 
     def resume(self, conversation: str, job: Job) -> None:
         if self._store is None:
             raise KvtuiError("This run keeps no history, so it has none to go on from. Leave out --no-history.")
         self.wait_for_files()
-        self.tree, self._warned = self._store.load(conversation), False
+        self.tree, self._warned, self._sender = self._store.load(conversation), False, None
         self.show(job)
 
     def undo(self, turn: str | None, job: Job) -> None:
@@ -151,7 +154,10 @@ class ChatSession:
             return number  # refused with the other faults of its kind
         held = self._held(self.tree.path(self.tree.head))
         if self._numbered[number] not in held:
-            raise KvtuiError("The model no longer holds that answer as it gave it. Choose a later one.")
+            raise KvtuiError(
+                "The model no longer holds that answer as it gave it: the context has changed since, as it does when "
+                "a long conversation moves into it. Choose a later one."
+            )
         return held.index(self._numbered[number])
 
     def ask(
@@ -215,7 +221,26 @@ class ChatSession:
         random_state = (said[-1].seed, said[-1].draws) if past.tokens else (None, 0)
         label = "Reading the earlier turns again" if past.spelled else "Reading the question"
         turn = ChatTurn(new_id(), conversation, past.computed, random_state, label, current)
-        return Request(prompt, settings, turn=turn, store=blocks, job=job, on_start=lambda *_: Tally(text)), past
+        sender = self._sender = self._sender or ChatContextSender(text, cache.template)
+
+        def on_start(chat: ChatSequence, _: int) -> Tally:
+            moved = chat.boundary.context
+            return Tally(sender.send(self._messages(parent, dropped, past, prompt) if moved else [], moved, job))
+
+        return Request(prompt, settings, turn=turn, store=blocks, job=job, on_start=on_start), past
+
+    def _messages(self, parent: str | None, dropped: int, past: _Past, prompt: list[int]) -> list[Message]:
+        """All tokens after the text, up to the end of the new prompt, as questions and answers."""
+        path, messages = self.tree.path(parent), list[Message]()
+        numbers = {turn.id: number for number, turn in enumerate(path, 1)}
+        for each in past.computed:
+            messages.append(Message(numbers[each.id], "question", each.prompt))
+            messages.append(Message(numbers[each.id], "answer", each.tokens[len(each.prompt) :]))
+        first, *rest = [*messages, Message(len(path) + 1, "question", prompt)]
+        # After a trim or a change of cache, the first prompt begins with the turns before it, rendered again.
+        earlier = self._rendered(path[: first.turn - 1], dropped)
+        own = first.tokens[sum(len(each.tokens) for each in earlier) :]
+        return [*earlier, first._replace(tokens=own), *rest]
 
     def _start_of(self, command: Ask) -> tuple[str | None, int]:
         """The turn that it follows, and how many of the oldest the model does not see."""
@@ -253,12 +278,15 @@ class ChatSession:
 
     def _spell(self, turns: list[Turn]) -> list[int]:
         """In this model's template and tokens, without their reasoning."""
-        template, ids = self._here.conversation.text.template, list[int]()
-        for turn in turns:
+        return [token for message in self._rendered(turns, 0) for token in message.tokens]
+
+    def _rendered(self, path: list[Turn], dropped: int) -> list[Message]:
+        template, messages = self._here.conversation.text.template, list[Message]()
+        for number, turn in enumerate(path[dropped:], dropped + 1):
             if turn.computation:
-                ids += template.turn(turn.answered.prompt, not ids, False)
-                ids += template.answer(turn.reply, False)
-        return ids
+                messages.append(Message(number, "question", template.turn(turn.answered.prompt, not messages, False)))
+                messages.append(Message(number, "answer", template.answer(turn.reply, False)))
+        return messages
 
     def _move_to(self, place: Place) -> None:
         before, self.tree.place = self.tree.place, place

@@ -23,6 +23,7 @@ from kvtui.recording.requests import Served
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail.files import TailRefused
 from kvtui.session import status
+from kvtui.session.chat_context import ChatContextSender, served_messages
 from kvtui.session.estimate import disk_usage
 from kvtui.session.failures import explain
 from kvtui.session.plan import Plan
@@ -106,7 +107,7 @@ class Endpoint:
         plan, cache, job, with_text = self._plan, chat.cache, request.job, self._host.with_text
         files = plan.text.files if with_text else [FileSpan(PROMPT_FILE, 0)]
         passage = status.passage(plan) if with_text else _prompt_passage(cache, request.prompt)
-        (text := ContextText(files, cache.context.length)).add(passage)
+        (text := ContextText(files, plan.length if with_text else cache.context.length)).add(passage)
         if is_shown:
             length, dataset = len(self.base_tokens) + len(request.prompt), plan.dataset if with_text else PROMPT_FILE
             ready = status.ready(plan, cache, length - cached, None)
@@ -115,6 +116,9 @@ class Endpoint:
             shown = replace(request.settings, max_new_tokens=min(request.settings.max_new_tokens, self.window))
             job.emit(status.status(chat, cache.usable(shown), Usage(length, self.window), job))
             job.emit(AnswerStarted(request.title, thinking=False))
+        if moved := cache.context.length - text.length:
+            messages = served_messages(request.prompt, message_ends(cache.model, np.array(request.prompt)))
+            text = ChatContextSender(text, cache.template).send(messages, moved, job)
         return Tally(text)
 
 

@@ -18,7 +18,7 @@ from kvtui.recording.writer import Recorder
 from tests.recorded import MadeUp
 
 SMALL = MadeUp(context=128, layers=2, heads=4, steps=3, turns=1, indices=True, n=8, dim=2, needle_line=3)
-PREAMBLE = b"\x89kvtui recording\r\n\x02\x00"
+PREAMBLE = b"\x89kvtui recording\r\n\x03\x00"
 
 
 def record(path, events):
@@ -126,7 +126,7 @@ def test_a_changed_byte_is_refused_by_name_and_never_read_as_something_else(tmp_
     [
         (b"\x89PNG\r\n\x1a\n" + bytes(100), "is not a kvtui recording"),
         (b"{}", "is not a kvtui recording"),
-        (PREAMBLE[:-2] + b"\x07\x00", "is a recording of format 7, and this kvtui reads up to 2"),
+        (PREAMBLE[:-2] + b"\x07\x00", "is a recording of format 7, and this kvtui reads up to 3"),
         (PREAMBLE + frame(b"") + PREAMBLE, "is damaged .*bytes follow its end"),
         (PREAMBLE + frame(zlib.compress(msgspec.msgpack.encode({"type": "Other"}))), "is damaged"),
     ],

@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from kvtui import messages as m
@@ -232,3 +234,27 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
             finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
         expect(tokens.first).not_to_have_class("current")
         assert page.evaluate("scrollY") < top - 40 and about.text_content() == chosen
+
+
+def test_one_position_is_another_earlier_turn_in_each_conversation(visit, tmp_path):
+    run, recorder, words = MadeUp(), Recorder(tmp_path / "chat.kvrec"), iter(("apples", "plums"))
+    for event in run.events():
+        if isinstance(event, m.Tokens):
+            (step,) = event.steps
+            positions = np.frombuffer(step.positions, "<i4").copy()
+            positions[positions == run.needle_peak] = run.context + 5
+            event = replace(event, steps=[replace(step, positions=positions.tobytes())])
+        recorder(event)
+        if isinstance(event, m.AnswerStarted):
+            word, count = next(words), np.arange(1, 513, dtype="<i4")
+            passage = m.Passage(run.context, word * 512, (count * len(word)).tobytes(), count.tobytes())
+            spans = [m.ChatSpan(run.context, len(word), "question")]
+            recorder(m.ChatContext(run.context + 512, run.context, spans, [passage]))
+    recorder.close()
+    page = visit(tmp_path / "chat.kvrec", **SCREENS["desktop"])
+    for token, word in ((0, "apples"), (run.steps, "plums")):
+        page.locator(f'[data-token="{token}"]').click()
+        expect(page.locator("#sources li").first).to_contain_text(f"turn {len(word)}, question{word}")
+        expect(page.locator("#files bdi").last).to_have_text(f"turn {len(word)}, question")
+    expect(page.locator("#position")).to_have_text("The text and earlier turns: 2,560 tokens")
+    assert "question" not in page.locator(".cited").last.text_content()

@@ -295,7 +295,7 @@ LONG = [prose(900, seed) for seed in range(1, 6)]
 
 def said_so_far(chat):
     return chat.session.cache.text.ids.tolist() + chat_tokens(
-        chat.session._chat._past(chat.session._chat.tree.head, 0).computed
+        chat.session._chat._past(chat.session._chat.tree.head, chat.session._chat.tree.dropped).computed
     )
 
 

@@ -22,6 +22,7 @@ from kvtui.recording.analysis.statistics import (
     StepPositions,
 )
 from kvtui.recording.reader import Recording
+from kvtui.units import counted
 
 RECORD_AGAIN = "Record again with --record-indices."
 PENDING = "This waits until every key has been scored."
@@ -37,12 +38,17 @@ def analyse(
     recording: Recording, cache: Cache | str, job: Job, early: Callable[[Report], None] | None = None
 ) -> Report:
     """`early` is called with the statistics that need no cache, which are quick, before the others are computed."""
-    ready, by_setting = recording.require_ready(), _steps_by_setting(recording)
+    moved = {index for turn in recording.turns if turn.chat for index in turn.steps}
+    ready, by_setting = recording.require_ready(), _steps_by_setting(recording, moved)
+    if moved and not by_setting:
+        raise KvtuiError(f"{_moved_note(recording, len(moved))} Record a new conversation, and analyse that.")
     if not by_setting:
         cause = "holds no picks" if len(recording) else "was cut short before any answer" if recording.cut else ""
         raise KvtuiError(f"{recording.path} {cause or 'holds no answer'}. Ask something with --record FILE.")
     notes = [recording.cut_notice] if recording.cut else []
-    if unwatched := len(recording) - sum(map(len, by_setting.values())):
+    if moved:
+        notes.append(_moved_note(recording, len(moved)))
+    if unwatched := len(recording) - len(moved) - sum(map(len, by_setting.values())):
         notes.append(f"Left out: {unwatched:,} of {len(recording):,} steps, which hold no picks.")
     if len(by_setting) > 1:
         notes.append("Each retriever and n is analysed by itself, and counts its own steps.")
@@ -54,7 +60,22 @@ def analyse(
     return Report(subject, notes, [_scored(section, grid, samples, cache, job) for section, samples in read])
 
 
-def _steps_by_setting(recording: Recording) -> dict[_SectionKey, list[int]]:
+def _moved_note(recording: Recording, steps: int) -> str:
+    runs: list[list[int]] = []
+    for number, turn in enumerate(recording.turns, 1):
+        if turn.chat and runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        elif turn.chat:
+            runs.append([number])
+    answers = "answer" if len(runs) == len(runs[0]) == 1 else "answers"
+    return (
+        f"Left out: {steps:,} of {counted(len(recording), 'step')}, those of the recording's {answers} "
+        f"{', '.join(' to '.join(map(str, run)) for run in runs)}. Earlier turns had moved into their context, so "
+        "their positions cannot be compared with other answers', and the text's cache lacks those turns' keys."
+    )
+
+
+def _steps_by_setting(recording: Recording, left_out: set[int]) -> dict[_SectionKey, list[int]]:
     found: dict[_SectionKey, list[int]] = {}
     n, index = (recording.settings or Settings()).n_retrieved, 0
     for _, event in recording.events:
@@ -62,7 +83,7 @@ def _steps_by_setting(recording: Recording) -> dict[_SectionKey, list[int]]:
             n = event.settings.n_retrieved
         for step in event.steps if isinstance(event, Tokens) else ():
             picks, indices = recording.holds(index)
-            if picks or indices:
+            if (picks or indices) and index not in left_out:
                 found.setdefault(_SectionKey(step.retriever, n, indices), []).append(index)
             index += 1
     return found

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from kvtui.chat.citations import Source, Tally, sources
+from kvtui.chat.context_text import ContextText
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import appearing
 from kvtui.kv.faults import cannot_write
@@ -38,7 +39,8 @@ class Token(NamedTuple):
     number: int  # of its step in the recording
     step: Step  # without its arrays
     reading: Reading | None
-    sources: list[Source]
+    sources: list[Source]  # in the text
+    with_turns: list[Source]  # the same lines ranked together with those of earlier turns
 
 
 class Cited(NamedTuple):
@@ -67,24 +69,31 @@ class ExportedTurns:
         self._left_out = sum(t.conversation in chosen and t.count > 0 and t.id not in shown for t in recording.turns)
         self._read = 0
 
+    def context(self, turn: RecordedTurn) -> ContextText:
+        """The text, followed by any earlier turns that were in this answer's context."""
+        return self.text.with_chat(turn.chat)
+
     def tokens(self, turn: RecordedTurn, tally: Tally | None = None, ranked: bool = True) -> Iterator[Token]:
         """`tally` gathers the sources of the whole answer. Unless `ranked`, a token's own are left out."""
+        text = self.context(turn)
         for number in turn.steps:
             self.progress(self._read / len(self.steps))
             self._read += 1
-            reading, found = self.recording.reading(number), []
+            reading, found, with_turns = self.recording.reading(number), [], []
             if reading and ranked:
-                found = sources(reading.positions, reading.weights, self.text, SOURCES)
+                found = with_turns = sources(reading.positions, reading.weights, text, SOURCES)
+                if turn.chat:
+                    with_turns = sources(reading.positions, reading.weights, text, SOURCES, turns=True)
             if reading and tally:
                 tally.add(reading.positions, reading.weights)
-            yield Token(number, self.recording.bare_step(number), reading, found)
+            yield Token(number, self.recording.bare_step(number), reading, found, with_turns)
 
     def cited(self, turn: RecordedTurn, tally: Tally | None = None) -> Cited:
         """`tally` saves reading the answer's steps, if `tokens` has filled it."""
         if turn.restored and turn.answered:
             return Cited(turn.answered.sources, turn.answered.support)
         if tally is None:
-            tally = Tally(self.text)
+            tally = Tally(self.context(turn))
             deque(self.tokens(turn, tally, ranked=False), 0)
         return Cited(tally.sources(SOURCES), tally.support())
 
@@ -104,17 +113,17 @@ class ExportedTurns:
         last = conversations.branches[turn.conversation][-1]
         return conversations.notes.get(turn.conversation, "") if turn is last else ""
 
-    def passage(self, source: Source | Citation) -> str:
+    def passage(self, turn: RecordedTurn, source: Source | Citation) -> str:
         """A citation has its own, since the text may have changed after it."""
-        return source.text if isinstance(source, Citation) else self.text.excerpt(source.start, source.stop)
+        return source.text if isinstance(source, Citation) else self.context(turn).excerpt(source.start, source.stop)
 
-    def excerpt(self, source: Source | Citation) -> str:
+    def excerpt(self, turn: RecordedTurn, source: Source | Citation) -> str:
         """On one line."""
-        return " ".join(printable(self.passage(source)).split())
+        return " ".join(printable(self.passage(turn, source)).split())
 
     def overview(self) -> list[str]:
         ready = self.ready
-        if not ready.context_tokens:
+        if not ready.layers:
             return [ready.model, "a saved conversation"]
         files = counted(len(ready.files), "file")
         return [ready.model, f"{ready.context_tokens:,} tokens in {files}", f"{ready.device}, {ready.dtype}"]
@@ -133,7 +142,8 @@ class ExportedTurns:
             if answered.first_token_s is not None and answered.first_token_s < 1e9:
                 parts.append(f"began after {format_duration(max(0.0, answered.first_token_s))}")
             if count:
-                parts.append(f"each head read {answered.read_share * 100:.3g}% of the text in full")
+                what = "the text and earlier turns" if turn.chat else "the text"
+                parts.append(f"each head read {answered.read_share * 100:.3g}% of {what} in full")
             parts.append(_ENDINGS.get(answered.finish, ""))
         else:
             parts.append("unfinished")
@@ -157,7 +167,7 @@ def export(
     if isinstance(recording.path, Path) and path.is_file() and path.samefile(recording.path):
         raise KvtuiError(f"{path} is the recording itself. Name another file.")
     exported = ExportedTurns(recording, last_conversation, progress)
-    if to in ("kvrec", "npz") and not exported.ready.context_tokens:
+    if to in ("kvrec", "npz") and not exported.ready.layers:
         raise KvtuiError(f"No text is open, so there are no tokens for {to}. Choose html, md, json or csv.")
     with writing(path, overwrite) as file:
         if to == "kvrec":

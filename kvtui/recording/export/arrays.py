@@ -67,6 +67,8 @@ def _small(exported: ExportedTurns) -> dict[str, np.ndarray]:
     steps = [recording.bare_step(number) for number in exported.steps]
     lines = text.lines_at(np.arange(text.length))
     pieces = [piece for piece in text.pieces(0, text.length) if piece is not None]
+    spans = [(at, span) for at, turn in enumerate(turns) for span in exported.context(turn).files[len(text.files) :]]
+    lengths = [turn.chat.event.context_tokens if turn.chat else text.length for turn in turns]
     return {
         "tokens": np.array([step.token for step in steps], np.int64),
         "texts": np.array([step.text for step in steps], str),
@@ -86,6 +88,10 @@ def _small(exported: ExportedTurns) -> dict[str, np.ndarray]:
         "context_lines": lines[lines >= 0],
         "context_ends": np.cumsum([len(piece) for piece in pieces], dtype=np.int64),
         "context_text": np.array("".join(pieces)),
+        "turn_context_tokens": np.array(lengths, np.int64),
+        "chat_span_turns": np.array([at for at, _ in spans], np.int64),
+        "chat_span_names": np.array([span.name for _, span in spans], str),
+        "chat_span_starts": np.array([span.start for _, span in spans], np.int64),
         "cut": np.array(recording.cut),
     }
 

@@ -162,7 +162,7 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn) -> Iterator[str]:
     if cited.sources:
         yield "Sources, with their share of the attention that went to the text:"
         listed = [each for rank, each in enumerate(cited.sources) if not rank or each.share > READS_AS_ZERO]
-        rows = [(each.share, " ".join(printable(each.place).split()), exported.excerpt(each)) for each in listed]
+        rows = [(each.share, " ".join(printable(each.place).split()), exported.excerpt(turn, each)) for each in listed]
         yield "\n".join(f"- {share:.0%} " + " · ".join(_code(part) for part in parts if part) for share, *parts in rows)
 
 

@@ -176,6 +176,25 @@ function drawTrace(turn) {
   codes.forEach((code, at) => image.data.set([...ramp[code], 255], 4 * at));
   Object.assign(canvas, { width: data.bins, height: rows }).getContext("2d").putImageData(image, 0, 0);
   state.traced = turn;
+  labelContext(turn);
+}
+
+/** The parts of an answer's context: the text's files, and then any earlier turns. Each is a name and a start. */
+const partsOf = (turn) => [...data.files, ...turn.spans];
+
+function labelContext(turn) {
+  const parts = partsOf(turn);
+  $("files").replaceChildren();
+  parts.forEach(([name, start], at) => {
+    const share = ((parts[at + 1]?.[1] ?? turn.context) - start) / turn.context;
+    const label = Object.assign(element("bdi", "", share > 0.05 ? name : ""), { title: name });
+    if (share > 0.004) $("files").append(styled(label, { left: `${100 * start / turn.context}%`, width: `${100 * share}%` }));
+  });
+  showContextLength(turn);
+}
+
+function showContextLength(turn) {
+  $("position").textContent = `${turn.spans.length ? "The text and earlier turns" : "The whole text"}: ${number(turn.context)} tokens`;
 }
 
 function showWhere() {
@@ -282,11 +301,6 @@ function furnish() {
   $("layer-axis").append(...[`layer ${data.layers[0]}`, data.layers.at(-1)].map((label) => element("span", "", label)));
   $("metric").append(...Object.entries(data.scales).map(([name, scale]) => new Option(scale.title, name)));
   $("metric").onchange = () => { state.metric = $("metric").value; showHeads(); };
-  data.files.forEach(([name, start], at) => {
-    const share = ((data.files[at + 1]?.[1] ?? data.context) - start) / data.context;
-    const label = Object.assign(element("bdi", "", share > 0.05 ? name : ""), { title: name });
-    if (share > 0.004) $("files").append(styled(label, { left: `${100 * start / data.context}%`, width: `${100 * share}%` }));
-  });
   legend($("where-legend"), data.weight, LEVELS - 1);
 }
 
@@ -341,11 +355,12 @@ function listenToWhere() {
     show(state.traced.first + cellAt(event, 1, state.traced.count)[1]);
   };
   $("where").onpointermove = (event) => {
-    const [bin] = cellAt(event, data.bins, 1), [start, stop] = [bin, bin + 1].map((edge) => Math.ceil(edge * data.context / data.bins));
-    const file = data.files.findLast(([, first]) => first < stop)?.[0] ?? "what precedes the text", code = row("where", data.tokens[state.token])?.[bin];
+    const turn = data.turns[data.tokens[state.token].turn];
+    const [bin] = cellAt(event, data.bins, 1), [start, stop] = [bin, bin + 1].map((edge) => Math.ceil(edge * turn.context / data.bins));
+    const file = partsOf(turn).findLast(([, first]) => first < stop)?.[0] ?? "what precedes the text", code = row("where", data.tokens[state.token])?.[bin];
     $("position").textContent = `Tokens ${number(start)} to ${number(stop - 1)}, in ${file}: ${data.weight.labels[code] ?? "—"} of what was read`;
   };
-  ($("where").onpointerleave = () => { $("position").textContent = `The whole text: ${number(data.context)} tokens`; })();
+  $("where").onpointerleave = () => showContextLength(data.turns[data.tokens[state.token].turn]);
 }
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");

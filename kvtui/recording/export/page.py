@@ -18,6 +18,7 @@ from kvtui.messages.step_arrays import Reading
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.export import ExportedTurns, Token
 from kvtui.recording.export.answers import answer_html
+from kvtui.recording.reader import MAX_CONTEXT_TOKENS
 from kvtui.units import counted, printable
 
 LEVELS, UNKNOWN = 64, 255  # a value is stored as the nearest of so many levels
@@ -56,16 +57,17 @@ def _share(title: str, meaning: str) -> Scale:
 _TOP_SOURCE = _share("The top source", "How much of each head's attention went to this token's strongest source.")
 
 
-def _scales(context_tokens: int) -> dict[str, Scale]:
+def _scales(context_tokens: int, with_turns: bool) -> dict[str, Scale]:
     """By the names in METRICS."""
     bits, back = np.linspace(0, 13, LEVELS), np.linspace(0, math.log2(context_tokens + 4096), LEVELS)
 
     def tokens(log2: float) -> str:
         return counted(round(float(f"{2**log2:.2g}")), "token")
 
+    what = "the text and earlier turns" if with_turns else "the text"
     return {
         "text": _log_share(
-            "Attention on the text", "How much of each head's attention went to what it read in the text."
+            f"Attention on {what}", f"How much of each head's attention went to what it read in {what}."
         ),
         "sink": _share(
             "Idle attention", "How much it parked before the text begins, as a head does that seeks nothing."
@@ -87,13 +89,17 @@ class PageData:
 
     def __init__(self, exported: ExportedTurns) -> None:
         self._exported, self._text = exported, exported.text
-        self._scales, self._weight = _scales(exported.ready.context_tokens), _log_share("Weight")
-        self._bins = min(BINS, exported.ready.context_tokens)
+        lengths = [turn.chat.event.context_tokens for turn in exported.turns if turn.chat]
+        longest = max(lengths, default=exported.ready.context_tokens)
+        self._scales, self._weight = _scales(longest, bool(lengths)), _log_share("Weight")
+        self._bins = min(BINS, longest)
+        self._chat_offset = 0
         self._tokens: list[dict[str, Any]] = []
         self._turns: list[dict[str, Any]] = []
         self._places: dict[tuple[str, str], int] = {}  # a file, and what follows its name -> its number
-        self._named: dict[int, int] = {}  # a position that a head picked -> its number
-        self._quoted = np.zeros(self._text.length, bool)  # the tokens whose text the page holds
+        self._pick_numbers: dict[int, int] = {}  # by `_page_position`
+        self._picks: list[tuple[int, int, int, int]] = []  # by number, as `_describe` gives them
+        self._quoted: dict[int, str] = {}  # the text of the tokens that the page shows, by `_page_position`
         # Bytes for each token that has a reading. Like is kept with like, which deflates better.
         self._planes: dict[str, bytearray] = {
             name: bytearray() for name in (*self._scales, "where", "count", "weight", "pick0", "pick1", "pick2")
@@ -102,6 +108,18 @@ class PageData:
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def begin_turn(self, turn: RecordedTurn) -> None:
+        if (text := self._exported.context(turn)) is not self._text:
+            self._text, self._chat_offset = text, self._chat_offset + MAX_CONTEXT_TOKENS
+
+    def _page_position(self, position: int) -> int:
+        """Past the text, a position is another token in each conversation, so each context gets a range of its own."""
+        return position if position < self._exported.text.length else position + self._chat_offset
+
+    def _quote(self, start: int, stop: int) -> None:
+        pieces = enumerate(self._text.pieces(start, stop), self._page_position(start))
+        self._quoted.update((at, printable(piece or "")) for at, piece in pieces if at not in self._quoted)
 
     def add_token(self, token: Token) -> None:
         step = token.step
@@ -112,20 +130,24 @@ class PageData:
                 "retriever": printable(step.retriever),
                 "probability": _rounded(step.probability),
                 "alternatives": [(printable(other.text), _rounded(other.probability)) for other in step.alternatives],
-                "sources": [self._source(source) for source in token.sources],
+                "sources": [self._source(source) for source in token.with_turns],
                 "picks": len(self._planes["weight"]),  # where its heads' picks begin
                 "row": self._add_reading(token.reading) if token.reading else None,
             }
         )
 
     def end_turn(self, count: int) -> None:
-        self._turns.append({"first": len(self._tokens) - count, "count": count})
+        spans = [(printable(span.name), span.start) for span in self._text.files[len(self._exported.text.files) :]]
+        first = len(self._tokens) - count
+        self._turns.append({"first": first, "count": count, "context": self._text.length, "spans": spans})
 
     def finish(self) -> tuple[dict[str, Any], list[bytes]]:
         """What goes as JSON, and the planes of bytes that it lists."""
-        ready, text = self._exported.ready, self._text
-        named = [self._describe(position) for position in self._named]
-        runs = np.flatnonzero(np.diff(self._quoted, prepend=False, append=False)).reshape(-1, 2).tolist()
+        ready, runs = self._exported.ready, list[tuple[int, list[str]]]()
+        for position, piece in sorted(self._quoted.items()):
+            if position - 1 not in self._quoted:
+                runs.append((position, []))
+            runs[-1][1].append(piece)
         description = {
             "context": ready.context_tokens,
             "layers": ready.layers,
@@ -137,8 +159,8 @@ class PageData:
             "weight": self._weight.described(),
             "planes": [(name, len(plane)) for name, plane in self._planes.items()],
             "places": list(self._places),
-            "named": list(zip(*named, strict=True)),
-            "text": [(start, [printable(piece or "") for piece in text.pieces(start, stop)]) for start, stop in runs],
+            "named": list(zip(*self._picks, strict=True)),
+            "text": runs,
             "turns": self._turns,
             "tokens": self._tokens,
         }
@@ -147,18 +169,25 @@ class PageData:
     def _place(self, file: str, place: str) -> int:
         return self._places.setdefault(_split_place(file, place), len(self._places))
 
+    def _pick_number(self, position: int) -> int:
+        number = self._pick_numbers.setdefault(self._page_position(position), len(self._picks))
+        if number == len(self._picks):
+            self._picks.append(self._describe(position))
+        return number
+
     def _describe(self, position: int) -> tuple[int, int, int, int]:
         """A pick's position, its place, and how many tokens are quoted before and from it."""
         start, stop = self._text.line_span(position, _PICK_REACH) or (position, position + 1)
-        self._quoted[start:stop] = True
+        self._quote(start, stop)
         place = self._place(self._text.file_at(position), place_at(self._text, position))
-        return position, place, position - start, stop - position
+        return self._page_position(position), place, position - start, stop - position
 
     def _source(self, source: Source) -> tuple[int, float | None, int, list[int]]:
         """Its place, its share, its first position, and each token's weight in percent of the strongest."""
-        self._quoted[source.start : source.stop] = True
+        self._quote(source.start, source.stop)
         weights = np.ceil(100 * (source.weights / source.weights.max())).astype(int).tolist()
-        return self._place(source.file, source.place), _rounded(source.share), source.start, weights
+        place = self._place(source.file, source.place)
+        return place, _rounded(source.share), self._page_position(source.start), weights
 
     def _add_reading(self, reading: Reading) -> int:
         for name, scale in self._scales.items():
@@ -167,11 +196,9 @@ class PageData:
         where = np.bincount(picked * self._bins // self._text.length, sums, self._bins)
         self._planes["where"] += self._weight.codes(where / (where.sum() or 1)).tobytes()
         strong = reading.weights >= _NAMED_PICK
-        strong[strong] = self._text.lines_at(reading.positions[strong]) > 0
+        strong[strong] = self._text.lines_at(reading.positions[strong], turns=True) > 0
         strong &= strong.cumsum(-1) <= STRONGEST
-        numbers = np.array(
-            [self._named.setdefault(at, len(self._named)) for at in reading.positions[strong].tolist()], int
-        )
+        numbers = np.array([self._pick_number(at) for at in reading.positions[strong].tolist()], int)
         self._planes["count"] += strong.sum(-1).astype(np.uint8).tobytes()
         self._planes["weight"] += self._weight.codes(reading.weights[strong]).tobytes()
         for byte in range(3):
@@ -208,7 +235,8 @@ def _packed(data: PageData) -> str:
 
 
 def _turn(exported: ExportedTurns, turn: RecordedTurn, data: PageData) -> dict[str, Any]:
-    tally, first, pieces = Tally(exported.text), len(data), []
+    tally, first, pieces = Tally(exported.context(turn)), len(data), []
+    data.begin_turn(turn)
     for token in exported.tokens(turn, tally):
         data.add_token(token)
         pieces.append(token.step.text)
@@ -223,7 +251,9 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn, data: PageData) -> dict[s
         "answer": answer,
         "warning": cited.warning,
         "figures": exported.figures(turn),
-        "cited": [(each.share, *_split_place(each.file, each.place), exported.excerpt(each)) for each in cited.sources],
+        "cited": [
+            (each.share, *_split_place(each.file, each.place), exported.excerpt(turn, each)) for each in cited.sources
+        ],
         "after": exported.note_after(turn),
     }
 

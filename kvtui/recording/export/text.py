@@ -11,7 +11,7 @@ import msgspec
 from kvtui.chat.citations import Source, Tally
 from kvtui.messages.citations import Citation
 from kvtui.recording.conversations import RecordedTurn
-from kvtui.recording.export import ExportedTurns, Token
+from kvtui.recording.export import SOURCES, ExportedTurns, Token
 from kvtui.units import printable
 
 JSON_VERSION = 1
@@ -24,23 +24,29 @@ _CSV_COLUMNS = (
 )
 
 
-def _source(exported: ExportedTurns, source: Source | Citation) -> dict[str, Any]:
+def _source(exported: ExportedTurns, turn: RecordedTurn, source: Source | Citation) -> dict[str, Any]:
     place = {name: getattr(source, name) for name in ("file", "line", "place", "start", "stop", "peak")}
-    return place | {"share": round(source.share, 4), "text": exported.passage(source)}
+    return place | {"share": round(source.share, 4), "text": exported.passage(turn, source)}
 
 
-def _token(exported: ExportedTurns, token: Token) -> dict[str, Any]:
+def _earlier_turns(exported: ExportedTurns, turn: RecordedTurn, ranked: list[Source]) -> list[dict[str, Any]]:
+    described = (_source(exported, turn, source) for source in ranked if source.in_turn)
+    return [{name: value for name, value in each.items() if name not in ("file", "line")} for each in described]
+
+
+def _token(exported: ExportedTurns, turn: RecordedTurn, token: Token) -> dict[str, Any]:
     return {
         "step": token.number,
         "seconds": round(exported.recording.seconds(token.number), 4),
         **{name: getattr(token.step, name) for name in ("token", "text", "retriever", "probability", "alternatives")},
-        "sources": [_source(exported, source) for source in token.sources],
+        "sources": [_source(exported, turn, source) for source in token.sources],
+        "earlier_turns": _earlier_turns(exported, turn, token.with_turns),
     }
 
 
 def _turn(exported: ExportedTurns, turn: RecordedTurn) -> dict[str, Any]:
-    tally = Tally(exported.text)
-    tokens = [_token(exported, token) for token in exported.tokens(turn, tally)]
+    tally = Tally(exported.context(turn))
+    tokens = [_token(exported, turn, token) for token in exported.tokens(turn, tally)]
     cited = exported.cited(turn, tally)
     return {
         "conversation": turn.conversation,
@@ -50,7 +56,9 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn) -> dict[str, Any]:
         "answer": exported.answer(turn),
         "retrievers": exported.retrievers(turn),
         **{name: getattr(turn.answered, name, None) for name in _OF_AN_ANSWER},
-        "sources": [_source(exported, source) for source in cited.sources],
+        "sources": [_source(exported, turn, source) for source in cited.sources],
+        "earlier_turns": _earlier_turns(exported, turn, tally.sources(SOURCES, turns=True)) if turn.chat else [],
+        "context_tokens": None if turn.restored else exported.context(turn).length,
         "support": cited.support,
         "tokens": tokens,
     }
@@ -81,18 +89,20 @@ def write_csv(exported: ExportedTurns, file: BinaryIO) -> None:
     writer = csv.writer(codecs.getwriter("utf-8-sig")(file), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_CSV_COLUMNS)
 
-    def write_row(row: list[object], sources: Sequence[Source | Citation]) -> None:
+    def write_row(turn: RecordedTurn, row: list[object], sources: Sequence[Source | Citation]) -> None:
         for source in sources[:_CSV_SOURCES]:
-            row += [source.file, source.line, source.share, exported.excerpt(source)]
+            row += [source.file, source.line, source.share, exported.excerpt(turn, source)]
         writer.writerow([*map(_cell, row), *[None] * (len(_CSV_COLUMNS) - len(row))])
 
     for turn_number, turn in enumerate(exported.turns):
         if turn.restored:  # its tokens were not kept, so one row has the whole answer
             whole = [exported.answer(turn), " ".join(exported.retrievers(turn)), None]
             write_row(
-                [turn.conversation, turn_number, turn.prompt, None, None, None, *whole], exported.cited(turn).sources
+                turn,
+                [turn.conversation, turn_number, turn.prompt, None, None, None, *whole],
+                exported.cited(turn).sources,
             )
-        for number, step, _, sources in exported.tokens(turn):
+        for number, step, _, sources, _ in exported.tokens(turn):
             prompt = turn.prompt if number == turn.first else ""  # it may be pages long
             row: list[object] = [turn.conversation, turn_number, prompt, number, exported.recording.seconds(number)]
-            write_row([*row, step.token, step.text, step.retriever, step.probability], sources)
+            write_row(turn, [*row, step.token, step.text, step.retriever, step.probability], sources)

@@ -4,13 +4,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError
 from kvtui.messages import Examined, Step
 from kvtui.messages.citations import Citation
+
+if TYPE_CHECKING:
+    from kvtui.chat.context_text import ChatText
 
 MAX_BYTES = 32 * 2**20
 _OVERHEAD = 1024  # of a step's objects, so that steps without picks are bounded too
@@ -46,6 +49,7 @@ class AnswerTokens:
     exact: dict[int, Examined] = field(default_factory=dict)
     key: str = ""  # its id in the saved conversation
     cited: Sequence[Citation] = ()
+    chat: "ChatText | None" = None  # the earlier turns that were in its context
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -61,7 +65,7 @@ class AnswerTokens:
 
     def forget_tokens(self) -> None:
         self.pieces, self.starts, self.probabilities, self.exact = [], [0], [], {}
-        self.number, self.running = None, False
+        self.number, self.running, self.chat = None, False, None
 
 
 def _size(step: Step) -> int:

@@ -104,7 +104,7 @@ class PooledDigest:
         self.trace.finish()
         positions = np.flatnonzero(self._squares > 0)
         self.picks = PooledPicks(positions, np.sqrt(self._squares[positions]))
-        self.sources = sources(*self.picks, self.text, SOURCES)
+        self.sources = sources(*self.picks, self.text, SOURCES, turns=True)
         del self._squares
         return self
 

@@ -12,6 +12,7 @@ from kvtui.messages import (
     Answered,
     AnswerStarted,
     Ask,
+    ChatContext,
     Closed,
     Done,
     Event,
@@ -31,7 +32,7 @@ from kvtui.ui.pacing import Pace
 
 if TYPE_CHECKING:
     from kvtui.chat.citations import Source
-    from kvtui.chat.context_text import ContextText
+    from kvtui.chat.context_text import ChatText, ContextText
     from kvtui.ui.inspector.digest import PooledDigest
 
 MAX_STEPS = 1024  # of a longer answer, only the last steps are aggregated
@@ -81,6 +82,7 @@ class Inspector:
         self._pace = Pace(owner, self.invalidate, link.rationed)
         self._stale = False
         self._counted = 0  # the next turn's number
+        self._chat: ChatText | None = None  # what the next `ChatContext` may build on
         link.follow(self)
 
     def hear(self, event: Event) -> None:
@@ -91,7 +93,7 @@ class Inspector:
                     self._open(self.link.ready)
                 for turn in self.turns:
                     turn.forget_tokens()
-                self.cursor, self.steps = None, StepStore(self._read)
+                self.cursor, self.steps, self._chat = None, StepStore(self._read), None
             case Passage() if self.text:
                 self.text.add(event)
             case AnswerStarted():
@@ -99,6 +101,10 @@ class Inspector:
                 self.turns.append(self.turn)
                 if self.metric in EXACT:  # it is not known for a new token
                     self.metric = "text"
+            case ChatContext() if last:
+                from kvtui.chat.context_text import ChatText
+
+                last.chat = self._chat = ChatText.after(self._chat, event)
             case Tokens() if last:
                 self._extend(last, event.steps)
                 return
@@ -149,10 +155,15 @@ class Inspector:
 
     @property
     def sources(self) -> "Sequence[Source | Citation]":
-        """Of the view, or those that a saved answer cited."""
+        """The lines that the view read, in the text and in earlier turns, or those that a saved answer cited."""
         if self.view and self.view.digest.watched:
             return self.view.digest.sources
         return self.turn.cited if self.turn else ()
+
+    @property
+    def text_sources(self) -> "Sequence[Source | Citation]":
+        """`sources` without earlier turns, numbered as they are under an answer."""
+        return [source for source in self.sources if isinstance(source, Citation) or not source.in_turn]
 
     @property
     def readers(self) -> list[tuple[Scope, float]]:
@@ -238,14 +249,14 @@ class Inspector:
             self.owner.run_worker(self._aggregate, group="digest")  # type: ignore[arg-type]
         self.tell()
 
-    def _digest(self) -> "PooledDigest":
+    def _digest(self, turn: AnswerTokens) -> "PooledDigest":
         from kvtui.ui.inspector.digest import PooledDigest
 
         assert self.text is not None
-        return PooledDigest(self.shape, self.scope, self.text)
+        return PooledDigest(self.shape, self.scope, self.text.with_chat(turn.chat))
 
     def _show(self, turn: AnswerTokens, steps: range, whole: bool) -> None:
-        digest = self._digest()
+        digest = self._digest(turn)
         try:
             for index in steps:
                 digest.add(step := self.steps[turn.first + index])
@@ -257,7 +268,7 @@ class Inspector:
     async def _aggregate(self) -> None:
         if (turn := self.turn) is None:
             return
-        digest, steps, rested = self._digest(), range(len(turn))[-MAX_STEPS:], time.perf_counter()
+        digest, steps, rested = self._digest(turn), range(len(turn))[-MAX_STEPS:], time.perf_counter()
         try:
             for index in steps:
                 digest.add(self.steps[turn.first + index])

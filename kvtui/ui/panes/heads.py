@@ -34,6 +34,8 @@ def cells_of(starts: list[int], item: int) -> list[int]:
 
 
 def label(view: View, metric: Metric) -> str:
+    if metric is METRICS["text"] and view.digest.text.has_turns:
+        return "attention on text and turns"  # the engine reports one share for the whole context
     estimated = metric.from_tail and any(name != without_tail(name) for name in view.digest.retrievers)
     return metric.title + " (est.)" * estimated
 
@@ -78,8 +80,8 @@ class HeadsPane(Inspecting, can_focus=True):
         from kvtui.ui.inspector.digest import binned
 
         metric = METRICS[self.inspector.metric]
-        if metric is METRICS["distance"] and self.inspector.ready:
-            metric = metric.reaching(math.log2(self.inspector.ready.context_tokens))
+        if metric is METRICS["distance"]:
+            metric = metric.reaching(math.log2(max(view.digest.text.length, 1)))
         return metric.reaching(binned(self.values(view, self.inspector.metric), [0], [0])[0][0])
 
     def update(self) -> None:

@@ -96,7 +96,8 @@ class SourcesPane(Inspecting, can_focus=True):
         return super().draw(ramp, width, height)
 
     def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
-        foot = "% of the attention on the text" if view.digest.scope.layer is None else f"{self.scope_name} only"
+        whole = "% of the text and earlier turns" if view.digest.text.has_turns else "% of the attention on the text"
+        foot = whole if view.digest.scope.layer is None else f"{self.scope_name} only"
         return f"Sources: {view.when}", Content(foot)
 
     def paint(self, view: View, ramp: Ramp, width: int, height: int) -> list[Line]:

@@ -87,7 +87,7 @@ class TokenPane(Inspecting):
                 return Content.styled(f"{key_of('inspect')} picks a token of the answer", MUTED)
             first = view.digest.sources[0]
             place = Content.styled(keep_end(f"{one_line(first.place)}  ", 30), "$text-primary")
-            head = Content.styled("Source ", MUTED) + share_of(first) + place
+            head = Content.styled("Read " if first.in_turn else "Source ", MUTED) + share_of(first) + place
             return head + excerpt(view, first, ramp, max(width - head.cell_length, 4), 1)[0]
         parts = [
             Content.assemble((token_label(text), CURSOR if taken else ""), (f" {percent(chance)}", MUTED))

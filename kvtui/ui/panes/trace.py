@@ -56,6 +56,8 @@ class TracePane(Inspecting, can_focus=True):
     def update(self) -> None:
         if self._of is not self.inspector.ready:
             self._of, self.stretch, self.mark, self._near = self.inspector.ready, None, None, None
+        if (view := self.view) and max(sum(self.stretch or ()), (self.mark or 0) + 1) > view.digest.text.length:
+            self.stretch = self.mark = None  # they were among earlier turns that this answer's context lacks
         super().update()
 
     @property

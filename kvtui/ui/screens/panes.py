@@ -255,8 +255,12 @@ class PaneScreen(FrugalScreen):
             source: Source | Citation = top.shown
         elif not sources:
             raise UsageError("There is no source to open yet. Ask a question first.")
+        elif number:
+            source = (cited := self.inspector.text_sources)[answer_actions.numbered(number, cited, "source")]
         else:
-            source = sources[answer_actions.numbered(number, sources, "source") if number else self.inspector.source]
+            source = sources[self.inspector.source]
+        if top.in_turn if isinstance(top, PassageScreen) else getattr(source, "in_turn", False):
+            raise UsageError(f"That is {source.place} of this conversation, and not a file. Choose another source.")
         self.app.run_worker(answer_actions.edit(self.app, self.link.settings, source), group="editor", exclusive=True)
 
     def action_page(self, by: int) -> None:

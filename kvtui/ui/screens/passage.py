@@ -42,13 +42,18 @@ class PassageScreen(Dialog[None]):
     def shown(self) -> Citation:
         raise NotImplementedError
 
+    @property
+    def in_turn(self) -> bool:
+        """Whether it shows an earlier turn of the conversation, which no editor can open."""
+        return False
+
     def show(self) -> None:
         raise NotImplementedError
 
     def name_frame(self, where: str, after: str) -> None:
         room = max(self.box.scrollable_content_region.width - len(after), 12)
         self.box.border_title = Content(keep_end(one_line(where), room) + after)
-        editor = f"{key_of('source')} editor · " * ("source" in getattr(self.app, "ACTIONS", ()))
+        editor = f"{key_of('source')} editor · " * ("source" in getattr(self.app, "ACTIONS", ()) and not self.in_turn)
         self.box.border_subtitle = f"← → other sources · ↑ ↓ scroll · {editor}Esc closes"
 
     def on_resize(self) -> None:
@@ -94,6 +99,10 @@ class ContextPassageScreen(PassageScreen):
         text = self.view.digest.text
         file, line = text.place(self.position) or ("", 0)
         return Citation(file, line, 0, "", paged=any(each.paged for each in text.files if each.name == file))
+
+    @property
+    def in_turn(self) -> bool:
+        return bool(self.view.digest.text.in_turn(self.position))
 
     @property
     def rank(self) -> int | None:
