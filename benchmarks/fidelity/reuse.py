@@ -47,6 +47,7 @@ def main(
         session.load(replace(settings, context=before, cache_dir=f"{folder}/reused"), job)
         for name in ("fresh", "reused"):
             session.open(chosen := replace(settings, cache_dir=f"{folder}/{name}"), job, strict=True)
+            session.build_missing(with_retriever(chosen, "native+tailm"), job)
             cache, full = session.cache, session.cache.pool.get(with_retriever(chosen, "full"), job)
             print(f"{name}: {session.prefilled:,} of {cache.context.length:,} tokens computed", flush=True)
             prompt = cache.template.turn(QUESTION, first=True, thinking=False)
