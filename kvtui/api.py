@@ -37,8 +37,8 @@ class Source:
     """A line of the text that an answer read."""
 
     file: str
-    line: int  # from 1; or the page, chapter, slide, cell or row
-    share: float  # of the answer's attention to the text, from 0 to 1
+    line: int  # counted from 1; or else the page, chapter, slide, cell or row
+    share: float  # its share of the answer's attention to the text, from 0 to 1
     text: str
     place: str  # such as "main.py:12" or "book.pdf p. 12"
 
@@ -84,7 +84,7 @@ class _Listener:
 
 
 class Chat:
-    """A model with one cache open, and a conversation after it. `open_cache` makes one. Threads take turns in it."""
+    """An open cache with its model and one conversation, made by `open_cache`. Calls from several threads queue."""
 
     def __init__(self, session: "Session") -> None:
         self._session: Session | None = session
@@ -102,7 +102,7 @@ class Chat:
             if changes_turns and self._answering:
                 raise UsageError("on_text cannot ask or reset the chat that is answering. Wait until `ask` returns.")
             for name, entry in RETRIEVERS.items():
-                if self._known.setdefault(name, entry) is not entry:  # registered again, with other code
+                if self._known.setdefault(name, entry) is not entry:  # it was registered again with other code
                     for loaded in session.scheduler.contexts.loaded:
                         loaded.pool.forget(name)
                     self._known[name] = entry
@@ -110,7 +110,7 @@ class Chat:
             yield session
 
     def ask(self, prompt: str, *, on_text: Callable[[str], object] | None = None) -> Answer:
-        """The conversation's next turn. `on_text` gets each piece as it comes. An exception undoes the turn."""
+        """Answer the next turn, and call `on_text` with each piece of the answer. An exception undoes the turn."""
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("The prompt must be a string that is not empty.")
         with self._using(changes_turns=True) as session:
@@ -242,10 +242,10 @@ _Build = TypeVar("_Build", bound="Callable[[Layer], Select]")
 
 
 def retriever(name: str) -> Callable[[_Build], _Build]:
-    """Decorates a function or class that takes a `Layer`, and gives a function from queries to key positions.
+    """Register a function or class that takes a `Layer` and returns a function from queries to key positions.
 
-    Queries are float32 [kv_heads, rows, dim], and positions are integers [kv_heads, rows, n], distinct in each row.
-    The first line of its docstring describes it in the app.
+    Queries are float32 [kv_heads, rows, dim], and positions are integers [kv_heads, rows, n], distinct in each row. The
+    first line of its docstring describes it in the app.
     """
     if callable(name):
         raise UsageError('A retriever needs a name. Write @kvtui.retriever("mine").')

@@ -1,4 +1,4 @@
-"""The peer llama.cpp, through its own `llama-bench`, at the better of its two attention kernels."""
+"""Time llama.cpp with its own `llama-bench`, with flash attention off and on, and report the faster."""
 
 import contextlib
 import shutil
@@ -23,7 +23,7 @@ _SAMPLE_S = 0.5
 
 
 class _Test(msgspec.Struct):
-    """A line of its output: a prompt or a generation, at one setting."""
+    """One line of llama-bench's output: a prompt or a generation, at one setting."""
 
     model_type: str
     backends: str
@@ -34,7 +34,7 @@ class _Test(msgspec.Struct):
 
 
 def find_program(gguf: Path) -> list[str]:
-    """The start of the command line. Ask before a prefill that may take minutes."""
+    """Return the start of llama-bench's command line. Call this before a prefill, so that a mistake fails early."""
     path = gguf.expanduser().absolute()
     if not path.is_file():
         raise KvtuiError(f"--gguf {gguf} is not a file. Convert the model with llama.cpp's convert_hf_to_gguf.py.")
@@ -46,7 +46,7 @@ def find_program(gguf: Path) -> list[str]:
 
 
 def time_llama_cpp(program: list[str], plan: Plan, settings: Settings, repeats: int, job: Job) -> Timing:
-    """It fills its own cache with random tokens. Close the session first, so that the memory is free."""
+    """Time llama-bench, which fills its own cache with random tokens. Close the session first to free its memory."""
     on_cpu, question = not plan.backend.has_own_memory, plan.config.template.turn(QUESTION, first=True, thinking=False)
     options = {"-d": plan.length, "-p": len(question), "-n": settings.max_new_tokens, "-r": repeats}
     options |= {"-t": torch.get_num_threads(), "-ngl": 0 if on_cpu else 999}
@@ -76,7 +76,7 @@ def time_llama_cpp(program: list[str], plan: Plan, settings: Settings, repeats: 
 
 
 def _run(command: list[str], job: Job) -> tuple[list[_Test], int]:
-    """Its tests, and its peak RAM."""
+    """Run llama-bench, and return its results and its peak RAM."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process, peak_ram = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors), 0
         try:

@@ -21,7 +21,7 @@ def _lengths(results: Sequence[Timing]) -> tuple[list[int], list[str]]:
 
 
 def as_text(results: Sequence[Timing], width: int) -> str:
-    """Without colour, so that it can be pasted."""
+    """Draw the plot as text without colour, so that it can be pasted."""
     import plotext
 
     plotext.clear_figure()

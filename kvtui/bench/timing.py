@@ -1,4 +1,4 @@
-"""`kvtui bench`: the product's own engine, sampling and events included, and stock transformers beside it."""
+"""`kvtui bench`: time the engine with its sampling and events, and stock transformers for comparison."""
 
 import importlib
 from statistics import median
@@ -45,12 +45,12 @@ class Timing(Struct, frozen=True):
 
     @property
     def made_up(self) -> str:
-        """To follow the model's name."""
+        """A suffix for the model's name, which says whether the cache or the weights are random."""
         return ", synthetic cache" * self.synthetic + ", random weights" * self.random_weights
 
 
 class _Meter:
-    """Peaks of memory from its creation on. RAM is sampled at each event, mapped files included."""
+    """Tracks peak VRAM and RAM from its creation. RAM is sampled at each event, and includes mapped files."""
 
     def __init__(self, plan: Plan, job: Job) -> None:
         self._plan, self._emit, self._process, self._peak_ram = plan, job.emit, psutil.Process(), 0
@@ -84,7 +84,7 @@ class _Meter:
 
 
 def time_retriever(session: Session, settings: Settings, repeats: int, job: Job) -> Timing:
-    """Alone in memory, so that the peaks are its own. They cover opening it and answering, not building tailM."""
+    """Time a retriever with no other in memory. Its peaks cover opening and answering, but not building tailM."""
     cache = session.cache
     session.build_missing(settings, job)
     cache.pool.clear(keep=settings)
@@ -115,7 +115,7 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
 
 
 def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:
-    """On the same context. Close the session first, so that its model does not count."""
+    """Time stock transformers on the same context. Close the session first, so that its model does not count."""
     meter = _Meter(plan, job)
     model = StockModel(plan.config, context, plan.backend, meter.job)
     prompt = plan.config.template.turn(QUESTION, first=True, thinking=False)

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema or to tool calls, by a mask of the tokens that llguidance allows next."""
+"""Constrained decoding: llguidance masks the next token so that an answer follows a JSON schema or calls a tool."""
 
 import functools
 import json
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 
 Allowed = Callable[[list[int]], Tensor]  # the answer's tokens so far -> bool [vocabulary]
 
-# Spaced as templates write JSON. With free whitespace a small model can write nothing else until its limit.
+# JSON is spaced as chat templates write it. If whitespace is free, a small model can emit it until the token limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Demand(NamedTuple):
-    """What an answer must be."""
+class Constraints(NamedTuple):
+    """The constraints that a request puts on its answer."""
 
-    schema: dict[str, Any] | None  # of its content
-    functions: list[dict[str, Any]]  # that it may call
+    schema: dict[str, Any] | None  # the JSON schema of the content
+    functions: list[dict[str, Any]]  # the functions that the answer may call
     must_call: bool
     parallel: bool
     thinking: bool = False  # whether it may open a reasoning block
@@ -44,7 +44,7 @@ class Grammars:
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":
-        """It takes a second to make, so not before a request needs it."""
+        """llguidance's tokenizer. Building it takes a second, so that waits until a request needs it."""
         from llguidance import LLTokenizer
 
         template = self._form.template
@@ -55,23 +55,23 @@ class Grammars:
             raise KvtuiError(f"llguidance cannot read this model's tokenizer: {error}. Serve another model.") from error
 
     def token_bytes(self) -> Callable[[int], bytes]:
-        """A token's own bytes, which may be part of a character."""
+        """Return a function that gives a token's raw bytes, which may be part of a character."""
         decode = self._tokenizer.decode_bytes
         return lambda token: self._added[token].encode() if token in self._added else decode([token])
 
     def without_calls(self) -> Allowed | None:
-        """None where no single token begins a call."""
+        """Return a mask that forbids tool calls, or None if no single token begins a call."""
         if not self._form.calls or (token := self._markup.get(self._form.calls.opening)) is None:
             return None
         mask = torch.arange(self._vocabulary) != token
         return lambda _: mask
 
-    def allowed(self, demand: Demand, ending: str) -> Allowed:
-        """For the answer to a prompt that ends so. Reasoning stays free."""
+    def allowed(self, constraints: Constraints, ending: str) -> Allowed:
+        """Return the mask for an answer to a prompt that ends with `ending`. Reasoning is not constrained."""
         from llguidance import LLMatcher, LLParserLimits
 
         lark = _Lark(self._form, self._markup)
-        grammar = lark.of(demand, ending)
+        grammar = lark.of(constraints, ending)
         if lark.schemas:
             require_compiles(f"start: {' | '.join(lark.schemas)}")
         limits = LLParserLimits(**PARSER_LIMITS, precompute_large_lexemes=True, verbose_errors=False)
@@ -91,41 +91,43 @@ class Grammars:
                 raise UsageError(f"The schema cannot be enforced: {reason[:300]}. Simplify it.")
             return torch.from_numpy(np.frombuffer(bias, np.uint8)[: self._vocabulary] != 0)
 
-        allowed([])  # a schema's faults show here, before the request runs
+        allowed([])  # this reports a faulty schema before the request runs
         return allowed
 
 
 class _Lark:
-    """One request's grammar, in llguidance's syntax."""
+    """Builds one request's grammar in llguidance's Lark syntax."""
 
     def __init__(self, form: ReplyFormat, markup: dict[str, int]) -> None:
         self._form, self._markup = form, markup
         self._rules, self._size = ["TEXT: /(?s:.*)/"], 0
         self.schemas: list[str] = []  # the bodies of the rules that are JSON
 
-    def of(self, demand: Demand, ending: str) -> str:
+    def of(self, constraints: Constraints, ending: str) -> str:
         form, reasoning = self._form, ""
-        if form.reasoning and form.may_reason(ending, demand.thinking):
+        if form.reasoning and form.may_reason(ending, constraints.thinking):
             opens, closes = form.reasoning
             reasoning = f"{self._until(closes)} /\\n{{1,2}}/?"
             reasoning = reasoning if form.opens_reasoning(ending) else f"({self._literal(opens)} {reasoning})?"
-        content = "TEXT" if demand.schema is None else self._json(checked(demand.schema, lenient=False))
-        answers = [] if demand.must_call else [f"{self._literal(form.answer_opening)} {content}"]
-        if demand.functions:
-            answers.append(self._calls(demand, after_text=not demand.must_call and demand.schema is None))
+        content = "TEXT" if constraints.schema is None else self._json(checked(constraints.schema, lenient=False))
+        answers = [] if constraints.must_call else [f"{self._literal(form.answer_opening)} {content}"]
+        if constraints.functions:
+            answers.append(
+                self._calls(constraints, after_text=not constraints.must_call and constraints.schema is None)
+            )
         return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
 
-    def _calls(self, demand: Demand, after_text: bool) -> str:
+    def _calls(self, constraints: Constraints, after_text: bool) -> str:
         if not (syntax := self._form.calls):
             raise KvtuiError("This model's tool calls cannot be enforced. Leave out tool_choice and strict.")
-        arguments = [self._arguments(function) for function in demand.functions]
+        arguments = [self._arguments(function) for function in constraints.functions]
 
         def call(pattern: str) -> str:
             before, after = pattern.split(ARGUMENTS)
             head, tail = before.split(NAME)
             each = (
                 f"{json.dumps(function['name'])} {self._literal(tail)} {rule}"
-                for function, rule in zip(demand.functions, arguments, strict=True)
+                for function, rule in zip(constraints.functions, arguments, strict=True)
             )
             return self._rule(f"{self._literal(head)} ({' | '.join(each)}) {self._literal(after)}")
 
@@ -134,7 +136,7 @@ class _Lark:
             calls = f"{self._until(syntax.opening)} {call(first.removeprefix(syntax.opening))}"
         else:
             calls = call(first)
-        if demand.parallel and syntax.between is not None:
+        if constraints.parallel and syntax.between is not None:
             calls += f" {call(syntax.between + syntax.call)}*"
         return f"{calls} {self._literal(syntax.last)}"
 
@@ -158,7 +160,7 @@ class _Lark:
                 and all(isinstance(one, str) for one in each["enum"])
             ):
                 value = f"({' | '.join(json.dumps(one + end) for one in each['enum'])})"
-            elif "string" in types_of(each) or not types_of(each):  # these are written bare
+            elif "string" in types_of(each) or not types_of(each):  # strings are written without quotes
                 value = self._rule(f"TEXT {json.dumps(end)}", "[lazy]")
             else:
                 value = f"{self._json(each | shared, lenient)} {json.dumps(end)}"
@@ -172,8 +174,8 @@ class _Lark:
 
     def _json(self, schema: dict[str, Any], lenient: bool = False) -> str:
         options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-        if not re.search(r'"(allOf|oneOf|not)": ', json.dumps(schema)):  # under these, less allowed can mean invalid
-            schema = _closed(schema)
+        if not re.search(r'"(allOf|oneOf|not)": ', json.dumps(schema)):  # closing objects would change these keywords
+            schema = _forbid_extra_properties(schema)
         self.schemas.append(body := f"%json {json.dumps(schema | {'x-guidance': options})}")
         self._size += len(body)
         require_size(self._size)
@@ -188,24 +190,24 @@ class _Lark:
         return " ".join(f"<[{self._markup[each]}]>" if each in self._markup else json.dumps(each) for each in pieces)
 
     def _until(self, marker: str) -> str:
-        """Any text, and then the marker."""
+        """Return a rule that matches any text up to and including the marker."""
         if self._pieces(marker)[0] in self._markup:
             return f"TEXT {self._literal(marker)}"
         return self._rule(f"TEXT {json.dumps(marker)}", "[lazy]")
 
 
-def _closed(schema: Any) -> Any:
-    """Objects that list their properties get no others. Left open, a small model invents more until its limit."""
+def _forbid_extra_properties(schema: Any) -> Any:
+    """Forbid unlisted properties in objects that list some. Otherwise a small model invents more until the limit."""
     if not isinstance(schema, dict):
         return schema
     schema, properties = dict(schema), schema.get("properties")
     for name in ("properties", "$defs", "definitions"):
         if isinstance(schema.get(name), dict):
-            schema[name] = {key: _closed(each) for key, each in schema[name].items()}
+            schema[name] = {key: _forbid_extra_properties(each) for key, each in schema[name].items()}
     if "items" in schema:
-        schema["items"] = _closed(schema["items"])
+        schema["items"] = _forbid_extra_properties(schema["items"])
     if isinstance(schema.get("anyOf"), list) and not schema.keys() & {"properties", "required"}:
-        schema["anyOf"] = [_closed(each) for each in schema["anyOf"]]
+        schema["anyOf"] = [_forbid_extra_properties(each) for each in schema["anyOf"]]
     required, may_need_more = schema.get("required", []), schema.keys() & {"anyOf", "$ref", "minProperties"}
     if properties and isinstance(properties, dict) and isinstance(required, list) and not may_need_more:
         schema.setdefault("additionalProperties", any(str(name) not in properties for name in required))

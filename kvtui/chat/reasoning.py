@@ -1,4 +1,4 @@
-"""Each family's way of marking its reasoning, read as one: `<think>reasoning</think>answer`."""
+"""Translate each model family's reasoning markers into one form: `<think>reasoning</think>answer`."""
 
 from collections.abc import Callable, Collection
 from typing import Protocol
@@ -9,23 +9,23 @@ _RESPONSE, _RESPONSE_END = "<response>", "</response>"
 
 
 class Reader(Protocol):
-    """Reads one answer."""
+    """Translates the markers of one answer, token by token."""
 
     held: str  # text that the next token may turn into markup
 
     def __call__(self, special: str | None, text: str) -> str:
-        """What to show of a token. A special one comes by its name, with no text."""
+        """Return the text to show for a token. A special token is passed by name, with empty text."""
 
 
 class _Tags:
-    """Where the tags are special tokens, which a decoder would drop."""
+    """For models whose reasoning tags are special tokens, which decoding would drop."""
 
     def __init__(self) -> None:
         self.held, self._in_name = "", False
 
     def __call__(self, special: str | None, text: str) -> str:
         if special:
-            self._in_name = special == "<|channel>"  # Gemma 4 goes on with `thought` and a line end
+            self._in_name = special == "<|channel>"  # Gemma 4 follows it with `thought` and a newline
         elif self._in_name:
             _, ended, text = text.partition("\n")
             self._in_name = not ended
@@ -79,7 +79,7 @@ def has_channels(special_tokens: Collection[str]) -> bool:
 
 
 def reader_for(special_tokens: Collection[str], template: str) -> Callable[[], Reader] | None:
-    """None if the decoded text needs no change."""
+    """Choose the reader for a model, or None if its decoded text needs no change."""
     if has_channels(special_tokens):
         return _Channels
     if _RESPONSE + _RESPONSE_END in template:

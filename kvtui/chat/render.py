@@ -1,4 +1,4 @@
-"""A whole chat as tokens: the model's own template around a client's messages and tools.
+"""Render a client's messages and tools into prompt tokens with the model's chat template.
 
 The tokens are those of `apply_chat_template`, except that nothing a client wrote can become markup.
 """
@@ -22,10 +22,10 @@ from kvtui.errors import KvtuiError
 
 Message = dict[str, Any]
 
-_CONTEXT = f"x{secrets.token_hex(6)}x"  # stands for the text; like GUARD, it survives a template
+_CONTEXT_MARK = f"x{secrets.token_hex(6)}x"  # a placeholder for the context, which no template alters
 _CACHED_CHARACTERS = 2**25
-_LONG_TOKEN = 8  # characters; a text with more than this for each token of room is tried in part first
-_ENDING = 4096  # characters
+_LONG_TOKEN = 8  # characters a token; a text longer than this times the window is first tokenised in part
+_ENDING = 4096  # characters of the prompt's end that are kept
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
 _PROBE_CALL: Message = {
     "role": "assistant",
@@ -53,7 +53,7 @@ class PromptTooLong(KvtuiError):
 
 
 class ChatRenderer:
-    """Safe to call from several threads. With `base`, the opening and a text, every prompt begins with those tokens."""
+    """Renders prompts, from any thread. `base` is the tokens of a cached text, with which every prompt then begins."""
 
     def __init__(
         self, template: ChatTemplate, window: int, base: list[int], system: str | None = None, thinking: bool = False
@@ -66,14 +66,14 @@ class ChatRenderer:
         self._source = str(tokenizer.chat_template)
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map}
         self._reserved = self._reserved - {"documents"} | {"messages"}
-        self._shows_system = self._shows("system", "user")
-        self._shows_any_order = self._shows("system", "system", "user", "user", "assistant", "system", "user")
-        self._shows_results = self._shows("user", "call", "tool")
-        self._shows_calls = "probe_call" in self._probe([_said("user", "a"), _PROBE_CALL])
-        self.shows_tools = "probe_tool" in self._probe([_said("user", "a")], tools=[_PROBE_TOOL])
+        self._shows_system = self._renders_roles("system", "user")
+        self._shows_any_order = self._renders_roles("system", "system", "user", "user", "assistant", "system", "user")
+        self._shows_results = self._renders_roles("user", "call", "tool")
+        self._shows_calls = "probe_call" in self._probe([_message("user", "a"), _PROBE_CALL])
+        self.shows_tools = "probe_tool" in self._probe([_message("user", "a")], tools=[_PROBE_TOOL])
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> Prompt:
-        """Each message's content is a string, and each call's arguments are an object."""
+        """Render a chat. Each message's content must be a string, and each call's arguments an object."""
         if reserved := sorted(self._reserved & variables.keys()):
             raise KvtuiError(f"chat_template_kwargs cannot set {', '.join(reserved)}. Leave it out.")
         if not self._shows_results and any(message["role"] == "tool" for message in messages):
@@ -90,16 +90,20 @@ class ChatRenderer:
         return Prompt(self._encoder.encode(text, start, self._window), text[-_ENDING:], bool(variables["thinking"]))
 
     def _after_base(self, messages: list[Message], variables: dict[str, Any]) -> tuple[list[int], str]:
-        """The client's system prompt follows the text, so that the text's cache serves every client."""
+        """Render a chat after the cached text.
+
+        The client's system prompt follows it, so all clients share its cache.
+        """
         systems = list(takewhile(lambda message: message["role"] == "system", messages))
         rest = messages[len(systems) :]
         first = rest[:1] if rest and rest[0]["role"] == "user" else []
-        content = "\n\n".join([_CONTEXT, *(message["content"] for message in systems + first)])
-        text = self._apply([*self._system, _said("user", content), *rest[len(first) :]], variables)
-        head, _, tail = text.partition(_CONTEXT)
+        content = "\n\n".join([_CONTEXT_MARK, *(message["content"] for message in systems + first)])
+        text = self._apply([*self._system, _message("user", content), *rest[len(first) :]], variables)
+        head, _, tail = text.partition(_CONTEXT_MARK)
         if head == self._around_context[0]:
             return self._base, tail
-        # Tools or variables changed what stands before the text. The text is then a message of its own.
+        # Tools or variables changed the template's text before the context, so the context becomes a message of its
+        # own.
         text = self._apply(messages, variables)
         if (bos := self._template.tokenizer.bos_token) and bos not in self._source:  # in ChatML it can open each turn
             text = text.removeprefix(bos)
@@ -107,42 +111,44 @@ class ChatRenderer:
 
     @functools.cached_property
     def _around_context(self) -> tuple[str, str]:
-        """What stands before the text, and what ends its message."""
+        """The template's text before the context, and the text that ends the context's message."""
         asked, closed = (
-            self._apply([*self._system, _said("user", _CONTEXT)], self._defaults | {"add_generation_prompt": prompt})
+            self._apply(
+                [*self._system, _message("user", _CONTEXT_MARK)], self._defaults | {"add_generation_prompt": prompt}
+            )
             for prompt in (True, False)
         )
-        head, _, tail = asked.partition(_CONTEXT)
-        ending = closed.partition(_CONTEXT)[2]
-        if not tail.startswith(ending):  # Phi-4 ends a chat that asks for no answer
+        head, _, tail = asked.partition(_CONTEXT_MARK)
+        ending = closed.partition(_CONTEXT_MARK)[2]
+        if not tail.startswith(ending):  # Phi-4 adds EOS when there is no generation prompt
             ending = ending.removesuffix(self._template.tokenizer.eos_token)
         return head, ending
 
     def _adapted(self, message: Message) -> Message:
-        """In the form that this template reads."""
+        """Convert a message to the fields that this template reads."""
         message = dict(message)
-        # Some clients send reasoning back in the content. The template cannot find it there once it is guarded.
+        # Some clients send reasoning back inside the content, where the template cannot find the escaped tag.
         is_inline = message["role"] == "assistant" and "reasoning_content" not in message
         if is_inline and "split('</think>')" in self._source and "</think>" in message["content"]:
             found = _INLINE_REASONING.fullmatch(message["content"])
             assert found
             message["reasoning_content"], message["content"] = found[1].strip("\n"), found[2]
-        # gpt-oss has its own name for it, and refuses a call that has both reasoning and content.
+        # gpt-oss calls the field `thinking`, and refuses a call that has both reasoning and content.
         is_spoken_call = "tool_calls" in message and bool(message["content"])
         if "reasoning_content" in message and "message.thinking" in self._source and not is_spoken_call:
             message["thinking"] = message["reasoning_content"]
         if "tool_calls" in message and not self._shows_calls:
             calls = [call["function"] for call in message.pop("tool_calls")]
             message["content"] += json.dumps(calls, ensure_ascii=False)
-        if "length != 9" in self._source:  # Mistral takes no other ids
+        if "length != 9" in self._source:  # Mistral's template requires call ids of nine characters
             if "tool_calls" in message:
                 message["tool_calls"] = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
             if "tool_call_id" in message:
                 message["tool_call_id"] = _short_id(message["tool_call_id"])
         return message
 
-    def _in_turns(self, messages: list[Message]) -> list[Message]:
-        """For a template that drops or refuses a late system message, or two of a role in a row: these are joined."""
+    def _alternate_roles(self, messages: list[Message]) -> list[Message]:
+        """Make roles alternate, for templates that need it: late system messages become user's, and repeats merge."""
         joined: list[Message] = []
         for message in messages:
             is_late = bool(joined) and joined[-1]["role"] != "system"
@@ -155,15 +161,17 @@ class ChatRenderer:
 
     def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
         if not self._shows_any_order:
-            messages = self._in_turns(messages)
+            messages = self._alternate_roles(messages)
         try:
             return self._template.apply(self._template.guarded(messages), **self._template.guarded(variables))
         except Exception as error:  # a template is a program, and a client's values can fail it in any way
             reason = str(error).replace(GUARD, "").rstrip(".")
             raise KvtuiError(f"The model's chat template refused the request: {reason}.") from error
 
-    def _shows(self, *roles: str) -> bool:
-        messages = [_said(role, f"probe{number}") | {"tool_call_id": "probeid00"} for number, role in enumerate(roles)]
+    def _renders_roles(self, *roles: str) -> bool:
+        messages = [
+            _message(role, f"probe{number}") | {"tool_call_id": "probeid00"} for number, role in enumerate(roles)
+        ]
         messages = [_PROBE_CALL if message["role"] == "call" else message for message in messages]
         text = self._probe(messages)
         return all(message["content"] in text for message in messages) and bool(text)
@@ -175,7 +183,7 @@ class ChatRenderer:
             return ""
 
 
-def _said(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
@@ -184,11 +192,11 @@ def _short_id(given: str) -> str:
 
 
 class _Encoder:
-    """Tokenises from one markup token to the next, as the tokenizer itself does, and remembers each such piece."""
+    """Tokenises a prompt in pieces between markup tokens, as the tokenizer itself does, and caches each piece."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        # A copy: transformers switches its own between reading and splitting special tokens, from any thread.
+        # This is a copy, because transformers switches its own tokenizer's handling of special tokens from any thread.
         self._tokenizer = Tokenizer.from_str(template.tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -198,17 +206,17 @@ class _Encoder:
         names = sorted(self._markup, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})").split
         self._pieces: OrderedDict[str, array[int]] = OrderedDict()
-        self._held, self._lock = 0, threading.Lock()
+        self._cached_characters, self._lock = 0, threading.Lock()
 
     def encode(self, text: str, start: list[int], window: int) -> list[int]:
-        """`start`, then the text's tokens. There must be room for one more."""
+        """Return `start` followed by the text's tokens. They must leave room in the window for one more."""
         tokens, parts = list(start), ["", *self._split(text), ""]
         pieces = list(zip(pairwise(parts[::2]), parts[1::2], strict=True))
         for number, ((markup, following), body) in enumerate(pieces):
             body = body.rstrip() if following and self._markup[following][1].lstrip else body
             body = body.replace(GUARD, "")
             self.refuse_huge(body, window)
-            tokens += self._piece(markup, body, continues=bool(start) and not markup)
+            tokens += self._encode_piece(markup, body, continues=bool(start) and not markup)
             if len(tokens) > 2 * window:
                 raise PromptTooLong(len(tokens), window, is_whole=number == len(pieces) - 1)
         if len(tokens) >= window:
@@ -216,7 +224,7 @@ class _Encoder:
         return tokens
 
     def refuse_huge(self, text: str, window: int) -> None:
-        """From its beginning alone, as all of it could take a minute."""
+        """Refuse a text whose beginning overflows the window, because tokenising all of it could take a minute."""
         part = _LONG_TOKEN * window
         while part < len(text):
             if (count := len(self._ids(text[:part]))) > window:
@@ -224,10 +232,10 @@ class _Encoder:
             part *= 2
 
     def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)  # frees the GIL
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)  # releases the GIL
 
-    def _piece(self, markup: str, body: str, continues: bool) -> "array[int]":
-        """Some tokenizers put a space before a text, which one that `continues` another must not get."""
+    def _encode_piece(self, markup: str, body: str, continues: bool) -> "array[int]":
+        """Tokenise one piece. If it `continues` a text, it must not get the leading space that some tokenizers add."""
         key = f"{continues}{markup}{GUARD}{body}"
         with self._lock:
             if key in self._pieces:
@@ -237,8 +245,8 @@ class _Encoder:
         is_text = not continues and ids[: len(lead)] == lead and self._markup_tokens.isdisjoint(ids[len(lead) :])
         with self._lock:
             piece = array("i", ids if is_text else lead + self._template.encode(body)[0])
-            self._held += len(key) * (key not in self._pieces)
+            self._cached_characters += len(key) * (key not in self._pieces)
             self._pieces[key] = piece
-            while self._held > _CACHED_CHARACTERS:
-                self._held -= len(self._pieces.popitem(last=False)[0])
+            while self._cached_characters > _CACHED_CHARACTERS:
+                self._cached_characters -= len(self._pieces.popitem(last=False)[0])
         return piece

@@ -1,4 +1,4 @@
-"""Reading an answer as it is written: its reasoning, its content and its tool calls.
+"""Parse a streamed answer into reasoning, content and tool calls.
 
 transformers' response parser does the work. It follows the tokenizer's `response_template`, or one that is made here
 from the markers in the chat template.
@@ -27,11 +27,11 @@ class Call(NamedTuple):
 
 
 class CallSyntax(NamedTuple):
-    """How a family writes calls: `first`, each `call` with `between` them, and `last`."""
+    """How a family writes tool calls: `first`, then each `call` separated by `between`, then `last`."""
 
-    sign: str  # by which its chat template is known
-    opening: str  # what calls begin with
-    field: dict[str, Any]  # of a response template
+    sign: str  # a substring that identifies the family's chat template
+    opening: str  # the text that begins a call
+    field: dict[str, Any]  # the `tool_calls` field of a response template
     call: str
     between: str | None  # None where an answer holds one call at most
     first: str = ""
@@ -97,7 +97,7 @@ _CALL_SYNTAXES = (
         f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}",
         "",
     ),
-    CallSyntax(  # Mistral before it
+    CallSyntax(  # Mistral before Small 3.2
         "[TOOL_CALLS]",
         "[TOOL_CALLS]",
         {"open_pattern": r"\[TOOL_CALLS\]", **_JSON},
@@ -128,7 +128,7 @@ _CALL_SYNTAXES = (
 
 
 def parameters_of(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each parameter's schema, or the one that it refers to."""
+    """Return each parameter's schema, with a plain `$ref` resolved."""
     properties, found = schema.get("properties"), {}
     for name, each in properties.items() if isinstance(properties, dict) else ():
         each = each if isinstance(each, dict) else {}
@@ -139,7 +139,7 @@ def parameters_of(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def types_of(schema: dict[str, Any]) -> list[Any]:
-    """The types that it names itself or in a union, or else those of its values. A reference counts as an object."""
+    """Return the types that a schema allows, from `type`, a union or its values. A `$ref` counts as an object."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     implied = [_JSON_TYPES[type(each)] for each in values] if isinstance(values, list) else []
     named = schema.get("type", ["object"] if "$ref" in schema else list(dict.fromkeys(implied)))
@@ -148,8 +148,8 @@ def types_of(schema: dict[str, Any]) -> list[Any]:
     return [*(named if isinstance(named, list) else [named]), *(name for each in inner for name in each)]
 
 
-def _for_parser(function: dict[str, Any]) -> dict[str, Any]:
-    """It needs only types. It reads a number as a double, which would round a long integer, so that is tried first."""
+def _tool_for_parser(function: dict[str, Any]) -> dict[str, Any]:
+    """Reduce a tool to its parameters' types. A number is tried as an integer first, as a double could round it."""
     properties = {}
     for name, each in parameters_of(function.get("parameters") or {}).items():
         types = types_of(each)
@@ -164,7 +164,7 @@ class ReplyFormat:
         self.template = template
         source = str(template.tokenizer.chat_template)
         self.calls = next((syntax for syntax in _CALL_SYNTAXES if syntax.sign in source), None)
-        self.reasoning: tuple[str, str] | None = None  # what opens and closes it
+        self.reasoning: tuple[str, str] | None = None  # the opening and closing markers
         self.answer_opening = ""
         self._fields: dict[str, dict[str, Any]] = {"content": {}}
         if "<|channel|>analysis" in source:  # gpt-oss writes each part as a message of its own
@@ -178,7 +178,7 @@ class ReplyFormat:
         ):
             self.reasoning = markers
             opens, closes = map(re.escape, markers)
-            # Only at the start: later in an answer the marker is what the model is writing about.
+            # The marker counts only at the start. Later in an answer it is ordinary text.
             self._fields["reasoning_content"] = {
                 "open_pattern": rf"\A\s*{opens}\s*",
                 "close_pattern": rf"\s*{closes}\s*",
@@ -195,7 +195,7 @@ class ReplyFormat:
         return bool(self.calls or (self.own and "tool_calls" in self.own["fields"]))
 
     def opens_reasoning(self, ending: str) -> bool:
-        """Whether a prompt that ends so has begun a reasoning block."""
+        """Whether a prompt with this ending has already opened a reasoning block."""
         return self.reasoning is not None and ending.rstrip().endswith(self.reasoning[0])
 
     def may_reason(self, ending: str, thinking: bool) -> bool:
@@ -204,7 +204,7 @@ class ReplyFormat:
         return thinking or self.template.always_thinks or self.opens_reasoning(ending)
 
     def parser(self, ending: str, tools: list[dict[str, Any]]) -> Any:
-        tools = [_for_parser(tool["function"]) for tool in tools]
+        tools = [_tool_for_parser(tool["function"]) for tool in tools]
         if self.own:
             return ResponseParser(self.own, prefix=ending, tools=tools)
         fields = self._fields | ({"tool_calls": self.calls.field} if tools and self.calls else {})
@@ -213,29 +213,29 @@ class ReplyFormat:
 
 
 class ReplyReader:
-    """Tokens in, parts out. A call comes whole; one that is cut off or is not well formed comes as content."""
+    """Turns tokens into text and tool calls. A call is emitted whole, or as content if it is cut off or malformed."""
 
     def __init__(self, form: ReplyFormat, ending: str, tools: list[dict[str, Any]]) -> None:
         self._form, self._tools = form, tools
         self._parser = form.parser(ending, tools)
         self._piece = form.template.piecewise_decoder(special=True)
-        self._unspelled: list[int] = []  # tokens that end inside a character
+        self._undecoded: list[int] = []  # tokens that end inside a character
         self._written: list[str] = []
-        self._call = ""  # the text of the one that is being written
+        self._call = ""  # the text so far of the call that is being written
         self._after_call = False
 
     def add(self, token: int) -> list[Text | Call]:
         if token in self._form.silent_tokens:
             return []
         if not (text := self._piece(token)):
-            self._unspelled.append(token)
+            self._undecoded.append(token)
             return []
-        self._unspelled.clear()
+        self._undecoded.clear()
         return self._feed(text)
 
     def finish(self, is_whole: bool) -> list[Text | Call]:
-        """`is_whole` if the model ended the answer itself."""
-        parts = self._feed(self._form.template.decode(self._unspelled)) if self._unspelled else []
+        """Return the remaining parts. `is_whole` says that the model ended the answer itself."""
+        parts = self._feed(self._form.template.decode(self._undecoded)) if self._undecoded else []
         closing = self._form.calls.closing if self._form.calls else ""
         is_closed = bool(closing) and "".join(self._written).endswith(closing)
         try:
@@ -259,7 +259,7 @@ class ReplyReader:
                 self._call += text
                 if event["type"] == "region_close":
                     calls = _calls(event["value"]) if is_whole and self._tools else []
-                    parts += calls or [Text("content", self._as_written(is_closed))]
+                    parts += calls or [Text("content", self._raw_call(is_closed))]
                     self._call, self._after_call = "", bool(calls)
             elif field in ("reasoning_content", "reasoning", "thinking"):
                 parts += [Text("reasoning_content", text)] * bool(text)
@@ -268,8 +268,8 @@ class ReplyReader:
                 parts.append(Text("content", text))
         return parts
 
-    def _as_written(self, is_closed: bool) -> str:
-        """The parser keeps a call's markers to itself."""
+    def _raw_call(self, is_closed: bool) -> str:
+        """Return the current call's raw text, with the markers that the parser removed."""
         if self._form.own or not (syntax := self._form.calls):
             return self._call
         openings = [found[0] for found in re.finditer(syntax.field["open_pattern"], "".join(self._written))]
@@ -277,7 +277,7 @@ class ReplyReader:
 
 
 def _calls(value: Any) -> list[Call]:
-    """Empty unless all of them are well formed."""
+    """Convert the parser's value to calls. Returns none if any of them is malformed."""
     calls = []
     for each in value if isinstance(value, list) else [value]:
         if isinstance(each, dict) and isinstance(each.get("function"), dict):
@@ -288,7 +288,7 @@ def _calls(value: Any) -> list[Call]:
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
-        except ValueError:  # also NaN and half a surrogate pair, which Python reads and JSON does not have
+        except ValueError:  # this includes NaN and lone surrogates, which Python accepts and JSON does not
             return []
         if not isinstance(arguments, dict):
             return []

@@ -1,4 +1,4 @@
-"""What a JSON schema must keep to before llguidance gets it: limits of size, and numbers that it does not round."""
+"""Check a JSON schema before llguidance gets it: its size must be within limits, and its numbers exact."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES, MAX_NESTING, MAX_REFERENCES, MAX_OPTIONAL = 4 * 2**20, 100, 200, 1000
 MAX_COMPILE_S, MAX_COMPILE_BYTES = 10, 2**30
-# Ten times llguidance's own, which stop at 500 optional properties.
+# These are ten times llguidance's defaults, which stop at 500 optional properties.
 PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "step_lexer_fuel": 2_000_000}
 
 _TRIAL = Path(__file__).with_name("schema_trial.py")
@@ -29,7 +29,7 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples", "example")
 
 
@@ -39,8 +39,8 @@ def require_size(size: int) -> None:
 
 
 def checked(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    """A number that would be rounded is refused. If `lenient`, its keyword is left out instead."""
-    if max(depth for _, depth in _values(schema)) > MAX_NESTING:
+    """Check a schema's limits, and refuse a number that would be rounded. If `lenient`, drop that keyword instead."""
+    if max(depth for _, depth in _walk(schema)) > MAX_NESTING:
         raise UsageError(f"The schema nests deeper than the limit of {MAX_NESTING} levels of JSON. Flatten it.")
     require_size(len(json.dumps(schema)))
     _require_short_chains(schema)
@@ -59,13 +59,13 @@ def referred(root: dict[str, Any], reference: Any) -> Any:
 
 @functools.lru_cache(64)
 def require_compiles(grammar: str) -> None:
-    """The limits above do not foresee all that overflows llguidance's stack or fills the memory, so try it apart."""
+    """Compile the grammar in a subprocess first, as some schemas within the limits exhaust its stack or memory."""
     command, given = [sys.executable, "-P", str(_TRIAL)], json.dumps([grammar, PARSER_LIMITS, MAX_COMPILE_BYTES])
     try:
         with _TRIALS:
             subprocess.run(command, input=given.encode(), capture_output=True, timeout=MAX_COMPILE_S, check=True)
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-        if getattr(error, "returncode", None) == 1:  # Python's own failure, which is not the schema's
+        if getattr(error, "returncode", None) == 1:  # a Python exception, so not the schema's fault
             raise RuntimeError(f"{_TRIAL} failed: {error.stderr!r}") from error
         raise UsageError(
             f"The schema does not compile within the limits of {MAX_COMPILE_S} s, {MAX_COMPILE_BYTES // 2**20:,} MiB "
@@ -73,7 +73,7 @@ def require_compiles(grammar: str) -> None:
         ) from error
 
 
-def _values(root: Any) -> Iterator[tuple[Any, int]]:
+def _walk(root: Any) -> Iterator[tuple[Any, int]]:
     """Every value in some JSON, with its depth."""
     waiting = [(root, 0)]
     while waiting:
@@ -84,13 +84,13 @@ def _values(root: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _require_short_chains(root: dict[str, Any]) -> None:
-    """llguidance recurses into each `$ref` when it first meets it."""
+    """Limit the length of `$ref` chains, because llguidance recurses into each reference when it first meets it."""
     seen = set[int]()
 
     def follow(schema: Any, length: int) -> None:
         if length > MAX_REFERENCES:
             raise UsageError(f"The schema has a chain of $refs longer than the limit of {MAX_REFERENCES}. Flatten it.")
-        for value, _ in _values(schema):
+        for value, _ in _walk(schema):
             target = referred(root, value.get("$ref")) if isinstance(value, dict) else None
             if target is not None and id(target) not in seen:
                 seen.add(id(target))
@@ -113,40 +113,42 @@ def _checked(schema: Any, lenient: bool) -> Any:
             )
     kept = {}
     for keyword, value in schema.items():
-        if (number := _rounded(schema, keyword)) is not None:
+        if (number := _inexact_number(schema, keyword)) is not None:
             if not lenient:
                 raise UsageError(
                     f"The number {str(number)[:40]} in {keyword} cannot be enforced exactly. Integers below 2^53 and "
                     "decimals of up to 15 digits can. Use a string for it, or leave it out."
                 )
-        elif keyword in _BY_NAME and isinstance(value, dict):
+        elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
             kept[keyword] = {name: _checked(each, lenient) for name, each in value.items()}
         else:
             kept[keyword] = value if keyword in _DATA else _checked(value, lenient)
     return kept
 
 
-def _rounded(schema: dict[str, Any], keyword: str) -> float | None:
-    """A number under this keyword that llguidance, which holds numbers as doubles, would take for another."""
+def _inexact_number(schema: dict[str, Any], keyword: str) -> float | None:
+    """Return a number under this keyword that llguidance would round, as it holds numbers as doubles; or None."""
     if keyword in ("const", "enum", "multipleOf", *_BOUNDS):
-        for number, _ in _values(schema[keyword]):
+        for number, _ in _walk(schema[keyword]):
             if isinstance(number, int | float):
                 is_large_bound = keyword in _BOUNDS and abs(number) >= 2**53
-                if not (_fits(number) and (_bound_holds(schema, number) if is_large_bound else _survives(number))):
+                if not (
+                    _is_in_range(number) and (_bound_is_exact(schema, number) if is_large_bound else _is_exact(number))
+                ):
                     return number
     return None
 
 
-def _fits(number: Any) -> bool:
-    """Whether it is safe to ask llguidance about: what rounds to -2^63 or below sends it into endless recursion."""
+def _is_in_range(number: Any) -> bool:
+    """Whether llguidance can safely be given this number. One that rounds to -2^63 or below recurses without end."""
     return isinstance(number, int | float) and -(2**63) + 1024 <= number < 2**63
 
 
-def _survives(number: float) -> bool:
+def _is_exact(number: float) -> bool:
     if isinstance(number, int) and abs(number) <= 2**53:
         return True
     is_short = float(f"{number:.15g}") == number
-    if is_short and 1e-6 <= abs(number) < 1e14:  # to spare a long enum a grammar for each value
+    if is_short and 1e-6 <= abs(number) < 1e14:  # this saves compiling a grammar for each value of a long enum
         return True
     if isinstance(number, float) and abs(number) >= 2**53 and not is_short:
         return False  # it may have been rounded already, when the request was read
@@ -154,9 +156,9 @@ def _survives(number: float) -> bool:
     return bool(written) and Decimal(written) == Decimal(repr(number))
 
 
-def _bound_holds(schema: dict[str, Any], bound: float) -> bool:
-    """Whether the integers next to it are allowed just where they are valid."""
-    bounds = {name: schema[name] for name in _BOUNDS if _fits(schema.get(name))}
+def _bound_is_exact(schema: dict[str, Any], bound: float) -> bool:
+    """Whether llguidance accepts exactly the valid ones among the integers next to this bound."""
+    bounds = {name: schema[name] for name in _BOUNDS if _is_in_range(schema.get(name))}
     kinds = schema.get("type") if isinstance(schema.get("type"), list) else [schema.get("type")]
     kind = "integer" if kinds and "integer" in kinds and "number" not in kinds else "number"
     matcher, middle = _matcher(bounds | {"type": kind}), int(Decimal(repr(bound)))
@@ -169,7 +171,7 @@ def _bound_holds(schema: dict[str, Any], bound: float) -> bool:
 
 
 def _matcher(schema: dict[str, Any]) -> "LLMatcher":
-    """Its tokens are bytes."""
+    """Return a matcher for the schema whose tokens are single bytes."""
     from llguidance import LLMatcher, LLTokenizer
 
     return LLMatcher(LLTokenizer("byte"), f"start: %json {json.dumps(schema)}", log_level=0)

@@ -14,7 +14,7 @@ from kvtui.units import printable
 
 
 def _start(arguments: list[str]) -> None:
-    """The imports are inside, so that Ctrl+C during one of them is caught."""
+    """Run the app or a command. The imports are inside, so that Ctrl+C during one of them is caught."""
     from kvtui.cli.console import is_interactive
 
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
@@ -31,12 +31,12 @@ def _start(arguments: list[str]) -> None:
 
 
 def _was_interrupted(error: BaseException | None) -> bool:
-    """Inside an import or a compiled function, Ctrl+C comes out as some other error."""
+    """Whether Ctrl+C caused this error. Inside an import or a compiled function, it surfaces as another exception."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
+    """Run a command line, and return the exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted."""
     try:
         _start(arguments)
         require_written()
@@ -53,8 +53,8 @@ def run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     prepare_streams()
     status = None
-    # Registered first, it runs once the threads and the other handlers have ended. It skips only Python's own tidying,
-    # which takes seconds over torch's objects. The streams hold nothing back.
+    # This handler is registered first, so it runs after the threads and the other handlers have ended. It skips only
+    # the interpreter's teardown, which takes seconds with torch loaded. The streams are unbuffered.
     atexit.register(lambda: status is None or os._exit(status))
     status = run(sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl+C in one of those handlers would print a traceback

@@ -1,4 +1,4 @@
-"""Answers on stdout, as text or JSON, with their sources. A pipe and `ask` print them alike."""
+"""Print answers and their sources on stdout, as text or JSON, for a pipe and for `ask`."""
 
 import shutil
 import sys
@@ -27,7 +27,7 @@ _LEAST_TEXT = 20  # columns for a source's text, however long its place is
 
 
 def source_lines(sources: list[Citation], width: int | None) -> Iterator[str]:
-    """One for each, cut to `width` columns. Those that would read 0% are left out."""
+    """Format a line for each source, cut to `width` columns. Sources that would show as 0% are left out."""
     sources = sources[:1] + [source for source in sources[1:] if source.share > READS_AS_ZERO]
     places = [printable(source.place) for source in sources]
     widest = max(map(cell_len, places), default=0)
@@ -75,10 +75,10 @@ class _Printer:
 
 
 class Answerer:
-    """An open cache that prints its answers."""
+    """Opens a cache, and prints the answers to questions about it."""
 
     def __init__(self, reporter: Reporter, as_json: bool, with_sources: bool, stale: bool | None = None) -> None:
-        """`stale` is None where the text is always read anew, as in a pipe."""
+        """`stale` says whether the text's files could not be read. It is None in a pipe, which always reads them."""
         self._reporter, self._as_json, self._with_sources, self._stale = reporter, as_json, with_sources, stale
         self._printer = _Printer(reporter, as_json)
 
@@ -104,7 +104,7 @@ class Answerer:
             raise KvtuiError("Every prompt was answered, but the recording is not whole; the reason is above.")
 
     def ask(self, prompt: str) -> Answered:
-        """Raises `Interrupted` when stdout's reader has left."""
+        """Answer and print one prompt. Raises `Interrupted` if the reader of stdout has closed it."""
         self._printer.begin()
         answered = self._session.ask(prompt, self._job)
         self._reporter.clear()

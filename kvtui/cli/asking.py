@@ -37,8 +37,8 @@ from kvtui.messages import BUILT_IN_DATASETS, Changes, Settings, require_prompt_
 from kvtui.session.environment import conversations_path
 from kvtui.units import counted, format_bytes
 
-# What belongs to a text or to a model is not carried over to another.
-_GOES_WITH = {"dataset": ("context", "encoding", "exclude"), "model": ("dtype", "weights")}
+# When a flag names another text or model, these settings of the earlier cache no longer apply.
+_DEPENDENT_SETTINGS = {"dataset": ("context", "encoding", "exclude"), "model": ("dtype", "weights")}
 _CUT_SHORT = {
     "length": "The answer was cut after {}. Allow a longer one with -g.",
     "window": "The answer was cut after {}, where the model's window is full. Ask without --continue.",
@@ -71,7 +71,7 @@ def _read_stdin(what: str) -> bytes:
 
 
 def refuse_unread_stdin(options: Options, go_on: bool) -> None:
-    """Whoever pipes a text in expects an answer about it, and would get one about the text used last."""
+    """Refuse piped input without `-d -`. The user expects an answer about it, not about the text used last."""
     if not (options.dataset or go_on) and is_input_waiting():
         raise UsageError(
             "Data is waiting on stdin, and no text is named. Add `-d -` to ask about it, or `</dev/null` to ignore it."
@@ -87,7 +87,7 @@ def last_conversation(settings: Settings) -> Summary:
 
 
 def on_earlier_cache(settings: Settings, options: Options, conversation: Summary | None) -> Settings:
-    """What flags leave open comes from the conversation's cache; or, with no -d or -m, from the cache used last."""
+    """Fill in unset options from the conversation's cache or, with no -d or -m, from the cache used last."""
     if conversation:
         folder, origin = Path(conversation.place.folder), conversation.place.origin
     elif options.dataset or options.model:
@@ -97,7 +97,7 @@ def on_earlier_cache(settings: Settings, options: Options, conversation: Summary
     else:
         raise KvtuiError(f"There is no cache in {root} yet. Name a text with -d, or try the built-in one: -d niah.")
     chosen = options.named() & {*Origin.__struct_fields__}
-    for name, others in _GOES_WITH.items():
+    for name, others in _DEPENDENT_SETTINGS.items():
         if name in chosen and not _is_same(name, settings, origin):
             chosen.update(others)
     settings = replace(settings, **{name: value for name, value in asdict(origin).items() if name not in chosen})
@@ -112,7 +112,7 @@ def _is_same(name: str, settings: Settings, origin: Origin) -> bool:
 
 @contextmanager
 def with_stdin(settings: Settings) -> Iterator[Settings]:
-    """With a file in the place of `-d -`."""
+    """Save stdin to a file, and yield settings that name that file in place of `-d -`."""
     if STDIN not in (sources := sources_of(settings.dataset)):
         yield settings
         return
@@ -121,13 +121,13 @@ def with_stdin(settings: Settings) -> Iterator[Settings]:
     with stdin.kept(data, cache_root(settings.cache_dir)) as path:
         try:
             yield replace(settings, dataset=join_sources(str(path) if each == STDIN else each for each in sources))
-        except KvtuiError as error:  # the user knows nothing of the copy
+        except KvtuiError as error:  # errors should name stdin, not the copy
             error.args = (str(error).replace(str(path), "stdin"),)
             raise
 
 
 def with_current_files(settings: Settings) -> tuple[Settings, str]:
-    """A saved cache gives way to its files if they have changed. If they cannot be read, it stays, with the reason."""
+    """Drop the saved cache if its files have changed. If they cannot be read, keep it, and also return the reason."""
     sources = sources_of(settings.dataset)
     if settings.saved is None or settings.dataset in BUILT_IN_DATASETS or all(map(is_stdin_copy, sources)):
         return settings, ""
@@ -136,7 +136,7 @@ def with_current_files(settings: Settings) -> tuple[Settings, str]:
         return settings, ""
     downloads, options = downloads_folder(settings.cache_dir), ReadOptions.of(settings)
     try:
-        if all(file.digest for file in manifest.files):  # the first manifests had none
+        if all(file.digest for file in manifest.files):  # the oldest manifests have no digests
             finder = ChangeFinder(manifest.files, prefilled_ns(folder))
             if finder.on_disk(settings.dataset, downloads, Job(), options) == Changes():
                 return settings, ""

@@ -23,7 +23,7 @@ from kvtui.session.environment import require_sound_file
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
 _EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
-_TAKE_ANY = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
+_FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
 _QUESTION_FIRST = 'A question goes in quotes, right after `ask`: kvtui ask "What is this about?" -d notes/'
 
 
@@ -78,7 +78,7 @@ def chat(
     if only_builds:
         if record is not None or record_indices:
             raise UsageError("There is no chat to record while indexes are built or checked. Leave out --record.")
-        _without_the_model(options, edge_only, edge_check)
+        _build_or_check_indexes(options, edge_only, edge_check)
         return
     settings = _chat_settings(options, record, record_indices)
     if is_interactive() and not options.json:
@@ -152,7 +152,7 @@ def _chat_settings(options: Options, record: str | None, record_indices: bool) -
     return replace(options.settings(specs[0]), record=record, record_indices=record_indices)
 
 
-def _without_the_model(options: Options, edge_only: str | None, edge_check: bool) -> None:
+def _build_or_check_indexes(options: Options, edge_only: str | None, edge_check: bool) -> None:
     about_shards = edge_check or edge_only is not None
     specs, _ = options.specs("edge" if about_shards else SERVER if options.upsert else "native")
     only = [name.strip() for name in (edge_only or "").split(",") if name.strip()]
@@ -311,11 +311,11 @@ def _require_at_least(least: int, **values: int | None) -> None:
 
 
 def _with_hyphens_as_values(arguments: list[str]) -> list[str]:
-    """cyclopts takes a lone - for an option, and so a question that begins with one. Write them as it reads values."""
+    """Rewrite a lone - and a question that begins with one, which cyclopts would otherwise take for options."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     words, positional, flag = list[str](), arguments[end + 1 :], ""
     for at, word in enumerate(arguments[:end]):
-        is_question = arguments[0] == "ask" and re.match(r"-$|-[^=]*\s", word) and arguments[at - 1] not in _TAKE_ANY
+        is_question = arguments[0] == "ask" and re.match(r"-$|-[^=]*\s", word) and arguments[at - 1] not in _FREE_TEXT
         if STDIN in arguments and flag in ("-d", "--dataset") and (word == STDIN or not word.startswith("-")):
             words[len(words) - (words[-1] == flag) :] = [f"--dataset={word}"]
         elif is_question:

@@ -1,4 +1,4 @@
-"""A command's side of the terminal: progress, notices and questions on stderr, results on stdout."""
+"""Terminal output for commands: progress, notices and questions go to stderr, and results to stdout."""
 
 import gc
 import json
@@ -54,7 +54,7 @@ def describe_text(dataset: str) -> str:
 
 
 class Reporter:
-    """On a terminal, progress is one line that is rewritten; in a log, a new line now and then."""
+    """Prints events to stderr. Progress rewrites one line on a terminal, and adds a line now and then in a log."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)
@@ -95,7 +95,7 @@ def headless(
     history: "ConversationStore | None" = None,
     will_open: Settings | None = None,
 ) -> Iterator[tuple["Session", Job]]:
-    """The same engine as the app's, on this thread, so that Ctrl+C interrupts it where it is."""
+    """Start a session on this thread, so that Ctrl+C interrupts the engine at once."""
     job = Job(listener or reporter, stop)
     job.progress("start", "Starting the engine")
     try:

@@ -57,7 +57,7 @@ def run_eval(
     text: str | None,
     reference_model: str | None = None,
 ) -> None:
-    questions = None if prompts is None else read_questions(prompts)  # before a prefill that may take minutes
+    questions = None if prompts is None else read_questions(prompts)  # read before a prefill that may take minutes
     continuation = None if text is None else read_text(Path(text).expanduser())
     with headless(Reporter()) as (session, job):
         reference = None if reference_model is None else _reference_cache(session, each[0], reference_model, job)
@@ -69,7 +69,7 @@ def run_eval(
 
 
 def _reference_cache(session: Session, settings: Settings, model: str, job: Job) -> LoadedContext:
-    """The same tokens under another checkpoint, as it is stored: `--weights` is for the model that is judged."""
+    """Prefill the same tokens with the reference model. `--weights` applies only to the model under test."""
     theirs = replace(settings, model=model, weights=None, retriever="full", trust_remote_code=settings.trusts(model))
     other = Session()
     config, plan = other.config(theirs, job), session.make_plan(settings, job)
@@ -122,7 +122,7 @@ def run_bench(
                 if program:
                     session.close()
                     results.append(llama_cpp.time_llama_cpp(program, plan, base, repeats, job))
-    finally:  # what was measured stands, even if a later retriever does not fit
+    finally:  # print what was measured, even if a later retriever does not fit
         _print(results, as_json, show_timings)
         if image and results:
             plot.save_image(results, image)
@@ -146,7 +146,7 @@ def _name(result: Any) -> str:
     return str(result.retriever if result.ran_as == result.retriever else f"{result.retriever} (by {result.ran_as})")
 
 
-def _small(value: float) -> str:
+def _format_kl(value: float) -> str:
     return f"{value:.6f}" if value >= 1e-5 or value == 0 else f"{value:.1e}"
 
 
@@ -160,10 +160,10 @@ def show_fidelity(results: list[Fidelity]) -> None:
         "attention error": lambda each: f"{each.attention_error:.2%}",
         "streamed": lambda each: format_bytes(each.streamed_bytes),
     }
-    rows = [[f"KL {label}", *(_small(each.kl[name]) for each in results)] for name, label in _KL_ROWS.items()]
+    rows = [[f"KL {label}", *(_format_kl(each.kl[name]) for each in results)] for name, label in _KL_ROWS.items()]
     floor = first.noise_floor
     verdicts = (f"{'within' if within_rounding(each.kl['mean'], floor) else 'above'} rounding" for each in results)
-    rows.insert(2, [f"noise floor {_small(floor)}", *verdicts])
+    rows.insert(2, [f"noise floor {_format_kl(floor)}", *verdicts])
     rows += [[label, *map(cell, results)] for label, cell in others.items()]
     sizes = f"{first.context_tokens:,} tokens of context, {first.scored_tokens:,} scored against {first.reference}"
     sizes += f" of {first.reference_model}" * (first.reference_model != first.model)
@@ -177,10 +177,12 @@ def show_fidelity(results: list[Fidelity]) -> None:
             before, text, after = (
                 printable(part).replace("\n", "⏎") for part in (token.before, token.token, token.after)
             )
-            console.print(Text.assemble(f"  {_small(token.kl)}  …{before}", (f"«{text or 'end'}»", "reverse"), after))
+            console.print(
+                Text.assemble(f"  {_format_kl(token.kl)}  …{before}", (f"«{text or 'end'}»", "reverse"), after)
+            )
 
 
-def _found(share: float) -> Text:
+def _needle_cell(share: float) -> Text:
     return Text("found", "green") if share == 1 else Text(f"{share:.0%}", "yellow") if share else Text("missed", "red")
 
 
@@ -194,7 +196,7 @@ def show_needles(results: list[TaskScore]) -> None:
             [each.score for each in result.answers if (each.kind, each.depth or 0.0) == (kind, depth)]
             for result in results
         )
-        rows.append([kind, f"{depth:.0%}", *(_found(fmean(each)) for each in scores)])
+        rows.append([kind, f"{depth:.0%}", *(_needle_cell(fmean(each)) for each in scores)])
     rows.append(["points", "", *(f"{result.score:.1f}" for result in results)])
     _table(f"Needles in {results[0].context_tokens:,} tokens", ["needle", "depth", *map(_name, results)], rows)
 

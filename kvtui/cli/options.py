@@ -35,7 +35,7 @@ else:  # it stays a string, as typed, and shells complete it as a path
 
 
 def _retrievers(context: Any) -> list[str]:
-    """Of a list, the last is completed."""
+    """Complete the last retriever of a comma-separated list."""
     earlier = "".join(context.incomplete.rpartition(",")[:2])
     return [earlier + spec for spec in dict.fromkeys((*LISTED, *RETRIEVERS))]
 
@@ -132,7 +132,7 @@ class Options:
     """Show a traceback on failure."""
 
     def specs(self, default: str, peers: tuple[str, ...] = ()) -> tuple[list[Spec], list[str]]:
-        """The retrievers and the peers that -r names. An option that none of them would use is an error.
+        """Return the retrievers and the peers that -r names, and refuse options that none of them would use.
 
         In `default`, {} stands for the default retriever.
         """

@@ -1,4 +1,4 @@
-"""Questions on stdin, one conversation each; answers on stdout."""
+"""Answer each line of stdin on stdout, in a conversation of its own."""
 
 import codecs
 import sys
@@ -15,7 +15,7 @@ from kvtui.units import format_bytes
 
 
 def _prompts() -> Iterator[str]:
-    """Line by line, so that a program can wait for each answer; UTF-16 has no byte that ends a line."""
+    """Read prompts line by line, so that a program can wait for each answer. UTF-16 input has to be read whole."""
     while line := sys.stdin.buffer.readline(MOST_PARSED + 1):
         if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line:
             line += sys.stdin.buffer.read(MOST_PARSED + 1 - len(line))
@@ -30,7 +30,7 @@ def _prompts() -> Iterator[str]:
 
 
 def _checked_prompts(reporter: Reporter) -> Iterable[str]:
-    """A file can be read in advance, so its faults are reported before a prefill that may take minutes."""
+    """If stdin is a file, read it now, so that its faults are reported before a prefill that may take minutes."""
     if not sys.stdin.buffer.seekable() or sys.stdin.isatty():
         return _prompts()
     prompts = list(_prompts())
@@ -57,8 +57,8 @@ def run_pipe(settings: Settings, as_json: bool, with_sources: bool) -> None:
                 failures += 1
                 continue
             if with_sources and not as_json:
-                print(flush=True)  # between these sources and the next answer
-            if stdout_failure():  # nobody gets the other answers
+                print(flush=True)  # separates these sources from the next answer
+            if stdout_failure():  # nobody is reading the answers any more
                 break
         if failures:
             raise KvtuiError(f"{failures} of the prompts could not be answered; the reasons are above.")

@@ -133,7 +133,7 @@ def analyze(
             folder = Path(output).expanduser() if output else files.default_folder(recording.path, cache)
             if os.path.lexists(folder) and not folder.is_dir():
                 raise KvtuiError(f"{folder} is not a folder. Choose one with -o.")
-            if not force and (folder / files.PAGE).exists():  # known before the work, which may take minutes
+            if not force and (folder / files.PAGE).exists():  # ask before the analysis, which may take minutes
                 force = _agree_to_replace(f"the analysis in {folder}")
             report = analyse(recording, cache, job)
         reporter.clear()
@@ -143,7 +143,7 @@ def analyze(
             _agree_to_replace(f"{existing[0]}{f' and {len(existing) - 1} more' * (len(existing) > 1)}")
         try:
             written = files.write_report(report, folder, job)
-        finally:  # the figures stand, even if they cannot be written
+        finally:  # print the figures even if the files cannot be written
             reporter.clear()
             for line in files.json_lines(report) if json else ():
                 print_json(line)

@@ -49,7 +49,7 @@ class _RecordedEngine(Engine):
     def _record(self, event: Event) -> Notice | None:
         try:
             return self._recorder.record(event) if self._recording else None
-        except Exception as error:  # the app must still hear the event, or it would wait for ever
+        except Exception as error:  # the app must still get the event, or it would wait for ever
             self._recording, self._recorder.failure = False, f"Recording stopped. {explain(error, self._log)}"
             return Notice(self._recorder.failure, warning=True)
 
@@ -71,7 +71,7 @@ def run_app(
     keep_history: bool = True,
     host: Host | None = None,
 ) -> NoReturn:
-    """`resume` opens the last conversation, or else the last cache. Saved settings apply, but for those `named`."""
+    """Run the app. `resume` opens the last conversation or cache. Saved settings apply, except those in `named`."""
     preferences = Preferences(settings_path())
     history, store = (
         (History(history_path()), ConversationStore(conversations_path())) if keep_history else (None, None)
@@ -86,29 +86,30 @@ def run_app(
     restored = tree.branch(tree.head) if tree else None
     recorder = RunRecorder(settings, always=True)
     engine = _RecordedEngine(settings, recorder, store, host)
-    status, parting, requests = 0, [], host.requests if host else None
+    status, exit_lines, requests = 0, [], host.requests if host else None
     try:
         KvtuiApp(engine, settings, not (last or tree), recorder, preferences, history, store, restored, requests).run()
     except SystemExit as leaving:
         status = int(leaving.code or 0)
     except Exception as error:
-        status, parting = 1, [f"kvtui: {explain(error, log_path())}"]
+        status, exit_lines = 1, [f"kvtui: {explain(error, log_path())}"]
         engine.tracebacks.append(traceback.format_exc())
-    with suppress(KeyboardInterrupt, OSError):  # one Ctrl+C too many, or a terminal that is gone
+    with suppress(KeyboardInterrupt, OSError):  # a second Ctrl+C, or a terminal that has closed
         engine.close(_GRACE_S)
         recorder.close()
         if requests:
             requests.close()
         if store:
             store.close()
-            parting += filter(None, [store.trouble])
+            exit_lines += filter(None, [store.trouble])
         for file in (each.file for each in (preferences, history) if each):
             file.close()
-            parting += file.troubles
-        parting += [f"Recorded to {path}. Watch it with `kvtui replay`." for path in recorder.kept]
-        parting += [recorder.failure] if recorder.wanted and recorder.failure else []
-        for line in (*(engine.tracebacks if debug else ()), *parting):
+            exit_lines += file.troubles
+        exit_lines += [f"Recorded to {path}. Watch it with `kvtui replay`." for path in recorder.kept]
+        exit_lines += [recorder.failure] if recorder.wanted and recorder.failure else []
+        for line in (*(engine.tracebacks if debug else ()), *exit_lines):
             print(printable(line), file=sys.stderr, flush=True)
         sys.stdout.flush()
-    # The thread may be deep in an import or a kernel, where an ordinary exit would hang or abort. Files are atomic.
+    # The engine's thread may be inside an import or a kernel, where an ordinary exit would hang or abort. Files are
+    # written atomically, so none is left damaged.
     os._exit(status)

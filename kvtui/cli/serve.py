@@ -1,4 +1,4 @@
-"""`kvtui serve`: the server and its engine, until a signal ends them."""
+"""`kvtui serve`: run the server and its engine until a signal ends them."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ class _Terminated(BaseException):
 
 
 def _terminate(*_: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the saving short
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second SIGTERM must not interrupt saving
     raise _Terminated
 
 
@@ -42,7 +42,7 @@ def access_from(host: str, port: int, serve_key: str | None) -> "Access":
 def host_for_app(
     options: Options, settings: Settings, access: "Access", cache_limit: str | None, history: bool
 ) -> Host:
-    """Listens at once, so that a port that is taken is said before the window opens."""
+    """Start the app's server. It listens at once, so that a port in use is reported before the window opens."""
     from kvtui.recording.requests import RequestLog
     from kvtui.server.app import Server
 
@@ -100,8 +100,8 @@ def serve(
         reporter.say(f"Listening on {server.url}. Loading the model.")
         engine = Engine(host=Host(server, settings, bool(options.dataset), limit))
         stack.callback(engine.close)
-        stack.callback(server.close)  # first, so that no request comes to a closed engine
+        stack.callback(server.close)  # this runs first, so that no request reaches a closed engine
         endpoint = engine.start_serving(reporter)
         reporter.say(f"Serving {endpoint.config.name} at {server.url}")
-        while not threading.Event().wait(1):  # on Windows, only a wait that ends lets a signal in
+        while not threading.Event().wait(1):  # on Windows, a wait without a timeout blocks signals
             pass

@@ -11,7 +11,7 @@ from kvtui.errors import KvtuiError
 
 
 class _Output(io.RawIOBase):
-    """Never raises: it keeps the first failure and drops the rest, so that a lost stderr costs no result."""
+    """A stream that never raises. It keeps its first write error and drops later output, so the command can finish."""
 
     def __init__(self, stream: TextIO) -> None:
         self._buffer = stream.buffer
@@ -36,8 +36,8 @@ def prepare_streams() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for name in ("stdin", "stdout", "stderr"):
         if (stream := getattr(sys, name)) is None:
-            # It was closed. The null device takes its descriptor, which a cache's file would get otherwise.
-            # That is read-only, so stdin is empty and every write fails.
+            # The stream was closed. Put the null device on its descriptor, or a cache's file would get that number. The
+            # device is opened read-only, so stdin is empty and every write fails.
             stream = os.fdopen(os.open(os.devnull, os.O_RDONLY), "r" if name == "stdin" else "w")
             setattr(sys, f"__{name}__", stream)
         if name != "stdin":  # an answer may hold what the locale cannot encode
@@ -46,7 +46,7 @@ def prepare_streams() -> None:
 
 
 def is_input_waiting() -> bool:
-    """Whether stdin has data that nobody has read. It never waits, and takes nothing. Typing ahead does not count."""
+    """Whether stdin has unread data, without blocking or consuming any. Text typed at a terminal does not count."""
     try:
         descriptor = sys.stdin.fileno()
         if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
@@ -73,7 +73,7 @@ def stdout_failure() -> OSError | None:
 
 
 def require_written() -> None:
-    """A reader that leaves early, as `head` does, has what it wanted."""
+    """Raise if writing to stdout failed. A reader that closes the pipe early, as `head` does, is not a failure."""
     if (failure := stdout_failure()) and failure.errno != errno.EPIPE:
         cause = "it is closed" if failure.errno == errno.EBADF else failure.strerror
         raise KvtuiError(

@@ -1,4 +1,4 @@
-"""`kvtui text`: what would be prefilled, with no model; and the checks that come before a model loads."""
+"""`kvtui text`, which prints what would be prefilled, and the checks of a text that run before a model loads."""
 
 import os
 import sys
@@ -101,7 +101,7 @@ def fetch_again(settings: Settings) -> None:
 
 
 def _cloning_job(reporter: Reporter) -> Job:
-    """Listing files is too quick to be worth a line."""
+    """Return a job that reports the progress of cloning only. Listing files is too quick to be worth a line."""
 
     def report(event: Event) -> None:
         if isinstance(event, Progress) and event.label.startswith("Cloning"):

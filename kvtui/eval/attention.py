@@ -9,7 +9,7 @@ from kvtui.kv.residency import KVResidency
 
 
 def recall(residency: KVResidency, layer: int, query: Tensor, picked: Tensor) -> Tensor:
-    """[heads, tokens]: the share of the exact top n among the positions picked [heads, tokens, n]."""
+    """The share [heads, tokens] of the exact top n that is among the picked positions [heads, tokens, n]."""
     n, start = picked.shape[-1], 0
     best = query.new_empty(*query.shape[:2], 0, dtype=torch.float32)
     picked_scores = torch.empty_like(picked, dtype=torch.float32)
@@ -22,11 +22,11 @@ def recall(residency: KVResidency, layer: int, query: Tensor, picked: Tensor) ->
         best = torch.cat([best, scores], dim=-1)
         best = best.topk(min(n, best.shape[-1]), sorted=False).values
         start += span.tokens
-    return (picked_scores >= best.amin(-1, keepdim=True)).float().mean(-1)  # by score, so that a tie is no miss
+    return (picked_scores >= best.amin(-1, keepdim=True)).float().mean(-1)  # by score, so that ties count as hits
 
 
 class AttentionProbe:
-    """An observer that measures recall and attention error at every eighth token: each costs an exact pass."""
+    """Measures recall and attention error. Each measurement costs an exact pass, so it takes every eighth token."""
 
     _EVERY = slice(None, None, 8)
 

@@ -23,13 +23,13 @@ class DivergenceSummary(Struct, frozen=True):
 
 
 class Divergence:
-    """Keeps four numbers a token, and no logits."""
+    """Accumulates the divergence between two models' logits, and keeps four numbers for each token."""
 
     def __init__(self) -> None:
         self._tokens: list[list[float]] = []  # KL, same top, and the two log-probabilities of the right token
 
     def add(self, reference: Tensor, candidate: Tensor, targets: Tensor) -> None:
-        """Logits [tokens, vocabulary], and the tokens [tokens] that really came next."""
+        """Add logits [tokens, vocabulary], with the tokens [tokens] that really came next."""
         log_p, log_q = reference.double().log_softmax(-1), candidate.double().log_softmax(-1)
         kl = torch.where(log_p.isneginf(), 0.0, log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
         same = reference.argmax(-1) == candidate.argmax(-1)

@@ -1,4 +1,4 @@
-"""`kvtui eval`: each retriever teacher-forced against `full` on the same cache, a chunk of tokens at a time."""
+"""`kvtui eval`: score each retriever against `full` on the same cache, with teacher forcing."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -99,8 +99,8 @@ def evaluate(
     text: str | None = None,
     reference_cache: LoadedContext | None = None,
 ) -> list[Fidelity]:
-    """`reference_cache` has the same tokens under another checkpoint, whose `full` is then the reference."""
-    # Held first: a stream empties the pool, and takes what memory is left.
+    """Score the retriever of each settings against `full`, on `reference_cache` if another checkpoint is to judge."""
+    # Build and hold these first, because a streaming retriever empties the pool and takes the remaining memory.
     _held = [cache.pool.get(settings, job) for settings in each if not parse_spec(settings.retriever).entry.exact]
     candidates = [
         _Candidate(
@@ -129,7 +129,7 @@ def evaluate(
 
 
 def _score(sample: Sample, full: _Candidate, candidates: list[_Candidate], job: Job) -> Iterator[int]:
-    """All in step, so that one chunk of logits is all that is ever held. Yields the count of tokens done."""
+    """Score all candidates in lockstep, so that only one chunk of logits is held. Yields the count of tokens done."""
     prompt, targets = sample
     ids, done = prompt[-1:] + targets[:-1], 0
     for each in (full, *candidates):

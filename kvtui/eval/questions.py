@@ -1,4 +1,4 @@
-"""Built-in questions about any text. Fitting, gating and scoring draw on separate wordings and separate lines."""
+"""Built-in questions about any text. Fitting, gating and scoring each use different wordings and lines."""
 
 import itertools
 import random
@@ -24,7 +24,7 @@ _MAX_EXCERPT_TOKENS = 48
 class QuestionSet(NamedTuple):
     general: tuple[str, ...]
     about_a_line: tuple[str, ...]
-    residue: int  # it quotes every third line, from this one
+    residue: int  # it quotes the lines whose number modulo 3 is this
 
 
 SCORING = QuestionSet(
@@ -58,8 +58,8 @@ class _Lines:
         line_ends = np.searchsorted(text.ends, newlines(text.characters), side="right")
         begins[1:] |= np.isin(np.arange(len(begins) - 1), line_ends) & (text.lines[1:] > 0)
         begins[[file.start for file in text.files]] = True
-        self.starts = np.append(np.flatnonzero(begins), len(begins))  # of each line, and then the end
-        self.is_text = text.lines[self.starts[:-1]] > 0  # and not the template or a file's heading
+        self.starts = np.append(np.flatnonzero(begins), len(begins))  # line starts, and then the end
+        self.is_text = text.lines[self.starts[:-1]] > 0  # False for the template's lines and files' headings
 
     def excerpt(self, line: int) -> str:
         start, stop = self.starts[line], self.starts[line + 1]
@@ -69,7 +69,7 @@ class _Lines:
 
 
 def built_in_questions(kind: QuestionSet, cache: LoadedContext) -> Iterator[str]:
-    """Without end, and always the same for one text."""
+    """Yield questions without end. The same text always gives the same ones."""
     draw, lines = random.Random(kind.residue), _Lines(cache.text, cache.template)
     candidates = [line for line in range(kind.residue, len(lines.is_text), 3) if lines.is_text[line]]
     for index in itertools.count():

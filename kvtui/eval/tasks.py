@@ -25,7 +25,7 @@ class Graded(Struct, frozen=True):
     expected: tuple[str, ...]
     kind: str
     depth: float | None
-    score: float  # a needle's share of its values, or SQuAD's F1
+    score: float  # the share of a needle's values that were found, or SQuAD's F1
 
 
 class TaskScore(Struct, frozen=True):
@@ -33,7 +33,7 @@ class TaskScore(Struct, frozen=True):
     task: str
     context_tokens: int
     questions: int
-    score: float  # all three in points out of 100
+    score: float  # this and the next two are out of 100
     exact_match: float | None
     f1: float | None
     streamed_bytes: int
@@ -85,7 +85,7 @@ def exact_match(answer: str, references: Sequence[str]) -> float:
 
 
 def f1(answer: str, references: Sequence[str]) -> float:
-    """Overlap in words with the closest reference."""
+    """SQuAD's F1: the overlap in words with the closest reference."""
     return max((_overlap(_squad_words(answer), _squad_words(reference)) for reference in references), default=0.0)
 
 

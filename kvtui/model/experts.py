@@ -1,4 +1,4 @@
-"""The experts of a mixture, packed. The model's own router chooses, and only the chosen are read."""
+"""The packed experts of an MoE layer. The model's own router chooses, and only the chosen experts are read."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ Biases = tuple[Tensor, Tensor, Tensor]
 
 
 class Experts(nn.Module):
-    """In place of `own`, of which only the settings are read. Each matrix is [experts * its rows, columns].
+    """Replaces transformers' experts module `own`, and reads only its settings. Matrices are [experts * rows, columns].
 
     The biases are those of gate, up and down: float32 [experts, rows].
     """
@@ -34,12 +34,12 @@ def _contiguous(gate: Tensor, up: Tensor, down: Tensor) -> Biases:
 
 
 def _is_gpt_oss(own: Any) -> bool:
-    """Its matrices are transposed, gate and up alternate, and its activation is clamped."""
+    """gpt-oss transposes its matrices, interleaves gate and up, and clamps its activation."""
     return type(own).__name__ == "GptOssExperts"
 
 
 def stacks(own: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Gate, up and down, as views [experts, rows, columns]."""
+    """Return the gate, up and down weights as views [experts, rows, columns]."""
     both, down = own.gate_up_proj.detach(), own.down_proj.detach()
     if _is_gpt_oss(own):
         return both.mT[:, 0::2], both.mT[:, 1::2], down.mT
@@ -48,7 +48,7 @@ def stacks(own: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether `Experts` can stand for this module, which may be on the meta device."""
+    """Whether `Experts` can replace this module, which may be on the meta device."""
     names = {name for name, weight in module.named_parameters() if weight.dim() == 3}
     if names != {"gate_up_proj", "down_proj"}:
         return False
@@ -57,7 +57,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def experts_format(columns: int, dtype: torch.dtype, weights: str | None) -> Format:
-    """Without `weights`, they keep their type and their values."""
+    """Choose the experts' format. Without `weights`, they keep their type and their values."""
     if not weights:
         return Format.plain(dtype)
     form = named_format(weights, columns)

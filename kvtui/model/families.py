@@ -8,7 +8,7 @@ from kvtui.errors import KvtuiError
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 _LAYER_KINDS = {FULL: FULL, "attention": FULL, SLIDING: SLIDING, RECURRENT: RECURRENT, "mamba": RECURRENT}
-# On CUDA the limit is flash attention's, which a prefill needs.
+# On CUDA the limit is that of flash attention, which a prefill needs.
 _WIDEST_HEAD = {"cpu": 512, "cuda": 256}
 
 
@@ -19,17 +19,17 @@ class Gguf:
     architecture: str
     interleaved: bool = False  # the rows of q_proj and k_proj pair neighbours for RoPE
     norm_offset: bool = False  # the norms' weights have 1 added
-    config: Mapping[str, Any] = field(default_factory=dict)  # what llama.cpp knows of it, and the file does not say
+    config: Mapping[str, Any] = field(default_factory=dict)  # fields that llama.cpp hard-codes, so the file lacks them
 
 
 @dataclass(frozen=True)
 class Family:
-    """Only what the model's own configuration does not say."""
+    """What kvtui must know of a family beyond its configuration."""
 
     name: str
     gguf: Gguf | None = None  # None where its files carry another family's architecture
-    yarn: tuple[int, int] | None = None  # the length it was trained at, and how far its makers stretch that by YaRN
-    longest: int | None = None  # with plain RoPE; a longer window in its configuration needs dual-chunk attention
+    yarn: tuple[int, int] | None = None  # the trained length, and the length that its makers reach with YaRN
+    longest: int | None = None  # the limit with plain RoPE; beyond it the model needs dual-chunk attention
 
 
 _QWEN_YARN, _QWEN35_YARN = (32_768, 131_072), (262_144, 1_048_576)
@@ -59,14 +59,14 @@ def unsupported(name: str, why: str) -> KvtuiError:
 
 
 def layer_heads(text_config: Any, number: int) -> tuple[int, int, int]:
-    """One layer's query heads, KV heads and their size."""
+    """Return one layer's number of query heads, number of KV heads and head size."""
     layer = text_config.per_layer_config[number] if getattr(text_config, "is_heterogeneous", False) else text_config
     dim = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
     return layer.num_attention_heads, getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads, dim
 
 
 def layer_kinds(name: str, text_config: Any) -> tuple[str, ...]:
-    """Also refuses what the attention hook cannot reproduce."""
+    """Return each layer's kind of attention, and refuse a model that the attention hook cannot reproduce."""
     text = text_config
     if getattr(text, "attn_logit_softcapping", None):
         raise unsupported(name, "it soft-caps its attention logits")
@@ -99,5 +99,5 @@ def require_heads(name: str, text_config: Any, kinds: tuple[str, ...], device_ty
 
 
 def slides(text_config: Any, sliding_window: int | None) -> bool:
-    """Phi-4-mini names a sliding window that is longer than any text it can read."""
+    """Whether a sliding window has any effect. Phi-4-mini's is longer than any text that it can read."""
     return bool(sliding_window and sliding_window < text_config.max_position_embeddings)

@@ -11,7 +11,7 @@ from kvtui.backends.weight_quant import FORMATS, Empty, Format, Packed, pack_row
 
 
 class Linear(nn.Module):
-    """Takes and gives float32, whatever the weights. A bias is float32."""
+    """The base of linear layers whose input, output and bias are float32, whatever the weights are."""
 
     def __init__(self, weight: Any, bias: Tensor | None) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class Linear(nn.Module):
 
 
 class PackedLinear(Linear):
-    """With `order`, column i of the weights multiplies input `order[i]`: GPTQ groups columns that are not adjacent."""
+    """A linear layer on packed weights. With GPTQ's `order`, column i of the weights multiplies input `order[i]`."""
 
     def __init__(self, weight: Packed, bias: Tensor | None = None, order: Tensor | None = None) -> None:
         super().__init__(weight, bias)
@@ -31,7 +31,7 @@ class PackedLinear(Linear):
 
 
 class PackedEmbedding(nn.Module):
-    """A tied one shares its table with the output layer. Gemma multiplies its embeddings by `factor`."""
+    """An embedding on a packed table, which a tied output layer shares. Gemma scales its embeddings by `factor`."""
 
     def __init__(self, weight: Packed, factor: float = 1.0) -> None:
         super().__init__()
@@ -43,9 +43,9 @@ class PackedEmbedding(nn.Module):
 
 
 def format_for(weights: str, rows: int, columns: int) -> Format | None:
-    """For int8, int4 or a GGUF type. None for a layer that stays as it is: a gate's few rows are not worth the error.
+    """Choose a layer's format for int8, int4 or a GGUF type, or None for a small layer that stays unquantised.
 
-    Which layers are rounded, and to what, is part of what a cache was computed with.
+    A gate's few rows are not worth the error. Saved caches depend on this choice, so it must not change.
     """
     if rows % 64 or columns % 128:
         return None
@@ -64,11 +64,11 @@ def quantise(
     device: torch.device,
     empty: Empty | None = None,
 ) -> Packed:
-    """`read(start, stop)` gives rows of 16 or 32 bits."""
+    """Quantise a matrix whose 16-bit or 32-bit rows come from `read(start, stop)`."""
 
     def rounded(start: int, stop: int) -> Any:
         rows = read(start, stop).to(device)
         is_finer = form in FORMATS.values() or (form.bits == 8 and rows.is_cuda and rows.dtype != torch.bfloat16)
-        return round_to(form, rows, torch.float16 if is_finer else torch.bfloat16)  # the grid of existing caches
+        return round_to(form, rows, torch.float16 if is_finer else torch.bfloat16)  # as saved caches were computed
 
     return pack_rows(form, shape, rounded, device, empty=empty)

@@ -1,4 +1,4 @@
-"""Moving queries to other positions, by the model's own rotary frequencies."""
+"""Shift queries to other positions with the model's own RoPE frequencies."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from kvtui.model.families import FULL
 _PAIRINGS = ("none", "halves", "neighbours")
 
 
-def _turn(query: Tensor, angles: Tensor, pairing: str) -> Tensor:
-    """query [heads, tokens, dim] by angles [tokens, pairs]. Dimensions past the pairs have no rotary phase."""
-    turned, pairs = query.float().clone(), angles.shape[-1]
+def _rotate(query: Tensor, angles: Tensor, pairing: str) -> Tensor:
+    """Rotate query [heads, tokens, dim] by angles [tokens, pairs]. Dimensions beyond the pairs stay as they are."""
+    rotated, pairs = query.float().clone(), angles.shape[-1]
     if pairing != "none":
         halves = slice(pairs), slice(pairs, 2 * pairs)
         first, second = halves if pairing == "halves" else (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
@@ -22,12 +22,12 @@ def _turn(query: Tensor, angles: Tensor, pairing: str) -> Tensor:
             angles.cos().float(),
             angles.sin().float(),
         )
-        turned[..., first], turned[..., second] = x * cos - y * sin, y * cos + x * sin
-    return turned
+        rotated[..., first], rotated[..., second] = x * cos - y * sin, y * cos + x * sin
+    return rotated
 
 
 class Rotary:
-    """A lone token's query changes with its position only by RoPE. That shows which dimensions each layer pairs."""
+    """Shifts queries by RoPE. It finds which dimensions each layer pairs from one token's query at two positions."""
 
     def __init__(
         self, module: Any, device: torch.device, at_start: list[Tensor], further: list[Tensor], distance: int
@@ -36,11 +36,11 @@ class Rotary:
         self._frequencies = buffers.get(f"{FULL}_inv_freq", buffers.get("inv_freq", torch.zeros(0))).to(device).double()
         angles = distance * self._frequencies[None]
         self.pairings = [
-            _PAIRINGS[int(torch.stack([(_turn(before, angles, each) - after).norm() for each in _PAIRINGS]).argmin())]
+            _PAIRINGS[int(torch.stack([(_rotate(before, angles, each) - after).norm() for each in _PAIRINGS]).argmin())]
             for before, after in zip(at_start, further, strict=True)
         ]
 
     def move(self, layer: int, query: Tensor, distances: Tensor) -> Tensor:
-        """query [heads, tokens, dim], each token `distances` [tokens] further on."""
+        """Shift query [heads, tokens, dim] forward by `distances` [tokens] positions."""
         angles = distances.to(self._frequencies)[:, None] * self._frequencies
-        return _turn(query, angles, self.pairings[layer]).to(query.dtype)
+        return _rotate(query, angles, self.pairings[layer]).to(query.dtype)

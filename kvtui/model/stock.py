@@ -1,4 +1,4 @@
-"""Stock transformers generating from a kvtui context: the peer that `bench` times."""
+"""Generate with stock transformers from a kvtui context, for `bench` to compare with."""
 
 import time
 from typing import Any
@@ -21,7 +21,7 @@ class StockModel:
         self._module = load_weights(config, backend, context.dtype, job, stock=True)
 
     def _cache(self) -> Any:
-        """transformers' own cache, holding the context as if the model had just read it."""
+        """Build transformers' own cache, as if the model had just prefilled the context."""
         context, device = self._context, self._device
         state = context.state()
         recurrent = RecurrentStates(self._config.layer_kinds, device, self._dtype)
@@ -41,7 +41,7 @@ class StockModel:
         return cache
 
     def generate(self, prompt: list[int], count: int, job: Job) -> tuple[list[int], list[float]]:
-        """Greedy tokens, and the seconds after the prompt was given at which each came."""
+        """Generate greedily. Returns the tokens, and for each the seconds since the start of the prompt."""
         cache, ids, position = self._cache(), torch.tensor(prompt, device=self._device), self._context.length
         tokens: list[int] = []
         times, started = [], time.perf_counter()

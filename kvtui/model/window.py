@@ -1,7 +1,7 @@
-"""How many tokens a model can read, and the RoPE that it needs for them.
+"""A model's context window, and the RoPE scaling that extends it.
 
-A cache's keys are rotated once, so its *stretch* is fixed when it is planned: a factor for YaRN, or LongRoPE's long
-frequencies. `Identity.yarn_factor` holds either.
+A cache's keys are rotated once, so the scaling is fixed when the cache is planned. It is a factor for YaRN, or
+LongRoPE's long frequencies, and `Identity.yarn_factor` holds either.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvtui.model.families import FAMILIES
 
-# Under its own name, transformers chooses LongRoPE's frequencies anew in every pass, and 5.17 does so on the host.
+# transformers chooses LongRoPE's frequencies again in every pass, on the host in 5.17. Another name keeps them fixed.
 _FIXED_LONGROPE = "kvtui_longrope"
 ROPE_INIT_FUNCTIONS[_FIXED_LONGROPE] = ROPE_INIT_FUNCTIONS["longrope"]
 _YARN_FACTORS = (2.0, 4.0)
@@ -20,7 +20,7 @@ class Window:
     def __init__(self, text_config: Any) -> None:
         rope, family = getattr(text_config, "rope_parameters", None) or {}, FAMILIES.get(text_config.model_type)
         kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings", 0)
-        self.native = int(text_config.max_position_embeddings)  # what is read when no --context is given
+        self.native = int(text_config.max_position_embeddings)  # the limit when no --context is given
         if dual_chunk := getattr(text_config, "dual_chunk_attention_config", None):
             self.native = min(self.native, dual_chunk.get("original_max_position_embeddings", self.native))
         elif family and family.longest and kind == "default":
@@ -35,7 +35,7 @@ class Window:
             self._trained, longest = family.yarn
             if kind == "default":
                 factors = [factor for factor in _YARN_FACTORS if self._trained * factor <= longest]
-            elif kind == "yarn" and original == self._trained:  # added as its makers advise, which leaves the window
+            elif kind == "yarn" and original == self._trained:  # the user added YaRN, but not a longer window
                 factors = [float(rope["factor"])]
         self.factors = [factor for factor in factors if self.tokens(factor) > self._unstretched]  # smallest first
 
@@ -43,7 +43,7 @@ class Window:
         return round(self._trained * factor) if factor else self._unstretched
 
     def stretch(self, text_config: Any, factor: float | None) -> None:
-        """Change a copy of the configuration, so that the model is built with this stretch."""
+        """Change this configuration, which must be a copy, so that the model is built with this RoPE scaling."""
         if self.is_longrope:
             rope = text_config.rope_parameters
             rope.update(rope_type=_FIXED_LONGROPE, short_factor=rope["long_factor" if factor else "short_factor"])
@@ -53,7 +53,7 @@ class Window:
             text_config.max_position_embeddings = self.tokens(factor)
 
     def notice(self, factor: float | None) -> str:
-        """What the user should know of this stretch, if anything."""
+        """Return a notice about this RoPE scaling for the user, or an empty string."""
         if self.is_longrope and self.factors and not factor:
             return (
                 f"A text this short gets LongRoPE's short frequencies, with a window of {self._unstretched:,} tokens. "

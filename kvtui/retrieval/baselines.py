@@ -45,7 +45,7 @@ class TopK(Retriever):
 
 
 class Window(Retriever):
-    """n keys, the context's first few and its last: it shows what forgetting looks like."""
+    """Attends only to the context's first few and last keys, n in all, like a sliding window with sinks."""
 
     def __init__(self, build: BuildContext) -> None:
         self._residency = residency = build.residency

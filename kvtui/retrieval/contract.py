@@ -1,4 +1,4 @@
-"""The one contract: a retriever answers a layer's queries for the context."""
+"""The interface of a retriever, which computes a layer's attention over the context."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -29,12 +29,12 @@ class RetrieverInfo(NamedTuple):
 class Watched(NamedTuple):
     """What a retriever tells the inspector beyond its partials, for the last query in every layer."""
 
-    picks: Picks | None = None  # [layers, heads, n], where every key was read and the partials have none
+    picks: Picks | None = None  # [layers, heads, n], from a retriever that reads every key
     opening: Tensor | None = None  # [layers, heads, keys]: with those, the scores of the context's first keys
 
 
 class WatchedPass(NamedTuple):
-    """One pass through the layers. `result` does its work once at the end, which is far cheaper than in each layer."""
+    """One watched pass through the layers. `result` runs once at the end, which is far cheaper than in each layer."""
 
     attend: AttendContext
     result: Callable[[], Watched] = Watched
@@ -56,20 +56,23 @@ class BuildContext:
 
 
 class Retriever(ABC):
-    """Most need only `info` and `attend`. The other members matter to one that pages the context through an arena."""
+    """Most retrievers need only `info` and `attend`. The other members are for those that stream through an arena."""
 
     spec: Spec  # what really runs: `stream` may be serving a `full` that does not fit
     info: RetrieverInfo
     adds_tail = False  # whether it applies `BuildContext.tails` itself
-    prompt_chunk = 64  # tokens in one pass
-    layout_version = 0  # changes whenever its tensors move, as a graph holds their addresses
+    prompt_chunk = 64  # the most tokens in one pass
+    layout_version = 0  # changes whenever its tensors move, as a CUDA graph holds their addresses
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor) -> Partial:
-        """query is [heads, queries, dim]. One that selects keys reports its picks."""
+        """Attend to the context with query [heads, queries, dim]. A retriever that selects keys reports its picks."""
 
     def watch(self, n: int, opening: int) -> WatchedPass:
-        """One that reads every key picks the n strongest. The context holds at least `opening` keys."""
+        """Start a pass for the inspector. A retriever that reads every key reports its n strongest as picks.
+
+        The context holds at least `opening` keys.
+        """
         return WatchedPass(self.attend)
 
     def require_room(self, live_tokens: int) -> None:  # noqa: B027
@@ -82,7 +85,7 @@ class Retriever(ABC):
         return None
 
     def traffic(self) -> Traffic | None:
-        """Of all its paging so far."""
+        """Return the total of all its streaming so far, or None if it does not stream."""
         return None
 
 

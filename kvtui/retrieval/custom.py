@@ -33,7 +33,7 @@ Select = Callable[[Tensor], Tensor]  # queries [kv_heads, rows, dim] -> distinct
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """Other retrievers share the original, and the user's code may work in place."""
+    """Copy to float32, because other retrievers share the original and the user's code may work in place."""
     return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -42,7 +42,7 @@ class Custom(Retriever):
         self._name, selector = build.spec.name, build.spec.entry.selector
         self._residency = residency = build.residency
         self._n = min(build.n, residency.context.length)
-        with self._blamed("to load"):
+        with self._user_errors("to load"):
             factory = pkgutil.resolve_name(selector) if isinstance(selector, str) else selector
         self._rows = residency.on_device(build.job)
         self._selects = [self._prepare(factory, layer, build) for layer in residency.layers]
@@ -55,7 +55,7 @@ class Custom(Retriever):
         given = Layer(
             number, _copy(self._rows[layer].keys), _copy(residency.calibration(layer)), self._n, residency.shape.scale
         )
-        with self._blamed(f"to prepare layer {number}"):
+        with self._user_errors(f"to prepare layer {number}"):
             select: Select = factory(given)
         if not callable(select):
             raise KvtuiError(
@@ -65,7 +65,7 @@ class Custom(Retriever):
         return select
 
     @contextmanager
-    def _blamed(self, when: str) -> Iterator[None]:
+    def _user_errors(self, when: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -87,7 +87,7 @@ class Custom(Retriever):
     def _attend(self, layer: int, query: Tensor) -> tuple[Tensor, ...]:
         keys, values = self._rows[layer]
         rows = by_group(_copy(query), len(keys))
-        with self._blamed(f"in layer {self._residency.shape.layers[layer]}"):
+        with self._user_errors(f"in layer {self._residency.shape.layers[layer]}"):
             chosen = self._selects[layer](rows)
         positions = self._checked(chosen, (*rows.shape[:2], self._n)).reshape(*query.shape[:2], self._n)
         scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(
@@ -97,7 +97,7 @@ class Custom(Retriever):
         return out, lse, positions, scores
 
     def _checked(self, chosen: Any, shape: tuple[int, ...]) -> Tensor:
-        """A negative or repeated position would give a wrong answer without any error."""
+        """Validate the user's positions. A negative or repeated one would give a wrong answer without any error."""
         gave, length = f"The retriever {self._name} gave", self._residency.context.length
         if not isinstance(chosen, Tensor) or chosen.dtype not in (torch.int32, torch.int64):
             kind = chosen.dtype if isinstance(chosen, Tensor) else type(chosen).__name__

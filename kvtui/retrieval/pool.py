@@ -55,8 +55,8 @@ class RetrieverPool:
     def __init__(self, residency: KVResidency, identity: Identity) -> None:
         self.residency, self.tails = residency, TailStore(residency.context, identity, residency.device)
         self._built: dict[_Key, Retriever] = {}
-        self._room = residency.backend.spare_bytes()  # while the pool is empty
-        # What only opening an index shows, such as damage or a server that is down.
+        self._room = residency.backend.spare_bytes()  # the spare memory while the pool is empty
+        # These are the refusals that only opening an index reveals, such as damage or a server that is down.
         self._refused: dict[tuple[str, _Server], IndexRefused] = {}
 
     def get(self, settings: Settings, job: Job) -> Retriever:
@@ -66,9 +66,9 @@ class RetrieverPool:
             if key.spec.has_tailm:
                 self.tails.require(settings)
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
-                del self._built[old]  # its arena would stand beside the new one
+                del self._built[old]  # otherwise both arenas would be in memory
             self._built[key] = self._build(key.spec, settings, job)
-            # Only now, so that what the two share is not read again. Each n or ef ever tried would otherwise stay.
+            # Drop this spec's variants with another n or ef. Doing so after the build keeps the data that they share.
             self._built = {each: built for each, built in self._built.items() if each.spec != key.spec or each == key}
             self._refused.pop((key.spec.name, key.server), None)
         return self._built[key]
@@ -81,7 +81,7 @@ class RetrieverPool:
         self.residency.backend.release()
 
     def drop_all(self) -> None:
-        """As `clear`, without collecting garbage."""
+        """Drop every retriever, like `clear` but without collecting garbage."""
         self._built = {}
 
     def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
@@ -119,13 +119,13 @@ class RetrieverPool:
             index_type(spec)(self.residency.context, spec, settings).require()
 
     def forget(self, name: str) -> None:
-        """Before its index changes under it."""
+        """Drop the retrievers of this name, before their index or their code changes."""
         self._built = {key: each for key, each in self._built.items() if key.spec.name != name}
         self._refused = {key: each for key, each in self._refused.items() if key[0] != name}
         self.residency.backend.release()
 
     def keep_tail(self, settings: Settings, build: TailBuild) -> None:
-        """Save it, and drop the retrievers that hold the build before it."""
+        """Save a tailM build, and drop the retrievers that hold the previous one."""
         self.tails.save(settings, build)
         self._built = {
             key: each for key, each in self._built.items() if not key.spec.has_tailm or key.n != settings.n_retrieved

@@ -33,7 +33,7 @@ class PackedLayer(NamedTuple):
         return (by_group(query, len(self.query_map)).float() @ self.query_map).view(query.shape)
 
     def shift(self, query: Tensor, scale: float) -> Tensor:
-        """[heads, queries]: what centring took from every score."""
+        """The amount [heads, queries] that centring the keys subtracted from each query's scores."""
         return (by_group(query, len(self.key_mean)).float() * self.key_mean).sum(-1).view(query.shape[:2]) * scale
 
     def restore(self, found: Partial, query: Tensor, scale: float) -> Partial:
@@ -49,7 +49,7 @@ def middle_length(length: int) -> int:
 
 
 def packed_row_bytes(shape: Shape, packing: str) -> int:
-    """K and V of one token in one layer."""
+    """The bytes of one token's packed K and V in one layer."""
     return shape.kv_heads * sum(packed_width(shape.dim, bits) for bits in PACKINGS[packing])
 
 
@@ -65,7 +65,7 @@ def _pack_layer(residency: KVResidency, bits: tuple[int, int], allocate: Allocat
     key_mean, covariance = residency.key_statistics(layer)
     value_mean = mean_row((span.values for span in context.spans(layer)), device)
     key_map, query_map = key_and_query_maps(residency.calibration(layer), covariance, shape.dim)
-    # Scaled so that mapped queries and keys are as large as the model's own, and fit float16 alike.
+    # Balance the maps, so that mapped queries and keys have the size of the model's own and both fit float16.
     balance = (query_map.square().mean((1, 2), True) / key_map.square().mean((1, 2), True)) ** 0.25
     key_map, query_map = key_map * balance, query_map / balance
     value_map = rotation(shape.dim, shape.dim).to(device, torch.float32)

@@ -1,4 +1,4 @@
-"""The retrievers by name, and the specs that name them. No torch, so that a wrong spec is refused at once."""
+"""The retrievers by name, and the parser of specs. It imports no torch, so that a wrong spec is refused at once."""
 
 import difflib
 import functools
@@ -22,7 +22,7 @@ class Entry:
     exact: bool = False  # attends to every key, so n means nothing
     index: str | None = None  # "module:class", an `Index` that must be built first
     selector: Callable[..., Any] | str | None = (
-        None  # of a user's own: what `custom.Custom` runs, or its "module:callable"
+        None  # the user's code that `custom.Custom` runs, or its "module:callable"
     )
 
 
@@ -55,7 +55,7 @@ RETRIEVERS = {
 }
 
 
-# What the retriever pane lists. Any other spec is one slash command away.
+# The specs that the retriever pane lists. Others can be chosen with a slash command.
 LISTED = (
     *("native+tailq", "native+tailm", "native", "topk+tailm", "topk", "full", "stream", "window"),
     *("hnsw+proj+tailm", "hnsw", "edge+tailm", "edge+hnsw", "qdrant+tailm"),
@@ -64,7 +64,7 @@ _RESERVED = (*RETRIEVERS, "transformers")  # the last is a peer in `bench`
 
 
 def register(name: str, summary: str, selector: Callable[..., Any] | str) -> None:
-    """A user's own retriever. It replaces an earlier one of that name, so that a notebook's cell can run again."""
+    """Register a user's retriever. It replaces an earlier one of that name, so that a notebook's cell can run again."""
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,23}", name):
         raise UsageError(
             f"{name!r} cannot name a retriever. Use up to 24 small letters, digits and _, with a letter first."
@@ -76,7 +76,7 @@ def register(name: str, summary: str, selector: Callable[..., Any] | str) -> Non
 
 @functools.cache
 def _register_installed() -> list[str]:
-    """Imports none of them, as they import torch. Reading all packages' metadata is kept from the first window too."""
+    """Register installed plugins without importing them, and return the refusals. It is slow, so it runs on demand."""
     from importlib.metadata import entry_points
 
     refusals = []
@@ -97,7 +97,7 @@ def refused_plugins() -> list[str]:
 
 
 def listed() -> list[str]:
-    """The user's own come after the quick ones, ahead of those that need an index."""
+    """Return the specs to list: the built-in ones, then the user's own, then those that need an index."""
     _register_installed()
     own = [name for name, entry in RETRIEVERS.items() if entry.selector]
     return sorted([*LISTED, *own], key=lambda text: parse_spec(text).entry.index is not None)

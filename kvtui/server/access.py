@@ -45,7 +45,7 @@ class Access:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
             listener = socket.create_server((self.host, self.port), family=family)
-        except (OSError, TypeError) as error:  # the latter for a name that is not valid
+        except (OSError, TypeError) as error:  # TypeError is for an invalid host name
             number = getattr(error, "errno", None) or 0
             flag = "--port" if number in (errno.EADDRINUSE, errno.EACCES) else "--host"
             reason = os.strerror(number) if number > 0 else "there is no such address"
@@ -54,14 +54,14 @@ class Access:
             ) from error
         # asyncio sets this only on sockets that name their protocol, and without it a token can wait 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Left to grow, this buffer would hide for many thousands of tokens that a client has stopped reading.
+        # A large send buffer would hide for thousands of tokens that a client has stopped reading.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
         return listener
 
     def check(self, headers: Mapping[str, str], needs_key: bool) -> None:
         host = headers.get("host", "")
         name = re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+)(?::\d+)?", host)
-        # A page can point its own name at 127.0.0.1. Other addresses go by many names, and have the key to guard them.
+        # Check Host against DNS rebinding. A server on another address can have many names, and its key protects it.
         is_local = bool(name and _is_loopback(name[1] or name[2]))
         if _is_loopback(self.host) and not is_local:
             raise ApiError(403, "The Host header does not name this machine. Use localhost.", "host_not_allowed")

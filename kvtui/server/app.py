@@ -1,4 +1,4 @@
-"""The routes and their limits, on a thread of their own. They import no torch, so they answer while it loads."""
+"""The HTTP routes and their limits. They run on their own thread without torch, so they answer while it loads."""
 
 import asyncio
 import threading
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 MAX_BODY = 32 * 2**20
 MAX_REQUESTS = 64  # running or waiting
 _GRACE_S = 2  # for clients to take their last bytes
-STALLED_S = 60  # for a client to send more of its request, or to take more of the reply
+STALLED_S = 60  # how long a client may take to send more of its request, or to read more of the reply
 
 
 class Server:
@@ -49,7 +49,7 @@ class Server:
                 Route("/health", self._health),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
-                Route("/v1/chat/completions", _Endpoint(self._complete), methods=["POST"]),
+                Route("/v1/chat/completions", _AsgiApp(self._complete), methods=["POST"]),
             ],
             exception_handlers={ApiError: _refuse, HTTPException: _refuse},
         )
@@ -57,7 +57,7 @@ class Server:
         host, self.port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
         config = uvicorn.Config(
-            _Endpoint(self._guarded),
+            _AsgiApp(self._check_access),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -65,7 +65,7 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=75,  # longer than clients keep an idle connection, so that none is closed as they send
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so none closes as they send
             timeout_graceful_shutdown=_GRACE_S,
         )
         self._uvicorn = uvicorn.Server(config)
@@ -73,13 +73,13 @@ class Server:
         self._thread.start()
 
     def serve(self, endpoint: "Endpoint", settings: Settings) -> None:
-        """`settings` are the defaults of each request."""
+        """Start answering requests from this endpoint, with `settings` as their defaults."""
         from kvtui.server.completion import Completions
 
         self._completions = Completions(endpoint, settings)
 
     def pause(self) -> None:
-        """Until it is given another endpoint."""
+        """Answer 503 until `serve` is called with another endpoint."""
         self._refuse_all(ApiError(503, "The app is opening a text. Try again when /health answers 200.", "loading"))
 
     def _refuse_all(self, error: ApiError) -> None:
@@ -88,7 +88,7 @@ class Server:
             reply.deliver(error)
 
     def close(self) -> None:
-        """Tells the clients that wait, and frees the port."""
+        """Send an error to the waiting clients, and free the port."""
         self._refuse_all(ApiError(503, "The server is shutting down.", "shutting_down"))
         self._uvicorn.should_exit = True
         self._thread.join()
@@ -98,7 +98,7 @@ class Server:
             raise self._unready.with_traceback(None)
         return completions
 
-    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _check_access(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
         except ApiError as error:
@@ -110,16 +110,16 @@ class Server:
         self._ready()
         return JSONResponse({"status": "ok"})
 
-    def _card(self) -> dict[str, Any]:
+    def _model_info(self) -> dict[str, Any]:
         completions = self._ready()
         card = {"id": completions.model, "object": "model", "created": self._started, "owned_by": "kvtui"}
         return card | {"max_model_len": completions.endpoint.window}
 
     async def _models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card()]})
+        return JSONResponse({"object": "list", "data": [self._model_info()]})
 
     async def _model(self, request: Request) -> Response:
-        if request.path_params["name"] != (card := self._card())["id"]:
+        if request.path_params["name"] != (card := self._model_info())["id"]:
             raise ApiError(404, f"There is no such model. This server has {card['id']}.", "model_not_found", "model")
         return JSONResponse(card)
 
@@ -137,7 +137,7 @@ class Server:
             await error_response(outcome)(scope, receive, send)
         finally:
             self._requests -= 1
-        self._log(_described(outcome))
+        self._log(_log_line(outcome))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
         completions = self._ready()
@@ -156,8 +156,8 @@ class Server:
                 completion.cancel()
 
 
-class _Endpoint:
-    """Starlette and uvicorn take a method for something other than an ASGI app."""
+class _AsgiApp:
+    """Wraps a method as an ASGI app. Given a bare method, Starlette and uvicorn would call it in another way."""
 
     def __init__(self, handle: Callable[[Scope, Receive, Send], Any]) -> None:
         self._handle = handle
@@ -171,7 +171,7 @@ class _NotReading(Exception):
 
 
 async def _send_in_time(send: Send, message: Message) -> None:
-    """uvicorn waits for as long as the connection's buffers are full."""
+    """Send with a timeout, because uvicorn waits for as long as the connection's buffers are full."""
     try:
         async with asyncio.timeout(STALLED_S):
             await send(message)
@@ -206,7 +206,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-def _described(outcome: Ending | ApiError | None) -> str:
+def _log_line(outcome: Ending | ApiError | None) -> str:
     if outcome is None:
         return "A client hung up."
     if isinstance(outcome, ApiError):

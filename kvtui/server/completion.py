@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kvtui.chat.grammar import Allowed, Demand, Grammars
+from kvtui.chat.grammar import Allowed, Constraints, Grammars
 from kvtui.chat.render import ChatRenderer, Prompt, PromptTooLong
 from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
 from kvtui.engine.request import Failed, Finished, Generated, Request, Started
@@ -22,7 +22,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI's logprob for minus infinity, which JSON lacks
 
 
 class Completions:
-    """What all requests to one endpoint share."""
+    """The renderer, reply format and grammars that all requests to one endpoint share."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self.endpoint, self.settings, config = endpoint, settings, endpoint.config
@@ -34,7 +34,7 @@ class Completions:
         )
 
     def prepare(self, body: bytes) -> "Completion":
-        """Finds all that can be wrong with a request. It tokenises, so it is not for the event loop."""
+        """Validate and tokenise a request. This is slow, so do not call it on the event loop."""
         arrived, request = time.perf_counter(), parse_request(body)
         try:
             settings = request.settings(self.settings)
@@ -61,7 +61,7 @@ class Completions:
         messages = [message.for_template(f"messages[{number}]") for number, message in enumerate(request.messages)]
         tools, schema, (choice, functions), allowed = request.tools or [], request.schema, request.choice(), None
         if tools and choice == "none":
-            # The tools stay in the prompt where a mask can forbid calls, so that the chat's cache still serves.
+            # If a mask can forbid calls, the tools stay in the prompt, so that the chat's prefix cache still matches.
             allowed = self.grammars.without_calls()
             tools = tools if allowed and self._renderer.shows_tools else []
         elif tools and not (self._renderer.shows_tools and self.form.reads_calls):
@@ -75,9 +75,9 @@ class Completions:
         prompt = self._renderer.render(messages, tools, request.variables)
         is_narrowed = 0 < len(functions) < len(tools) or any(function.get("strict") for function in functions)
         if schema is not None or choice == "required" or is_narrowed:
-            demand = Demand(schema, functions, choice == "required", request.is_parallel, prompt.thinking)
+            constraints = Constraints(schema, functions, choice == "required", request.is_parallel, prompt.thinking)
             try:
-                allowed = self.grammars.allowed(demand, prompt.ending)
+                allowed = self.grammars.allowed(constraints, prompt.ending)
             except KvtuiError as error:
                 param = "tools" if schema is None else "response_format"
                 raise ApiError(400, f"{param}: {error}", "invalid_value", param) from error
@@ -99,7 +99,7 @@ class Stops:
         self._stops, self.held, self.found = stops, "", False
 
     def add(self, text: str) -> str:
-        """What is now sure to stand before any of them."""
+        """Add text, and return the part that is now certain to come before any stop string."""
         text, self.held = self.held + text, ""
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.found = True
@@ -116,7 +116,7 @@ class Stops:
 
 
 class Completion:
-    """It reads tokens on the engine's thread, so that a stop string ends the answer before the next one is computed."""
+    """One completion. It parses tokens on the engine's thread, so a stop string ends it before the next step."""
 
     def __init__(self, shared: Completions, request: ChatRequest, prepared: _Prepared) -> None:
         self.request, self._shared, self._prepared = request, shared, prepared
@@ -130,11 +130,11 @@ class Completion:
         self._answer: list[str] = []
         self._tokens = self._calls = 0
         self._first_token_s: float | None = None
-        self._is_over = False  # by a stop string, or the one call that was allowed
+        self._is_over = False  # set by a stop string, or by the one call that was allowed
         self._submitted: Request | None = None
 
     def start(self, deliver: Callable[[Update], None]) -> None:
-        """`deliver` gets deltas, and then an ending or an error."""
+        """Submit the request. `deliver` gets its deltas, and then an ending or an error."""
         request, prepared, self._deliver = self.request, self._prepared, deliver
         self._render_s = time.perf_counter() - prepared.arrived
         endpoint = self._shared.endpoint

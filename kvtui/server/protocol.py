@@ -1,4 +1,4 @@
-"""A chat request as OpenAI's specification has it, and errors in its shape."""
+"""OpenAI's chat request and error formats, and their validation."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -13,8 +13,8 @@ from kvtui.retrieval.registry import parse_spec
 
 MAX_MESSAGES, MAX_STOPS, MAX_STOP_LENGTH = 32_768, 64, 1024
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# These would change the reply. Each may still be given with a value that asks for nothing. A field that only tunes
-# one of them, as mirostat_tau does, has no effect without it.
+# These fields would change the reply, so each is refused unless it has one of the neutral values listed. A field that
+# only tunes one of them, such as mirostat_tau, has no effect alone and is ignored.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # OpenAI's
     "n": (1,),
@@ -190,7 +190,7 @@ class Message(Struct):
 
 
 def _arguments(given: str | dict[str, Any] | None, param: str) -> dict[str, Any]:
-    """Templates take an object where the protocol has a string."""
+    """Decode a call's arguments, which the protocol sends as a string and templates take as an object."""
     if not isinstance(given, str):
         return given or {}
     try:
@@ -253,7 +253,7 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
 class ChatRequest(Struct):
-    """`model` is not read: whatever a client names, the one loaded model answers."""
+    """A chat completion request. Its `model` is ignored, as the one loaded model always answers."""
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     stream: bool | None = None
@@ -302,7 +302,7 @@ class ChatRequest(Struct):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """For the chat template."""
+        """The variables for the chat template."""
         effort, variables = self.reasoning_effort, self.chat_template_kwargs or {}
         if effort is None:
             return variables
@@ -313,7 +313,7 @@ class ChatRequest(Struct):
         )
 
     def choice(self) -> tuple[Literal["none", "auto", "required"], list[dict[str, Any]]]:
-        """Whether the answer calls a function, and those that it may call."""
+        """Return whether the answer may or must call a function, and the functions that it may call."""
         functions = [tool["function"] for tool in self.tools or []]
         choice, mode = self.tool_choice or "auto", "required"
         if isinstance(choice, str):
@@ -330,7 +330,7 @@ class ChatRequest(Struct):
         ]
 
     def settings(self, defaults: Settings) -> Settings:
-        """The server's, with what this request chose."""
+        """Return the server's default settings with this request's choices applied."""
         repeat = "repeat_penalty" if self.repetition_penalty is None else "repetition_penalty"
         chosen: list[tuple[str, str, Any]] = [
             *(

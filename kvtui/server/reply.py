@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 from kvtui.server.protocol import ApiError, ChatRequest
 
 KEEP_ALIVE_S = 10.0
-STATUS_S = 0.5  # how long a reply that is not streamed waits for a failure, which can then have its own status
-_GATHER_S = 0.02  # after a token. Woken by each, this thread would take the GIL just as the next step is launched
+STATUS_S = 0.5  # a reply that is not streamed delays its headers this long, so an early error gets its status
+_GATHER_S = 0.02  # tokens are batched this long, or this thread would take the GIL just as each step launches
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -55,7 +55,7 @@ class Reply:
         self._deltas: list[Delta] = []
 
     def deliver(self, update: Update) -> None:
-        """From any thread."""
+        """Queue an update for the client. It can be called from any thread."""
         if isinstance(update, Delta) and not self._request.stream:
             self._deltas.append(update)
             return
@@ -64,7 +64,7 @@ class Reply:
             self._loop.call_soon_threadsafe(self._arrived.set)
 
     async def send(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
-        """How it ended; None for a hang-up."""
+        """Send the reply. Returns its ending or its error, or None if the client hung up."""
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
@@ -74,12 +74,12 @@ class Reply:
 
         watching = asyncio.create_task(watch())
         try:
-            return await (self._stream(send) if self._request.stream else self._whole(scope, receive, send))
+            return await (self._stream(send) if self._request.stream else self._send_json(scope, receive, send))
         finally:
             watching.cancel()
 
     async def _next(self, seconds: float) -> Update | None:
-        """An empty delta where nothing came in time."""
+        """Wait for the next update. Returns an empty delta if none comes in time."""
         if self._is_gathering:
             await self._wait(_GATHER_S)
             self._is_gathering = False
@@ -124,8 +124,8 @@ class Reply:
         usage = {"usage": None} if self._with_usage else {}
         return _event(self._head | {"object": "chat.completion.chunk", "choices": [choice]} | usage | extras)
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
-        """A keep-alive is a space, which JSON may begin with."""
+    async def _send_json(self, scope: Scope, receive: Receive, send: Send) -> Ending | ApiError | None:
+        """Send the reply as one JSON object. Until it is ready, leading spaces keep the connection alive."""
         start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
         has_begun = False
         while isinstance(update := await self._next(KEEP_ALIVE_S if has_begun else STATUS_S), Delta):
@@ -165,7 +165,7 @@ class Reply:
 
 
 def _event(data: dict[str, Any]) -> bytes:
-    # Clients that split lines as Python does would cut an event at these three.
+    # Escape these three characters, which clients that use Python's `splitlines` would take for line ends.
     text = msgspec.json.encode(data).decode().translate({0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"})
     return f"data: {text}\n\n".encode()
 

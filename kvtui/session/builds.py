@@ -1,4 +1,4 @@
-"""Building what some settings need and an open cache lacks: a retriever's index, and tailM."""
+"""Build the index and the tailM that a retriever needs, if the open cache lacks them."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from kvtui.session.tail_build import build_tail, record_answers, selector_for
 
 
 def build_missing(cache: LoadedContext, settings: Settings, job: Job) -> None:
-    """An upload is never implied: sending a text's cache to a server takes the user's word."""
+    """Build whatever the settings' retriever lacks. A cache is uploaded to Qdrant only with --upsert."""
     spec = parse_spec(settings.retriever)
     if spec.name == SERVER:  # before a tailM build that may take minutes
         if settings.upsert:
@@ -36,8 +36,8 @@ def build_missing(cache: LoadedContext, settings: Settings, job: Job) -> None:
 
 
 def build_offered(cache: LoadedContext, indexes: Sequence[str], settings: Settings, job: Job) -> None:
-    """One that fails does not stop the chat from opening."""
-    _build_missing_tail(cache, settings, job)  # first, as it records the answers that check a graph
+    """Build the indexes that were chosen at opening. A failure is only a warning, so that the chat still opens."""
+    _build_missing_tail(cache, settings, job)  # first, as it records the answers that measure a graph's recall
     for spec in map(parse_spec, indexes):
         try:
             build_with_model(cache, spec, settings, job)
@@ -60,15 +60,15 @@ def _build_missing_tail(cache: LoadedContext, settings: Settings, job: Job) -> N
         return
     with cache.pool.tails.sole_builder(settings, job):
         if _lacks_tail(cache, settings):  # another process may have built it meanwhile
-            # Random keys give a gate nothing to judge, and a timing should have every head's tail on.
+            # A synthetic cache is not gated: its keys are random, and a timing should have every head's tail on.
             job.emit(TailBuilt(build_tail(cache, settings, BuildTail(gate=not settings.synthetic), job)))
 
 
 def build_index(context: Context, spec: Spec, settings: Settings, job: Job, only: Sequence[str] = ()) -> None:
-    """`only` names the shards of `edge` to build anew."""
+    """Build a spec's index. `only` names the shards of `edge` to rebuild."""
     if not spec.entry.index:
         raise UsageError(f"{spec} has no index to build. Choose hnsw, edge or qdrant.")
-    if isinstance(context, SavedContext):  # here, where it can show progress, and before many threads ask for rows
+    if isinstance(context, SavedContext):  # check now, with progress, before many threads read rows
         context.check(job)
     index = index_type(spec)(context, spec, settings)
     report = index.build(job, only) if isinstance(index, ShardIndex) else index.build(job)
@@ -76,7 +76,7 @@ def build_index(context: Context, spec: Spec, settings: Settings, job: Job, only
 
 
 def build_with_model(cache: LoadedContext, spec: Spec, settings: Settings, job: Job) -> None:
-    """A graph's recall is reported on real answers, so record some unless tailM's gate has."""
+    """Build an index with the model loaded. A graph's recall is measured on real answers, so record some if needed."""
     cache.pool.forget(spec.name)
     if spec.name == GRAPH and cache.context.saved and read_answer_queries(cache.context) is None:
         questions = built_in_questions(GATING, cache)

@@ -1,4 +1,4 @@
-"""The defaults that come from environment variables, what paths must be, and where the app keeps its own files."""
+"""Defaults from environment variables, checks of paths, and the locations of the app's own files."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from kvtui.messages import Secret, Settings
 
 
 def server_from_environment() -> dict[str, Any]:
-    """As fields of `Settings`."""
+    """Read Qdrant's URL and API key from the environment, as fields of `Settings`."""
     key = os.environ.get("QDRANT_API_KEY")
     return {"url": os.environ.get("QDRANT_URL") or None, "api_key": Secret(key) if key else None}
 
@@ -25,18 +25,18 @@ def server_from_environment() -> dict[str, Any]:
 def default_cache_dir() -> str:
     if chosen := os.environ.get("KVTUI_CACHE") or ("cache" if _is_ours(Path("cache")) else None):
         return chosen
-    make_private(Path(folder := user_cache_dir("kvtui")))  # its folders are named after the texts
+    make_private(Path(folder := user_cache_dir("kvtui")))  # its subfolders reveal the texts' names
     return folder
 
 
 def _is_ours(folder: Path) -> bool:
-    """Many projects have a `cache` of their own. kvtui's holds its caches, or stands beside its source."""
+    """Whether this `cache` folder is kvtui's and not another project's: it holds caches, or is in kvtui's checkout."""
     marks = folder.parent / "kvtui" / "session" / "environment.py", folder / SERVED_PROMPTS / "index.sqlite"
     return folder.is_dir() and (any(map(os.path.isfile, marks)) or bool(cache_folders(folder)))
 
 
 def require_utf8(settings: Settings) -> None:
-    """Python keeps bytes that are not UTF-8 as surrogates, which tokenizers, safetensors and JSON all refuse."""
+    """Refuse settings that are not UTF-8. Python holds them as surrogates, which tokenizers and JSON reject."""
     given = {
         "The path of -m": os.path.realpath(settings.model) if os.path.lexists(settings.model) else settings.model,
         "The path of -d": from_anywhere(settings.dataset),
@@ -67,7 +67,7 @@ def require_sound_file(model: str) -> None:
 def _user_file(name: str, usual_folder: Callable[[str], Path]) -> Path:
     home = os.environ.get("KVTUI_HOME")
     path = (Path(home).expanduser().absolute() if home else usual_folder("kvtui")) / name
-    for each in (path, path.with_name(f"{name}.1")):  # an earlier kvtui, or a restored backup, may have left it open
+    for each in (path, path.with_name(f"{name}.1")):  # older or restored files may be readable by others
         make_private(each)
     return path
 
@@ -81,7 +81,7 @@ def history_path() -> Path:
 
 
 def conversations_path() -> Path:
-    """A folder."""
+    """The folder of saved conversations."""
     return _user_file("conversations", user_data_path)
 
 

@@ -1,4 +1,4 @@
-"""The engine without its thread: it carries out one command at a time, and reports in events."""
+"""The synchronous engine: it runs one command at a time, and reports through events."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -73,7 +73,7 @@ class _Opened(NamedTuple):
 
 
 class Session:
-    """Use it from one thread, inside `torch.inference_mode()`."""
+    """A model and its open context. Use it from one thread, inside `torch.inference_mode()`."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Session:
         return self._open
 
     def activate(self) -> None:
-        """Before using it from another thread, or after another session has run."""
+        """Make this session current. Call it after changing threads, or after another session has run."""
         choose_threads(self.settings.threads)
         self.plan.backend.activate()
 
@@ -139,7 +139,7 @@ class Session:
             case Ask():
                 self.ask(command, job)
             case NewConversation() | Resume() | Undo() | Flip() | Trim():
-                self._move(command, job)
+                self._navigate(command, job)
             case BuildTail():
                 self._build_tail(command, job)
             case BuildIndex(spec):
@@ -157,22 +157,22 @@ class Session:
                     job.emit(review.compare(conversation, self.settings, job))
 
     def resume(self, conversation: str, job: Job) -> None:
-        """Go on from a saved conversation. On another cache than its own, its turns are read again."""
-        self._move(Resume(conversation), job)
+        """Continue a saved conversation. If it was held on another cache, its turns are prefilled again."""
+        self._navigate(Resume(conversation), job)
 
-    def _move(self, command: NewConversation | Resume | Undo | Flip | Trim, job: Job) -> None:
-        dialogue = self._chat
+    def _navigate(self, command: NewConversation | Resume | Undo | Flip | Trim, job: Job) -> None:
+        chat = self._chat
         match command:
             case NewConversation():
-                dialogue.start_anew()
+                chat.start_anew()
             case Resume(conversation):
-                dialogue.resume(conversation, job)
+                chat.resume(conversation, job)
             case Undo(turn):
-                dialogue.undo(turn, job)
+                chat.undo(turn, job)
             case Flip(turn, by):
-                dialogue.flip(turn, by, job)
+                chat.flip(turn, by, job)
             case Trim(keep, question):
-                dialogue.trim(keep, question, job)
+                chat.trim(keep, question, job)
         if self._open:
             self.announce(job, start_up=False)
 
@@ -197,7 +197,7 @@ class Session:
         return self._config[1]
 
     def load(self, settings: Settings, job: Job, build: bool = True, plan: Plan | None = None) -> bool:
-        """Open the cache, but no retriever yet. False if it would have to be built, and may not be."""
+        """Open the cache without a retriever. Returns False if it needs a prefill and `build` is off."""
         plan = plan or self.make_plan(settings, job)
         if not (build or settings.synthetic):
             if (cached := cached_plan(plan, job)) is None:
@@ -209,12 +209,12 @@ class Session:
         return True
 
     def load_plan(self, plan: Plan, settings: Settings, job: Job) -> None:
-        """Open the cache of any tokens, and prefill what it lacks."""
+        """Open the cache that a plan describes, and prefill what it lacks."""
         if parse_spec(settings.retriever).name == "stream":  # before a prefill that may take minutes
             require_workable_arena(plan.shape, plan.dtype, plan.length, plan.backend, settings)
         if self._open:
             job.progress("load", "Freeing the memory of the last cache")
-            self._let_go()
+            self._unload_context()
             job.emit(Closed())
         runner = self._load_model(plan, settings, job)
         context, self.prefilled = open_context(plan, runner, settings, job)
@@ -224,7 +224,10 @@ class Session:
         self._open, self.settings = _Opened(plan, cache, scheduler, conversation), settings
 
     def load_without_text(self, settings: Settings, job: Job) -> tuple[Scheduler, Plan]:
-        """For a server. `--context` is then the longest prompt, which decides whether the window is stretched."""
+        """Load the model for a server without a text.
+
+        `--context` is the longest prompt, and decides the RoPE scaling.
+        """
         config = self.config(settings, job)
         longest = replace(settings, context=settings.context or config.native_window)
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
@@ -236,7 +239,7 @@ class Session:
         return Scheduler(ContextPool(runner, None), self._changed), plan
 
     def _load_model(self, plan: Plan, settings: Settings, job: Job) -> ModelRunner:
-        """The one that is loaded stays if it is the plan's."""
+        """Load the plan's model, unless it is already loaded."""
         if self._runner and (self._runner.model.identity, self._runner.model.device) != (plan.identity, plan.device):
             self._runner = None
         choose_threads(settings.threads)
@@ -245,13 +248,13 @@ class Session:
         self._runner = self._runner or ModelRunner(load_model(plan.config, plan.identity, plan.backend, job))
         return self._runner
 
-    def _let_go(self) -> None:
+    def _unload_context(self) -> None:
         self._open = None
         self._chat.leave()
 
     def close(self) -> None:
         backend = self._runner.model.backend if self._runner else HOST
-        self._let_go()
+        self._unload_context()
         self._chat.wait_for_files()
         self._runner = None
         backend.release()
@@ -265,7 +268,7 @@ class Session:
         indexes: Sequence[str] = (),
         plan: Plan | None = None,
     ) -> None:
-        """Unless `strict`, a refused tailM or index gives way with a warning, so that the app can be used."""
+        """Open a text and its retriever. Unless `strict`, a refused tailM or index falls back with a warning."""
         settings = with_retriever(settings, parse_spec(settings.retriever))
         before = self._chat.tree.place if self._chat.tree.turns else None
         if not self.load(settings, job, build, plan):
@@ -276,7 +279,7 @@ class Session:
                 builds.build_offered(self.cache, indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
-            self._let_go()
+            self._unload_context()
             raise
         job.emit(status.ready(self.plan, self.cache, self.prefilled, before))
         if self.plan.text.files:
@@ -310,8 +313,8 @@ class Session:
         if build or settings.upsert:
             self.build_missing(settings, job)
         self.conversation.warm_up(settings, self.watching, job)
-        before, self.settings = self.settings, replace(settings, upsert=False)  # consent covers this text only
-        self._mind_thinking(before, job)
+        before, self.settings = self.settings, replace(settings, upsert=False)  # --upsert covers this text only
+        self._warn_of_thinking(before, job)
 
     def announce(self, job: Job, start_up: bool = True) -> None:
         window = self._chat.window()
@@ -324,7 +327,7 @@ class Session:
         cache, before = self.cache, self.settings
         wanted = replace(wanted, **{name: getattr(before, name) for name in FIXED_WHILE_OPEN})
         spec, note = parse_spec(wanted.retriever), None
-        if spec.has_tailm and str(spec) == before.retriever:  # a new n must be possible before its tailM can be built
+        if spec.has_tailm and str(spec) == before.retriever:  # n must be able to change before tailM is built for it
             try:
                 cache.pool.tails.require(wanted)
             except TailRefused as error:
@@ -334,7 +337,7 @@ class Session:
         try:
             self.conversation.make_ready(wanted, self.watching, job)
         except IndexRefused:
-            self.announce(job, start_up=False)  # its choice now says what opening it showed
+            self.announce(job, start_up=False)  # the list of retrievers now shows the refusal
             raise
         self.settings = wanted
         self.announce(job, start_up=False)
@@ -345,9 +348,9 @@ class Session:
             job.notice(
                 f"Resident tokens apply to `stream`, so {spec} is as it was.", warning=True, action="choose_retriever"
             )
-        self._mind_thinking(before, job)
+        self._warn_of_thinking(before, job)
 
-    def _mind_thinking(self, before: Settings, job: Job) -> None:
+    def _warn_of_thinking(self, before: Settings, job: Job) -> None:
         if self.settings.thinking != before.thinking:
             for notice in status.thinking_caveat(self.plan, self.settings):
                 job.emit(notice)

@@ -1,4 +1,4 @@
-"""The models to choose from: a few to start with, and those that are already on this machine."""
+"""The models to offer: a few suggestions, and those that are already on this machine."""
 
 from contextlib import suppress
 
@@ -10,7 +10,7 @@ from kvtui.model.families import FAMILIES
 from kvtui.model.loading.local import local_models
 from kvtui.units import format_bytes
 
-# Name, a note, and gigabytes of 16-bit weights; from the weakest to the best.
+# Each has a name, a note, and gigabytes of 16-bit weights. They are ordered from the weakest to the best.
 _SUGGESTED = [
     ("HuggingFaceTB/SmolLM2-360M-Instruct", "8K window", 0.7),
     (DEFAULT_MODEL, "32K window, quick on a CPU", 0.7),
@@ -19,7 +19,7 @@ _SUGGESTED = [
     ("Qwen/Qwen3.5-9B", "256K window", 18.0),
 ]
 _ROOM_FOR_CACHE = 4e9
-_REPACKING = 1.1  # what a GGUF's weights take, against its size
+_REPACKING = 1.1  # the ratio of a GGUF's loaded weights to its file size
 
 
 def survey(device_name: str | None, threads: int | None = None) -> Machine:

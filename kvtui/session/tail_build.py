@@ -21,7 +21,7 @@ from kvtui.retrieval.tail.files import TailBuild
 from kvtui.retrieval.tail.fit import STRENGTHS, TailFit, choose_strengths, errors_by_strength
 
 FIT_TOKENS, GATE_TOKENS = 192, 160
-_ANSWER_IMPORTANCE = 2.0  # against a calibration query
+_ANSWER_IMPORTANCE = 2.0  # the weight of an answer's query, where a calibration query has 1
 _MAX_USER_GATE_TOKENS = 2048  # the queries of every layer are held at once
 _ANSWER_TOKENS = 32
 _PURPOSES = {"fit": "fit", "record": "gate", "index": "recall check"}
@@ -55,7 +55,7 @@ def build_tail(cache: LoadedContext, settings: Settings, command: BuildTail, job
 
 
 def _fit(cache: LoadedContext, selector: Retriever, job: Job) -> list[Tail]:
-    """On the calibration queries, and then on answers' queries too, which are distributed differently."""
+    """Fit on the calibration queries, and then also on answers' queries, which are distributed differently."""
     residency, fits = cache.residency, []
     for layer in residency.layers:
         job.progress("fit", "Fitting tailM to the text", layer, len(residency.layers), "layers")
@@ -72,9 +72,9 @@ def _fit(cache: LoadedContext, selector: Retriever, job: Job) -> list[Tail]:
 def record_answers(
     cache: LoadedContext, retriever: Retriever, questions: Iterable[str], wanted: int, stage: Stage, job: Job
 ) -> QueryRecorder:
-    """The queries of the questions and of their answers: retrieval serves both."""
+    """Answer the questions, and record the queries of both questions and answers, since retrieval serves both."""
     recorder, sequence, count = QueryRecorder(len(cache.residency.layers)), cache.new_sequence(), 0
-    observe = None if cache.runner.captures(retriever) else recorder  # a graph's steps cannot be observed
+    observe = None if cache.runner.captures(retriever) else recorder  # a CUDA graph's steps cannot be observed
     for question in questions:
         job.progress(stage, f"Recording answers for the {_PURPOSES[stage]}", min(count, wanted), wanted, "tokens")
         if count >= wanted:
@@ -84,7 +84,7 @@ def record_answers(
         if observe is None:
             sequence.trim(0)
             cache.runner.read(sequence, prompt + answer[:-1], retriever, job, recorder)
-        count += max(len(answer), _ANSWER_TOKENS // 2)  # so that a model of few words is not asked without end
+        count += max(len(answer), _ANSWER_TOKENS // 2)  # short answers count extra, so that the loop ends
     return recorder
 
 

@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from kvtui.session.session import Session
 
 
-_OVERTAKE = Configure | Watch
+_MID_ANSWER = Configure | Watch
 
 
 @contextmanager
 def importing(will_open: Callable[[], Settings | None]) -> Iterator[None]:
-    """Imports torch. Call `gc.unfreeze` when the engine ends."""
+    """Import torch and the engine with garbage collection off. Call `gc.unfreeze` when the engine ends."""
     gc.disable()  # imports make millions of objects and no garbage: collecting would add a second
     try:
         from kvtui.model.loading.head_start import fault_in_ram
@@ -38,7 +38,7 @@ def importing(will_open: Callable[[], Settings | None]) -> Iterator[None]:
             fault_in_ram(settings)
         yield
     finally:
-        gc.freeze()  # a collection holds the GIL, and going through torch's objects would hold up the keys
+        gc.freeze()  # a collection of torch's objects would hold the GIL long enough to delay key presses
         gc.enable()
 
 
@@ -54,15 +54,15 @@ class Host(NamedTuple):
     """A server whose requests the engine answers."""
 
     server: Routes | None  # None where the caller submits the requests itself
-    defaults: Settings  # of each request
+    defaults: Settings  # the defaults of each request
     with_text: bool
     cache_limit: int | None
-    requests: "RequestLog | None" = None  # where the app shows them
+    requests: "RequestLog | None" = None  # the log from which the app shows requests
     stores_prompts: bool = True  # on the disk; otherwise they stay in RAM
 
 
 class Engine:
-    """Commands come first. Served requests are stepped between those, and share the steps of an answer."""
+    """Runs commands and served requests on one thread. Commands go first, and requests share their answers' steps."""
 
     def __init__(
         self,
@@ -84,11 +84,11 @@ class Engine:
         self._endpoint: Endpoint | None = None
 
     def start(self, listener: Listener) -> None:
-        """Carry out the commands that are sent. With a host, each text that opens is then served too."""
+        """Start the thread that runs commands. With a host, each text that opens is also served."""
         self._start(listener, self._run)
 
     def start_serving(self, listener: Listener) -> "Endpoint":
-        """Only serve the host's requests. Returns once the model is ready, or raises why it cannot be."""
+        """Start a thread that only serves the host's requests. Returns once the model is ready, or raises its error."""
         ready: Future[Endpoint] = Future()
         self._start(listener, lambda: self._run_server(ready))
         return ready.result()
@@ -109,7 +109,7 @@ class Engine:
             self._stop = threading.Event()
 
     def close(self, timeout: float | None = None) -> bool:
-        """Stop everything but the storing of finished answers, and say whether the thread ended in time."""
+        """Stop all work except saving finished answers, and return whether the thread ended in time."""
         with self._changed:
             self._closing = True
             self._stop.set()
@@ -131,12 +131,12 @@ class Engine:
             self._session = Session(self._between_tokens, self._history, self._changed)
             self._emit(survey(self._device, self._threads))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
-            while item := self._next():
+            while item := self._next_command():
                 self._emit(self._failure(item[0], error))
             return
-        with torch.inference_mode():  # it holds for one thread only
-            while item := self._next():
-                self._carry_out(*item)
+        with torch.inference_mode():  # the mode is per thread
+            while item := self._next_command():
+                self._execute(*item)
 
     def _run_server(self, ready: "Future[Endpoint]") -> None:
         assert self._host is not None
@@ -165,7 +165,7 @@ class Engine:
         gc.freeze()  # a collection would go through all of the model's objects, in the middle of an answer
         ready.set_result(endpoint)
         with torch.inference_mode():
-            self._next()
+            self._next_command()
 
     def _serve(self, host: Host, scheduler: "Scheduler", plan: "Plan") -> "Endpoint":
         from kvtui.session.endpoint import Endpoint
@@ -196,8 +196,8 @@ class Engine:
         with self._changed:
             return next((command.settings for command, _ in self._waiting if isinstance(command, Open)), None)
 
-    def _next(self) -> tuple[Command, threading.Event] | None:
-        """The next command, or None when the engine closes. Meanwhile it steps the served requests."""
+    def _next_command(self) -> tuple[Command, threading.Event] | None:
+        """Step the served requests until a command arrives, and return it. Returns None when the engine closes."""
         while True:
             scheduler = self._endpoint.scheduler if self._endpoint else None
             with self._changed:
@@ -211,22 +211,22 @@ class Engine:
             scheduler.step()
 
     def _between_tokens(self) -> None:
-        """Carry out the waiting changes of settings, up to the next change of cache."""
+        """Apply the queued changes of settings that come before the next change of cache."""
         while self._waiting:
             with self._changed:
-                item = next((item for item in self._waiting if isinstance(item[0], _OVERTAKE | Open | Close)), None)
-                if item is None or not isinstance(item[0], _OVERTAKE):
+                item = next((item for item in self._waiting if isinstance(item[0], _MID_ANSWER | Open | Close)), None)
+                if item is None or not isinstance(item[0], _MID_ANSWER):
                     return
                 self._waiting.remove(item)
-            self._carry_out(*item)
+            self._execute(*item)
 
-    def _carry_out(self, command: Command, stop: threading.Event) -> None:
+    def _execute(self, command: Command, stop: threading.Event) -> None:
         assert self._session is not None
-        job = Job(self._emit, self._stop if isinstance(command, _OVERTAKE) else stop)
+        job = Job(self._emit, self._stop if isinstance(command, _MID_ANSWER) else stop)
         if isinstance(command, Open | Close):
             self._stop_serving()  # the model may be about to change
         try:
-            if not isinstance(command, _OVERTAKE | Resume):  # the app shows that conversation already
+            if not isinstance(command, _MID_ANSWER | Resume):  # the app already shows a resumed conversation
                 job.check()
             with job.running():
                 self._session.handle(command, job)

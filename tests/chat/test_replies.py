@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from kvtui.chat.grammar import Demand, Grammars
+from kvtui.chat.grammar import Constraints, Grammars
 from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
 from kvtui.errors import KvtuiError
 from tests.chats import WEATHER, WRITE, called, said, template_for
@@ -94,9 +94,9 @@ def test_a_tokenizers_own_response_template_is_followed():
     assert read(template, "{{oops!!More.", "assistant\n") == ("", "oops!More.", [])
 
 
-def wander(template, demand, seed, ending="", start=""):
+def wander(template, constraints, seed, ending="", start=""):
     """An answer of allowed tokens that are chosen at random."""
-    allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(demand, ending)
+    allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(constraints, ending)
     forced, tokens, draw = template.tokenizer.encode(start, add_special_tokens=False), [], random.Random(seed)
     while len(tokens) < 1000:
         choices = allowed(tokens).nonzero()[:, 0].tolist()
@@ -111,11 +111,11 @@ def wander(template, demand, seed, ending="", start=""):
 @pytest.mark.parametrize("tags", [True, False])
 @pytest.mark.parametrize("name", [*SYNTAXES, "granite3_3"])
 def test_a_required_call_is_valid_whatever_the_model_prefers(name, tags):
-    template, demand = template_for(name, tags=tags), Demand(None, [WEATHER["function"]], True, True)
+    template, constraints = template_for(name, tags=tags), Constraints(None, [WEATHER["function"]], True, True)
     ending = "" if name == "channels" else "</think>"
     for seed in range(3):
         start = "<|channel|>commentary" * (name == "channels")
-        _, content, calls = read(template, wander(template, demand, seed, ending, start), ending)
+        _, content, calls = read(template, wander(template, constraints, seed, ending, start), ending)
         assert (content, {name for name, _ in calls}) == ("", {"weather"})
         for _, arguments in calls:
             jsonschema.validate(arguments, WEATHER["function"]["parameters"])
@@ -124,12 +124,12 @@ def test_a_required_call_is_valid_whatever_the_model_prefers(name, tags):
 @pytest.mark.parametrize("tags", [True, False])
 def test_a_grammar_leaves_reasoning_and_text_before_a_strict_call_free(tags):
     template, schema = template_for("qwen3_5_think", tags=tags), WEATHER["function"]["parameters"]
-    tokens = wander(template, Demand(schema, [], False, True), 0, "<think>\n", "Not {JSON.\n</think>\n\n")
+    tokens = wander(template, Constraints(schema, [], False, True), 0, "<think>\n", "Not {JSON.\n</think>\n\n")
     reasoning, content, _ = read(template, tokens, "<think>\n")
     assert reasoning == "Not {JSON."
     jsonschema.validate(json.loads(content), schema)
     start = "So.\n<tool_call>\n<function=write>\n<parameter=text>\n  <b>\n</parameter>\n</"
-    tokens = wander(template, Demand(None, [WRITE["function"]], False, False), 0, "</think>", start)
+    tokens = wander(template, Constraints(None, [WRITE["function"]], False, False), 0, "</think>", start)
     assert read(template, tokens) == ("", "So.", [("write", {"text": "  <b>"})])
 
 
@@ -138,7 +138,9 @@ def test_an_object_gets_only_the_properties_that_its_schema_lists_unless_it_allo
 
     def goes_on(each):
         schema = {"type": "array", "items": {"$ref": "#/$defs/each"}, "$defs": {"each": each}}
-        allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(Demand(schema, [], False, True), "")
+        allowed = Grammars(ReplyFormat(template), len(template.tokenizer)).allowed(
+            Constraints(schema, [], False, True), ""
+        )
         return bool(allowed(template.encode('[{"a": 1')[0])[template.encode(",")[0][0]])
 
     assert not goes_on(inner)
@@ -150,4 +152,4 @@ def test_an_object_gets_only_the_properties_that_its_schema_lists_unless_it_allo
 @pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "text"}, {"$ref": "#/nowhere"}])
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
     with pytest.raises(KvtuiError, match=r"cannot be enforced.*(uniqueItems|text|nowhere)"):
-        wander(template_for("json"), Demand(schema, [], False, True), 0)
+        wander(template_for("json"), Constraints(schema, [], False, True), 0)

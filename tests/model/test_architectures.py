@@ -15,7 +15,7 @@ from kvtui.messages import Status, Tokens
 from kvtui.model.config import read_config
 from kvtui.model.families import FAMILIES, Family, require_heads
 from kvtui.model.hook import ATTENTION
-from kvtui.model.loading.probe import lone_token
+from kvtui.model.loading.probe import run_one_token
 from kvtui.model.window import Window
 from kvtui.session import tail_build
 from tests.tiny import CPU_ONLY, SUPPORTED, Driven, stock, stock_choices
@@ -129,7 +129,7 @@ def test_an_answer_outgrows_the_live_buffers(retriever, device, settings_for):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3", "granite-h"])
 def test_calibration_queries_are_moved_as_the_model_would_place_them(architecture, settings_for):
     model = Driven(settings_for(architecture, length=50)).session.cache.model
-    near, far = (lone_token(model.config, model.module, model.device, position)[0] for position in (5, 3000))
+    near, far = (run_one_token(model.config, model.module, model.device, position)[0] for position in (5, 3000))
     for layer, (before, after) in enumerate(zip(near, far, strict=True)):
         assert relative(model.rotary.move(layer, before, torch.tensor([2995])), after) < 1e-3
     assert set(model.rotary.pairings) == {"none" if architecture == "granite-h" else "halves"}
@@ -197,7 +197,7 @@ def test_no_rope_reads_its_position_on_the_host(architecture, tiny, inference):
     stretched = config.config_for([None, *config.yarn_factors][-1])
     model, cpu = config.auto_class.from_config(stretched, attn_implementation=ATTENTION), torch.device("cpu")
     with HostReads() as reads:
-        lone_token(config, model, cpu, 300)
+        run_one_token(config, model, cpu, 300)
     assert reads.seen == []
 
 

@@ -202,7 +202,7 @@ def test_a_cancelled_build_leaves_whole_shards_and_no_process_and_resumes(tmp_pa
     def stop_at_the_third(self, pipe, draft, head, centre):
         if head == (1, 0):
             stop.set()
-            self._over.wait(30)
+            self._stopped.wait(30)
         feed(self, pipe, draft, head, centre)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):

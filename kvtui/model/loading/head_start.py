@@ -1,4 +1,4 @@
-"""Getting RAM ready for a CPU's weights on another core, while this one imports transformers."""
+"""Fault in RAM for a CPU's weights on another core, while this one imports transformers."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ def _file_bytes(name: str) -> int:
 
 
 def fault_in_ram(settings: Settings) -> None:
-    """A virtual machine can take 3 s to hand out a gigabyte of fresh pages. Loading finds and reports any fault."""
+    """Fault in pages early, as a VM can take 3 s for a gigabyte. Errors are ignored, because loading reports them."""
     with suppress(KvtuiError, OSError):
         if not settings.weights and not (backend := choose_backend(settings.device)).has_own_memory:
             HugePages.fault_in(min(_file_bytes(settings.model), backend.free_bytes() // 4))

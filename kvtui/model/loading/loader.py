@@ -41,7 +41,7 @@ def load_model(config: ModelConfig, identity: Identity, backend: Backend, job: J
     module = load_weights(config, backend, dtype, job, identity.weights, identity.yarn_factor)
     job.progress("load", "Preparing the kernels (compiled once, on the first run)")
     scale, rotary, sinks = probe(config, module, device)
-    # After the probe, which must see what the model's own layers pass to attention.
+    # Fuse after the probe, which must see what the model's own layers pass to attention.
     fused_modules(backend).fuse(module, job)
     shape = Shape(config.full_layers, *config.heads, scale)
     return Model(config, identity, module, backend, dtype, shape, rotary, sinks)

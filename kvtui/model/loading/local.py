@@ -30,15 +30,15 @@ _TYPE = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|FP?32|FP16|MXFP4\
 
 @dataclass(frozen=True)
 class LocalModel:
-    name: str  # for -m
-    place: str  # whose folder it is in
+    name: str  # as -m takes it
+    place: str  # the program whose folder it is in
     size: int
     architecture: str  # GGUF's, or transformers' `model_type`
     is_gguf: bool = True
 
 
 def is_model_file(name: str) -> bool:
-    """A GGUF that is a model, or the first part of one."""
+    """Whether this names a GGUF model or its first part, rather than a projector or another side file."""
     file = PurePosixPath(name).name
     return file.lower().endswith(".gguf") and not _BESIDE_A_MODEL.search(file) and part_names(name)[0] == name
 
@@ -48,12 +48,12 @@ def _stem(file: str) -> str:
 
 
 def tag_of(file: str) -> str:
-    """What follows the colon in owner/repo:Q4_K_M."""
+    """Return a file's tag, which is what follows the colon in owner/repo:Q4_K_M."""
     return found[1].upper() if (found := _TYPE.search(_stem(file))) else _stem(file)
 
 
 def files_tagged(files: list[str], tag: str) -> list[str]:
-    """A tag is a file's type, or its name where that leaves a choice."""
+    """Return the files that a tag selects, by their name, else by their type, else by part of their name."""
     models, wanted = sorted(filter(is_model_file, files)), tag.upper()
     named = [file for file in models if wanted in (file.upper(), _stem(file).upper())]
     typed = [file for file in models if tag_of(file) == wanted]
@@ -61,13 +61,13 @@ def files_tagged(files: list[str], tag: str) -> list[str]:
 
 
 def tags(files: list[str]) -> dict[str, str]:
-    """Each model's shortest tag, and its file."""
+    """Map each model's shortest unambiguous tag to its file."""
     models = sorted(filter(is_model_file, files))
     return {tag_of(file) if files_tagged(models, tag_of(file)) == [file] else _stem(file): file for file in models}
 
 
 def _glob(folder: Path, pattern: str) -> list[Path]:
-    """Files, but none in a folder that may not be read, and no broken link."""
+    """List the matching files, without unreadable folders and broken links."""
     try:
         return sorted(path for path in folder.glob(pattern) if os.path.isfile(path))  # noqa: PTH113 (it never raises)
     except OSError:
@@ -84,7 +84,7 @@ def _llama_cpp_folder() -> Path:
 
 
 def snapshots(repo: str = "*/*") -> list[Path]:
-    """The latest first. llama.cpp downloads into the hub's folder, or lays its own out the same way."""
+    """List a repository's snapshot folders, newest first. llama.cpp's own folder has the same layout as the hub's."""
     pattern, found = f"models--{repo.replace('/', '--')}/snapshots/*", []
     for root in dict.fromkeys((Path(constants.HF_HUB_CACHE), _llama_cpp_folder())):
         with suppress(OSError):
@@ -93,7 +93,7 @@ def snapshots(repo: str = "*/*") -> list[Path]:
 
 
 def gguf_files(folder: Path) -> list[str]:
-    """Those under it whose parts are all there."""
+    """List the GGUF files under a folder whose parts are all present."""
     files = {path.relative_to(folder).as_posix() for path in _glob(folder, "**/*.gguf")}
     return sorted(file for file in files if files.issuperset(part_names(file)))
 
@@ -104,7 +104,7 @@ def _ollama_folders() -> list[Path]:
 
 
 def _ollama_manifests() -> dict[str, Path]:
-    """By the names that `ollama list` gives."""
+    """Map the names that `ollama list` gives to their manifests."""
     found: dict[str, Path] = {}
     for root in _ollama_folders():
         for path in (*_glob(root, "manifests-v2/*/*/*/*"), *_glob(root, "manifests/*/*/*/*")):
@@ -138,7 +138,7 @@ def _ollama_blobs(name: str, manifest: Path) -> list[Path]:
 
 
 def ollama_model(name: str) -> tuple[str, list[Path]]:
-    """Its whole name, and its files."""
+    """Return an Ollama model's full name and its files."""
     manifests = _ollama_manifests()
     wanted = name.removeprefix("library/") + ":latest" * (":" not in name.rpartition("/")[2])
     for each, manifest in manifests.items():
@@ -177,7 +177,7 @@ def _in_snapshot(folder: Path) -> Iterator[LocalModel]:
 
 
 def local_models() -> list[LocalModel]:
-    """Of every architecture, and only those that are whole."""
+    """List the complete models on this machine, whether or not kvtui supports their architecture."""
     found = [model for folder in snapshots() for model in _in_snapshot(folder)]
     for name, manifest in _ollama_manifests().items():
         with suppress(KvtuiError):

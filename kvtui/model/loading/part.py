@@ -9,7 +9,7 @@ from kvtui.errors import KvtuiError
 
 @dataclass(frozen=True)
 class Part:
-    """Here or on the hub."""
+    """One file of a checkpoint, on disk or on the hub."""
 
     name: str
     size: int

@@ -17,7 +17,7 @@ _FURTHER = 37
 
 
 class Probed(NamedTuple):
-    scale: float  # of the full-attention layers
+    scale: float  # the attention scale of the full-attention layers
     rotary: Rotary
     sinks: dict[int, Tensor]  # layer number -> float32 [heads, 1]: the logit of a learned key whose value is zero
 
@@ -29,13 +29,13 @@ class _Pass(NamedTuple):
 
 
 def probe(config: ModelConfig, module: Any, device: torch.device) -> Probed:
-    """Refuses what the hook would get wrong. Call it before modules are fused."""
+    """Probe a model's attention, and refuse what the hook would compute wrongly. Call it before modules are fused."""
     require_heads(config.name, config.text_config, config.layer_kinds, device.type)
-    at_start, further = (lone_token(config, module, device, position) for position in (0, _FURTHER))
+    at_start, further = (run_one_token(config, module, device, position) for position in (0, _FURTHER))
     return Probed(at_start.scale, Rotary(module, device, at_start.queries, further.queries, _FURTHER), at_start.sinks)
 
 
-def lone_token(config: ModelConfig, module: Any, device: torch.device, position: int) -> _Pass:
+def run_one_token(config: ModelConfig, module: Any, device: torch.device, position: int) -> _Pass:
     queries, scales, sinks, seen = [], set(), {}, []
 
     def attend(layer: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:

@@ -21,7 +21,7 @@ from kvtui.model.loading.zeros import Extent
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TYPES = _FLOATS | {"F8_E4M3": E4M3, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight rows, in their word
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight rows lies in their 32-bit word
 _WRAPPERS = re.compile(r"\b(language_|vision_)?model\.")  # a multimodal checkpoint nests the same weights differently
 _OLDER_NAMES = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
@@ -33,17 +33,17 @@ _COMPRESSED = ("pack-quantized", "float-quantized", "int-quantized", "naive-quan
 
 
 class NotFound(KvtuiError):
-    """transformers may still know the weight by another name."""
+    """A weight is missing or has another shape here. transformers may still know it by another name."""
 
 
 def quantisation(hf_config: Any) -> dict[str, Any]:
-    """Empty for weights that are floats."""
+    """Return the checkpoint's quantisation settings, which are empty if its weights are floats."""
     found = (getattr(each, "quantization_config", None) for each in (hf_config, hf_config.get_text_config()))
     return dict(next(filter(None, found), {}))
 
 
 def require_readable(name: str, hf_config: Any) -> None:
-    """Before anything is downloaded."""
+    """Refuse a quantisation that kvtui cannot read, before anything is downloaded."""
     if not (given := quantisation(hf_config)):
         return
     method, bits = given.get("quant_method"), given.get("bits")
@@ -118,10 +118,10 @@ class Shards:
         self._name, self._given = name, quantisation(hf_config)
         self._is_transposed = hf_config.get_text_config().model_type == "gpt_oss"
         self._entries = {_key(entry.name): entry for path in weight_files(folder) for entry in _entries(path)}
-        self._whole = functools.lru_cache(4)(_Entry.whole)  # of the matrix that is being read
+        self._whole = functools.lru_cache(4)(_Entry.whole)  # caches the tensors of the matrix that is being read
 
     def has_own_head(self) -> bool:
-        """A configuration may say that the output layer is tied, although the files hold another one."""
+        """Whether the files hold a separate output layer. They may, even if the configuration says that it is tied."""
         head, table = (self._entries.get(f"{name}.weight") for name in ("lm_head", "embed_tokens"))
         if head is None or table is None:
             return "lm_head.qweight" in self._entries or "lm_head.weight_packed" in self._entries
@@ -189,7 +189,7 @@ class Shards:
         return Stored(as_matrix(shape), lambda start, stop: (entry.rows(start, stop), None, None))
 
     def _scaled(self, key: str, shape: tuple[int, ...]) -> Stored:
-        """Bytes, with a scale for the tensor, each row or each block."""
+        """Describe FP8 or int8 weights, which have a scale for the tensor, for each row or for each block."""
         entry, (rows, columns) = self._entry(key, shape, "F8_E4M3", "I8"), as_matrix(shape)
         scale = self._entry(f"{key}_scale" + "_inv" * (f"{key}_scale_inv" in self._entries), None, *_FLOATS)
         if f"{key}_zero_point" in self._entries:
@@ -216,7 +216,7 @@ class Shards:
         return Stored((rows, columns), read, Format(8, group, floats=E4M3) if is_float else Format(8, group, zero=128))
 
     def _integers(self, module: str, rows: int, columns: int) -> Stored:
-        """scale * (code - zero point), for groups of columns. The three methods differ only in where each lies."""
+        """Describe AWQ, GPTQ or compressed-tensors weights: scale * (code - zero point), for groups of columns."""
         method, whole = self._given.get("quant_method"), self._whole
         is_own = method == "compressed-tensors"  # the others store the matrix transposed
         leaves = (
@@ -231,7 +231,7 @@ class Shards:
         zeros = None
         if zeros_key in self._entries or not is_own:
             zeros = self._entry(zeros_key, (-(-rows // each), groups) if is_own else (groups, rows // each), "I32")
-        # GPTQ's first format keeps one less than each zero point.
+        # GPTQ's first format stores each zero point minus one.
         shift = int(method == "gptq" and self._given.get("checkpoint_format", "gptq") == "gptq")
         middle, is_symmetric = 2 ** (bits - 1), zeros is None or (method == "gptq" and self._given.get("sym", False))
         form = Format(bits, columns // groups, middle, has_offsets=not is_symmetric)
@@ -247,7 +247,7 @@ class Shards:
             return whole(group_of).argsort(stable=True)
 
         def across(words: Tensor, start: int, stop: int) -> Tensor:
-            """Where a word holds neighbouring rows: [n, rows / each] -> [those rows, n]."""
+            """Unpack words that hold neighbouring rows: [n, rows / each] -> [stop - start, n]."""
             found = fields(words[:, start // each : -(-stop // each)], bits)
             if method == "awq":
                 found = found.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)

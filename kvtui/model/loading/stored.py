@@ -1,4 +1,4 @@
-"""A checkpoint's tensors before they are read. Each gives a range of rows on demand, so none stands in RAM whole."""
+"""Lazy views of a checkpoint's tensors. Each reads a range of rows on demand, so none is ever whole in RAM."""
 
 import math
 from collections.abc import Callable
@@ -12,20 +12,20 @@ from torch import Tensor
 from kvtui.backends.weight_quant import FORMATS, Format, Parts, round_to
 from kvtui.model.experts import is_experts, stacks
 
-ROLES = ("gate_proj", "up_proj", "down_proj")  # of experts
-WIDER = FORMATS["Q8_0"]  # for what has no format of its own
-_SKIPPED_ROWS = 16  # reading so many that are not wanted is quicker than seeking past them
+ROLES = ("gate_proj", "up_proj", "down_proj")  # the matrices of an expert
+WIDER = FORMATS["Q8_0"]  # the format for types that have no kernel of their own
+_SKIPPED_ROWS = 16  # reading this many unwanted rows is quicker than seeking past them
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A matrix; any other tensor is its last dimension by all the rest."""
+    """A matrix that is read on demand. Any other tensor is flattened to [all other dimensions, last dimension]."""
 
     shape: tuple[int, int]
     read: Callable[[int, int], Parts]  # (start, stop)
-    form: Format | None = None  # None for floats, which come in the place of the codes
+    form: Format | None = None  # None for floats, which `read` returns in place of codes
     widened: str = ""  # the file's type, where `form` takes more memory than that
     order: Callable[[], Tensor] | None = None  # column i multiplies input order()[i]
 
@@ -36,7 +36,7 @@ class Stored:
 
     @staticmethod
     def of_stack(stack: Tensor) -> "Stored":
-        """Of a view [experts, rows, columns], which reshaping would copy whole."""
+        """Wrap a view [experts, rows, columns] without reshaping it, which would copy all of it."""
         rows = stack.shape[1]
 
         def read(start: int, stop: int) -> Parts:
@@ -50,7 +50,7 @@ class Stored:
         return Stored(as_matrix(stack.shape), read)
 
     def floats(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """As stored, or float32 from codes."""
+        """Read rows as floats: in their stored type, or dequantised to float32."""
         values, scales, offsets = self.read(start, self.shape[0] if stop is None else stop)
         if not (form := self.form):
             return values
@@ -64,13 +64,13 @@ class Stored:
         return Stored(self.shape, lambda start, stop: (change(self.floats(start, stop).float()), None, None))
 
     def wider(self, kind: str) -> "Stored":
-        """Rounded to 8 bits, where its rows allow."""
+        """Requantise to 8 bits, or to float32 if the rows do not divide into blocks."""
         if not WIDER.holds(self.shape[1]):
             return replace(self.changed(Tensor.float), widened=kind)
         return Stored(self.shape, lambda start, stop: round_to(WIDER, self.floats(start, stop)), WIDER, kind)
 
     def rows(self, count: int, source: Callable[[Tensor], Tensor]) -> "Stored":
-        """`count` rows, of which row i is this one's row source(i)."""
+        """Return a view with `count` rows, whose row i is row `source(i)` of this one."""
 
         def read(start: int, stop: int) -> Parts:
             wanted = source(torch.arange(start, stop))
@@ -83,7 +83,7 @@ class Stored:
         return replace(self, shape=(count, self.shape[1]), read=read)
 
     def columns(self, width: int, source: Tensor) -> "Stored":
-        """In runs of `width` columns, of which run i is this one's run source[i]."""
+        """Return a view whose columns are reordered in runs of `width`: its run i is run `source[i]` of this one."""
         is_whole = self.form is None or width % self.form.group == 0
         whole = self if is_whole else self.changed(Tensor.float)
 
@@ -93,7 +93,7 @@ class Stored:
         return replace(whole, read=lambda start, stop: _mapped(whole.read(start, stop), moved))
 
     def half(self, which: int, rows: int) -> "Stored":
-        """Gate or up, where each expert has `rows` of the one and then of the other."""
+        """Select gate (0) or up (1) from a fused matrix in which they alternate every `rows` rows."""
         return self.rows(self.shape[0] // 2, lambda row: (row // rows * 2 + which) * rows + row % rows)
 
 
@@ -102,7 +102,7 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def joined(pieces: list[Stored]) -> Stored:
-    """The rows of each after those of the last."""
+    """Concatenate matrices by rows. If their formats differ, they are all requantised to 8 bits."""
     if len(pieces) > 1 and (len({piece.form for piece in pieces}) > 1 or any(piece.order for piece in pieces)):
         pieces = [piece.wider("mixed") for piece in pieces]
     starts = [0, *accumulate(piece.shape[0] for piece in pieces)]
@@ -128,18 +128,18 @@ def _concatenated(pieces: list[Parts]) -> Parts:
 
 
 def fields(words: Tensor, bits: int) -> Tensor:
-    """Integers [..., n] -> uint8 [..., n * fields], each one's lowest field first. For 4 or 8 bits."""
+    """Unpack 4-bit or 8-bit fields, lowest first: integers [..., n] -> uint8 [..., n * fields]."""
     data = words.contiguous().view(torch.uint8)
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
 def is_tied(model: Any) -> bool:
-    """Whether its output layer is its input embeddings."""
+    """Whether the model's output layer shares its weights with the input embeddings."""
     return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 
 def own_shapes(module: Any) -> Shapes:
-    """What a checkpoint holds for a module itself. Experts have one stack [experts, rows, columns] for each role."""
+    """The shapes of a module's own weights. Experts have one stack [experts, rows, columns] for each role."""
     if is_experts(module):
         shapes = {role: tuple(stack.shape) for role, stack in zip(ROLES, stacks(module), strict=True)}
         biases = {f"{role}_bias": shape[:2] for role, shape in shapes.items()}
@@ -149,7 +149,7 @@ def own_shapes(module: Any) -> Shapes:
 
 
 def weight_shapes(model: Any) -> Shapes:
-    """Of all that a checkpoint must hold."""
+    """The shapes of all the weights that a checkpoint must hold."""
     head = model.get_output_embeddings() if is_tied(model) else None
     return {
         f"{name}.{leaf}".lstrip("."): shape

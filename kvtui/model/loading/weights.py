@@ -1,4 +1,4 @@
-"""Putting a model's weights on its device, a few rows at a time, and saying beforehand what they will take."""
+"""Load a model's weights onto its device a few rows at a time, and estimate the memory that they will take."""
 
 import functools
 import importlib
@@ -35,12 +35,12 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class Footprint:
-    """Of the weights once they are loaded."""
+    """The memory that the weights take once they are loaded."""
 
     total: int = 0
-    in_ram: int = 0  # of that, what stays off a CUDA device: input embeddings that are not the output layer too
-    widened: set[str] = field(default_factory=set)  # the file's types that take more memory than they do there
-    rounded_again: bool = False  # whether --weights narrows what was already quantised
+    in_ram: int = 0  # the part that stays in RAM on CUDA, which is untied input embeddings
+    widened: set[str] = field(default_factory=set)  # types that take more memory once loaded than in the file
+    rounded_again: bool = False  # whether --weights quantises already quantised weights again
 
 
 def fused_modules(backend: Backend) -> Any:
@@ -55,8 +55,8 @@ class _Layout:
         self._is_tied = is_tied(model)
         self._packs_embeddings = random_type(config.name)
         self.weights = weights or self._packs_embeddings
-        self.stored: dict[str, Stored] | None = None  # None while the modules hold their own
-        self.table: Stored | None = None  # the input embeddings, once met
+        self.stored: dict[str, Stored] | None = None  # None if the modules already hold their weights
+        self.table: Stored | None = None  # tied input embeddings, once they have been found
         self._input = next(name for name, each in model.named_modules() if each is model.get_input_embeddings())
         self._head = next((name for name, each in model.named_modules() if each is model.get_output_embeddings()), None)
 
@@ -80,7 +80,7 @@ class _Layout:
 
     def own(self, name: str, module: Any) -> dict[str, Stored]:
         if self.stored is None:
-            found = _held(module)
+            found = _weights_in_module(module)
         else:
             keys = {leaf: f"{name}.{leaf}".lstrip(".") for leaf in own_shapes(module)}
             found = {leaf: self.stored[key] for leaf, key in keys.items() if key in self.stored}
@@ -89,7 +89,7 @@ class _Layout:
         return found | {"weight": self.table} if self.table and self.is_tied_head(name) else found
 
     def form(self, name: str, module: Any, leaf: str, stored: Stored) -> Format | None:
-        """None for a tensor of floats."""
+        """Choose the packed format for a weight, or None if it stays in floats."""
         own = stored.form if stored.form and stored.form.holds(stored.shape[1]) else None
         wanted: Format | None
         if leaf in ROLES:
@@ -103,7 +103,10 @@ class _Layout:
         return own if own and not (wanted and wanted.bits < own.bits) else wanted
 
     def modules(self) -> Iterator[tuple[str, Any, Any]]:
-        """Each with the model that knows how to initialise it. They are popped, so a replaced one is freed at once."""
+        """Yield each name, module and the model that initialises it.
+
+        No reference is kept, so a replaced one is freed.
+        """
         waiting = list(self.model.named_modules())
         models = [(f"{name}.".lstrip("."), each) for name, each in waiting if isinstance(each, PreTrainedModel)]
         while waiting:
@@ -111,7 +114,7 @@ class _Layout:
             yield name, module, [each for prefix, each in models if name.startswith(prefix)][-1]
 
 
-def _held(module: Any) -> dict[str, Stored]:
+def _weights_in_module(module: Any) -> dict[str, Stored]:
     if not is_experts(module):
         return {leaf: Stored.of(getattr(module, leaf)) for leaf in own_shapes(module)}
     found = {role: Stored.of_stack(stack) for role, stack in zip(ROLES, stacks(module), strict=True)}
@@ -163,13 +166,13 @@ def load_weights(
     yarn_factor: float | None = None,
     stock: bool = False,
 ) -> Any:
-    """With `stock`, transformers' own attention and layers, with nothing packed: the peer of benchmarks."""
-    options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None is SDPA, where there is one
+    """Load the model. With `stock` it keeps transformers' own attention and layers, unpacked, for comparisons."""
+    options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None means SDPA, if there is one
     config.fetch_weights(job)
     job.progress("load", "Loading the model")
     require_downloaded(_extents(config))
     layout = _Layout(config, config.on_meta(yarn_factor, **options), dtype, weights)
-    if config.folder and not _reads_files(layout, backend, stock):
+    if config.folder and not _find_in_files(layout, backend, stock):
         layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
     loader, device = _Loader(layout, backend, job), backend.device
     with backend.lock, torch.random.fork_rng([device] if backend.has_own_memory else []):
@@ -202,8 +205,8 @@ def _has_room_for_a_copy(layout: _Layout) -> bool:
     return 2 * layout.config.parameters[0] * layout.dtype.itemsize <= HOST.free_bytes()
 
 
-def _reads_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
-    """Finds the weights in their files. False where transformers should load them: it knows more names, and maps."""
+def _find_in_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
+    """Locate the weights in their files. Returns False if transformers should load them, to rename or map them."""
     config = layout.config
     if not _is_quantised(config):
         if stock or config.trust_remote_code or config.text_config.model_type not in FAMILIES:
@@ -246,18 +249,18 @@ class _Loader:
         self._pages = None if backend.has_own_memory else HugePages()
 
     def place(self, name: str, module: Any) -> nn.Module | None:
-        """Its replacement on the device, or None once the module itself is there. Either takes and gives float32."""
+        """Load a module onto the device, with float32 in and out. Returns its replacement, or None if it stays."""
         layout, device, own = self._layout, self._device, self._layout.own(name, module)
         fused = fused_modules(self._backend)
         if is_experts(module):
             gate, up, down = (self._matrix(name, module, role, own[role], device) for role in ROLES)
-            biases = [self._small(own[leaf]) for role in ROLES if (leaf := f"{role}_bias") in own]
+            biases = [self._load_small(own[leaf]) for role in ROLES if (leaf := f"{role}_bias") in own]
             return Experts(module, gate, up, down, (biases[0], biases[1], biases[2]) if biases else None)
         if type(module) is nn.Linear:
             stored = own.pop("weight")
             weight, bias = self._matrix(name, module, "weight", stored, device), None
             if "bias" in own:
-                bias = self._small(own["bias"]).flatten()
+                bias = self._load_small(own["bias"]).flatten()
             if isinstance(weight, Packed):
                 is_shuffled = stored.order and weight.format == stored.form
                 return PackedLinear(weight, bias, stored.order().to(device) if stored.order and is_shuffled else None)
@@ -266,21 +269,21 @@ class _Loader:
             _assign(module, "weight", weight.float())
         elif isinstance(module, nn.Embedding):
             is_untied = layout.is_untied_table(module)
-            stays_in_ram = is_untied and layout.config.folder is not None  # random ones are slow to round there
+            stays_in_ram = is_untied and layout.config.folder is not None  # random ones quantise slowly on a CPU
             table = self._matrix(name, module, "weight", own.pop("weight"), _CPU if stays_in_ram else device)
             if is_untied and (replacement := fused.embedding(table, self._job)):
                 return replacement
             if isinstance(table, Packed):
                 return PackedEmbedding(table.to(device), getattr(module, "scalar_embed_scale", 1.0))
             _assign(module, "weight", table.to(device))
-            module.register_forward_hook(lambda _module, _given, out: out.float())  # it is too large to widen
+            module.register_forward_hook(lambda _module, _given, out: out.float())  # the table is too large to convert
         elif self._backend.has_own_memory and _has_stacks(module):  # experts of a kind that `Experts` does not know
             module.register_forward_pre_hook(lambda _, given: (given[0].to(layout.dtype), *given[1:]))
             module.register_forward_hook(lambda _module, _given, out: out.float())
             self.place_stock(name, module)
             return None
         for leaf, stored in own.items():
-            _assign(module, leaf, self._small(stored, getattr(module, leaf)))
+            _assign(module, leaf, self._load_small(stored, getattr(module, leaf)))
         _move_buffers(module, device)
         return fused_norm(module)
 
@@ -304,18 +307,21 @@ class _Loader:
         _move_buffers(module, self._device)
 
     def _matrix(self, name: str, module: Any, leaf: str, stored: Stored, device: torch.device) -> Any:
-        """Packed, or floats of the model's type."""
+        """Load a matrix, either packed or as floats of the model's type."""
         form, is_table = self._layout.form(name, module, leaf, stored), stored is self._layout.table
         if is_table and self._table is not None and getattr(self._table, "format", None) == form:
             return self._table
         is_read_whole = is_table or not isinstance(module, nn.Embedding)
-        empty = self._pages.empty if self._pages and is_read_whole and self._stays(stored, form) else None
+        empty = self._pages.empty if self._pages and is_read_whole and self._is_used_as_loaded(stored, form) else None
         found = self._floats(stored, device, empty) if form is None else self._packed(stored, form, device, empty)
         self._table = found if is_table else self._table
         return found
 
-    def _stays(self, stored: Stored, form: Format | None) -> bool:
-        """Whether a CPU's steps read this matrix as it is loaded. Where RAM is short, they read its mapped file."""
+    def _is_used_as_loaded(self, stored: Stored, form: Format | None) -> bool:
+        """Whether CPU steps use this matrix as it is loaded here.
+
+        If RAM is short, they read its mapped file instead.
+        """
         layout = self._layout
         return bool(form) or (
             fused_modules(self._backend).keeps(stored.shape, layout.dtype)
@@ -343,7 +349,7 @@ class _Loader:
         (rows, columns), dtype = stored.shape, self._layout.dtype
         if self._layout.stored is None and not empty:  # no copy: it may be a mapped file
             return stored.floats().to(device, dtype)
-        # Otherwise in RAM, pages of its own, which go back to the system if the matrix is moved.
+        # In RAM the matrix gets pages of its own, which go back to the system if it is moved.
         found = (empty or (HOST if device.type == "cpu" else self._backend).empty)(stored.shape, dtype)
         step = max(1, _WEIGHTS_AT_ONCE // columns)
         for start in range(0, rows, step):
@@ -351,8 +357,8 @@ class _Loader:
             found[start : start + step] = stored.floats(start, min(rows, start + step))
         return found
 
-    def _small(self, stored: Stored, like: Tensor | None = None) -> Tensor:
-        """Widened to float32. A buffer keeps its type."""
+    def _load_small(self, stored: Stored, like: Tensor | None = None) -> Tensor:
+        """Load a small tensor as float32. A buffer keeps its type."""
         values = stored.floats()
         if self._layout.stored is not None and not self._layout.config.gguf:  # as transformers rounds them
             values = values.to(self._layout.dtype if like is None else like.dtype)
@@ -370,6 +376,6 @@ def _assign(module: nn.Module, leaf: str, tensor: Tensor) -> None:
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
-    """They keep their type: RoPE's frequencies must stay float32."""
+    """Move buffers without changing their type, because RoPE's frequencies must stay float32."""
     for leaf, buffer in module.named_buffers(recurse=False):
         setattr(module, leaf, buffer.to(device))

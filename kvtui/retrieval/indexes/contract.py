@@ -1,4 +1,4 @@
-"""What a retriever builds from a saved cache before it can search. Building needs no model."""
+"""The interface of an index, which a retriever builds from a saved cache, without the model, before it searches."""
 
 import pkgutil
 from collections.abc import Callable, Collection
@@ -37,7 +37,7 @@ class Index(Protocol):
     def cost(shape: Shape, length: int, spec: Spec) -> Cost: ...
 
     def require(self) -> None:
-        """Raises `IndexRefused`. It is asked after every answer, so it reads little and uses no network."""
+        """Raise `IndexRefused` if it is unusable. This runs after every answer, so it must be quick and offline."""
 
     def build(self, job: Job) -> str:
         """Make what is missing, stale or damaged, keep the rest, and report in a sentence or two."""
@@ -50,7 +50,7 @@ def index_type(spec: Spec) -> type[Index]:
 
 
 def wait_for(futures: Collection[Future[Any]], tick: Callable[[int], None]) -> None:
-    """Raises the first failure. `tick` gets the count of those that are done, each frame, and may raise to stop."""
+    """Wait for all futures, and raise the first failure. Each frame `tick` gets the count done, and may raise."""
     pending = set(futures)
     while pending:
         finished, pending = wait(pending, FRAME_S, FIRST_EXCEPTION)

@@ -20,7 +20,7 @@ from kvtui.retrieval.indexes.contract import Head, all_heads, head_name
 
 VALUE = "v"  # the payload's one field
 GRAPH_LINKS, BUILD_BEAM = 16, 100
-# In KiB of vectors, and the lowest that Qdrant takes. At its defaults a "graph" search is exact in silence.
+# Both are in KiB of vectors, and are the lowest that Qdrant accepts. Its defaults silently make graph searches exact.
 INDEXING_THRESHOLD, FULL_SCAN_THRESHOLD = 1, 10
 _HITS_AT_ONCE, _QUERIES_AT_ONCE = 16384, 64  # in one request
 
@@ -50,12 +50,12 @@ def mean_key(context: Context, head: Head) -> list[float]:
 
 
 def encoded_width(dim: int, itemsize: int) -> int:
-    """Characters for one value."""
+    """The number of base64 characters in one value."""
     return 4 * -(-dim * itemsize // 3)
 
 
 def encode_values(values: Tensor) -> bytes:
-    """[tokens, dim] -> base64. Each row is padded with zeros to whole quanta, so the text splits and joins by rows."""
+    """Encode values [tokens, dim] as base64. Rows are padded to a multiple of 3 bytes, so the text splits by rows."""
     raw = values.cpu().contiguous().view(torch.uint8)
     return base64.b64encode(torch.nn.functional.pad(raw, (0, -raw.shape[1] % 3)).numpy().tobytes())
 
@@ -67,14 +67,14 @@ def decode_values(texts: list[str], dim: int, dtype: torch.dtype) -> Tensor:
 
 
 def head_blocks(context: Context, head: Head, centre: list[float], tokens: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """In order, at most so many tokens at a time: centred float32 keys, and values."""
+    """Yield a head's centred float32 keys and its values in order, at most `tokens` at a time."""
     for span in context.spans(head.layer):
         for keys, values in zip(*(rows[head.kv_head].split(tokens) for rows in span), strict=True):
             yield keys.cpu().float() - torch.tensor(centre), values
 
 
 class PointRetriever(Retriever):
-    """Attention over the points that `search` finds: always n of them, or an error."""
+    """Attends to the points that `search` finds. It must find exactly n, or that is an error."""
 
     def __init__(
         self, build: BuildContext, name: str, search: Search, centres: Tensor, place: str, way_out: str
@@ -88,7 +88,7 @@ class PointRetriever(Retriever):
         self._beam = max(build.settings.hnsw_ef, self._n) if walks else None
         method = "exact scan" if self._beam is None else f"graph search at ef {self._beam}"
         self.info = RetrieverInfo(f"{name}, {method}", self._n, 0, capturable=False)
-        self._told_of_scans = False
+        self._warned = False
 
     def attend(self, layer: int, query: Tensor) -> Partial:
         shape = self._context.shape
@@ -108,9 +108,9 @@ class PointRetriever(Retriever):
             positions = torch.tensor([hit.id for hit in hits], dtype=torch.int64).view(size)
             values = decode_values([(hit.payload or {})[VALUE] for hit in hits], context.shape.dim, context.dtype)
         except (KeyError, TypeError, ValueError, RuntimeError):
-            raise self._wrong(layer, "points that kvtui did not write") from None
+            raise self._bad_reply(layer, "points that kvtui did not write") from None
         if positions.min() < 0 or positions.max() >= context.length or (positions.sort().values.diff() == 0).any():
-            raise self._wrong(layer, f"ids that are not distinct positions below {context.length:,}")
+            raise self._bad_reply(layer, f"ids that are not distinct positions below {context.length:,}")
         centred = torch.tensor([hit.score for hit in hits], dtype=torch.float32).view(size)
         scores = (centred + rows @ self._centres[layer, :, :, None]) * context.shape.scale
         out = (scores.softmax(-1)[..., None, :] @ values.view(*size, -1).float()).squeeze(-2)
@@ -119,21 +119,21 @@ class PointRetriever(Retriever):
     def _find(self, layer: int, queries: list[Queries]) -> list[Hits]:
         found = self._search(layer, queries, self._n, self._beam)
         if [len(head) for head in found] != [len(head) for head in queries]:
-            raise self._wrong(layer, "another number of results than there were queries")
+            raise self._bad_reply(layer, "another number of results than there were queries")
         short = [[row for row, hits in enumerate(head) if len(hits) < self._n] for head in found]
-        if self._beam is not None and any(short):  # equal keys, for one, cut a graph into islands
+        if self._beam is not None and any(short):  # duplicate keys, for example, can disconnect a graph
             again = [[head[row] for row in rows] for head, rows in zip(queries, short, strict=True)]
             for head, rows, scanned in zip(found, short, self._search(layer, again, self._n, None), strict=True):
                 for row, hits in zip(rows, scanned, strict=False):
                     head[row] = hits
-            if not self._told_of_scans:
-                self._told_of_scans = True
+            if not self._warned:
+                self._warned = True
                 self._notice(
                     f"A graph reached fewer than {self._n:,} keys. Such queries are answered by an exact scan."
                 )
         for count in {len(hits) for head in found for hits in head} - {self._n}:
-            raise self._wrong(layer, f"{count:,} keys where {self._n:,} were asked for")
+            raise self._bad_reply(layer, f"{count:,} keys where {self._n:,} were asked for")
         return found
 
-    def _wrong(self, layer: int, what: str) -> KvtuiError:
+    def _bad_reply(self, layer: int, what: str) -> KvtuiError:
         return KvtuiError(f"For layer {self._context.shape.layers[layer]}, {self._place} gave {what}. {self._way_out}")

@@ -38,7 +38,7 @@ class TailBuild(NamedTuple):
 
 
 def with_strength(tail: Tail, strength: Tensor) -> Tail:
-    """strength [kv_heads] multiplies the estimated mass."""
+    """Scale a tail's estimated mass by strength [kv_heads]."""
     per_head = strength.to(tail.log_mass).repeat_interleave(len(tail.log_mass) // len(strength))
     return tail._replace(log_mass=tail.log_mass + per_head.log())
 
@@ -51,7 +51,7 @@ class _Header(Versioned, frozen=True):
 
 
 class TailFolder:
-    """The builds in one folder, as one cache sees them."""
+    """The tailM builds in one folder, checked against one cache."""
 
     def __init__(self, path: Path, fingerprint: str, model: str, revision: str) -> None:
         self.path, self._fingerprint, self._model, self._revision = path, fingerprint, model, revision
@@ -64,9 +64,9 @@ class TailFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def require_ours(self) -> None:
-        """A folder holds one cache's builds, so that a build never overwrites another cache's."""
+        """Refuse a folder with another cache's builds, so that a build never overwrites them."""
         for n in self.built():
-            with contextlib.suppress(Damaged):  # reported when it is used, and free to be replaced
+            with contextlib.suppress(Damaged):  # damage is reported on use, and such a file may be replaced
                 self._require_our_cache(read_header(self.file(n), _Header))
 
     def _require_our_cache(self, header: _Header) -> None:
@@ -87,7 +87,7 @@ class TailFolder:
             )
 
     def summary(self, n: int) -> TailMap:
-        """Of the build for n, gated or not."""
+        """Read the summary of the build for n, whether or not it was gated."""
         with self._reading(n) as path:
             return self._summary_in(read_header(path, _Header), n)
 
@@ -134,7 +134,7 @@ class TailFolder:
 
 
 class TailStore:
-    """The builds of one open cache, by its settings. A synthetic cache has no folder, so its builds stay in memory."""
+    """The tailM builds of one open cache. A synthetic cache has no folder, so its builds stay in memory."""
 
     def __init__(self, context: Context, identity: Identity, device: torch.device) -> None:
         self._context, self._identity, self._device = context, identity, device

@@ -1,4 +1,4 @@
-"""Fitting and gating tailM for one layer: what the keys that top-n drops add up to, as a function of the query."""
+"""Fit and gate one layer's tailM, which predicts from the query what the keys outside the top n contribute."""
 
 import math
 from typing import NamedTuple
@@ -30,7 +30,7 @@ def select_many(selector: Retriever, layer: int, queries: Tensor) -> tuple[Parti
 
 
 class TailFit:
-    """A ridge regression from a query's direction to the mean value that it drops, and a median for the mass."""
+    """Fits a ridge regression from a query's direction to the mean dropped value, and a median offset for the mass."""
 
     def __init__(self, residency: KVResidency, selector: Retriever, layer: int) -> None:
         """Starts from the prefill's calibration queries."""
@@ -78,9 +78,9 @@ def errors_by_strength(
     recorded: tuple[Tensor, Partial],
     strengths: list[float],
 ) -> Tensor:
-    """[strengths, heads, tokens]: the error of each head's whole output, with the tail's mass times each strength.
+    """The error [strengths, heads, tokens] of each head's output, with the tail's mass scaled by each strength.
 
-    `recorded` is queries [heads, tokens, dim], and what the live tokens gave each.
+    `recorded` holds queries [heads, tokens, dim], and their partial over the live tokens.
     """
     query, live = recorded
     exact = merge(residency.exact(layer, query), live).out
@@ -99,7 +99,7 @@ class Gate(NamedTuple):
 
 
 def choose_strengths(errors: Tensor, kv_heads: int) -> Gate:
-    """From errors [STRENGTHS, heads, tokens]: the strength with the least squared error, and the weakest on a tie."""
+    """Choose each KV head's strength from errors [STRENGTHS, heads, tokens]: least squared error, weakest on a tie."""
     grouped = errors.reshape(len(STRENGTHS), kv_heads, -1)
     best = grouped.square().mean(-1).argmin(0)
     means = grouped.mean(-1)

@@ -11,7 +11,7 @@ from kvtui.errors import KvtuiError
 from kvtui.model.families import FAMILIES, FULL, RECURRENT, SLIDING, Gguf, unsupported
 from kvtui.model.loading.gguf.header import Header, damaged
 
-# A key, and the fields that it sets in those configurations that have them.
+# Each GGUF key, and the configuration fields that it sets where they exist.
 _FIELDS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -45,7 +45,7 @@ _READ = {
     *(f"rope.scaling.yarn_{key}" for key in (*_YARN, "log_multiplier")),
 }
 _WITHOUT_EFFECT = re.compile(
-    # The tensors' names and shapes say the same.
+    # The tensors' names and shapes already give these.
     r"vocab_size|full_attention_interval|attention\.(value_length|head_dim|recurrent_layers)|tensor_data_layout"
     # These are for images and sound. In a text, every section of M-RoPE has the same position.
     r"|(vision|audio|mm|clip)\..*|\w+_token_(id|index)|spatial_merge_size|n_deepstack_layers|deepstack_mapping"
@@ -53,7 +53,7 @@ _WITHOUT_EFFECT = re.compile(
     # These are for embeddings, and for a kind of norm that no family here has.
     r"|pooling_type|attention\.layer_norm_epsilon"
 )
-# Keys that are not read, with the values at which they ask for what is computed anyway.
+# Keys that are not read, and the values at which they change nothing.
 _NEUTRAL = {
     **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attn_logit_softcapping"), (0,)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.mscale", "rope.scaling.extrapolation_factor"), (1,)),
@@ -69,7 +69,7 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def gguf_family(header: Header) -> tuple[str, Gguf]:
-    """With its `model_type`."""
+    """Return the file's `model_type` in transformers, and how its family is stored in GGUF."""
     for model_type, family in FAMILIES.items():
         if family.gguf and family.gguf.architecture == header.architecture:
             return model_type, family.gguf
@@ -109,7 +109,7 @@ def not_llama_cpps(header: Header, why: str) -> KvtuiError:
 
 
 def _is_unknown(header: Header, key: str) -> bool:
-    """Other programs' keys, such as a quantiser's notes, only describe the file."""
+    """Whether a key may change the arithmetic in an unknown way. Keys outside the architecture's are mostly notes."""
     if (own := key.removeprefix(f"{header.architecture}.")) == key:
         return key.startswith(_ROTATED_WEIGHTS)
     if own == "rope.scaling.attn_factor" and "rope_factors_long.weight" in header.tensors:  # LongRoPE reads it
@@ -127,7 +127,7 @@ def _bounded(header: Header, key: str, value: Any, most: int) -> int:
 def _fields(header: Header, usual: Any) -> dict[str, Any]:
     get, tensors = header.get, header.tensors
     most = min(_MOST_LAYERS, len(tensors))
-    # Blocks that predict further tokens come last, and are not run.
+    # Multi-token prediction (MTP) blocks come last, and are not run.
     layers = _bounded(header, "block_count", get("block_count") - get("nextn_predict_layers", 0), most)
     width, heads = get("embedding_length"), get("attention.head_count")
     dim = _bounded(header, "the size of a head", get("attention.key_length") or width // heads, _WIDEST_HEAD)
@@ -213,7 +213,7 @@ def _rope(header: Header, usual: dict[str, Any], dim: int) -> dict[str, Any]:
 
 
 def _llama3(name: str, divisors: np.ndarray, theta: float) -> dict[str, Any]:
-    """The file keeps what each frequency is divided by. This finds the settings that give those."""
+    """Recover Llama 3's RoPE settings from the divisor that the file stores for each frequency."""
     wavelengths, factor = 2 * math.pi * theta ** (np.arange(len(divisors)) / len(divisors)), float(divisors.max())
     for trained in (8192, *(2**power for power in range(4, 20))):
         blend = ((trained / wavelengths - 1) / 3).clip(0, 1)

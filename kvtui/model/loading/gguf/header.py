@@ -1,6 +1,6 @@
-"""A GGUF file's metadata and table of tensors, checked against the file's size before anything trusts them.
+"""Read a GGUF file's metadata and table of tensors, and check every count against the file's size.
 
-`gguf.GGUFReader` believes every count that it meets, and takes seconds over a vocabulary. Nothing here imports torch.
+`gguf.GGUFReader` trusts every count, and takes seconds over a vocabulary. Nothing here imports torch.
 """
 
 import functools
@@ -21,7 +21,7 @@ from kvtui.errors import KvtuiError
 from kvtui.model.loading.part import Part
 from kvtui.units import format_bytes
 
-# Each is several times the most that a published model has.
+# Each limit is several times the largest in a published model.
 MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 64 * 2**20, 2**21, 2**16
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 ARCHITECTURE = "general.architecture"
@@ -56,7 +56,7 @@ class TensorInfo:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """As they are stored: uint8 [rows, bytes]."""
+        """Read these rows as they are stored: uint8 [rows, bytes]."""
         data = self.part.read(self.start + start * self.row_bytes, (stop - start) * self.row_bytes)
         return np.frombuffer(data, np.uint8).reshape(-1, self.row_bytes)
 
@@ -66,8 +66,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    name: str  # of the first part
-    metadata: dict[str, Any]  # an array of numbers is numpy's
+    name: str  # the name of the first file
+    metadata: dict[str, Any]  # arrays of numbers are numpy arrays
     tensors: dict[str, TensorInfo]
     digest: str
 
@@ -76,7 +76,7 @@ class Header:
         return str(self.metadata[ARCHITECTURE])
 
     def get(self, key: str, default: Any = None) -> Any:
-        """One of the architecture's own keys."""
+        """Look up a key under the architecture's prefix."""
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
 
@@ -112,7 +112,7 @@ class _Reader:
         return int(count)
 
     def strings(self, count: int) -> list[str]:
-        found, data, at = [], self.data, self.at  # a vocabulary's loop: calls would double its time
+        found, data, at = [], self.data, self.at  # inlined, as calls would double the time for a vocabulary
         for _ in range(count):
             if (start := at + 8) > len(data):
                 self.reach(start)
@@ -137,7 +137,7 @@ class _Reader:
         return np.frombuffer(self.take(count * struct.calcsize(code)), f"<{code}")
 
     def counts(self) -> tuple[int, int]:
-        """Of tensors and of keys."""
+        """Check the magic and the version, and return the numbers of tensors and of keys."""
         name = self.part.name
         if not self.data.startswith(b"GGUF"):
             kinds = (kind for start, kind in _FOREIGN.items() if self.data.lstrip().startswith(start))
@@ -195,7 +195,7 @@ def _read_part(part: Part) -> tuple[dict[str, Any], list[TensorInfo], bytearray]
 
 
 def read_header(parts: list[Part]) -> Header:
-    """Of a model, from all its parts in their order."""
+    """Read a model's header from all its files, which must be in order."""
     name, digest = parts[0].name, hashlib.sha256()
     metadata: dict[str, Any] = {}
     tensors: dict[str, TensorInfo] = {}
@@ -225,7 +225,7 @@ def read_header(parts: list[Part]) -> Header:
 
 
 def read_files(paths: list[Path]) -> Header:
-    """`read_header` for files on disk. The last is kept until one of them changes."""
+    """Read the header of files on disk. The last result is cached until one of the files changes."""
     try:
         return _read_files(tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths))
     except OSError as error:
@@ -238,7 +238,7 @@ def _read_files(stamps: tuple[tuple[Path, int, int], ...]) -> Header:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """All files of the model that this one belongs to."""
+    """Return the paths of all files of the split model that this file belongs to."""
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on an odd name)
         raise KvtuiError(f"There is no file {path}. Check the path, or give owner/repo:Q4_K_M for a file on the hub.")
     # The file itself may be a link, as in the hub's folder, and its parts lie beside the link.
@@ -252,7 +252,7 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def peek_architecture(path: Path) -> str | None:
-    """Writers put it first, so a list of models need not read their vocabularies. None for any other file."""
+    """Read only a GGUF's architecture, which comes before its vocabulary. Returns None for any other file."""
     try:
         reader = _Reader(Part.on_disk(path))
         return next((str(value) for key, value in reader.pairs(reader.counts()[1]) if key == ARCHITECTURE), None)
@@ -261,6 +261,6 @@ def peek_architecture(path: Path) -> str | None:
 
 
 def part_names(name: str) -> list[str]:
-    """All parts of the model that this file belongs to."""
+    """Return the names of all files of the split model that this file belongs to."""
     count = int(found[2]) if (found := SPLIT.search(name)) else 0
     return [SPLIT.sub(f"-{number + 1:05}-of-{count:05}", name) for number in range(count)] or [name]

@@ -20,11 +20,11 @@ _RENAMED = {
         "rope.local.freq_base": ("rope.freq_base_swa", 1e4),
     },
 }
-_GEMMA3_SCALED_WINDOW = 131_072  # from 4B up; their RoPE is scaled by 8, which Ollama's files may not say
+_GEMMA3_SCALED_WINDOW = 131_072  # Gemma 3 from 4B up; Ollama's files may omit that RoPE is scaled by 8
 
 
 def translate(header: Header) -> tuple[Header, bool]:
-    """Also says whether that changes the tokens or the arithmetic, and so the K and V of a text."""
+    """Return the translated header, and whether the translation changes a text's tokens or its K and V."""
     prefix, renamed = f"{header.architecture}.", _RENAMED.get(header.architecture, {})
     metadata, added = dict(header.metadata), dict[str, Any]()
     for theirs, (ours, assumed) in renamed.items():
@@ -41,7 +41,7 @@ def translate(header: Header) -> tuple[Header, bool]:
             added[f"{prefix}rope.scaling.factor"] = 8.0
     if _is_llama3(header) and names_no_split:
         added[_PRE] = "llama-bpe"
-        # Ollama replaces the end of text too. It stays an end here, since base models and some fine-tunes stop there.
+        # Ollama also replaces the EOS token. Here it stays an end token, as base models and some fine-tunes use it.
         if str(metadata.get(_EOT, _LLAMA3_END_OF_TEXT)) == str(_LLAMA3_END_OF_TEXT):
             added[_EOT] = _LLAMA3_EOT
     return replace(header, metadata=metadata | added), bool(added)

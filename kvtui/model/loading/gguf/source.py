@@ -20,7 +20,7 @@ _ON_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*):(.+)")
 @dataclass(frozen=True)
 class Download:
     repo: str
-    sizes: dict[str, int]  # of its files
+    sizes: dict[str, int]  # by file name
     header: Header
 
 
@@ -61,7 +61,7 @@ def _from_file(path: Path) -> GgufModel:
 
 
 def on_disk(name: str) -> GgufModel | None:
-    """None for any other kind of model, and for one that has to be downloaded."""
+    """Find a GGUF model on disk. Returns None for another kind of model, or one that has to be downloaded."""
     path = as_path(name)
     if os.path.isdir(path):  # noqa: PTH112
         files = [each for each in sorted(path.glob("*.gguf")) if local.is_model_file(each.name)]
@@ -88,12 +88,12 @@ def on_disk(name: str) -> GgufModel | None:
 
 
 def _hub_name(repo: str, tag: str, file: str) -> str:
-    """One spelling, so that q4_k_m finds the caches of Q4_K_M."""
+    """Normalise the model's name, so that q4_k_m finds the caches of Q4_K_M."""
     return f"{repo}:{local.tag_of(file) if local.tag_of(file) in (tag.upper(), f'UD-{tag.upper()}') else tag}"
 
 
 def find_gguf(name: str, job: Job) -> GgufModel | None:
-    """None for any other kind of model. What is on disk is used without asking the hub."""
+    """Find a GGUF model on disk, or else on the hub. Returns None for any other kind of model."""
     if (model := on_disk(name)) or not (found := _ON_HUB.fullmatch(name)) or hub.is_folder(name):
         return model
     repo, tag = found.groups()
@@ -116,6 +116,6 @@ def _choices(repo: str, files: list[str]) -> str:
 
 
 def require_no_gguf(repo: str, job: Job) -> None:
-    """For a repository that is no transformers model: the likely cause is a missing tag."""
+    """Refuse a repository of GGUF files that was named without a type, and list the types that it has."""
     if not hub.is_folder(repo) and local.tags(files := list(hub.list_files(repo, job)[1])):
         raise KvtuiError(f"{repo} holds GGUF files, so it needs a type. {_choices(repo, files)}")

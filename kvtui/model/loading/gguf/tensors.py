@@ -1,4 +1,4 @@
-"""A model's weights among a GGUF file's tensors: their names there, and undoing what llama.cpp's converter did."""
+"""Find a model's weights among a GGUF file's tensors, and undo the changes of llama.cpp's converter."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from kvtui.model.loading.gguf.config import gguf_family, not_llama_cpps
 from kvtui.model.loading.gguf.header import Header
 from kvtui.model.loading.stored import Shapes, Stored, as_matrix, joined
 
-# Within a layer, where `gguf` does not know transformers' name. Each gives alternatives; `+` joins rows.
+# GGUF names within a layer that the `gguf` package lacks. Spaces separate alternatives, and `+` concatenates rows.
 _NAMES = {
     r"experts\.(gate|up|down)_proj": r"ffn_\1_exps.weight",
     r"experts\.(gate|up|down)_proj_bias": r"ffn_\1_exps.bias",
@@ -43,15 +43,15 @@ class _Finder:
         self.used: set[str] = set()
 
     def find(self, name: str) -> Stored:
-        return self._restored(name, self._as_written(name))
+        return self._undo_conversion(name, self._find_stored(name))
 
     def _take(self, names: list[str], shape: tuple[int, ...]) -> Stored:
-        """Those tensors, whose rows together must make that shape."""
+        """Concatenate the rows of these tensors, and check that they make `shape`."""
         infos = [self._header.tensors[name] for name in names]
         self.used.update(names)
         expected = (shape[0] // len(infos), *shape[1:])
         for info in infos:
-            # Only the shape of a vector or of a convolution's kernel is the converter's own.
+            # The converter may reshape a vector or a convolution's kernel, but nothing else.
             is_small = len(shape) == 1 or 1 in shape
             if info.shape != expected and not (is_small and math.prod(info.shape) == math.prod(expected)):
                 why = f"{info.name} has the shape {list(info.shape)}, where its metadata makes it {list(expected)}"
@@ -63,7 +63,7 @@ class _Finder:
             as_matrix(shape), lambda start, stop: (stored.floats().view(-1, shape[-1])[start:stop], None, None)
         )
 
-    def _as_written(self, name: str) -> Stored:
+    def _find_stored(self, name: str) -> Stored:
         shape, tensors = self._shapes[name], self._header.tensors
         number, own = found.groups() if (found := _LAYER.fullmatch(name)) else ("", name)
         block, choices = f"blk.{number}.", [[self._names.get_name(name, (".weight", ".bias")) or name]]
@@ -83,7 +83,7 @@ class _Finder:
                 return _along_first(stored, shape, torch.arange(first, first + shape[0]))
         raise not_llama_cpps(self._header, f"it lacks the tensor {choices[-1][0]}")
 
-    def _restored(self, name: str, stored: Stored) -> Stored:
+    def _undo_conversion(self, name: str, stored: Stored) -> Stored:
         config, shape = self._config, self._shapes[name]
         if self._family.interleaved and re.search(r"self_attn\.[qk]_proj", name):
             return _along_first(stored, shape, torch.arange(shape[0]).view(-1, config.head_dim // 2, 2).mT.flatten())
@@ -108,14 +108,14 @@ class _Finder:
 
 
 def _along_first(stored: Stored, shape: tuple[int, ...], source: Tensor) -> Stored:
-    """Index the first dimension, which for a vector is its one row's columns."""
+    """Index the first dimension. A vector is stored as one row, so there it indexes the columns."""
     if len(shape) > 1:
         return stored.rows(len(source), lambda row: source[row])
     return Stored((1, len(source)), lambda _start, _stop: (stored.floats()[:, source], None, None))
 
 
 def find_tensors(header: Header, hf_config: Any, shapes: Shapes, device: torch.device) -> dict[str, Stored]:
-    """Refuses a file that lacks one of these weights, and one with a tensor that the model would leave out."""
+    """Find each weight. Refuse a file that lacks one, or has a tensor that the model would not use."""
     finder = _Finder(header, hf_config, shapes, device)
     found = {name: finder.find(name) for name in shapes}
     layers = hf_config.num_hidden_layers

@@ -52,14 +52,14 @@ _ENDS = {
 
 
 def read_tokenizer(header: Header) -> tuple[Any, set[int]]:
-    """With the ids that end an answer."""
+    """Return the tokenizer, and the ids that end an answer."""
     prefix = "tokenizer.ggml."
     own = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
     try:
         return _tokenizer(header, own)
     except KvtuiError:
         raise
-    except Exception as error:  # the tokenizers library raises bare ones
+    except Exception as error:  # the tokenizers library raises a bare Exception
         cause = f"it lacks {prefix}{error.args[0]}" if isinstance(error, KeyError) else str(error)[:200]
         raise damaged(header.name, f"its tokenizer cannot be built ({cause})") from error
 

@@ -19,7 +19,7 @@ import torch
 from kvtui.corpus.text import some_of
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
-from kvtui.kv.atomic import Draft, remove_leftovers
+from kvtui.kv.atomic import Draft
 from kvtui.kv.context import Context
 from kvtui.kv.faults import cannot_write
 from kvtui.kv.locks import sole_writer
@@ -34,20 +34,20 @@ from kvtui.units import format_bytes, printable
 WRITER = Path(__file__).with_name("writer.py")
 _BLOCK_TOKENS = 4096
 _SHARD_BYTES, _POINT_BYTES, _LINK_BYTES, _PAYLOAD_BLOCK = 150_000, 38, 48, 128
-# On one Zen 4 core, for keys of 64 dimensions.
+# These were measured on one Zen 4 core, for keys of 64 dimensions.
 _SHARD_S, _POINT_S, _GRAPH_S_PER_DOUBLING = 0.08, 2.2e-5, 1.3e-5
 
 _temporary: weakref.WeakKeyDictionary[Context, Path] = weakref.WeakKeyDictionary()
 
 
 class ShardBuild:
-    """On all cores: a thread feeds each writer process, and names its shard once whole. The caller holds the lock."""
+    """Builds shards on all cores, each in a writer process that a thread feeds. The caller must hold the lock."""
 
     def __init__(self, context: Context, folder: Path, heads: dict[str, Head], graph: bool) -> None:
         self._context, self._folder, self._heads, self._graph = context, folder, heads, graph
         self._workers = min(torch.get_num_threads(), len(heads))
         self._threads_each = torch.get_num_threads() // self._workers
-        self._over, self._lock = threading.Event(), threading.Lock()
+        self._stopped, self._lock = threading.Event(), threading.Lock()
         self._writers: set[subprocess.Popen[bytes]] = set()
 
     def run(self, job: Job) -> None:
@@ -59,13 +59,13 @@ class ShardBuild:
             wait_for(futures, lambda done: job.progress("index", label, done, total, "shards"))
         finally:
             with self._lock:
-                self._over.set()
+                self._stopped.set()
                 for writer in self._writers:
                     writer.kill()
             pool.shutdown(cancel_futures=True)
 
     def _check(self) -> None:
-        if self._over.is_set():
+        if self._stopped.is_set():
             raise Interrupted
 
     def _build(self, name: str, head: Head) -> None:
@@ -82,7 +82,7 @@ class ShardBuild:
             raise cannot_write(path, error) from error
 
     def _write(self, draft: Path, name: str, head: Head, centre: list[float]) -> None:
-        # All three streams are given: the app has replaced this process's own, and a writer must not draw on them.
+        # Redirect all three streams, or the writer would print over the app's screen.
         with tempfile.TemporaryFile() as output:
             with self._lock:
                 self._check()
@@ -114,7 +114,7 @@ class ShardBuild:
             "dim": context.shape.dim,
             "field": points.VALUE,
             "width": points.encoded_width(context.shape.dim, context.dtype.itemsize),
-            "indexing": points.INDEXING_THRESHOLD,  # with no links too: it packs the segment for reading
+            "indexing": points.INDEXING_THRESHOLD,  # even without a graph, this compacts the segment for reading
             "graph": {
                 "m": points.GRAPH_LINKS if self._graph else 0,
                 "ef_construct": points.BUILD_BEAM,
@@ -145,13 +145,13 @@ class ShardIndex:
 
     @property
     def folder(self) -> Path:
-        """A context that is not saved has no fingerprint of its own, so its first build gives it a folder."""
+        """The shards' folder. An unsaved context has no fingerprint, so its first build makes a temporary one."""
         context = self._context
         return context.folder / "edge" if context.saved else _temporary.get(context, context.folder / "edge-unbuilt")
 
     @staticmethod
     def cost(shape: Shape, length: int, spec: Spec) -> Cost:
-        """For a cache of 16-bit numbers."""
+        """Estimate the size and the build time for a 16-bit cache."""
         shards = len(shape.layers) * shape.kv_heads
         linking = spec.graph * _GRAPH_S_PER_DOUBLING * math.log2(length + 1) * math.sqrt(shape.dim / 64)
         seconds = _SHARD_S + length * (_POINT_S * shape.dim / 64 + linking)
@@ -163,7 +163,7 @@ class ShardIndex:
             raise self.refusal(faults)
 
     def check(self, job: Job) -> dict[str, str]:
-        """The shards that cannot be used, and why. It reads every file."""
+        """Verify every file, and return the reason for each shard that cannot be used."""
 
         def inspect(path: Path) -> None:
             job.progress("index", "Checking edge shards", order[path.name], len(order), "shards")
@@ -198,7 +198,7 @@ class ShardIndex:
         return IndexRefused(obstacle, f"{state}. {how_to_build(spec)}", missing=True, action="choose_retriever")
 
     def build(self, job: Job, only: Sequence[str] = ()) -> str:
-        """Shards named in `only` are built again whatever their state, and no others."""
+        """Build the shards that are missing or faulty. With `only`, rebuild just those shards, whatever their state."""
         for name in only:
             if name not in self.heads:
                 first, last = min(self.heads), next(reversed(self.heads))
@@ -218,14 +218,17 @@ class ShardIndex:
         return f"{built} Replaced {_listed(repaired)}." if repaired else built
 
     def _mostly_graphs(self) -> bool:
-        """A repair under `edge` must not take a shard away from `edge+hnsw`."""
+        """Whether most shards have graphs.
+
+        A repair under `edge` then builds them too, so that `edge+hnsw` still works.
+        """
         without = self._faults(lambda path: shard.read_label(path, self._context, graph=True))
         return 2 * len(without) < len(self.heads)
 
     def _require_room(self, names: list[str], graph: bool) -> None:
         context = self._context
         each = _shard_bytes(context.shape.dim, context.dtype.itemsize, context.length, graph)
-        drafts = min(torch.get_num_threads(), len(names))  # each holds its points twice while it is packed
+        drafts = min(torch.get_num_threads(), len(names))  # a draft holds its points twice while it is compacted
         needed = each * (drafts + max(drafts, sum(not (self.folder / name).exists() for name in names)))
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise KvtuiError(
@@ -244,5 +247,4 @@ class ShardIndex:
         except OSError as error:
             raise cannot_write(context.folder, error) from error
         with sole_writer(self.folder, job, "index", "Waiting for another kvtui that is building these shards"):
-            remove_leftovers(self.folder, ".*.shard")  # what earlier versions called their drafts
             yield

@@ -40,7 +40,7 @@ class Edge(PointRetriever):
                 shard.verify(index.folder / name, labels[name], job.check)
             try:
                 opened = edge.EdgeShard.load(str(index.folder / name))
-            except Exception as error:  # it raises nothing narrower
+            except Exception as error:  # qdrant-edge raises a bare Exception
                 raise KvtuiError(
                     f"Qdrant cannot open {index.folder / name}: {error}. It needs to write there. If it may, "
                     f"build the shard again with --edge-only {name}."
@@ -56,7 +56,7 @@ class Edge(PointRetriever):
             return {name: open_shard(name) for name, head in index.heads.items() if head.layer == layer}
 
         labels = {name: read_label(name) for name in index.heads}
-        # Named by content: after a rebuild, shards that another retriever still holds are not these.
+        # Shards are shared by a hash of their content, so that those from before a rebuild are not reused.
         seals = hashlib.sha256("".join(label.seal for label in labels.values()).encode()).hexdigest()
         shards = residency.shared(f"edge {seals}", job, "Checking and opening edge shards", open_layer, lambda: None)
         centres = torch.tensor([label.centre for label in labels.values()]).view(len(shards), -1, residency.shape.dim)

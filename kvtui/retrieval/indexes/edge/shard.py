@@ -43,7 +43,7 @@ class Fault(Exception):
 
 
 def read_label(folder: Path, context: Context, graph: bool, kind: type[ShardLabel] = ShardLabel) -> ShardLabel:
-    """Looks at none of Qdrant's files."""
+    """Read and check a shard's label, without looking at Qdrant's files."""
     try:
         label = decode_versioned((folder / LABEL).read_bytes(), kind, folder / LABEL)
     except (OSError, Damaged):
@@ -66,7 +66,7 @@ def read_full_label(folder: Path, context: Context, graph: bool) -> FullShardLab
 
 
 def verify(folder: Path, label: FullShardLabel, check: Callable[[], None]) -> None:
-    """Reads every byte. Qdrant has no checksums, and would search damaged vectors without a word."""
+    """Check every file's digest. Qdrant has no checksums, and would search damaged vectors without an error."""
     for name, expected in label.files.items():
         try:
             if _digest(folder / name, check) != expected:
@@ -85,12 +85,12 @@ def write_label(
 
 
 def allocated_bytes(folder: Path) -> int:
-    """Qdrant's files are sparse: an empty shard is 70 MB long."""
+    """The disk space that is really used. Qdrant's files are sparse, and an empty shard appears to have 70 MB."""
     return disk_sizes(folder)[0]
 
 
 def _digest(path: Path, check: Callable[[], None]) -> str:
-    """Of the length and the blocks that are not all zeros, so a copy that fills the holes has the same digest."""
+    """Hash a file's length and its non-zero blocks, so that a sparse file and a filled copy have the same digest."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         digest = hashlib.sha256(size.to_bytes(8, "little"))
@@ -111,7 +111,7 @@ def _blocks_with_data(file: BinaryIO, size: int) -> Iterator[int]:
         except OSError as error:
             if error.errno == errno.ENXIO:  # only a hole is left
                 return
-            if error.errno != errno.EINVAL:  # a file system that knows no holes
+            if error.errno != errno.EINVAL:  # the file system has no sparse files
                 raise
         yield start
         start += _BLOCK

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import hnswlib
 
 M, BUILD_BEAM = 32, 100
-_KEYS_AT_ONCE = 2048  # between two checks for a stop
+_KEYS_AT_ONCE = 2048  # keys inserted between two checks for a stop
 _LINKS_PER_M = 2
 EDGES = 16  # projection edges of each node
 _MIN_QUERIES, _KEYS_PER_QUERY = 2048, 5  # so that the average key is retrieved some twenty times
@@ -23,17 +23,20 @@ _SCORES_AT_ONCE = 2**23
 
 
 class Graph(NamedTuple):
-    """All int32. Nodes are numbered in the order of insertion. A list of links begins with its count."""
+    """An HNSW graph as int32 arrays.
 
-    positions: np.ndarray  # [nodes]: each one's key
+    Nodes are numbered in order of insertion, and each link list starts with a count.
+    """
+
+    positions: np.ndarray  # [nodes]: the position of each node's key
     links: np.ndarray  # [nodes, 1 + 2M] on level 0
-    levels: np.ndarray  # [nodes]: the highest that each is on
+    levels: np.ndarray  # [nodes]: each node's highest level
     upper: np.ndarray  # [sum of levels, 1 + M]: by node, then by level
     entry: np.ndarray  # [1]
 
     @property
     def nodes(self) -> np.ndarray:
-        """[keys]: each one's node."""
+        """The node of each key, [keys]."""
         return np.argsort(self.positions).astype(np.int32)
 
 
@@ -46,7 +49,7 @@ def _empty_index(keys: np.ndarray, m: int) -> "hnswlib.Index":
 
 
 def build_graph(keys: np.ndarray, threads: int, job: Job) -> Graph:
-    """From centred float32 keys [keys, dim]. With one thread the result is always the same."""
+    """Build a graph over centred float32 keys [keys, dim]. With one thread it is deterministic."""
     index = _empty_index(keys, M)
     order = np.random.default_rng(0).permutation(len(keys))
     for start in range(0, len(keys), _KEYS_AT_ONCE):
@@ -87,7 +90,7 @@ def with_edges(graph: Graph, edges: np.ndarray) -> Graph:
 
 
 def assemble(graph: Graph, keys: np.ndarray) -> "hnswlib.Index":
-    """A searchable index, whose labels are positions."""
+    """Assemble a searchable hnswlib index, whose labels are positions."""
     import hnswlib
 
     labels = graph.positions.astype(np.uint64)

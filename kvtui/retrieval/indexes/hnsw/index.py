@@ -35,12 +35,12 @@ from kvtui.retrieval.indexes.hnsw.graph import (
 from kvtui.retrieval.registry import Spec
 
 T = TypeVar("T")
-# On one EPYC core: to insert a key of 64 dimensions, and to rank one key for one calibration query.
+# Seconds on one EPYC core to insert a key of 64 dimensions, and to rank one key for one calibration query.
 _INSERT_S, _RANK_S = 60e-6, 12e-9
 
 
 def centred_keys(context: Context, layer: int, head: int) -> tuple[np.ndarray, np.ndarray]:
-    """float32 [keys, dim] and their mean. Centring shifts all of a query's scores alike, and removes the hubs."""
+    """Return centred float32 keys [keys, dim] and their mean. Centring keeps each query's ranking, and removes hubs."""
     keys = torch.cat([span.keys[head].cpu() for span in context.spans(layer)]).float().numpy()
     mean = keys.mean(0, dtype=np.float64).astype(np.float32)
     return keys - mean, mean
@@ -48,12 +48,12 @@ def centred_keys(context: Context, layer: int, head: int) -> tuple[np.ndarray, n
 
 @functools.cache
 def pool() -> ThreadPoolExecutor:
-    """hnswlib, numba and torch all release the GIL."""
+    """The thread pool for graphs. Threads suffice, because hnswlib, numba and torch all release the GIL."""
     return ThreadPoolExecutor(torch.get_num_threads(), "kvtui-graph")
 
 
 def for_each(work: Callable[[int, int, Job], T], heads: Iterable[Head], label: str | None, job: Job) -> Iterator[T]:
-    """In order, with progress under a `label`. However this ends, no thread is still at work afterwards."""
+    """Run `work` on each head in the pool, and yield the results in order. No work is left running on any exit."""
     inner = Job()
     futures = [pool().submit(work, *head, inner) for head in heads]
     try:
@@ -73,7 +73,8 @@ def for_each(work: Callable[[int, int, Job], T], heads: Iterable[Head], label: s
 class _Header(Versioned, frozen=True):
     fingerprint: str
     head: str
-    # Of the arrays; for projection edges, of their graph's too. hnswlib follows a wrong link into any memory.
+    # This covers the arrays, and for projection edges their graph too. A damaged link would make hnswlib read any
+    # memory.
     crc32: int
 
 
@@ -85,7 +86,7 @@ def _checksum(arrays: Iterable[np.ndarray]) -> int:
 
 
 class GraphIndex:
-    """A context that is not saved has no files: its graphs are built whenever they are asked for."""
+    """The HNSW graphs of one context. An unsaved context has no files, so its graphs are built on every use."""
 
     def __init__(self, context: Context, spec: Spec, settings: Settings) -> None:
         self._context, self._spec, self._settings = context, spec, settings
@@ -122,8 +123,8 @@ class GraphIndex:
             raise Damaged(path, "its checksum is wrong")
         return arrays
 
-    def _obtain(self, head: Head, keys: np.ndarray, job: Job, build: bool) -> list[Graph]:
-        """The plain graph and, for +proj, that with projection edges. `build` replaces what cannot be read."""
+    def _read_or_build(self, head: Head, keys: np.ndarray, job: Job, build: bool) -> list[Graph]:
+        """Read the plain graph and, for +proj, the one with projection edges. With `build`, rebuild what is damaged."""
         try:
             graph = Graph(*self._read(self._path(head, False), Graph._fields))
         except Damaged:
@@ -147,7 +148,7 @@ class GraphIndex:
 
     def graph(self, head: Head, keys: np.ndarray, job: Job) -> Graph:
         try:
-            return self._obtain(head, keys, job, build=not self._context.saved)[-1]
+            return self._read_or_build(head, keys, job, build=not self._context.saved)[-1]
         except Damaged as error:
             raise IndexRefused("damaged", str(error), missing=True) from error
 
@@ -159,7 +160,7 @@ class GraphIndex:
 
         def build_head(layer: int, head: int, job: Job) -> list[float]:
             keys = centred_keys(context, layer, head)[0]
-            graphs = self._obtain(Head(layer, head), keys, job, build=True)
+            graphs = self._read_or_build(Head(layer, head), keys, job, build=True)
             if probes is None:
                 return []
             rows = by_group(probes[layer], context.shape.kv_heads)[head].float().numpy()
@@ -178,5 +179,5 @@ class GraphIndex:
 
 
 def recall(found: tuple[np.ndarray, np.ndarray] | None, best: np.ndarray) -> float:
-    """Of the graph alone: a search that reaches too few keys counts as finding none."""
+    """The recall of the graph alone. A search that reaches too few keys counts as finding none."""
     return fmean(np.isin(row, picks).mean() for row, picks in zip(best, found[0], strict=True)) if found else 0.0

@@ -1,4 +1,4 @@
-"""Projection edges: queries do not lie where keys lie, so link the keys that the same queries retrieve."""
+"""Projection edges link keys that the same queries retrieve, because queries are distributed differently from keys."""
 
 import numpy as np
 
@@ -10,25 +10,25 @@ TOP = 100  # keys that each calibration query retrieves
 
 
 def projection_edges(graph: Graph, keys: np.ndarray, queries: np.ndarray, job: Job) -> np.ndarray:
-    """From calibration queries [samples, dim]: int32 [nodes, EDGES], as `with_edges` takes them."""
+    """Compute edges, int32 [nodes, EDGES], for `with_edges` from calibration queries [samples, dim]."""
     chosen = np.random.default_rng(0).permutation(len(queries))[: query_count(len(keys), len(queries))]
     tops = graph.nodes[exact_top(queries[chosen], keys, TOP, job)]
-    retrievers = np.argsort(tops.ravel(), kind="stable") // tops.shape[1]
+    queries_by_key = np.argsort(tops.ravel(), kind="stable") // tops.shape[1]
     counts = np.bincount(tops.ravel(), minlength=len(keys))
     edges = np.full((len(keys), EDGES), -1, np.int32)
-    _link_companions(tops, retrievers, counts, graph.links, edges)
+    _link_co_retrieved(tops, queries_by_key, counts, graph.links, edges)
     return edges
 
 
 @kernel
-def _link_companions(
-    tops: np.ndarray, retrievers: np.ndarray, counts: np.ndarray, links: np.ndarray, edges: np.ndarray
+def _link_co_retrieved(
+    tops: np.ndarray, queries_by_key: np.ndarray, counts: np.ndarray, links: np.ndarray, edges: np.ndarray
 ) -> None:
-    """Rank by the cosine between two keys' sets of queries. Raw counts would send every edge to the same few hubs."""
+    """Link each key to those whose sets of queries have the highest cosine with its own. Raw counts favour hubs."""
     together, met, start = np.zeros(len(counts)), np.empty(len(counts), np.int32), 0
     for node in range(len(counts)):
         size = 0
-        for query in retrievers[start : start + counts[node]]:
+        for query in queries_by_key[start : start + counts[node]]:
             for other in tops[query]:
                 if together[other] == 0:
                     met[size] = other

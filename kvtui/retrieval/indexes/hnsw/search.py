@@ -26,7 +26,7 @@ _OVERHEAD = 100  # hnswlib's bytes for each key beside its vector and links: a l
 class _Searchable:
     index: hnswlib.Index
     mean: np.ndarray
-    keys: np.ndarray | None = None  # centred; kept once a search has reached too few of them
+    keys: np.ndarray | None = None  # centred keys for an exact scan, kept once a search has found too few
 
 
 class Hnsw(Retriever):
@@ -73,7 +73,7 @@ class Hnsw(Retriever):
         positions, products = (
             torch.from_numpy(np.stack(each)).view(*query.shape[:2], -1) for each in zip(*found, strict=True)
         )
-        self._say_if_scanning(layer)
+        self._warn_if_scanning(layer)
         # The sink and the latest keys matter too much to be left to the search, so they always get exact scores.
         at_an_end = (positions < FIRST_KEYS) | (positions >= self._residency.context.length - LAST_KEYS)
         ends = reference.scores(asked, self._end_keys[layer], scale)
@@ -95,7 +95,7 @@ class Hnsw(Retriever):
             found = positions, np.take_along_axis(rows @ graph.keys.T, positions, axis=1)
         return found[0], found[1] + (rows @ graph.mean)[:, None]
 
-    def _say_if_scanning(self, layer: int) -> None:
+    def _warn_if_scanning(self, layer: int) -> None:
         if not self._warned and any(graph.keys is not None for graph in self._graphs[layer]):
             self._warned = True
             self.info = self.info._replace(kernel=f"{self.info.kernel}, some heads scanned")

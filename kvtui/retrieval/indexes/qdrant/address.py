@@ -10,7 +10,7 @@ _EXAMPLE = f"like http://localhost:{DEFAULT_PORT}"
 
 
 def server_url(settings: Settings) -> str:
-    """With its port, and safe to show."""
+    """Validate the server's settings, and return its URL with a port. The URL is safe to show."""
     if not settings.url:
         message = f"qdrant needs a server. Give its address in QDRANT_URL or with -r qdrant --url, {_EXAMPLE}."
         raise IndexRefused("no --url", message, action="edit_settings")

@@ -22,7 +22,7 @@ _METADATA = "kvtui"
 
 
 class CollectionLabel(Versioned, frozen=True):
-    """In the collection's metadata."""
+    """The label that kvtui stores in a collection's metadata."""
 
     fingerprint: str
     tokens: int
@@ -37,11 +37,11 @@ class CollectionState(NamedTuple):
     busy: bool
     shards: int | None
     replicas: int | None
-    trouble: str | None  # the optimiser's
+    trouble: str | None  # the optimiser's error
 
 
 def _fingerprint(context: Context, job: Job) -> str:
-    """A context that is not saved has none of its own, so its content is hashed."""
+    """Return the context's fingerprint. An unsaved context has none, so its content is hashed."""
     if context.saved:
         return context.fingerprint
     digest = hashlib.sha256(msgspec.json.encode([context.shape, context.length, str(context.dtype)]))
@@ -54,14 +54,14 @@ def _fingerprint(context: Context, job: Job) -> str:
 
 
 def collections_of(context: Context, server: Server, job: Job) -> list["Collection"]:
-    """By layer, then by KV head."""
+    """Return the context's collections, ordered by layer and then by KV head."""
     fingerprint = _fingerprint(context, job)
     heads = points.heads_by_name(context.shape)
     return [Collection(server, context, fingerprint, name, head) for name, head in heads.items()]
 
 
 class Collection:
-    """Its methods send requests, so they run as tasks of `Server.together`."""
+    """One head's collection. Its methods send requests, so they must run as tasks of `Server.together`."""
 
     def __init__(self, server: Server, context: Context, fingerprint: str, name: str, head: Head) -> None:
         self._server, self._context, self._fingerprint = server, context, fingerprint
@@ -76,7 +76,7 @@ class Collection:
         except RequestFailed as error:
             if error.status != 404:
                 raise
-            # `exists` is never a 404, so --upsert would not help.
+            # A real Qdrant never answers `exists` with a 404, so --upsert would not help.
             raise RequestFailed(f"There is no Qdrant API at {self._server.url} (HTTP 404). Check --url.", 404) from None
         if info is None:
             return None
@@ -125,7 +125,7 @@ class Collection:
                     models.VectorParams(size=context.shape.dim, distance=models.Distance.DOT, on_disk=True),
                     shard_number=settings.qdrant_shards,
                     replication_factor=settings.qdrant_replicas,
-                    # A batch is done once every replica has it, so that a count speaks for all of them.
+                    # A write waits for every replica, so that a count holds for all of them.
                     write_consistency_factor=settings.qdrant_replicas,
                     hnsw_config=models.HnswConfigDiff(
                         m=points.GRAPH_LINKS,
@@ -144,7 +144,7 @@ class Collection:
         self._server.call(f"deleting {self.name}", lambda client: client.delete_collection(self.name))
 
     def link(self) -> None:
-        """Have the server start on the graph."""
+        """Tell the server to start building the graph."""
         change = models.OptimizersConfigDiff(indexing_threshold=points.INDEXING_THRESHOLD)
         self._server.call(
             f"starting the graph of {self.name}",
@@ -152,7 +152,7 @@ class Collection:
         )
 
     def upsert(self, start: int, keys: Tensor, values: Tensor) -> None:
-        """Ids are positions, so sending a batch again adds nothing."""
+        """Upload a batch of points. Ids are positions, so sending a batch twice is harmless."""
         text = points.encode_values(values).decode()
         width = len(text) // len(keys)
         batch = models.Batch(

@@ -12,7 +12,7 @@ from kvtui.retrieval.indexes.qdrant.address import server_url
 from kvtui.retrieval.registry import Spec
 
 _POINT_BYTES, _LINK_BYTES = 120, 48
-# For keys of 64 dimensions: this side's work on one Zen 4 core, and the embedded engine's linking on eight.
+# These are for keys of 64 dimensions: the client's work on one Zen 4 core, and embedded Qdrant's linking on eight.
 _COLLECTION_S, _POINT_S, _GRAPH_S_PER_DOUBLING = 0.2, 4e-5, 1.6e-6
 
 
@@ -22,7 +22,7 @@ class ServerIndex:
 
     @staticmethod
     def cost(shape: Shape, length: int, spec: Spec) -> Cost:
-        """One replica of a 16-bit cache, on the server's disk. The time is a guess: that machine is unknown."""
+        """Estimate one replica of a 16-bit cache on the server. The time is a guess, as that machine is unknown."""
         heads = len(shape.layers) * shape.kv_heads
         point = 4 * shape.dim + encoded_width(shape.dim, 2) + _POINT_BYTES + _LINK_BYTES * spec.graph
         seconds = (_POINT_S + spec.graph * _GRAPH_S_PER_DOUBLING * math.log2(length + 1)) * shape.dim / 64

@@ -15,7 +15,7 @@ from kvtui.retrieval.indexes.qdrant.collection import collections_of
 from kvtui.retrieval.indexes.qdrant.server import connect
 
 RECOUNT_S = 10  # a collection that has lost points still answers with n of them; only a count shows it
-HANGING_S = 1  # a stop within a step undoes the turn, so a server that answers in time is waited for
+HANGING_S = 1  # a stop within a step undoes the turn, so only a server slower than this is interrupted
 
 
 class Qdrant(PointRetriever):
@@ -26,7 +26,7 @@ class Qdrant(PointRetriever):
 
 
 class _Collections:
-    """All of a cache's, each with as many points as the cache has tokens."""
+    """All the collections of a cache. Each must have as many points as the cache has tokens."""
 
     def __init__(self, build: BuildContext) -> None:
         context, job, heads = build.residency.context, build.job, build.residency.shape.kv_heads

@@ -44,7 +44,7 @@ class _Failure(NamedTuple):
     way_out: str
     status: int | None = None
     transient: bool = False
-    pause: float = 0.0  # that the server asked for
+    pause: float = 0.0  # the wait that the server asked for
 
 
 class _Redaction(logging.Filter):
@@ -73,7 +73,7 @@ class Server:
             headers={"api-key": key.value} if key and key.value else None,  # `api_key=` prints warnings
             timeout=TIMEOUT_S,
             limits=httpx.Limits(max_connections=_CONNECTIONS, max_keepalive_connections=_CONNECTIONS),
-            check_compatibility=False,  # a thread that prints warnings
+            check_compatibility=False,  # its thread prints warnings
             cloud_inference=True,  # or every request is searched for texts to embed
         )
         self._pool, self._thread = ThreadPoolExecutor(_CONNECTIONS, "qdrant"), threading.local()
@@ -100,13 +100,13 @@ class Server:
         return [future.result() for future in futures]
 
     def call(self, doing: str, request: Callable[[QdrantClient], T]) -> T:
-        """From a task of `together`. A request may be sent twice, so it must be safe to repeat."""
+        """Send a request with retries, from a task of `together`. The request must be safe to repeat."""
         over, deadline, attempt = self._thread.over, time.monotonic() + PATIENCE_S, 0
         while not over.is_set():
             attempt += 1
             try:
                 return request(self._client)
-            except Exception as error:  # which goes no further: it may quote a reply that echoes the key
+            except Exception as error:  # not chained, as it may quote a reply that echoes the key
                 failure = self._explain(error)
             pause = max(failure.pause, FIRST_PAUSE_S * 2 ** (attempt - 1) * random.uniform(1, 1.5))
             if not failure.transient or attempt == ATTEMPTS or time.monotonic() + pause > deadline:
@@ -117,7 +117,7 @@ class Server:
         raise Interrupted
 
     def quoted(self, text: object) -> str:
-        """The server's words, fit to show. The key goes first, as cutting might leave a part of it."""
+        """Make the server's text safe to show. The key is redacted before truncating, which might leave part of it."""
         return " ".join(self._redaction.apply(printable(str(text))).split())[:_QUOTED_CHARACTERS].rstrip(".")
 
     def _explain(self, error: Exception) -> _Failure:
@@ -164,7 +164,7 @@ _servers: weakref.WeakValueDictionary[tuple[str, Secret | None], Server] = weakr
 
 
 def connect(settings: Settings) -> Server:
-    """Retrievers that differ only by n or ef share their connections."""
+    """Return the client for these settings. Retrievers that differ only in n or ef share one."""
     address = server_url(settings), settings.api_key
     server = _servers[address] = _servers.get(address) or Server(*address)
     return server

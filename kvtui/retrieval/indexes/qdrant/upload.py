@@ -1,4 +1,4 @@
-"""Uploading a cache. The server's own counts say what is left to do, so nothing is noted on this side."""
+"""Upload a cache to Qdrant. The server's own counts show what is left to do, so no progress is stored locally."""
 
 import functools
 import ipaddress
@@ -15,7 +15,7 @@ from kvtui.retrieval.indexes.qdrant.collection import Collection, CollectionStat
 from kvtui.retrieval.indexes.qdrant.server import connect
 
 BATCH_BYTES = 4 * 2**20  # a server refuses 32 MiB, and encoding a batch holds the GIL
-POLL_S, IDLE_S = 0.5, 60  # between looks at the graphs; and until a server that builds none is given up
+POLL_S, IDLE_S = 0.5, 60  # the polling interval, and how long to wait for a server that makes no progress
 _NUMBER_CHARACTERS, _POINT_CHARACTERS = 26, 32  # at most, in JSON: one number, and a point's id and brackets
 _UPLOADS_AT_ONCE = 4
 
@@ -96,7 +96,7 @@ class Upload:
                 )
 
     def _fill(self, collection: Collection, state: CollectionState) -> int:
-        """Send the batches that the server lacks, and count again. A batch that broke off may be there in part."""
+        """Send the batches that the server lacks in whole or in part, and return its new count."""
         context, start = self._context, 0
         value = points.encoded_width(context.shape.dim, context.dtype.itemsize)
         at_once = max(1, BATCH_BYTES // (_NUMBER_CHARACTERS * context.shape.dim + value + _POINT_CHARACTERS))
