@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
 
 def place_at(text: ContextText, position: int) -> str:
-    """As `Source.place`; only the file where the line is not known, and empty before the first file."""
+    """Format a position like `Source.place`. An unknown line is left out, and the template gives an empty string."""
     found = text.place(position)
     return place_name(text.file_at(position), found.line if found else 0, _is_paged(text, position))
 
@@ -69,21 +69,21 @@ def sources(
 
 
 class Tally:
-    """The sources of many steps together, in memory that does not grow with their number."""
+    """Accumulates the sources of an answer's steps, in constant memory."""
 
     def __init__(self, text: ContextText, passage: int = PASSAGE) -> None:
         self._passage = passage
         self._text, self._sums, self._squares = text, np.zeros(text.length), np.zeros(text.length)
-        self._latest: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=STRETCH)
+        self._recent_steps: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=STRETCH)
         self._steps, self._support = 0, 0.0
 
     def add(self, positions: np.ndarray, weights: np.ndarray) -> None:
-        """One step's picks."""
+        """Add one step's picks."""
         picked, sums, squares = by_position(positions, weights, self._text.length)
         self._sums[picked] += sums
         self._squares[picked] += squares
         in_text = self._text.lines_at(picked) > 0
-        self._latest.append((picked[in_text], squares[in_text]))
+        self._recent_steps.append((picked[in_text], squares[in_text]))
         self._steps += 1
         if self._steps % STRETCH == 0:
             self._support = self.support() or 0.0
@@ -94,9 +94,9 @@ class Tally:
         Unlike a source's share, it does not depend on the length of lines, and does not fall as an answer goes on to
         other places.
         """
-        if not self._latest:
+        if not self._recent_steps:
             return None
-        positions, squares = map(np.concatenate, zip(*self._latest, strict=True))
+        positions, squares = map(np.concatenate, zip(*self._recent_steps, strict=True))
         if not len(positions):
             return self._support
         distinct, slots = np.unique(positions, return_inverse=True)
@@ -105,7 +105,7 @@ class Tally:
         return max(self._support, round(float(strongest / before[-1]), 4))
 
     def add_step(self, step: Step) -> None:
-        """A step that nobody watched adds nothing."""
+        """Add a step's picks. An unwatched step has none."""
         if step.weights:
             self.add(np.frombuffer(step.positions, "<i4"), WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)])
 
@@ -137,7 +137,7 @@ def _ranked(
     picked, sums, squares, lines = (values[lines > 0] for values in (picked, sums, squares, lines))
     if not len(picked):
         return []
-    bounds = _bounds(picked, lines, text.files_at(picked))
+    bounds = _source_bounds(picked, lines, text.files_at(picked))
     strengths = np.add.reduceat(squares, bounds[:-1])
     total, found = strengths.sum(), []
     order, in_turn = np.argsort(-strengths, kind="stable"), text.in_turn(picked[bounds[:-1]])
@@ -155,8 +155,8 @@ def _ranked(
     return found
 
 
-def _bounds(picked: np.ndarray, lines: np.ndarray, files: np.ndarray) -> np.ndarray:
-    """Where each source begins among the ordered picks, and then their number."""
+def _source_bounds(picked: np.ndarray, lines: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """The index at which each source begins among the sorted picks, followed by the number of picks."""
     begins = (np.diff(lines, prepend=-1) != 0) | (np.diff(files, prepend=-2) != 0)
     bounds = np.append(np.flatnonzero(begins), len(picked))
     long = picked[bounds[1:] - 1] - picked[bounds[:-1]] > _LONG_LINE

@@ -1,4 +1,4 @@
-"""An answer's Markdown as a tree, in which every character that is shown knows its offset in the answer.
+"""Parses an answer's Markdown into a tree that keeps each visible character's offset in the answer.
 
 The transcript and the exports all draw this tree. It is CommonMark with tables and strikes, but for what would hide or
 fetch something: raw HTML, images and link definitions stay text, and so do `__init__` and `2*3*4`.
@@ -31,7 +31,7 @@ class Node:
     kind: Kind
     children: list["Node"] = field(default_factory=list)
     text: str = ""
-    offsets: list[int] = field(default_factory=list)  # in the answer, of each character of `text`; they never fall
+    offsets: list[int] = field(default_factory=list)  # in the answer, of each character of `text`; never decreasing
     info: str = ""  # a fence's language, a link's address, a cell's alignment
     number: int = 0  # a heading's level, an ordered list's first number
     tight: bool = False  # a paragraph of a list that has no blank lines
@@ -48,7 +48,7 @@ class Node:
 
 def parse(answer: str) -> list[Node]:
     """The top-level blocks. Any text parses, and a fence that is still open is a fence."""
-    return _Tree(answer).blocks
+    return _TreeBuilder(answer).blocks
 
 
 def split_reasoning(answer: str, thinking: bool) -> tuple[slice, int]:
@@ -64,12 +64,12 @@ def split_reasoning(answer: str, thinking: bool) -> tuple[slice, int]:
 
 
 def is_web_address(address: str) -> bool:
-    """Only these become links in an export. Any other is shown as text."""
+    """Whether an export may make this address a link. Any other address is shown as text."""
     return bool(re.match(r"https?://[\w.-]+(:\d+)?([/?#]|$)", address, re.IGNORECASE | re.ASCII))
 
 
 def code_blocks(answer: str) -> list[str]:
-    """Each as it was written, with its last line end, and without the indentation of a list that it stands in."""
+    """Each code block's original text, with its final newline and without the indentation of an enclosing list."""
     fences = (node for block in parse(answer) for node in block.walk() if node.kind == "fence")
     return ["".join(_as_written(answer, *each) for each in zip(f.text, f.offsets, strict=True)) for f in fences]
 
@@ -81,7 +81,7 @@ def _as_written(answer: str, character: str, offset: int) -> str:
 
 
 def _verbatim(state: StateInline, silent: bool) -> bool:
-    """Takes as text what would otherwise be an image, or emphasis that nobody meant."""
+    """An inline rule that keeps images and accidental emphasis, such as `__init__`, as plain text."""
     start = state.pos
     if match := _NOT_EMPHASIS.match(state.src, start, state.posMax):
         state.pos = match.end()
@@ -93,7 +93,7 @@ def _verbatim(state: StateInline, silent: bool) -> bool:
 
 
 def _link(state: StateInline, silent: bool) -> bool:
-    """Notes where the link ends, which its tokens do not tell."""
+    """Wraps the link rule to record where each link ends, which markdown-it's tokens omit."""
     found = rules_inline.link(state, silent)
     if found and not silent:
         state.tokens[-1].meta["end"] = state.pos
@@ -112,8 +112,8 @@ def _parser() -> MarkdownIt:
 _PARSER = _parser()
 
 
-class _Tree:
-    """markdown-it gives only a block's lines. Its tokens come in the order of the text, so a cursor finds the rest."""
+class _TreeBuilder:
+    """Builds the tree. markdown-it gives only line numbers, so offsets are found by scanning along with its tokens."""
 
     def __init__(self, answer: str) -> None:
         self._source = re.sub(r"\r\n?", "\n", answer)
@@ -229,7 +229,7 @@ def _inlines(inline: Token, places: list[int]) -> list[Node]:
             at = token.meta.get("end") or content.index(marker, at) + len(marker)
             if token.nesting < 0:
                 path.pop()
-            elif len(path) > _MAX_NESTING:  # whoever draws the tree recurses
+            elif len(path) > _MAX_NESTING:  # the renderers recurse over the tree
                 path.append(path[-1])
             else:
                 kind = cast(Kind, token.type.removesuffix("_open"))

@@ -13,7 +13,7 @@ NAMED_FILES = 3
 
 
 def change_note(before: Place, now: Place) -> str:
-    """Empty for one cache."""
+    """Describe what differs between two caches. The note is empty if they are the same."""
     if before.fingerprint == now.fingerprint:
         return ""
     old, new, changes = before.origin, now.origin, []

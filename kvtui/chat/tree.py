@@ -32,13 +32,13 @@ class Place(Struct, frozen=True):
         return Path(self.folder).name
 
     def shares_text(self, other: "Place") -> bool:
-        """By the paths, whatever the files hold now."""
+        """Whether the two texts have a path in common. The files' contents are not compared."""
         return not set(sources_of(self.origin.dataset)).isdisjoint(sources_of(other.origin.dataset))
 
     def applied_to(self, settings: Settings, at_start: bool = False) -> Settings:
-        """Settings that open it. If it was deleted, they name its text as the files have it now.
+        """Return settings that open this cache. If it was deleted, they name its text's current files.
 
-        A start that names no model vouches, with `trust_remote_code`, for the one that it comes back to.
+        With `at_start`, the user named no model, so `trust_remote_code` applies to the one that is restored.
         """
         saved = self.folder if Path(self.folder, MANIFEST).exists() else None
         trusted = settings.trust_remote_code if at_start else settings.trusts(self.origin.model)
@@ -79,7 +79,7 @@ class ChatTree:
         return self.turns[turn_id]
 
     def path(self, last: str | None) -> list[Turn]:
-        """From the first turn to this one."""
+        """The turns from the conversation's first to this one."""
         turns = []
         while last is not None:
             turns.append(turn := self.turn(last))
@@ -106,7 +106,7 @@ class ChatTree:
         self.go_to(self.turn(turn_id).parent)
 
     def flip(self, turn_id: str | None, by: int) -> None:
-        """Without a turn, what was undone comes first."""
+        """Switch to a sibling branch. If no turn is given and something was undone, restore that instead."""
         children = self.children()
         if turn_id is None and children[self.head]:
             self.go_to(self._newest_under(children[self.head]))

@@ -59,7 +59,7 @@ class StepMaker:
         )
 
     def _heads_without_tail(self, settings: Settings, retriever: Retriever) -> np.ndarray:
-        """[layers, heads]. A head that the gate switched off estimates nothing."""
+        """A mask [layers, heads] of the heads with no tail estimate, including those that the gate switched off."""
         shape = self._cache.model.shape
         tail = self._cache.pool.tails.summary(settings) if retriever.spec.has_tailm else None
         if tail is None:

@@ -1,4 +1,4 @@
-"""Looking back: the last answer's KL from `full` and its attention error, and any step against exact attention."""
+"""Checks of finished answers: KL divergence from `full`, tailM's attention error, and one step's exact recall."""
 
 import functools
 
@@ -38,7 +38,7 @@ def _sequence_at(conversation: ChatSequence, count: int, job: Job) -> Sequence:
 
 
 def compare_seconds(conversation: ChatSequence) -> float:
-    """Three passes over the conversation in chunks, and one answer by `full` a token at a time."""
+    """Estimate `compare`'s time: three chunked passes over the conversation, and one answer decoded by `full`."""
     cache = conversation.cache
     model, residency, backend, steps = (
         cache.model,
@@ -57,7 +57,7 @@ def compare(conversation: ChatSequence, settings: Settings, job: Job) -> Compare
     cache, base = conversation.cache, conversation.base.length
     last, runner, end = _last(conversation), cache.runner, conversation.sequence.computed
     job.progress("score", "Scoring the answer against full", 0, len(last.tokens), "tokens")
-    # Held first: a `full` that is streamed empties the pool, and takes what memory is left.
+    # Load these first, because a streamed `full` empties the pool and takes all the remaining memory.
     _held = [cache.pool.get(each, job) for each in set(conversation.computed_with)]
     ids, divergence, floor = conversation.sequence.tokens[:end], Divergence(), Divergence()
     full, exact = cache.pool.get(with_retriever(settings, "full"), job), conversation.fork_at(base)
@@ -104,7 +104,7 @@ def check_tail(conversation: ChatSequence, settings: Settings, job: Job) -> Tail
 
 
 def examine(conversation: ChatSequence, command: Examine, job: Job) -> Examined:
-    """The step is run again, beside the conversation, under the retriever that made it."""
+    """Rerun one step in a fork of the conversation, with its own retriever, and compare it with exact attention."""
     index, residency = _live_index(conversation, command), conversation.cache.residency
     figures = torch.ones(2, len(residency.layers), residency.shape.heads)  # what reading every key gives
 

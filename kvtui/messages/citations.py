@@ -13,13 +13,13 @@ WEAK_SUPPORT = "Weak support: no passage stood out, so the text may not hold the
 
 
 def unit_of(file: str, paged: bool = False) -> str:
-    """Empty for a file of lines. `paged` tells of a PDF whose name does not."""
+    """The unit that a file is cited in, or "" for lines. `paged` marks a PDF whose name lacks the suffix."""
     suffix = file.rpartition(".")[2].lower() if "." in file else ""
     return "row" if _SHEET.search(file) else _UNITS.get(suffix, "p." if paged else "")
 
 
 def place_name(file: str, line: int, paged: bool = False) -> str:
-    """Such as main.py:12 or book.pdf p. 12. It always begins with `file`, and is only that for line 0, a heading."""
+    """Format a place, such as main.py:12 or book.pdf p. 12. Line 0, a heading, gives only the file's name."""
     if line <= 0:
         return file
     return f"{file} {unit} {line}" if (unit := unit_of(file, paged)) else f"{file}:{line}"
@@ -43,10 +43,10 @@ class Citation(Struct, frozen=True):
 
 
 def is_weak(support: float | None) -> bool:
-    """Of `Tally.support`. An answer that was not watched has none, and is not marked."""
+    """Whether `Tally.support` is below the threshold. An unwatched answer has no support, and is not weak."""
     return support is not None and support < WEAK_BELOW
 
 
 def source_fields(sources: list[Citation]) -> list[dict[str, object]]:
-    """As JSON gives them to scripts."""
+    """The fields of each source that JSON output includes."""
     return [{name: getattr(source, name) for name in ("file", "line", "share", "text")} for source in sources]

@@ -30,17 +30,17 @@ class Open(Command, frozen=True):
 
 
 class Close(Command, frozen=True):
-    """Let go of the cache and the model; answered by `Closed`."""
+    """Unload the cache and the model; answered by `Closed`."""
 
 
 class Configure(Command, frozen=True):
-    """Change the settings that need no new cache. Overtakes a running answer; answered by `Status`."""
+    """Change the settings that need no new cache. Takes effect in mid-answer; answered by `Status`."""
 
     settings: Settings
 
 
 class Watch(Command, frozen=True):
-    """Whether steps carry picks. Off at first. Overtakes a running answer."""
+    """Whether steps carry picks. Off at first. Takes effect in mid-answer."""
 
     on: bool
 
@@ -78,7 +78,7 @@ class Trim(Command, frozen=True):
     """Go on without the oldest turns; answered by `Branch`. They stay in the transcript."""
 
     keep: int | None = None  # None keeps those that fill half of the room
-    question: str = ""  # one that waits for room: the half is of what it leaves
+    question: str = ""  # a question that did not fit; its tokens are subtracted from the room first
 
 
 class BuildTail(Command, frozen=True):
@@ -96,7 +96,7 @@ class BuildIndex(Command, frozen=True):
 
 
 class Examine(Command, frozen=True):
-    """Hold one step of this conversation against exact attention; answered by `Examined`."""
+    """Compare one step of this conversation with exact attention; answered by `Examined`."""
 
     turn: int  # counted from 0 over the last `Branch`'s turns and the `Answered` events since, but for "undone" ones
     step: int  # within that answer

@@ -1,4 +1,4 @@
-"""How a turn was computed: all that is needed to compute its K and V again alike. Saved conversations store it."""
+"""How a turn was computed, in enough detail to reproduce its K and V exactly. Saved conversations store it."""
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -26,7 +26,7 @@ class Retrieval(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True):
-    """Steps in a row that ran alike. An answer's first step also reads the prompt."""
+    """Consecutive steps that ran with the same settings. An answer's first step also reads the prompt."""
 
     steps: int
     retrieval: Retrieval
@@ -38,7 +38,7 @@ class Computation(Struct, frozen=True):
     first: bool  # it follows the context itself; any earlier turns are spelled out in its prompt
     prompt: list[int]
     answer: list[int]  # at least one token
-    ended: bool  # by its last token, which the template writes itself when the next turn begins
+    ended: bool  # the last token is an end token; the next turn's template supplies its own
     runs: list[Run]
     retrievers: list[str]  # as they really ran
     seed: int | None  # the random state after it
@@ -48,5 +48,5 @@ class Computation(Struct, frozen=True):
 
     @property
     def tokens(self) -> list[int]:
-        """What it adds to the live tokens."""
+        """The tokens that this turn adds to the conversation."""
         return self.prompt + self.answer[: len(self.answer) - self.ended]

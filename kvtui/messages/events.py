@@ -61,7 +61,7 @@ class Machine(Event, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """Bytes in one place, and how many that place can give."""
+    """The bytes used of a resource such as RAM, VRAM or disk, and the bytes available."""
 
     used: int
     available: int
@@ -81,7 +81,7 @@ class Changes(Struct, frozen=True):
     changed: list[str] = []
     added: list[str] = []
     removed: list[str] = []
-    reread: list[str] = []  # the files are as they were, and kvtui has come to read them better
+    reread: list[str] = []  # unchanged files that this version of kvtui converts differently
 
 
 class OlderCache(Struct, frozen=True):
@@ -228,7 +228,7 @@ class Paging(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True):
-    """Counted in the copy path."""
+    """What `stream` copied to the device, as measured where the copies are made."""
 
     streamed_bytes: int = 0
     copy_s: float = 0.0  # the time for which copies ran
@@ -275,7 +275,7 @@ class Tokens(Event, frozen=True):
     traffic: Traffic | None = None  # of this answer so far, while `stream` runs
 
 
-Finish = Literal["end", "length", "window", "stopped", "undone"]  # the last: the model has forgotten this turn
+Finish = Literal["end", "length", "window", "stopped", "undone"]  # an "undone" turn is not in the history
 
 
 class Answered(Event, frozen=True):

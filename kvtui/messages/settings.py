@@ -30,7 +30,7 @@ def require_prompt_length(prompt: str) -> None:
 
 @dataclass(frozen=True)
 class Secret:
-    """No printing of it shows its value. Whoever encodes settings leaves it out first."""
+    """A value that `repr` hides. Code that serialises settings must remove it first."""
 
     value: str = field(repr=False)
 
@@ -115,7 +115,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
         return Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__})
 
     def trusts(self, model: str) -> bool:
-        """The user vouched for one model's code, not for any name typed later."""
+        """`--trust-remote-code` applies only to the model that it was given with."""
         return self.trust_remote_code and model == self.model
 
     def __post_init__(self) -> None:

@@ -40,7 +40,7 @@ def _by_head(data: bytes, dtype: str, layers: int, heads: int) -> np.ndarray:
 
 
 def unpack(step: Step, layers: int, heads: int) -> Reading | None:
-    """None for a step that nobody watched."""
+    """Decode a step's metrics and strongest picks. Returns None for an unwatched step."""
     if not step.metrics:
         return None
     metrics = np.frombuffer(step.metrics, "<f2").astype(np.float32).reshape(len(METRICS), layers, heads)

@@ -37,7 +37,7 @@ class Indices(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """All after `retriever` is empty unless someone watches."""
+    """One generated token. The fields after `retriever` are empty unless the step was watched."""
 
     token: int
     text: str

@@ -59,7 +59,7 @@ class Conversations:
         return RecordedTurn(answered.prompt, 0, 0, answered, number, shown.id, shown.thinking, shown.note, True)
 
     def _enter(self, name: str) -> int:
-        """A conversation that has no id lasts until it is ended."""
+        """Make this conversation the current one, and return its number. One without an id lasts until `end`."""
         if name in self._numbers:
             self.latest = self._numbers[name]
         elif name or self._ended:

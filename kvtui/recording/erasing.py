@@ -34,9 +34,9 @@ class Copied(NamedTuple):
 
 def copy_without(conversation: str, source: BinaryIO, target: BinaryIO) -> Copied:
     """Raises ValueError if the source is damaged."""
-    steps, keys, in_view, erased = dict[int, int](), _Keys(), "", False
+    steps, keys, in_view, erased = dict[int, int](), _KeyFrameRewriter(), "", False
     target.write(source.read(len(frames.PREAMBLE)))
-    for offset, header, event, frame in _frames(source):
+    for offset, header, event, frame in _read_frames(source):
         if isinstance(event, AnswerStarted | Branch):
             in_view = event.conversation
         elif isinstance(event, Done) and isinstance(event.command, NewConversation) and event.outcome == "ok":
@@ -55,7 +55,7 @@ def copy_without(conversation: str, source: BinaryIO, target: BinaryIO) -> Copie
     return Copied(steps, keys.copied, erased)
 
 
-def _frames(source: BinaryIO) -> Iterator[tuple[int, frames.Header, Event | LiveKeys | None, bytes]]:
+def _read_frames(source: BinaryIO) -> Iterator[tuple[int, frames.Header, Event | LiveKeys | None, bytes]]:
     """Each whole frame with its offset. The end frame has no event."""
     while len(head := source.read(frames.HEADER_BYTES)) == frames.HEADER_BYTES:
         offset, header = source.tell() - len(head), frames.parse_header(head)
@@ -65,8 +65,8 @@ def _frames(source: BinaryIO) -> Iterator[tuple[int, frames.Header, Event | Live
         yield offset, header, event, head + body
 
 
-class _Keys:
-    """A frame of keys builds on those before it. One that follows erased frames must bring the keys that it shared."""
+class _KeyFrameRewriter:
+    """Rewrites key frames. Each builds on earlier ones, so it must take over the keys it needs from erased frames."""
 
     def __init__(self) -> None:
         self._live: list[bytes] = []  # one for each token

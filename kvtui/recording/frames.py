@@ -30,7 +30,7 @@ _MAY_QUOTE_A_URL = ("error", "obstacle", "remedy", "report", "summary")
 
 
 class Header(NamedTuple):
-    """The sizes are those of the three deflated parts that follow. A frame with no event ends the recording."""
+    """A frame's time, and the sizes of its three deflated parts. A frame with no event ends the recording."""
 
     seconds: float
     event: int
@@ -39,7 +39,7 @@ class Header(NamedTuple):
 
 
 def frame(seconds: float, event: bytes = b"", picks: bytes = b"", indices: bytes = b"") -> bytes:
-    """With no event, the end frame."""
+    """Assemble a frame. One without an event marks the end of the recording."""
     header = _HEADER.pack(seconds, len(event), len(picks), len(indices))
     return b"".join((header, zlib.crc32(header).to_bytes(4, "little"), event, picks, indices))
 
@@ -49,7 +49,7 @@ def event_frame(seconds: float, event: Event) -> bytes:
 
 
 def passage_frame(seconds: float, start: int, text: str, ends: np.ndarray, lines: np.ndarray) -> bytes:
-    return event_frame(seconds, Passage(start, text, _differences(ends), _differences(lines)))
+    return event_frame(seconds, Passage(start, text, _delta_encode(ends), _delta_encode(lines)))
 
 
 def step_frame(seconds: float, event: Tokens, step: Step) -> bytes:
@@ -69,18 +69,18 @@ def _encode(event: Event) -> bytes:
             return msgspec.msgpack.encode(event)
         except UnicodeEncodeError:
             pass
-    fields = _cleaned(msgspec.to_builtins(event, builtin_types=(bytes,)))
+    fields = _redacted(msgspec.to_builtins(event, builtin_types=(bytes,)))
     if isinstance(event, Notice):
-        fields["text"] = _cleaned(event.text, "error")
+        fields["text"] = _redacted(event.text, "error")
     return msgspec.msgpack.encode(fields)
 
 
-def _cleaned(value: Any, name: str = "") -> Any:
-    """Without secrets, wherever settings are nested, and without the surrogates of a file name that is not UTF-8."""
+def _redacted(value: Any, name: str = "") -> Any:
+    """Recursively remove secrets, and replace the surrogates of file names that are not UTF-8."""
     if isinstance(value, dict):
-        return {key: _cleaned(item, key) for key, item in value.items() if key not in ("api_key", "traceback")}
+        return {key: _redacted(item, key) for key, item in value.items() if key not in ("api_key", "traceback")}
     if isinstance(value, list | tuple):
-        return [_cleaned(item, name) for item in value]
+        return [_redacted(item, name) for item in value]
     if not isinstance(value, str):
         return value
     if name == "url":  # a password, or a token in the query
@@ -90,8 +90,8 @@ def _cleaned(value: Any, name: str = "") -> Any:
     return re.sub(r"[\ud800-\udfff]", "\ufffd", value)
 
 
-def _planes(data: bytes, width: int) -> bytes:
-    """All first bytes, then all second ones. The high ones hardly vary, and so deflate well."""
+def _to_planes(data: bytes, width: int) -> bytes:
+    """Group the values' bytes by significance. The high bytes hardly vary, and so deflate well."""
     return np.frombuffer(data, np.uint8).reshape(-1, width).T.tobytes()
 
 
@@ -99,24 +99,24 @@ def _from_planes(data: bytes, width: int) -> bytes:
     return np.frombuffer(data, np.uint8).reshape(width, len(data) // width).T.tobytes()
 
 
-def _differences(values: np.ndarray) -> bytes:
+def _delta_encode(values: np.ndarray) -> bytes:
     differences = values.astype("<i4")
     differences[1:] -= values[:-1]
-    return _planes(differences.tobytes(), 4)
+    return _to_planes(differences.tobytes(), 4)
 
 
-def _from_differences(data: bytes) -> bytes:
+def _delta_decode(data: bytes) -> bytes:
     return np.frombuffer(_from_planes(data, 4), "<i4").cumsum(dtype="<i4").tobytes()
 
 
 def _deflate(fields: dict[str, bytes], widths: dict[str, int]) -> bytes:
-    arrays = {name: _planes(fields[name], width) for name, width in widths.items()}
+    arrays = {name: _to_planes(fields[name], width) for name, width in widths.items()}
     # Numbers have runs but few repeats, so searching is time lost. Small blocks give each plane a code of its own.
     deflater = zlib.compressobj(1, wbits=13, memLevel=7, strategy=zlib.Z_RLE)
     return deflater.compress(msgspec.msgpack.encode(arrays)) + deflater.flush()
 
 
-# Reading. Whatever is wrong with the bytes is a ValueError.
+# The functions below decode frames. They raise ValueError for any damage.
 
 
 def parse_header(data: bytes) -> Header:
@@ -138,16 +138,16 @@ def inflate(data: bytes, spare: int = SPARE_BYTES) -> bytes:
     return inflated
 
 
-def _any_of(kinds: list[type]) -> Any:
+def _union(kinds: list[type]) -> Any:
     return functools.reduce(operator.or_, kinds)
 
 
 # `Done.command` is declared as the base class, and decoding needs the choice spelled out.
 _StoredDone = msgspec.defstruct(
-    "_StoredDone", [("command", _any_of(Command.__subclasses__()))], bases=(Done,), tag="Done", frozen=True
+    "_StoredDone", [("command", _union(Command.__subclasses__()))], bases=(Done,), tag="Done", frozen=True
 )
 _events = msgspec.msgpack.Decoder(
-    _any_of([_StoredDone, LiveKeys, *(k for k in Event.__subclasses__() if k is not Done)])
+    _union([_StoredDone, LiveKeys, *(k for k in Event.__subclasses__() if k is not Done)])
 )
 _arrays = msgspec.msgpack.Decoder(dict[str, bytes])
 
@@ -155,7 +155,7 @@ _arrays = msgspec.msgpack.Decoder(dict[str, bytes])
 def decode_event(data: bytes) -> Event | LiveKeys:
     event = _events.decode(data)
     if isinstance(event, Passage):
-        return replace(event, ends=_from_differences(event.ends), lines=_from_differences(event.lines))
+        return replace(event, ends=_delta_decode(event.ends), lines=_delta_decode(event.lines))
     return Done(**asdict(event)) if isinstance(event, Done) else event
 
 

@@ -12,7 +12,7 @@ from kvtui.messages import Indices, Ready
 
 
 class LiveKeys(Struct, frozen=True, tag=True):
-    """Heads a frame of keys. They follow the `first` keys that were live before, and replace any after those."""
+    """The header of a frame of keys. They follow the first `first` live keys, and replace any after those."""
 
     first: int
     count: int
@@ -24,7 +24,7 @@ class LiveKeys(Struct, frozen=True, tag=True):
 
 
 class NewKeys:
-    """Every answer sends the keys of the turns before it again. This leaves out those that are as they were."""
+    """Filters out live keys that are already recorded, since every answer sends all of them again."""
 
     def __init__(self, ready: Ready) -> None:
         self._ready, self._digests = ready, list[bytes]()
@@ -44,26 +44,26 @@ class NewKeys:
 
 
 class LiveScores:
-    """Holds the keys of one step. Asking for a later step reads only those between. Any thread may ask."""
+    """Computes a step's live scores. It caches keys, so a later step reads only the new ones. It is thread-safe."""
 
     def __init__(self, read: Callable[[int], tuple[LiveKeys, np.ndarray]]) -> None:
         """`read` gives a frame of keys by its number."""
         self._read, self._lock = read, threading.Lock()
         self._keys = np.empty((0, 0, 0, 0), np.float32)  # [layers, KV heads, capacity, dim]
-        self._taken, self._last = 0, LiveKeys(0, 0, 0, 1.0)
+        self._frames_read, self._last = 0, LiveKeys(0, 0, 0, 1.0)
 
     def after(self, frame: int, queries: np.ndarray) -> NDArray[np.float16]:
         """[layers, heads, dim] -> [layers, heads, the tokens that were live after that frame]."""
         with self._lock:
-            for number in range(self._taken if self._taken <= frame + 1 else 0, frame + 1):
-                self._take(*self._read(number))
-                self._taken = number + 1
+            for number in range(self._frames_read if self._frames_read <= frame + 1 else 0, frame + 1):
+                self._append(*self._read(number))
+                self._frames_read = number + 1
             keys = self._keys[:, :, : self._last.first + self._last.count]
             grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[-1]) * np.float32(self._last.scale)
             with np.errstate(all="ignore"):  # as in the model, a score may overflow
                 return (grouped @ keys.swapaxes(-1, -2)).reshape(*queries.shape[:2], -1).astype(np.float16)
 
-    def _take(self, header: LiveKeys, keys: np.ndarray) -> None:
+    def _append(self, header: LiveKeys, keys: np.ndarray) -> None:
         first, stop, (_, layers, kv_heads, dim) = header.first, header.first + header.count, keys.shape
         if stop > self._keys.shape[2]:
             grown = np.empty((layers, kv_heads, 2 * stop, dim), np.float32)

@@ -38,7 +38,7 @@ _MAX_SECONDS = 1e9
 MAX_CONTEXT_TOKENS, MAX_HEADS = 2**26, 2**15  # the heads of all layers together
 
 
-class _Stored(NamedTuple):
+class _StepFrame(NamedTuple):
     step: Step  # without its arrays
     frame: int  # where its frame begins
     header: frames.Header
@@ -46,7 +46,7 @@ class _Stored(NamedTuple):
     context_tokens: int  # of its answer's context
 
 
-class _StoredKeys(NamedTuple):
+class _KeyFrame(NamedTuple):
     keys: LiveKeys
     frame: int
     header: frames.Header
@@ -79,15 +79,15 @@ class Recording:
         self.settings: Settings | None = None  # the first that were in force
         self.text = ContextText([], 0)  # without earlier turns; see `RecordedTurn.chat`
         self._chat: ChatText | None = None  # what the next `ChatContext` may build on
-        self._stored: list[_Stored] = []
-        self._keys: list[_StoredKeys] = []
+        self._step_frames: list[_StepFrame] = []
+        self._keys: list[_KeyFrame] = []
         self._live, self._version = LiveScores(self._read_keys), frames.VERSION
         self._size = 0  # counts whole frames, without the last one
         self._lock = threading.Lock()
 
     @classmethod
     def of_saved(cls, model: str, dataset: str, branch: Branch) -> Self:
-        """In place of a file, to export a saved conversation while no cache is open. Its context has no tokens."""
+        """Make an empty recording of a saved conversation, so that it can be exported while no cache is open."""
         self = cls.__new__(cls)
         self._begin(Path())
         self._file, self.cut = io.BytesIO(), False
@@ -102,7 +102,7 @@ class Recording:
         self.close()
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._step_frames)
 
     def close(self) -> None:
         self._file.close()
@@ -115,7 +115,7 @@ class Recording:
 
     @property
     def has_indices(self) -> bool:
-        return any(stored.header.indices for stored in self._stored)
+        return any(stored.header.indices for stored in self._step_frames)
 
     def require_ready(self) -> Ready:
         if self.ready is None:
@@ -123,20 +123,20 @@ class Recording:
         return self.ready
 
     def holds(self, index: int) -> tuple[bool, bool]:
-        """Whether that step has picks, and whether it has indices, without reading."""
-        header = self._stored[index].header
+        """Whether that step has picks, and whether it has indices. This does not read the file."""
+        header = self._step_frames[index].header
         return bool(header.picks), bool(header.indices)
 
     def bare_step(self, index: int) -> Step:
-        """Without its arrays, and without reading."""
-        return self._stored[index].step
+        """The step without its arrays. This does not read the file."""
+        return self._step_frames[index].step
 
     def seconds(self, index: int) -> float:
         return self.events[self.step_events[index]][0]
 
     def step(self, index: int, indices: bool = True) -> Step:
-        """With its arrays, but no live keys. `indices=False` skips those of `--record-indices`: most of the bytes."""
-        step, frame, header, _, context_tokens = self._stored[index]
+        """Read a step with its arrays, but no live keys. `indices=False` skips the large `--record-indices` arrays."""
+        step, frame, header, _, context_tokens = self._step_frames[index]
         offset = frame + frames.HEADER_BYTES + header.event
         try:
             if header.picks:
@@ -159,7 +159,7 @@ class Recording:
 
     def live_scores(self, index: int) -> np.ndarray | None:
         """float16 [layers, heads, live tokens], for a step that has indices. Quickest for steps in order."""
-        ready, stored, indices = self.require_ready(), self._stored[index], self.step(index).indices
+        ready, stored, indices = self.require_ready(), self._step_frames[index], self.step(index).indices
         if indices is None:
             return None
         shape = len(ready.layers), ready.heads, -1
@@ -212,7 +212,7 @@ class Recording:
         return True
 
     def _read_frames(self) -> bool:
-        """True if the last frame was there."""
+        """Index every frame, and return whether the end frame was present."""
         file_size, seconds, spare = self._file.seek(0, os.SEEK_END), 0.0, frames.SPARE_BYTES
         try:
             while (body := self._size + frames.HEADER_BYTES) <= file_size:
@@ -230,26 +230,26 @@ class Recording:
                 spare += frames.INFLATION * header.event - len(data)  # events stay in memory, so they share it
                 seconds = max(seconds, header.seconds)
                 if isinstance(event := frames.decode_event(data), LiveKeys):
-                    spare += frames.INFLATION * header.indices - self._take_keys(event, header)  # and so do keys
+                    spare += frames.INFLATION * header.indices - self._add_keys(event, header)  # and so do keys
                     _require(spare >= 0, f"its keys inflate to more than {frames.INFLATION} times their size")
                 else:
-                    self._take(seconds, event, header)
+                    self._add_event(seconds, event, header)
                 self._size = end
         except (ValueError, UsageError, RecursionError) as error:  # a UsageError is from settings out of range
             raise self._damaged(self._size, error) from error
         return False
 
-    def _take_keys(self, keys: LiveKeys, header: frames.Header) -> int:
-        """Gives their size in memory."""
+    def _add_keys(self, keys: LiveKeys, header: frames.Header) -> int:
+        """Index a frame of live keys, and return their size in memory."""
         if self.ready is None:
             raise ValueError("keys come before a cache is open")
         before = self._keys[-1].keys if self._keys else LiveKeys(0, 0, keys.dim, keys.scale)
         _require(0 <= keys.first <= before.first + before.count, "some live keys are missing")
         _require(keys.count >= 0 and keys.dim == before.dim > 0, "live keys are misshapen")
-        self._keys.append(_StoredKeys(keys, self._size, header))
+        self._keys.append(_KeyFrame(keys, self._size, header))
         return 4 * math.prod(keys.shape(self.ready))
 
-    def _take(self, seconds: float, event: Event, header: frames.Header) -> None:
+    def _add_event(self, seconds: float, event: Event, header: frames.Header) -> None:
         _check_event(event, self.ready)
         running = self.turns[-1] if self.turns and self.turns[-1].answered is None else None
         match event:
@@ -258,7 +258,7 @@ class Recording:
                     raise ValueError("a token belongs to no answer")
                 running.count += 1
                 tokens = running.chat.event.context_tokens if running.chat else self.text.length
-                self._stored.append(_Stored(step, self._size, header, len(self._keys) - 1, tokens))
+                self._step_frames.append(_StepFrame(step, self._size, header, len(self._keys) - 1, tokens))
                 self.step_events.append(len(self.events))
             case Passage():
                 self.text.add(event)

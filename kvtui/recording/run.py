@@ -27,7 +27,7 @@ def _numbered(path: Path) -> Iterator[Path]:
 
 
 def _require_free(path: Path) -> None:
-    """Checked at the start, rather than after a prefill of minutes."""
+    """Refuse a path that exists or cannot be written, before a prefill that may take minutes."""
     if os.path.lexists(path):
         raise UsageError(f"{path} exists, and --record never overwrites. Name another file, or delete that one.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -64,7 +64,7 @@ class RunRecorder:
         return None if self._recorder is None else self._recorder.path
 
     def step(self, index: int) -> Step:
-        """Counted from the latest `Ready`, and without its indices. Any thread may ask."""
+        """Read a step back, without its indices. `index` counts from the latest `Ready`. It is thread-safe."""
         recorder = self._recorder
         if recorder is None or not 0 <= index < len(recorder):
             raise KvtuiError(f"That token was not recorded. {self.failure}".strip())
@@ -87,7 +87,7 @@ class RunRecorder:
         return record_and_pass_on
 
     def record(self, event: Event) -> Notice | None:
-        """Never raises for want of room or rights: a chat is worth more than its recording."""
+        """Record an event. A write error stops the recording and returns a warning, so that the chat can go on."""
         with self._lock:
             if self._closed or not (self.wanted or self._always):
                 return None

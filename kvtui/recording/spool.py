@@ -1,4 +1,4 @@
-"""A recording that nobody asked for goes to a file without a name, which ends with its process however that dies."""
+"""Temporary recordings go to an anonymous file, which disappears with the process even if that is killed."""
 
 import io
 import os
@@ -13,7 +13,7 @@ from kvtui.kv.atomic import remove_leftovers
 
 
 class Spool:
-    """It is opened like a path, any number of times and on any thread. Its space is freed when nothing refers to it."""
+    """An anonymous file that any thread can open like a path. Its space is freed when it is garbage collected."""
 
     def __init__(self, cache_dir: Path, name: str) -> None:
         """`name` is only for messages."""
@@ -29,11 +29,11 @@ class Spool:
         return "the temporary recording"
 
     def open(self, mode: str) -> BinaryIO:
-        return io.BufferedReader(_Opened(self)) if mode == "rb" else io.BufferedWriter(_Opened(self))
+        return io.BufferedReader(_SpoolHandle(self)) if mode == "rb" else io.BufferedWriter(_SpoolHandle(self))
 
 
-class _Opened(io.RawIOBase):
-    """Has a position of its own, which a duplicated descriptor would not."""
+class _SpoolHandle(io.RawIOBase):
+    """A handle with its own file position, which a duplicated descriptor would not have."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._position = spool, 0

@@ -63,7 +63,7 @@ class Recorder:
             case Passage():
                 self._prepare_blocks(event)
             case Progress() | Estimated() | NotPrefilled() | Closed() | Done(command=Estimate()):
-                pass  # these are about waiting, or about another cache
+                pass  # progress reports and events about other caches are not recorded
             case _:
                 if isinstance(event, Ready):
                     self._unwritten = np.zeros(-(-event.context_tokens // BLOCK_TOKENS), bool)
@@ -75,7 +75,7 @@ class Recorder:
         return len(self._step_frames)
 
     def step(self, index: int) -> Step:
-        """Read back, without its indices. Any thread may call this while another records."""
+        """Read a step back, without its indices. Any thread may call this while another records."""
         if (offset := self._step_frames[index]) < 0:
             raise LookupError(index)
         with self.path.open("rb") as file:
@@ -86,7 +86,7 @@ class Recorder:
         return frames.with_picks(step, frames.inflate(picks)) if picks else step
 
     def move_to(self, path: Path | Spool, steps: dict[int, int], live_keys: int) -> None:
-        """Go on in a copy that `copy_without` made. The steps keep their numbers."""
+        """Continue recording into a copy that `copy_without` made. The steps keep their numbers."""
         self.path, self._step_frames = path, [steps.get(offset, -1) for offset in self._step_frames]
         if self._new_keys:
             self._new_keys.forget_after(live_keys)
@@ -96,7 +96,7 @@ class Recorder:
             self._size = self._file.seek(0, os.SEEK_END)
 
     def close(self, whole: bool = True) -> None:
-        """Unless `whole`, the file is left without its end, and so reads as cut."""
+        """Close the file. Without `whole`, no end frame is written, so readers report it as cut short."""
         with self._file:
             if whole and not self._file.closed:
                 self._write(frames.frame(self._clock() - self._began))
@@ -107,7 +107,7 @@ class Recorder:
         self._size += len(data)
 
     def _prepare_blocks(self, passage: Passage) -> None:
-        """Deflated now, so that a step that points to a thousand new blocks only has to write them."""
+        """Deflate the text's blocks in advance, so that a step which needs many of them only has to write them."""
         ends, lines = np.frombuffer(passage.ends, "<i4"), np.frombuffer(passage.lines, "<i4")
         first, last = passage.start, passage.start + len(ends)
         for block in range(first // BLOCK_TOKENS, -(-last // BLOCK_TOKENS)):

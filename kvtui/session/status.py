@@ -1,4 +1,4 @@
-"""What the engine says of an open cache: its events, and the start-up message."""
+"""Builds the events that describe an open cache, and the start-up message."""
 
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def _superseded(plan: Plan, before: Place | None) -> str:
 
 
 def passage(plan: Plan) -> Passage:
-    """The whole context."""
+    """The whole text as one passage."""
     text = plan.text
     return Passage(0, text.characters, text.ends.astype("<i4").tobytes(), text.lines.astype("<i4").tobytes())
 
@@ -68,7 +68,7 @@ def _saved_bytes(folder: Path) -> int:
 
 
 def status(chat: ChatSequence, settings: Settings, window: Usage, job: Job) -> Status:
-    """Builds and files are the text's. Memory is that of the context which the chat has grown into, if it has."""
+    """Builds and disk use are those of the text. Memory is that of the running context, with any earlier turns."""
     cache, running = chat.text, chat.reader(settings)
     retriever = running.pool.get(settings, job)
     info, backend, folder = retriever.info, cache.model.backend, cache.context.folder

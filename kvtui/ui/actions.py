@@ -1,4 +1,4 @@
-"""Every action once: the keys, slash commands, palette and help are all made from this table."""
+"""The table of actions, from which the keys, slash commands, palette and help are all generated."""
 
 import re
 from typing import NamedTuple
@@ -121,7 +121,7 @@ def with_hints(event: Event) -> Event:
 
 
 def parse(text: str) -> Invocation | str:
-    """What was typed: a slash command, or the prompt to send."""
+    """Parse typed text into a slash command, or into the prompt to send."""
     text = text.strip()
     if not text.startswith("/"):
         return text

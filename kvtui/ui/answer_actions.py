@@ -52,7 +52,7 @@ def copy_code(app: App, answer: AnswerEntry, number: str) -> None:
 
 
 async def edit(app: App, settings: Settings, source: "Source | Citation") -> None:
-    """The file is looked for among the text's own, so a saved conversation's name for it cannot lead elsewhere."""
+    """Open a source in the editor. Only the text's own files are searched, so a saved name cannot lead elsewhere."""
     from kvtui.corpus.datasets import path_of
     from kvtui.corpus.formats import FORMATS
 

@@ -71,7 +71,7 @@ class KvtuiApp(Shell):
         restored: Branch | None = None,
         requests: "RequestLog | None" = None,
     ) -> None:
-        """Without `preferences`, `history` and `store`, nothing outlives the run. It goes on from `restored`."""
+        """Without `preferences`, `history` and `store`, nothing is saved. `restored` is a conversation to resume."""
         super().__init__()
         self.link = Link(engine, settings)
         self.first_run, self.recorder = first_run, recorder
@@ -126,7 +126,7 @@ class KvtuiApp(Shell):
             self.link.send(Open(self.link.settings))
 
     def warn(self, trouble: str) -> None:
-        """From any thread."""
+        """Show a warning. Any thread may call this."""
         self.notify(printable(trouble), severity="warning", timeout=WARNING_S, markup=False)
 
     def on_ready(self) -> None:
@@ -141,7 +141,7 @@ class KvtuiApp(Shell):
         self.link.start(self.listen)
 
     def listen(self, event: Event) -> None:
-        """On the engine's thread."""
+        """Receive an event. This runs on the engine's thread."""
         if self.inbox.put(event):
             self.call_later(self.read_at_next_frame if isinstance(event, Tokens) else self.read_inbox)
 
@@ -164,7 +164,7 @@ class KvtuiApp(Shell):
                     self.opened()
 
     def opened(self) -> None:
-        """By now no screen is in the middle of that job."""
+        """Called once a cache has opened, and no screen is still waiting for that."""
         if self.not_prefilled:
             self.offer_prefill(self.not_prefilled)
         if self.superseded:
@@ -215,7 +215,7 @@ class KvtuiApp(Shell):
         self.visit(ConversationsScreen(self.link, self.store, resume, delete, words))
 
     def delete_conversation(self, store: "ConversationStore", conversation: str) -> None:
-        """On a worker's thread. The store goes last, so that a deletion that was cut off can be asked for again."""
+        """Runs on a worker thread. The store's copy is deleted last, so that an interrupted deletion can be retried."""
         questions, troubles = store.questions(conversation), []
         self.call_from_thread(self.main.prompt.forget, questions)
         steps = [partial(self.history.forget, questions)] if self.history else []
@@ -223,7 +223,7 @@ class KvtuiApp(Shell):
         for step in (*steps, partial(store.delete, conversation)):
             try:
                 step()
-            except KvtuiError as error:  # a place that cannot be cleared is no reason to leave it in the others
+            except KvtuiError as error:  # still delete the other copies
                 troubles.append(str(error))
         if troubles:
             raise KvtuiError(" ".join(troubles))

@@ -16,7 +16,7 @@ MARKED = -2
 UNKNOWN = -3  # a head whose figure is not known
 SHADES = "·░░░▒▒▒▓▓▓██"
 
-# Lightness runs away from the background in both, so the order survives colour blindness.
+# In both themes, higher levels differ more in lightness from the background, so colour-blind users can order them.
 DARK = ("#24222e", "#3b1f6b", "#7c2a84", "#c43e72", "#f4725c", "#fdb878", "#fcf6bd")
 LIGHT = ("#f3f0e8", "#fbdc9a", "#f9a35c", "#e65f52", "#b02f6f", "#69207c", "#1f1147")
 
@@ -37,7 +37,7 @@ class Ramp:
         self._cells: dict[tuple[int, int], tuple[str, Style]] = {}
 
     def ink(self, index: int) -> Color:
-        """A colour in which text reads on that level."""
+        """A text colour that is readable on this level's background."""
         return Color(0, 0, 0) if self.colours[index].brightness > 0.46 else Color(255, 255, 255)
 
     def tint(self, index: int) -> str:

@@ -25,7 +25,7 @@ _AT_LINE = {
 
 
 def clipboard_commands() -> list[list[str]]:
-    """Many terminals ignore the escape code that sets the clipboard, as tmux does by default."""
+    """Programs that set the clipboard. Many terminals ignore the escape code for it, as tmux does by default."""
     wanted = (
         ("TMUX" in os.environ, ["tmux", "load-buffer", "-w", "-"]),
         (sys.platform == "darwin", ["pbcopy"]),
@@ -41,7 +41,7 @@ def copy(app: App, text: str) -> None:
 
     def hand_over() -> None:
         for command in clipboard_commands():
-            with suppress(OSError, subprocess.TimeoutExpired):  # the terminal has been asked too
+            with suppress(OSError, subprocess.TimeoutExpired):  # the escape code may still have worked
                 quiet = subprocess.DEVNULL
                 subprocess.run(command, input=text.encode(), stdout=quiet, stderr=quiet, timeout=_COPY_S, check=False)
 
@@ -65,7 +65,7 @@ def editor_command(path: Path, line: int) -> list[str]:
 
 
 def run_editor(app: App, command: list[str]) -> None:
-    """It has the terminal until it ends, and Ctrl+C there is not for the app."""
+    """Suspend the app while the editor runs. Ctrl+C in the editor must not stop the app."""
     handler = signal.signal(signal.SIGINT, lambda number, frame: None)
     try:
         with app.suspend():

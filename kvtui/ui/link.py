@@ -79,7 +79,7 @@ class Link:
         self.refused_n: int | None = None  # the tailM screen offers to build for it
         self.live = True
         self.pending: list[Sent] = []
-        self.fallback: Sender | None = None  # takes the outcomes that no open screen waits for
+        self.fallback: Sender | None = None  # gets each `Done` whose sender is gone
         self._followers: list[Follower] = []
         self._started = False
 
@@ -136,7 +136,7 @@ class Link:
 
     @property
     def switching(self) -> bool:
-        """A change of retriever is taking long enough to report progress, and so can be stopped too."""
+        """Whether a change of retriever is slow enough to report progress, in which case it can be stopped."""
         return self.progress is not None and any(isinstance(sent.command, Configure) for sent in self.pending)
 
     @property
@@ -174,14 +174,14 @@ class Link:
             case Done():
                 if isinstance(event.command, NewConversation) and event.outcome == "ok":
                     self.conversation, self.asked, self.branch = "", [], None
-                event, sender = self._settle(event)
+                event, sender = self._complete(event)
         self._followers = [follower for follower in self._followers if follower.is_attached]
         for follower in self._followers:
             follower.hear(event)
         if sender and isinstance(event, Done):
             sender.finished(event)
 
-    def _settle(self, done: Done) -> tuple[Done, Sender | None]:
+    def _complete(self, done: Done) -> tuple[Done, Sender | None]:
         sent = next((sent for sent in self.pending if sent.command == done.command), None)
         if sent is None:
             return done, self.fallback

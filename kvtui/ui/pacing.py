@@ -31,7 +31,7 @@ class Inbox:
         self._lock = threading.Lock()
 
     def put(self, event: Event) -> bool:
-        """Returns whether to wake the app. Tokens that join waiting events do not."""
+        """Queue an event, and return whether to wake the app. Tokens wake it only if the queue was empty."""
         with self._lock:
             self._events.append(event)
             return len(self._events) == 1 or not isinstance(event, Tokens)
@@ -47,21 +47,21 @@ class Pace:
 
     def __init__(self, owner: Widget, draw: Callable[[], object], rationed: bool = True) -> None:
         self.owner, self.draw, self.rationed = owner, draw, rationed
-        self._drawn_in = -1
-        self._owed = False
-        self._waiting = False
+        self._last_interval = -1
+        self._draw_pending = False
+        self._timer_set = False
 
     def request(self) -> None:
         interval = int(time.monotonic() / INTERVAL_S)
-        self._owed = self.rationed and interval == self._drawn_in
-        if not self._owed:
-            self._drawn_in = interval
+        self._draw_pending = self.rationed and interval == self._last_interval
+        if not self._draw_pending:
+            self._last_interval = interval
             self.draw()
-        elif not self._waiting:
-            self._waiting = True
+        elif not self._timer_set:
+            self._timer_set = True
             self.owner.set_timer(INTERVAL_S, self._catch_up)
 
     def _catch_up(self) -> None:
-        self._waiting = False
-        if self._owed:
+        self._timer_set = False
+        if self._draw_pending:
             self.request()

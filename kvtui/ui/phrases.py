@@ -1,4 +1,4 @@
-"""Figures and foreign text as the screens show them."""
+"""Formats numbers and untrusted text for the screens."""
 
 import re
 import time
@@ -17,7 +17,7 @@ CURSOR = "bold reverse $text-primary"
 
 
 def plain(text: str, style: str = "") -> Content:
-    """Text from a user, a file or a model: never markup, never a terminal's control codes."""
+    """Show text from a user, a file or a model literally, without markup or terminal control codes."""
     return Content.styled(printable(text), style) if style else Content(printable(text))
 
 
@@ -37,7 +37,7 @@ def token_label(piece: str) -> str:
 
 
 def keep_end(text: str, width: int) -> str:
-    """The end of a path says more than its beginning."""
+    """Truncate from the left, because the end of a path says more than its beginning."""
     return text if len(text) <= width else "…" + text[len(text) - max(width - 1, 0) :]
 
 
@@ -46,7 +46,7 @@ def lines(*rows: Content) -> Content:
 
 
 def brief(position: int) -> str:
-    """In the units that a context's length is typed in, where k is 1,024."""
+    """Abbreviate a token count as `--context` takes it, where k is 1,024."""
     for unit, size in (("m", 2**20), ("k", 2**10)):
         if position >= size:
             return f"{position / size:.{1 if position < 10 * size else 0}f}".removesuffix(".0") + unit
@@ -77,7 +77,7 @@ def speed(tokens_per_s: float | None) -> str:
 
 
 def bar(share: float, width: int, style: str = "$primary") -> Content:
-    """Anything above nothing fills a cell. The two glyphs differ, so that it reads without colour."""
+    """Draw a bar. Any share above 0 fills a cell, and the filled glyph differs, so that it reads without colour."""
     filled = min(width, max(round(share * width), share > 0))
     return Content.assemble(("━" * filled, style), ("─" * (width - filled), FAINT))
 
@@ -88,7 +88,7 @@ def usage_bar(usage: Usage, width: int) -> Content:
 
 
 def progress_figures(progress: Progress) -> str:
-    """`1,024 of 8,192 tokens · 40 s left`"""
+    """Format progress as `1,024 of 8,192 tokens · 40 s left`."""
     show = format_bytes if progress.unit == "bytes" else "{:,}".format
     amount = show(progress.done) + (f" of {show(progress.total)}" if progress.total else "")
     unit = "" if progress.unit == "bytes" else f" {progress.unit}".rstrip()

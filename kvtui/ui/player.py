@@ -22,7 +22,7 @@ from kvtui.messages import (
 from kvtui.recording.reader import Recording
 from kvtui.ui.pacing import joined
 
-LONGEST_WAIT_S = 1.0  # nobody wants to watch the next question being thought up
+LONGEST_WAIT_S = 1.0  # longer pauses in the recording are shortened to this
 ANSWER_STAYS_S = 2.0
 SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 64)
 NOT_RECORDED = "A check against exact attention needs the model, and none was made at this token while it was recorded."
@@ -33,7 +33,7 @@ def _starts_conversation(event: Event) -> bool:
 
 
 class Player:
-    """Its position is the number of events played. Its *stops* are the start, each token, and each whole answer."""
+    """`position` counts the events played. Seeking snaps to `stops`: the start, each token and each answer's end."""
 
     def __init__(self, recording: Recording) -> None:
         self.ready = recording.require_ready()
@@ -63,7 +63,7 @@ class Player:
         self._listener = listener
 
     def stop(self) -> None:
-        """Nothing runs."""
+        """A replay has no running command to stop."""
 
     def send(self, command: Command) -> None:
         if isinstance(command, Examine):

@@ -75,7 +75,7 @@ class UserFile:
         raise KvtuiError(f"{self.path} has format {version}, and this kvtui reads {VERSION}. {unused} update kvtui.")
 
     def _change(self, edit: Callable[[Fields], Fields]) -> bool:
-        """Whether it was saved."""
+        """Apply the edit to the file, and return whether it was saved."""
         from filelock import FileLock  # the first window should not wait for it
 
         path = Path(os.path.realpath(self.path))  # a link into the user's dotfiles stays a link
@@ -155,7 +155,7 @@ def _prompts(fields: Fields) -> list[str]:
 
 
 def without(prompts: Iterable[str], questions: Iterable[str]) -> list[str]:
-    """The prompts that asked none of these. One that begins with two slashes asked what follows the first."""
+    """Remove these questions from the prompts. A prompt that begins with `//` matches without its first slash."""
     gone = {printable(question).strip() for question in questions}
     return [each for each in prompts if printable(each[each.startswith("//") :]).strip() not in gone]
 
@@ -174,7 +174,7 @@ class History:
             self.file.change(with_it_last)
 
     def forget(self, questions: Collection[str]) -> None:
-        """Waits for the disk."""
+        """Remove these questions from the history, and wait until the file is written."""
         self.prompts = without(self.prompts, questions)
         if not self.file.change(lambda fields: fields | {"prompts": without(_prompts(fields), questions)}).result():
             raise KvtuiError(f"{self.file.path} cannot be changed, so it may still hold the questions. Delete it.")

@@ -26,14 +26,14 @@ class Reopener:
 
     @property
     def _settings(self) -> Settings:
-        """With the preferred retriever: the running one may be a fallback for this cache only."""
+        """The settings with the preferred retriever, since the running one may be a fallback for this cache only."""
         return replace(self.link.wanted, retriever=self.link.preferred, saved=None)
 
     def update(self) -> None:
         self._open(Open(self._settings, build=True, update=True))
 
     def change_model(self, name: str) -> None:
-        """One that has no cache of this text leads to the prefill screen, and its estimate."""
+        """Switch models. If the new one has no cache of this text, the prefill screen opens with an estimate."""
         self._open(Open(replace(self._settings, model=name, trust_remote_code=self._settings.trusts(name))))
 
     def _open(self, command: Open) -> None:
@@ -60,7 +60,7 @@ class Reopener:
             link.send(Open(summary.place.applied_to(self._settings)))
 
     async def offer_deletion(self, folder: Path) -> None:
-        """In a note: a dialog would take the keys of someone who is about to type the next question."""
+        """Offer it in a note, because a dialog would capture the keys of someone typing the next question."""
         from kvtui.kv.catalogue import listed
 
         try:

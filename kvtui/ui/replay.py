@@ -153,7 +153,9 @@ class ReplayScreen(PaneScreen):
             self.link.receive(player.ready)
             self.inspector.count = player.first_step(position)
         for event in player.move_to(position):
-            if not (isinstance(event, Done) and isinstance(event.command, Examine)):  # it would answer ours
+            if not (
+                isinstance(event, Done) and isinstance(event.command, Examine)
+            ):  # it would complete the user's own `Examine`
                 self.link.receive(event)
         player.playing &= not player.ended
         self.controls.refresh()
@@ -167,7 +169,7 @@ class ReplayScreen(PaneScreen):
     def tick(self) -> None:
         now, before = time.monotonic(), self.ticked
         self.ticked = now
-        # What is under the cursor, or under another screen, must not be played away.
+        # Pause while the user inspects a token or has another screen open.
         self.player.playing &= not self.inspector.engaged and self.app.screen is self
         if self.player.playing and (position := self.player.after(now - before)) != self.player.position:
             self.go(position)

@@ -48,7 +48,7 @@ class Shell(TerminalApp):
         return next((each for each in reversed(self.screen_stack) if isinstance(each, PaneScreen)), self.main)
 
     def recorded(self) -> tuple[Path | Spool | None, str]:
-        """The recording's file, and why it ends before the conversation does, if it does."""
+        """The recording's file, and the reason if recording stopped early."""
         raise NotImplementedError
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -67,7 +67,7 @@ class Shell(TerminalApp):
         yield SystemCommand("Theme", "Change the colours", self.action_change_theme)
 
     def action_perform(self, name: str, argument: str = "") -> None:
-        """Where keys, slash commands and the palette all end up."""
+        """Run an action by name. Keys, slash commands and the palette all call this."""
         try:
             getattr(self, f"do_{name.replace('-', '_')}")(*filter(None, [argument]))
         except UsageError as error:

@@ -28,7 +28,7 @@ def has_beam(spec: str) -> bool:
 
 
 def retrieves(spec: str) -> bool:
-    """Whether n limits the keys that it attends to."""
+    """Whether this retriever attends to only n keys."""
     return spec.split("+")[0] not in ("full", "stream")
 
 
@@ -37,12 +37,12 @@ def without_tail(spec: str) -> str:
 
 
 def with_tailm(spec: str) -> str:
-    """In place of any other tail. A retriever that does no top-n search has no tail, so `native` replaces it."""
+    """The spec with tailM as its tail. A retriever without a top-n search cannot have one, so `native` replaces it."""
     return TAILM_RETRIEVER if spec.split("+")[0] in ("full", "stream", "window") else without_tail(spec) + TAILM
 
 
 def without_tailm(spec: str) -> str:
-    """`native` then gets the tail that needs no build."""
+    """The spec without tailM. `native` gets `+tailq` instead, which needs no build."""
     return spec.replace(TAILM, TAILQ if spec.split("+")[0] == "native" else "")
 
 

@@ -10,7 +10,7 @@ from kvtui.ui.specs import TAILM, canonical, has_index, is_remote, with_tailm, w
 
 
 def blind_spot(settings: Settings, context_tokens: int) -> str:
-    """A warning, if the retriever that the last run left behind ignores most of the text."""
+    """Return a warning if the retriever restored from the last run ignores most of the text."""
     spec, n = parse_spec(settings.retriever), settings.n_retrieved
     if spec.entry.exact or spec.tail or 2 * n >= context_tokens:
         return ""
@@ -36,7 +36,7 @@ class Switcher:
             self.link.configure(retriever=spec)
 
     def remedy(self, spec: str) -> None:
-        """Say why it cannot run, and offer what would change that."""
+        """Say why this retriever cannot run, and offer to fix the cause."""
         from kvtui.ui.screens.dialog import Offer
 
         choice = self._choice(spec)

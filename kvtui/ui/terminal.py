@@ -1,4 +1,4 @@
-"""The app's dealings with the terminal: any size, keys in order, and a clean exit however the app ends."""
+"""Terminal handling: tolerating any size, keeping keys in order, and restoring the terminal on every exit."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ from kvtui.ui.textual_internals import PatchedApp
 
 MIN_WIDTH = 30  # below it frames can leave a widget no columns, and Textual fails to wrap text to none
 _ROUNDS = 3  # the key, the message that its handler posts, and the change of focus or screen that this asks for
-_PATIENCE_S = 0.5  # a widget that is being removed never answers
+_DRAIN_TIMEOUT_S = 0.5  # a widget that is being removed never answers
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 _DEADLINE_S = 3.0
 _AGAIN_S = 2.0
@@ -32,7 +32,7 @@ _WATCH = 'read -r _ || { printf "%s\\r\\n%s\\r\\n" "$1" "$2"; stty icanon echo i
 
 
 def _widened(size: Size) -> Size:
-    """A narrower terminal shows the left part of the screen."""
+    """Pad the size to the minimum width. A narrower terminal shows the left part of the screen."""
     return size.with_width(max(size.width, MIN_WIDTH))
 
 
@@ -86,12 +86,12 @@ class TerminalApp(PatchedApp):
             typed = isinstance(event, events.Key) and event.is_printable and isinstance(self.focused, Input | TextArea)
             await super().on_event(event)
             if not typed:
-                self._settling = asyncio.create_task(self._settle())
+                self._settling = asyncio.create_task(self._drain_queues())
 
-    async def _settle(self) -> None:
-        """Follow the key through each queue on its way up to the app."""
+    async def _drain_queues(self) -> None:
+        """Wait until the key has passed through each widget's message queue up to the app."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_DRAIN_TIMEOUT_S):
                 for _ in range(_ROUNDS):
                     for node in (self.focused or self.screen).ancestors_with_self if self.screen_stack else ():
                         reached = asyncio.Event()
@@ -142,7 +142,7 @@ class TerminalApp(PatchedApp):
         return None
 
     def action_help_quit(self) -> None:
-        """Ctrl+C, when there is no selection to copy."""
+        """Handle Ctrl+C when there is no selection to copy."""
         if time.monotonic() - self._interrupted_at < _AGAIN_S:
             self.exit(return_code=128 + signal.SIGINT)
         else:

@@ -15,7 +15,7 @@ from textual.worker import WorkerFailed
 
 
 class _FrugalCompositor(Compositor):
-    """For one changed line, Textual's own renders every widget of that column whole, and all that lies behind them."""
+    """Renders only what changed. For one line, Textual's compositor renders every widget in that column in full."""
 
     _changed: tuple[Region, ...] = ()
 
@@ -70,7 +70,7 @@ class PatchedApp(App[None]):
             self._loop.call_soon_threadsafe(self.exit, None, status)
 
     def _handle_exception(self, error: Exception) -> None:
-        """Textual's own prints every frame's variables, which hold the user's text."""
+        """Replaces Textual's handler, which prints local variables and so the user's text."""
         if self.is_headless:
             super()._handle_exception(error)
         else:
@@ -79,11 +79,11 @@ class PatchedApp(App[None]):
 
 
 def update_scrollbars(widget: Widget) -> None:
-    """After a change of its virtual size, without laying out the screen."""
+    """Update the scroll bars after a change of virtual size, without laying out the screen."""
     widget._scroll_update(widget.virtual_size)
 
 
 def size_figure(figure: Any, width: int, height: int) -> None:
-    """As textual-plotext's widget does. `plotsize` alone leaves the figure as large as the terminal."""
+    """Size a figure as textual-plotext's widget does. `plotsize` alone leaves it as large as the terminal."""
     figure.plotsize(width, height)
     figure._set_size(width, height)

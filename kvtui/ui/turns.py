@@ -19,7 +19,7 @@ class TurnActions:
         self.main.ask(turn.prompt, turn.id, canonical(spec) if spec else None, typed=False)
 
     def edit(self, number: str) -> None:
-        """Asked again before anything is typed, it goes to the question before."""
+        """Put a question in the prompt for editing. Repeating this moves to the question before."""
         turns, turn = self.link.asked, self._chosen()
         if number:
             if not (number.isdecimal() and len(number) < 20 and 1 <= int(number) <= len(turns)):
@@ -33,23 +33,23 @@ class TurnActions:
         self.link.send(Undo(self._chosen().id))
 
     def flip(self, by: str) -> None:
-        """A click on a turn's mark gives a direction. The key gives none, and first brings back what was undone."""
-        self._require_rest()
+        """Switch branches. A click gives a direction; the key gives none, and first restores what was undone."""
+        self._require_idle()
         chosen, last = self.main.conversation.chosen_key, self.link.asked[-1].id if self.link.asked else None
         self.main.flip(Flip(chosen if by or chosen != last else None, -1 if by == "-1" else 1))
 
     def trim(self, keep: str) -> None:
-        self._require_rest()
+        self._require_idle()
         if keep and not (keep.isdecimal() and len(keep) < 20):
             raise UsageError(f"{keep[:40]!r} is not a number of turns to keep. Write it like /trim 2.")
         self.link.send(Trim(int(keep) if keep else None))
 
     def _chosen(self) -> Asked:
-        self._require_rest()
+        self._require_idle()
         if not (turns := self.link.asked):
             raise UsageError("This conversation has no question yet.")
         return next((turn for turn in turns if turn.id == self.main.conversation.chosen_key), turns[-1])
 
-    def _require_rest(self) -> None:
+    def _require_idle(self) -> None:
         if self.link.answering:
             raise UsageError(STILL_RUNNING)

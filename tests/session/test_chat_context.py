@@ -16,6 +16,7 @@ from kvtui.recording.export import FORMATS, export
 from kvtui.recording.reader import Recording
 from kvtui.recording.writer import Recorder
 from kvtui.ui.replay import ReplayApp
+from tests.recorded import MadeUp
 from tests.session.test_chat import LONG, Chat, said_so_far
 from tests.ui.fake_engine import screen_text
 
@@ -128,6 +129,13 @@ def test_exports_analysis_and_the_panes_name_earlier_turns(long_chat, tmp_path):
                 inspector = app.main.inspector
                 assert ", question" in screen_text(app) and "attention on text and turns" in screen_text(app)
                 assert {source.file for source in inspector.text_sources} == {TEXT}
+                read = next(source for source in inspector.sources if source.in_turn)
+                app.main.action_open_passage(read.peak)
+                await pilot.pause()
+                assert f"{read.place} · source" in screen_text(app)
+                with pytest.raises(KvtuiError, match="of this conversation, and not a file"):
+                    app.main.edit_source("")
+                await pilot.press("escape")
                 app.main.trace.mark = last["context_tokens"] - 1
                 app.main.action_zoom(0)
                 inspector.choose(inspector.turns[0], None)  # its context ends before the mark
@@ -163,3 +171,22 @@ def test_a_step_is_examined_against_the_context_that_it_had(architecture, settin
     assert chat.of(m.ChatContext) and (np.frombuffer(examined.recall, "<f4") == 1).all()  # `topk` is exact
     with pytest.raises(KvtuiError, match="the context has changed"):
         chat.do(m.Examine(0, 0))
+
+
+def test_the_format_holds_a_chat_without_a_text_and_cites_a_file_that_was_added(tmp_path):
+    run, recorder = MadeUp(turns=1), Recorder(tmp_path / "run.kvrec")
+    added = m.FileSpan("added.md", run.context // 2)
+    spans = [m.ChatSpan(0, 1, "question"), m.ChatSpan(added.start, 2, "question", added)]
+    recorder(replace(run.ready(), context_tokens=0, files=[]))
+    for event in run.events():
+        if not isinstance(event, m.Ready | m.Passage):
+            recorder(event)
+        if isinstance(event, m.AnswerStarted):
+            recorder(m.ChatContext(run.context, 0, spans, [run.passage()]))
+    recorder.close()
+    with Recording(tmp_path / "run.kvrec") as recording:
+        for to in FORMATS:
+            export(recording, to, tmp_path / f"run.{to}")
+    (turn,) = json.loads((tmp_path / "run.json").read_text())["turns"]
+    assert turn["sources"][0]["place"] == f"added.md:{run.needle_line}"
+    assert {each["place"] for each in turn["earlier_turns"]} == {"turn 1, question"}

@@ -12,7 +12,7 @@ def at_once(app, *keys):
 
 
 def test_keys_in_one_read_act_as_they_would_one_by_one(monkeypatch):
-    monkeypatch.setattr("kvtui.ui.terminal._PATIENCE_S", 10)  # a busy machine can take longer to open a screen
+    monkeypatch.setattr("kvtui.ui.terminal._DRAIN_TIMEOUT_S", 10)  # a busy machine can take longer to open a screen
     engine = FakeEngine()
 
     @drive(engine)

@@ -48,7 +48,7 @@ class Cache:
 
 
 def find_cache(recording: Recording, cache_dir: Path | None) -> Cache | str:
-    """Where it was recorded, or else in `cache_dir`. A string says why there is none."""
+    """Look for the cache at its recorded path, then in `cache_dir`. If it is missing, return the reason."""
     ready = recording.require_ready()
     recorded = Path(ready.folder)
     fingerprint, folders = recorded.name, [recorded]
@@ -128,7 +128,7 @@ class Exact:
         self._error = np.zeros((2, len(self._sizes)))  # sums, for the top n and for random keys
 
     def add(self, layer: int, kv_head: int) -> None:
-        """Layers come in order."""
+        """Score one KV head. Layers must be added in order."""
         grid, keys, fetched = self._grid, self._cache.rows("keys", layer, kv_head), self._fetched
 
         def score(queries: np.ndarray) -> np.ndarray:
@@ -151,14 +151,16 @@ class Exact:
         if len(self._grid.layers) < 2:
             return Missing(topics.PREFETCH, ONE_LAYER)
         columns = [f"{count:,} keys" for count in MULTIPLES * self._n]
-        return Table(topics.PREFETCH, columns, self._grid.layers[1:], self._past_the_first(self._by_layer), self._note)
+        return Table(
+            topics.PREFETCH, columns, self._grid.layers[1:], self._pooled_after_first_layer(self._by_layer), self._note
+        )
 
     def recall_plot(self) -> Curves:
         grid = self._grid
         by_step = ratio(self._by_step.mean(0), grid.heads * self._follows.sum())
         series = [
-            Series("previous layer's query", self._past_the_first(self._by_layer)[0]),
-            Series("previous layer's top keys", self._past_the_first(self._by_ranking)[0]),
+            Series("previous layer's query", self._pooled_after_first_layer(self._by_layer)[0]),
+            Series("previous layer's top keys", self._pooled_after_first_layer(self._by_ranking)[0]),
             Series("previous step's query", by_step),
             Series("random keys", self._fetched / grid.tokens, baseline=True),
         ]
@@ -179,5 +181,5 @@ class Exact:
         y_axis = log_share_axis("mean relative error", mean, decades=6, rounded_up=True)
         return Curves(topics.ERROR, x_axis, y_axis, sizes, series, self._note)
 
-    def _past_the_first(self, sums: np.ndarray) -> np.ndarray:
+    def _pooled_after_first_layer(self, sums: np.ndarray) -> np.ndarray:
         return pooled(sums[1:], np.array(self._own[0, ..., 0].size))

@@ -43,7 +43,7 @@ def write_report(report: Report, folder: Path, job: Job) -> list[Path]:
 
 
 def json_lines(report: Report) -> Iterator[dict[str, Any]]:
-    """One for each table and plot. JSON has no nan: the encoder writes null."""
+    """Make one JSON line for each table and plot. JSON has no nan, so the encoder writes null."""
     for section in report.sections:
         about = {"retriever": section.retriever, "n": section.n, "steps": section.steps, "picks": section.picks}
         for kind, items in (("table", section.tables), ("plot", section.plots)):
@@ -83,7 +83,7 @@ def _prefixes(report: Report) -> list[str]:
 
 
 def _write_table(table: Table, path: Path) -> None:
-    """Only numbers and kvtui's own words, so no cell can be a formula."""
+    """Write a CSV file. It holds only numbers and kvtui's own words, so no cell can be a formula."""
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["layer", *table.columns])

@@ -44,7 +44,7 @@ class Sets(NamedTuple):
 
 
 class PickSets(NamedTuple):
-    """One step's. A group is the heads that share a KV head."""
+    """One step's picks as sets. A group is the heads that share a KV head."""
 
     of_heads: Sets
     of_groups: Sets

@@ -22,7 +22,7 @@ class Table(NamedTuple):
     columns: list[str]
     layers: list[int]
     shares: np.ndarray  # [1 + layers, columns]: all layers together, then each; nan where nothing was measured
-    note: str = ""  # what it rests on, where that is less than every pick of every step
+    note: str = ""  # names the sample, if the table does not use every pick of every step
 
     @property
     def labels(self) -> list[str]:

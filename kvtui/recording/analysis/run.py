@@ -57,7 +57,9 @@ def analyse(
     read = [_section(recording, grid, setting, steps, cache, job) for setting, steps in by_setting.items()]
     if early:
         early(Report(subject, notes, [section for section, _ in read]))
-    return Report(subject, notes, [_scored(section, grid, samples, cache, job) for section, samples in read])
+    return Report(
+        subject, notes, [_with_exact_statistics(section, grid, samples, cache, job) for section, samples in read]
+    )
 
 
 def _moved_note(recording: Recording, steps: int) -> str:
@@ -124,7 +126,7 @@ def _section(
         if whole and step in for_exact:
             samples.append(StepQueries(whole.queries, before[1]))
         before = picks, whole.queries if whole else None
-    recall, recall_plot, error = _unscored(_obstacles(samples, cache) or PENDING)
+    recall, recall_plot, error = _missing_results(_obstacles(samples, cache) or PENDING)
     no_scores = Missing(topics.SCORES, f"This needs the scores of picks and live tokens. {RECORD_AGAIN}")
     score_plot = scored.plot(sampled(len(for_scores), len(steps))) if indices else no_scores
     tables = [reuse.touched(), hit_rate.table(), reuse.kept(), heads.table(), layers.table(), recall]
@@ -134,14 +136,14 @@ def _section(
     return Section(retriever, n, len(steps), seen, tables, plots), samples
 
 
-def _filled_in(section: Section, table: Table | Missing, *plots: Plot | Missing) -> Section:
+def _with_results(section: Section, table: Table | Missing, *plots: Plot | Missing) -> Section:
     """The section with these in place of the ones on the same topics."""
     tables = [table if each.topic == table.topic else each for each in section.tables]
     by_topic = {plot.topic: plot for plot in plots}
     return section._replace(tables=tables, plots=[by_topic.get(each.topic, each) for each in section.plots])
 
 
-def _unscored(reason: str) -> tuple[Missing, Missing, Missing]:
+def _missing_results(reason: str) -> tuple[Missing, Missing, Missing]:
     return Missing(topics.PREFETCH, reason), Missing(topics.PREFETCH_CURVES, reason), Missing(topics.ERROR, reason)
 
 
@@ -154,7 +156,9 @@ def _obstacles(samples: list[StepQueries], cache: Cache | str) -> str:
     return " ".join(obstacles)
 
 
-def _scored(section: Section, grid: Grid, samples: list[StepQueries], cache: Cache | str, job: Job) -> Section:
+def _with_exact_statistics(
+    section: Section, grid: Grid, samples: list[StepQueries], cache: Cache | str, job: Job
+) -> Section:
     if isinstance(cache, str) or _obstacles(samples, cache):
         return section
     exact = Exact(grid, section.n, cache, samples, sampled(len(samples), section.steps))
@@ -164,5 +168,5 @@ def _scored(section: Section, grid: Grid, samples: list[StepQueries], cache: Cac
             job.progress("score", f"Scoring every key for {section.title}", done, len(heads), "KV heads")
             exact.add(layer, kv_head)
     except KvtuiError as error:
-        return _filled_in(section, *_unscored(f"This needs keys and values. {error}"))
-    return _filled_in(section, exact.recall_table(), exact.recall_plot(), exact.error_plot())
+        return _with_results(section, *_missing_results(f"This needs keys and values. {error}"))
+    return _with_results(section, exact.recall_table(), exact.recall_plot(), exact.error_plot())

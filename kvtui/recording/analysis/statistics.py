@@ -227,7 +227,7 @@ class BestCaches:
 
 
 class HitRate:
-    """With one cache for each layer and KV head."""
+    """The hit rates of caches of past picks, with one cache for each layer and KV head."""
 
     def __init__(self, grid: Grid, picks_per_head: int) -> None:
         self._grid, self._now = grid, 0

@@ -44,7 +44,7 @@ class Token(NamedTuple):
 
 
 class Cited(NamedTuple):
-    """Of a whole answer."""
+    """The sources and the support of a whole answer."""
 
     sources: Sequence[Source | Citation]
     support: float | None
@@ -55,7 +55,7 @@ class Cited(NamedTuple):
 
 
 class ExportedTurns:
-    """Of each conversation, the branch that was last in view."""
+    """The turns to export: for each conversation, the branch that was last in view."""
 
     def __init__(self, recording: Recording, last_conversation: bool, progress: Callable[[float], None]) -> None:
         self.recording, self.ready, self.text = recording, recording.require_ready(), recording.text
@@ -74,7 +74,7 @@ class ExportedTurns:
         return self.text.with_chat(turn.chat)
 
     def tokens(self, turn: RecordedTurn, tally: Tally | None = None, ranked: bool = True) -> Iterator[Token]:
-        """`tally` gathers the sources of the whole answer. Unless `ranked`, a token's own are left out."""
+        """Yield the answer's tokens, and add their picks to `tally`. With `ranked`, each token gets its sources."""
         text = self.context(turn)
         for number in turn.steps:
             self.progress(self._read / len(self.steps))
@@ -89,7 +89,7 @@ class ExportedTurns:
             yield Token(number, self.recording.bare_step(number), reading, found, with_turns)
 
     def cited(self, turn: RecordedTurn, tally: Tally | None = None) -> Cited:
-        """`tally` saves reading the answer's steps, if `tokens` has filled it."""
+        """The answer's sources. Pass a `tally` that `tokens` has filled, to avoid reading the steps again."""
         if turn.restored and turn.answered:
             return Cited(turn.answered.sources, turn.answered.support)
         if tally is None:
@@ -114,11 +114,11 @@ class ExportedTurns:
         return conversations.notes.get(turn.conversation, "") if turn is last else ""
 
     def passage(self, turn: RecordedTurn, source: Source | Citation) -> str:
-        """A citation has its own, since the text may have changed after it."""
+        """The source's text. A saved citation carries its own copy, because the files may have changed since."""
         return source.text if isinstance(source, Citation) else self.context(turn).excerpt(source.start, source.stop)
 
     def excerpt(self, turn: RecordedTurn, source: Source | Citation) -> str:
-        """On one line."""
+        """The source's text, on one line."""
         return " ".join(printable(self.passage(turn, source)).split())
 
     def overview(self) -> list[str]:
@@ -179,7 +179,7 @@ def export(
 
 @contextmanager
 def writing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
+    """Write a file atomically: it appears whole or not at all."""
 
     def require_room() -> None:
         if path.exists() and not path.is_file():

@@ -23,11 +23,11 @@ _QUESTION_LEVEL = 2  # of a question's heading; an answer's own go below it
 
 def answer_html(pieces: list[str], first: int | None, thinking: bool) -> str:
     """The tokens are numbered from `first`. With None, the pieces are only text."""
-    return _Answer([printable(piece) for piece in pieces], first, thinking).html
+    return _AnswerRenderer([printable(piece) for piece in pieces], first, thinking).html
 
 
 def _colours(code: str, language: str) -> list[str]:
-    """A class for each character."""
+    """The CSS class that highlights each character."""
     colours = [""] * len(code)
     try:
         lexer = get_lexer_by_name(language)
@@ -47,7 +47,7 @@ def _link(label: str, node: Node) -> str:
     return f'<u>{label}</u> <a href="{address}" title="{address}" target="_blank" rel="noreferrer">{host} ↗</a>'
 
 
-class _Answer:
+class _AnswerRenderer:
     def __init__(self, pieces: list[str], first: int | None, thinking: bool) -> None:
         self._first, self._ends = first, list(accumulate(map(len, pieces)))
         self._next = 0  # the first token that has no span yet
@@ -61,7 +61,7 @@ class _Answer:
             thought = (
                 f'<details class="reasoning"{"" if said else " open"}><summary>Reasoning</summary>{thought}</details>'
             )
-        self.html = thought + said + (f"<p>{self._unseen(len(pieces))}</p>" if not leaves else "")
+        self.html = thought + said + (f"<p>{self._empty_spans(len(pieces))}</p>" if not leaves else "")
 
     def _node(self, node: Node) -> str:
         if node.kind == "fence":
@@ -94,15 +94,15 @@ class _Answer:
             for colour, run in groupby(own, colours.__getitem__):
                 text = escape(printable("".join(node.text[at] for at in run)))
                 inner += f'<i class="{colour}">{text}</i>' if colour else text
-            yield self._unseen(token) + self._span(token, inner)
+            yield self._empty_spans(token) + self._span(token, inner)
         if node is self._last:
-            yield self._unseen(len(self._ends))
+            yield self._empty_spans(len(self._ends))
 
     def _span(self, token: int, inner: str) -> str:
         self._next = token + 1
         return inner if self._first is None else f'<span data-token="{self._first + token}">{inner}</span>'
 
-    def _unseen(self, stop: int) -> str:
+    def _empty_spans(self, stop: int) -> str:
         """Empty spans for the tokens that are only markup, so that the arrow keys have somewhere to stand."""
         return "".join(self._span(token, "") for token in range(self._next, stop))
 

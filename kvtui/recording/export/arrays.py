@@ -31,8 +31,8 @@ _OF_LIVE_TOKENS = {"live_scores": _PerStep("<f2", -np.inf, lambda scores: scores
 _Read = Callable[[int], Reading | AllPicks | np.ndarray | None]  # of a step
 
 
-class _Passes:
-    """A zip file takes one array after the other, so each is a pass over the steps."""
+class _StepArrayWriter:
+    """Writes the per-step arrays. A zip file takes one member at a time, so each array is a pass over the steps."""
 
     def __init__(self, exported: ExportedTurns, archive: zipfile.ZipFile, count: int) -> None:
         self._exported, self._archive, self._count, self._done = exported, archive, count, 0
@@ -62,7 +62,7 @@ class _Passes:
                     member.write(padded.tobytes())
 
 
-def _small(exported: ExportedTurns) -> dict[str, np.ndarray]:
+def _small_arrays(exported: ExportedTurns) -> dict[str, np.ndarray]:
     recording, ready, text, turns = exported.recording, exported.ready, exported.text, exported.turns
     steps = [recording.bare_step(number) for number in exported.steps]
     lines = text.lines_at(np.arange(text.length))
@@ -102,9 +102,9 @@ def write(exported: ExportedTurns, file: BinaryIO) -> None:
     if recording.has_indices:
         groups += [(_OF_INDICES, recording.all_picks), (_OF_LIVE_TOKENS, recording.live_scores)]
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, array in _small(exported).items():
+        for name, array in _small_arrays(exported).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
-        passes = _Passes(exported, archive, sum(len(arrays) + 1 for arrays, _ in groups))
+        passes = _StepArrayWriter(exported, archive, sum(len(arrays) + 1 for arrays, _ in groups))
         for arrays, reader in groups:
             passes.write(arrays, reader)

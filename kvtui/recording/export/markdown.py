@@ -25,13 +25,13 @@ _TURN_LEVEL = 3  # of a question's heading; an answer's own go below it
 
 
 def _escaped(text: str, also: str = "") -> str:
-    """For the middle of a line. `also` are characters that mean something where it will stand."""
+    """Escape text for the middle of a line. `also` lists further characters to escape."""
     text = _MARKUP.sub(r"\\\g<0>", re.sub(r"[\x00-\x08\x0a-\x1f]", " ", text))
     return text.translate({ord(character): f"\\{character}" for character in also})
 
 
 def _line(text: str) -> str:
-    """Any text, as one line."""
+    """Escape any text, and join it into one line."""
     return _lines(_escaped(" ".join(printable(text).split()), "[]#$@"))
 
 
@@ -67,7 +67,7 @@ def _quoted(text: str) -> str:
 
 
 def _text(text: str, also: str) -> str:
-    parts = [text] if "[" in also else _ADDRESS.split(text)  # a link holds no other
+    parts = [text] if "[" in also else _ADDRESS.split(text)  # links cannot be nested
     return "".join(f"<{part}>" if at % 2 else _escaped(part, also) for at, part in enumerate(parts))
 
 
@@ -98,7 +98,7 @@ def _table(table: Node) -> str:
 
 
 def _list(node: Node, apart: bool) -> str:
-    """Only another marker keeps a list `apart` from one just before it."""
+    """Write a list. `apart` uses another marker, since Markdown would merge it with the list just before it."""
     items = []
     for number, item in enumerate(node.children, node.number):
         marker = f"{number}{'.)'[apart]} " if node.kind == "ordered_list" else f"{'-+'[apart]} "
@@ -139,7 +139,7 @@ def rewritten(answer: str) -> str:
 
 
 def _question(prompt: str) -> str:
-    """It is not Markdown. One that holds code is fenced whole, which keeps its indentation."""
+    """Quote a question as plain text. One that holds code is fenced whole, which keeps its indentation."""
     prompt = printable(prompt).strip("\n")
     if re.search(r"\n[ \t]+\S|```", prompt):
         return _fence(prompt)
@@ -167,7 +167,7 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn) -> Iterator[str]:
 
 
 def _paragraphs(exported: ExportedTurns) -> Iterator[str]:
-    yield f"# kvtui: {_line(exported.ready.dataset)}"  # by this beginning, reading a folder knows an export
+    yield f"# kvtui: {_line(exported.ready.dataset)}"  # the folder reader skips files that begin like this
     yield _line(" · ".join(exported.overview()))
     for notice in exported.notices():
         yield f"**{_line(notice)}**"

@@ -58,7 +58,7 @@ _TOP_SOURCE = _share("The top source", "How much of each head's attention went t
 
 
 def _scales(context_tokens: int, with_turns: bool) -> dict[str, Scale]:
-    """By the names in METRICS."""
+    """The colour scale of each metric, by its name in METRICS."""
     bits, back = np.linspace(0, 13, LEVELS), np.linspace(0, math.log2(context_tokens + 4096), LEVELS)
 
     def tokens(log2: float) -> str:
@@ -100,7 +100,7 @@ class PageData:
         self._pick_numbers: dict[int, int] = {}  # by `_page_position`
         self._picks: list[tuple[int, int, int, int]] = []  # by number, as `_describe` gives them
         self._quoted: dict[int, str] = {}  # the text of the tokens that the page shows, by `_page_position`
-        # Bytes for each token that has a reading. Like is kept with like, which deflates better.
+        # Bytes for each token that has a reading. Each kind has its own plane, which deflates better.
         self._planes: dict[str, bytearray] = {
             name: bytearray() for name in (*self._scales, "where", "count", "weight", "pick0", "pick1", "pick2")
         }
@@ -208,7 +208,7 @@ class PageData:
 
 
 def _split_place(file: str, place: str) -> tuple[str, str]:
-    """The file, which may be cut to fit, and its line or page, which never is."""
+    """Split a place into its file, which the page may truncate, and its line or page, which it never does."""
     return printable(file), place[len(file) :]
 
 
@@ -259,7 +259,7 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn, data: PageData) -> dict[s
 
 
 def _retrievers(exported: ExportedTurns) -> dict[str, str]:
-    """Those that were used, each with what it does."""
+    """The retrievers that were used, each with a description."""
     used = dict.fromkeys(spec for turn in exported.turns for spec in exported.retrievers(turn))
     return {spec: _what_it_reads(spec) for spec in used}
 

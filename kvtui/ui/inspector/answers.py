@@ -27,7 +27,7 @@ class Scope(NamedTuple):
 
     @property
     def key(self) -> tuple[int, ...]:
-        """Into an array of [layers, heads, ...]."""
+        """The index of these heads in an array of [layers, heads, ...]."""
         return tuple(part for part in self if part is not None)
 
     def name(self, layers: list[int]) -> str:
@@ -38,7 +38,7 @@ class Scope(NamedTuple):
 
 @dataclass(eq=False)
 class AnswerTokens:
-    """An answer from an earlier run or another cache has no tokens, and only what it cited."""
+    """One answer's tokens. An answer from an earlier run or another cache has none, and only its citations."""
 
     first: int  # its first step, counted since the cache was opened
     number: int | None  # as `Examine` counts; None once the model has forgotten it

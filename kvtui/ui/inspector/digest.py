@@ -125,7 +125,7 @@ class PooledDigest:
         return Scope(*divmod(int(np.nan_to_num(self.metric("text")).argmax()), self.shape[1]))
 
     def readers(self, start: int, stop: int) -> list[tuple[Scope, float]]:
-        """Among all heads, those that gave these positions the largest share of their attention, on average."""
+        """The heads that gave these positions the largest average share of their attention, whatever the scope."""
         if self._reads and (start, stop) not in self._readers:
             heads, positions, weights = map(np.concatenate, zip(*self._reads, strict=True))
             inside = (start <= positions) & (positions < stop)

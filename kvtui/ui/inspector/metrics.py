@@ -34,7 +34,7 @@ class Metric(NamedTuple):
         return min(max(int((value - self.low) / (self.high - self.low) * LEVELS), 0), LEVELS - 1)
 
     def reaching(self, largest: float) -> "Metric":
-        """Entropy and distance have no natural top, so their scale grows to hold the largest value."""
+        """Extend the scale to this value. Only entropy and distance need it, as they have no fixed maximum."""
         return self._replace(high=math.ceil(largest)) if 1 < self.high < largest < math.inf else self
 
 

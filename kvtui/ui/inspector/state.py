@@ -38,11 +38,11 @@ if TYPE_CHECKING:
 MAX_STEPS = 1024  # of a longer answer, only the last steps are aggregated
 NOT_KEPT = "This answer was saved with its sources, but without its tokens and heads."
 NO_TOKENS = "This answer has no tokens or sources to show."
-_AT_ONCE, _SLICE_S = 24, 0.01  # more steps than this are read in slices, with keys answered between them
+_MAX_BLOCKING_STEPS, _SLICE_S = 24, 0.01  # more steps than this are read in slices, with keys answered between them
 
 
 class View(NamedTuple):
-    """What is drawn. It lags behind the events, as the frame rate is limited."""
+    """The snapshot that the panes draw. It lags behind the events, because the frame rate is limited."""
 
     turn: AnswerTokens
     length: int  # of the turn, when this was made
@@ -81,7 +81,7 @@ class Inspector:
         self.listeners: list[Callable[[], object]] = []
         self._pace = Pace(owner, self.invalidate, link.rationed)
         self._stale = False
-        self._counted = 0  # the next turn's number
+        self._next_turn_number = 0  # the next turn's number
         self._chat: ChatText | None = None  # what the next `ChatContext` may build on
         link.follow(self)
 
@@ -97,7 +97,7 @@ class Inspector:
             case Passage() if self.text:
                 self.text.add(event)
             case AnswerStarted():
-                self.turn, self.cursor = AnswerTokens(self.count, self._counted, key=event.turn), None
+                self.turn, self.cursor = AnswerTokens(self.count, self._next_turn_number, key=event.turn), None
                 self.turns.append(self.turn)
                 if self.metric in EXACT:  # it is not known for a new token
                     self.metric = "text"
@@ -113,7 +113,7 @@ class Inspector:
                 if not isinstance(event, Answered) or event.finish == "undone":
                     last.number = None
                 else:
-                    self._counted += 1
+                    self._next_turn_number += 1
                 last.cited = event.sources if isinstance(event, Answered) else ()
             case Examined():
                 for turn in self.turns:
@@ -124,8 +124,8 @@ class Inspector:
         self.invalidate()
 
     def show_turns(self, turns: list[AnswerTokens]) -> None:
-        """In place of the conversation so far."""
-        self.turns, self._counted = turns, len(turns)
+        """Replace the conversation's answers with these."""
+        self.turns, self._next_turn_number = turns, len(turns)
         self.release()
 
     def _open(self, ready: Ready | None) -> None:
@@ -174,7 +174,7 @@ class Inspector:
 
     @property
     def engaged(self) -> bool:
-        """A token or an earlier answer was chosen."""
+        """Whether the user has chosen a token or an earlier answer."""
         return self.cursor is not None or (self.turn is not None and self.turn is not self.turns[-1])
 
     def choose(self, turn: AnswerTokens | None, cursor: int | None) -> None:
@@ -186,7 +186,7 @@ class Inspector:
         self.choose(self.turns[-1] if self.turns else None, None)
 
     def move(self, by: int) -> None:
-        """From the whole answer, forwards starts at its first token and backwards at its last."""
+        """Move the cursor. With no token chosen, forwards starts at the first token and backwards at the last."""
         if self.turn:
             self.choose(self.turn, self.step + by if self.step is not None else 0 if by > 0 else len(self.turn))
 
@@ -226,7 +226,7 @@ class Inspector:
             listener()
 
     def invalidate(self) -> None:
-        """Many changes in a row, as in a seek, make one view."""
+        """Schedule a new view. Many changes in a row, as in a seek, are coalesced into one."""
         if not self._stale:
             self._stale = True
             self.owner.call_next(self._update)
@@ -241,7 +241,7 @@ class Inspector:
             self.view, self.trouble = None, (NOT_KEPT if turn.cited else NO_TOKENS) if turn and not turn.running else ""
         elif step is not None:
             self._show(turn, range(step, step + 1), whole=False)
-        elif len(turn) <= _AT_ONCE:
+        elif len(turn) <= _MAX_BLOCKING_STEPS:
             self._show(turn, range(len(turn)), whole=True)
         else:
             if not (self.view and self.view.turn is turn):
@@ -268,15 +268,15 @@ class Inspector:
     async def _aggregate(self) -> None:
         if (turn := self.turn) is None:
             return
-        digest, steps, rested = self._digest(turn), range(len(turn))[-MAX_STEPS:], time.perf_counter()
+        digest, steps, last_yield = self._digest(turn), range(len(turn))[-MAX_STEPS:], time.perf_counter()
         try:
             for index in steps:
                 digest.add(self.steps[turn.first + index])
-                if time.perf_counter() - rested > _SLICE_S:
+                if time.perf_counter() - last_yield > _SLICE_S:
                     await asyncio.sleep(0.001)
                     if self._stale:
                         return
-                    rested = time.perf_counter()
+                    last_yield = time.perf_counter()
         except KvtuiError as error:
             self.view, self.trouble = None, str(error)
         else:

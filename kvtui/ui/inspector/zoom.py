@@ -37,7 +37,7 @@ class Zoom(NamedTuple):
         return self.start <= position < self.start + self.span
 
     def scaled(self, factor: float, around: int, length: int) -> "Zoom":
-        """`around` stays where it is on the screen."""
+        """Zoom by this factor, keeping the position `around` in the same column."""
         span = min(max(round(self.span * factor), self.width // CELLS_PER_TOKEN, 1), length)
         return Zoom(around - (around - self.start) * span // self.span, span, self.width).within(length)
 
@@ -55,7 +55,7 @@ class Zoom(NamedTuple):
         return [(self.column(at), f"{at // size:,}{unit if at else ''}") for at in positions]
 
     def files(self, files: list[FileSpan]) -> list[tuple[str, str]]:
-        """Across the row: a mark where a file begins, and as much of its name as fits before the next."""
+        """Label the row with a mark where each file begins, and as much of its name as fits before the next."""
         begun = [
             bisect_left(files, self.edge(bin_), key=lambda file: file.start) for bin_ in range(self.bins + 1)
         ]  # how many files begin before each bin

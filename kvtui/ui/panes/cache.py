@@ -251,7 +251,7 @@ def wait(seconds: float | None) -> str:
 
 
 def figures(paging: Paging, traffic: Traffic | None) -> dict[str, list[Content | str]]:
-    """By label, the parts that a line may break between."""
+    """The streaming figures by label, each split into parts that a line may break between."""
     resident = RESIDENT + f" {brief(paging.resident_tokens)} resident"
     arena: list[Content | str] = [
         format_bytes(paging.arena_bytes),

@@ -135,7 +135,7 @@ class ConversationPane(Vertical):
         return question
 
     def withdraw(self) -> bool:
-        """Take back a question that was never taken up, and say whether there was one."""
+        """Remove a question that the engine never started on, and return whether there was one."""
         if self.waiting is None:
             return False
         self.entries.remove(self.waiting)
@@ -170,7 +170,7 @@ class ConversationPane(Vertical):
         self.suggest()
 
     def suggest(self) -> None:
-        """Only until the first question."""
+        """Show the suggested questions, until the first one is asked."""
         shown = self.unasked[:SUGGESTIONS] if self.suggesting and not self.inspector.turns else []
         self.suggestions.set_options(Content.styled("› ", "$text-accent") + one_line(question) for question in shown)
         self.suggestions.highlighted = 0 if shown else None

@@ -21,7 +21,7 @@ class Inspecting(Picture):
         super().__init__(classes="pane")
         self.inspector = inspector
         self._frame = Content(self.BORDER_TITLE), Content("")
-        self._heard: object = None
+        self._drawn_subject: object = None
 
     def on_mount(self) -> None:
         self.inspector.listeners.append(self.hear)
@@ -33,8 +33,8 @@ class Inspecting(Picture):
         return self.inspector.view, self.inspector.trouble, self.inspector.ready
 
     def hear(self) -> None:
-        if (subject := self.subject) != self._heard:
-            self._heard = subject
+        if (subject := self.subject) != self._drawn_subject:
+            self._drawn_subject = subject
             self.update()
 
     @property

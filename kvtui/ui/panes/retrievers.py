@@ -13,7 +13,7 @@ FOLDED = 2  # lines
 
 
 class RetrieverPane(OptionList):
-    """Where it has only a few lines, it is folded to the one that runs until it gets the focus."""
+    """Lists the retrievers. On a short screen it shows only the running one until it gets the focus."""
 
     BORDER_TITLE = "Retriever of keys"
 

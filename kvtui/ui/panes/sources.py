@@ -24,7 +24,7 @@ NO_TEXT = "There is no text behind these keys, as with a synthetic cache."
 
 
 def tinted(pieces: Iterable[str | None], weights: Iterable[float], strongest: float, ramp: Ramp) -> list[Content]:
-    """One for each token, on one line. On a log scale a quoted line would glare from end to end, so it is linear."""
+    """Tint each token by its weight. The scale is linear, because a log scale would light up the whole line."""
     found = []
     for piece, weight in zip(pieces, weights, strict=True):
         text = one_line((piece or "").replace("\t", "    "))

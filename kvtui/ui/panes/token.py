@@ -19,7 +19,7 @@ Candidate = tuple[str, float | None, bool]  # its text, its probability, and whe
 
 
 def candidates(step: Step) -> list[Candidate]:
-    """A sampled token that is not among the likeliest takes the last row."""
+    """The step's likeliest tokens. A sampled token that is not among them takes the last row."""
     others = step.alternatives
     alike = [at for at, other in enumerate(others) if abs(other.probability - (step.probability or -1)) < 1e-6]
     # An end token has no text of its own, and neither has the first part of a character.

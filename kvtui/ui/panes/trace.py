@@ -50,12 +50,12 @@ class TracePane(Inspecting, can_focus=True):
         super().__init__(inspector)
         self.stretch: tuple[int, int] | None = None  # start and span; None is the whole context
         self.mark: int | None = None  # None follows the first source
-        self._of: object = None
-        self._near: tuple[object, PickTrace] | None = None
+        self._zoomed_cache: object = None
+        self._nearby_trace: tuple[object, PickTrace] | None = None
 
     def update(self) -> None:
-        if self._of is not self.inspector.ready:
-            self._of, self.stretch, self.mark, self._near = self.inspector.ready, None, None, None
+        if self._zoomed_cache is not self.inspector.ready:
+            self._zoomed_cache, self.stretch, self.mark, self._nearby_trace = self.inspector.ready, None, None, None
         if (view := self.view) and max(sum(self.stretch or ()), (self.mark or 0) + 1) > view.digest.text.length:
             self.stretch = self.mark = None  # they were among earlier turns that this answer's context lacks
         super().update()
@@ -88,10 +88,10 @@ class TracePane(Inspecting, can_focus=True):
             return view.digest.trace
         digest, steps = view.digest, self.steps(view)
         subject = view.turn, steps, digest.scope
-        if self._near is None or self._near[0] != subject:
+        if self._nearby_trace is None or self._nearby_trace[0] != subject:
             near = [self.inspector.steps[view.turn.first + index] for index in steps]
-            self._near = subject, trace_of(near, digest.shape, digest.scope, digest.text.length)
-        return self._near[1]
+            self._nearby_trace = subject, trace_of(near, digest.shape, digest.scope, digest.text.length)
+        return self._nearby_trace[1]
 
     def frame(self, view: View, ramp: Ramp) -> tuple[str, Content]:
         pooled = view.digest.scope.head is None
@@ -159,12 +159,14 @@ class TracePane(Inspecting, can_focus=True):
     def put_mark(self, view: View, zoom: Zoom, among: range) -> None:
         """Put the mark on the strongest pick in `among`, so that zooming in finds it."""
         found = view.digest.trace.strongest(among.start, among.stop)
-        found = found or (self._near[1].strongest(among.start, among.stop) if view.step and self._near else None)
+        found = found or (
+            self._nearby_trace[1].strongest(among.start, among.stop) if view.step and self._nearby_trace else None
+        )
         self.mark = found[0] if found else among[len(among) // 2]
         self.stretch = (zoom.start, zoom.span) if zoom.span < view.digest.text.length else None
 
     def scale(self, factor: float, centred: bool = True) -> None:
-        """0 goes all the way in, or from there all the way out."""
+        """Zoom by this factor. A factor of 0 toggles between single tokens and the whole context."""
         if view := self.view:
             zoom, length, mark = self.zoom(view), view.digest.text.length, self.marked(view)
             closest = zoom.scaled(0, mark, length)

@@ -153,7 +153,7 @@ class ConversationsScreen(JobScreen):
 
     @on(Input.Submitted, "#search")
     def open_found(self) -> None:
-        """Enter may come before the search for what was typed has ended."""
+        """Open the best match. Enter may arrive before the search for the typed text has ended."""
 
         async def when_found() -> None:
             if any(worker.group == "search" and not worker.is_finished for worker in self.workers):

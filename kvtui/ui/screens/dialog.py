@@ -1,4 +1,4 @@
-"""A box over the screen that Esc closes, and the simplest ones: questions."""
+"""The base class of modal dialogs, which Esc closes, and two simple yes-or-no dialogs."""
 
 from typing import ClassVar, TypeVar
 
@@ -24,7 +24,7 @@ class Dialog(ModalScreen[Result | None]):
 
 
 class Offer(Dialog[bool]):
-    """Says what stands in the way and, with `accept`, offers to remove it."""
+    """Explains why something cannot run and, with `accept`, offers to fix it."""
 
     AUTO_FOCUS = "Button"
     VARIANT: ClassVar[ButtonVariant] = "primary"
@@ -49,6 +49,6 @@ class Offer(Dialog[bool]):
 
 
 class Confirm(Offer):
-    """For what cannot be undone: Enter alone declines."""
+    """Confirms an action that cannot be undone. Enter alone declines."""
 
     AUTO_FOCUS, VARIANT, DECLINE = "#decline", "error", "Keep"

@@ -132,7 +132,7 @@ class ExportScreen(Dialog[Path]):
             self.writer.start()
 
     def write(self, name: str, to: str, overwrite: bool, last_conversation: bool) -> None:
-        """On a thread of its own."""
+        """Write the export. This runs on its own thread."""
         path = Path(name)
         try:
             path = path.expanduser().absolute()

@@ -68,7 +68,7 @@ class Stages(Widget):
         current = self.current
         # A stage that was passed over had nothing to do, such as the download of a model already here.
         reached = self.plan.index(current.stage) if current and current.stage in self.plan else -1
-        # Parts of opening run early, which does not finish it.
+        # Some of the "open" stage runs early, which must not mark it as finished.
         ahead = [stage for stage in self.plan[reached + 1 :] if stage not in self.seen or stage == "open"]
         rows = [
             Content.assemble(("✓ ", "$text-success"), TITLES[stage])
@@ -148,7 +148,7 @@ class JobScreen(FrugalScreen):
             self.ended(done)
 
     def ended(self, done: Done) -> None:
-        """The job is over, and its error, if any, is on screen."""
+        """Called when the job has ended, after any error has been shown."""
 
     def action_back(self) -> None:
         """Loading weights cannot be cut short, so a second Esc leaves without waiting."""

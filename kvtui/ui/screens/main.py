@@ -88,7 +88,7 @@ class Activity(Widget):
 
     @property
     def waited(self) -> float:
-        """The seconds without a word from the engine, once that is long."""
+        """The seconds since the engine's last event, once the wait is long enough to show."""
         seconds = time.monotonic() - self.since
         return seconds if seconds >= LONG_WAIT_S else 0
 
@@ -252,7 +252,7 @@ class MainScreen(PaneScreen):
         self.link.send(command)
 
     def name_branch(self) -> None:
-        """The question's own mark may be out of sight, above an answer that looks like the last."""
+        """Say which branch is in view, since the question's own marker may be scrolled out of sight."""
         for number, turn in enumerate(self.link.branch.turns if self.link.branch else ()):
             if turn.id not in (each.id for each in self.before_flip):
                 if turn.branch[1] > 1:
@@ -309,7 +309,7 @@ class MainScreen(PaneScreen):
         self.show_switches()
 
     def show_switches(self) -> None:
-        """The prompt's frame, which every view has, names what needs care or is switched away from its default."""
+        """Show warnings and non-default switches on the prompt's frame, which is visible in every view."""
         changes = [pane.changes for pane in self.query(CachePane) if isinstance(pane.changes, Changes)]
         settings, window = self.link.settings, self.link.status and self.link.status.window
         filled = window.used / max(window.available, 1) if window else 0

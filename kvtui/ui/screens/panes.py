@@ -125,7 +125,9 @@ class PaneScreen(FrugalScreen):
         self.tabs.auto_links = False
         self.views: tuple[str, ...] = ()
         self.view = self.preferred_view = ""
-        self._awaited: tuple[AnswerTokens, int] | None = None  # a cited source, to open once its turn has been summed
+        self._citation_to_open: tuple[AnswerTokens, int] | None = (
+            None  # a cited source, to open once its turn has been summed
+        )
         self.inspector.listeners += [self.on_descendant_focus, self.open_awaited]
 
     def panes(self, *below: Widget) -> ComposeResult:
@@ -152,7 +154,7 @@ class PaneScreen(FrugalScreen):
         self.action_show(self.views[(self.views.index(self.view) + 1) % len(self.views)])
 
     def action_show(self, view: str) -> None:
-        """The user's choice, which the next start keeps."""
+        """Show the view that the user chose, and remember it for the next start."""
         self.preferred_view = "" if view == self.views[0] else view  # a large terminal has another first view
         self.link.remember({"view": self.preferred_view})
         self.show_view(view)
@@ -175,7 +177,7 @@ class PaneScreen(FrugalScreen):
 
     @property
     def pane_keys(self) -> list[Key]:
-        """Empty unless a pane of the inspector has the focus."""
+        """The keys of the focused inspector pane, or none if no such pane has the focus."""
         if self.focused is self.conversation.transcript and not self.inspector.engaged:
             return []
         return getattr(self.focused, "KEYS", [])
@@ -221,7 +223,7 @@ class PaneScreen(FrugalScreen):
         self.clear_selection()  # so that Ctrl+C stops the answer again
 
     def action_copy_text(self) -> None:
-        """Ctrl+C."""
+        """Handle Ctrl+C."""
         super().action_copy_text()
         desktop.copy(self.app, self.app.clipboard)
         self.clear_selection()
@@ -294,7 +296,7 @@ class PaneScreen(FrugalScreen):
             self.inspector.pin(view.digest.strongest_head())
 
     def action_reader(self) -> None:
-        """The heads that read the chosen source, one after another, and then all again."""
+        """Cycle through the heads that read the chosen source, and then back to all heads."""
         scopes = [*(scope for scope, _ in self.inspector.readers), Scope()]
         scope = self.inspector.scope
         self.inspector.pin(scopes[(scopes.index(scope) + 1) % len(scopes) if scope in scopes else 0])
@@ -313,14 +315,14 @@ class PaneScreen(FrugalScreen):
 
     def action_open_cited(self, rank: int) -> None:
         if turn := self.inspector.turn:
-            self._awaited = turn, rank
+            self._citation_to_open = turn, rank
             self.inspector.invalidate()
 
     def open_awaited(self) -> None:
-        if self._awaited:
-            (turn, rank), view = self._awaited, self.inspector.view
+        if self._citation_to_open:
+            (turn, rank), view = self._citation_to_open, self.inspector.view
             if view is None or view.step is None or self.inspector.turn is not turn:
-                self._awaited = None
+                self._citation_to_open = None
                 if view and view.turn is turn:
                     self.action_open_passage(turn.cited[rank].peak)
                 else:

@@ -44,7 +44,7 @@ TAIL_STAGES: tuple[Stage, ...] = ("fit", "record", "gate", "write")
 
 
 def title_of(model: str) -> str:
-    """A file's folders would push its name out of the list."""
+    """A model's title in the list. A file's folders are left out, as they would push its name out of view."""
     return path.name if (path := PurePath(model)).is_absolute() else model
 
 

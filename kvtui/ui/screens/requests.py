@@ -74,7 +74,7 @@ class RequestsScreen(FrugalScreen):
         return None if self.options.highlighted is None else self.found[self.options.highlighted]
 
     def fill(self) -> None:
-        """The cursor stays on its request, unless that was the newest."""
+        """Refresh the list. The cursor stays on its request, unless that was the newest."""
         chosen, self.found = self.chosen if self.options.highlighted else None, self.requests.newest_first()
         drawn = table([list(map(Content, _HEADINGS)), *map(_cells, self.found)], self.list.size.width - 1)
         if drawn != self._drawn:

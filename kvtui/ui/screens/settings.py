@@ -86,7 +86,7 @@ class SettingsScreen(Dialog[None]):
         return self.query_one(f"#{id}", Tick).value
 
     def sampling(self, name: str) -> float:
-        """Checked here, so that a value out of range is scrolled into sight."""
+        """Validate a sampling field here, so that a value out of range is scrolled into view."""
         field, label = self.field(name.replace("_", "-")), SAMPLING[name][0]
         value: Any = field.number(label, int if name == "top_k" else float)
         field.parsed(lambda _: Sampling(**{name: value}))

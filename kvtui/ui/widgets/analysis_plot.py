@@ -27,7 +27,7 @@ FRAME_COLUMNS, FRAME_ROWS = 2, 3  # what plotext takes beside its canvas and the
 
 
 def along(axis: Axis, values: np.ndarray | list[float]) -> np.ndarray:
-    """0 at the axis' low end and 1 at its high one."""
+    """Scale values to 0 at the axis' low end and 1 at its high end."""
     scale = np.log if axis.log else np.asarray
     with np.errstate(divide="ignore"):
         return (scale(values) - scale(axis.low)) / (scale(axis.high) - scale(axis.low))
@@ -138,7 +138,7 @@ def _is_blank(plot: Plot) -> bool:
 
 
 def _snapped(shares: np.ndarray, cells: int, dots: int) -> list[float]:
-    """Moved to the cell in which a braille dot at that place falls. plotext rounds the two kinds of mark apart."""
+    """Snap marks to the cells that braille dots would fall in, because plotext rounds the two differently."""
     return (np.floor(shares * (cells * dots - 1) + 0.5) // dots / (cells - 1)).tolist()
 
 

@@ -8,7 +8,7 @@ from kvtui.messages.citations import WEAK_SUPPORT, is_weak
 from kvtui.ui.actions import key_of
 from kvtui.ui.inspector.answers import AnswerTokens
 from kvtui.ui.phrases import FAINT, MUTED, keep_end, one_line, percent
-from kvtui.ui.widgets.rows import ADDED, Row, flowed, led
+from kvtui.ui.widgets.rows import ADDED, Row, flowed, prefixed
 from kvtui.units import counted, format_bytes, format_duration
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ DOT = Row.added(" · ", MUTED)
 
 
 class TranscriptEntry:
-    """A note."""
+    """A plain note in the transcript, and the base class of questions and answers."""
 
     def __init__(self, text: str = "", style: str = "") -> None:
         self.text, self.style = text, style
@@ -49,7 +49,7 @@ class TranscriptEntry:
         return [*Row.written(self.text, self.style).wrapped(width), Row()]
 
     def selected(self, rows: list[Row]) -> str:
-        """What was written for these parts of its rows."""
+        """The original text of these parts of its rows."""
         offsets = [offset for row in rows for offset in row.offsets if offset != ADDED]
         return self.between(min(offsets), max(offsets) + 1) if offsets else ""
 
@@ -66,7 +66,9 @@ class QuestionEntry(TranscriptEntry):
         shown = Row.written(self.text[:MAX_QUESTION], QUESTION)
         if (more := len(self.text) - MAX_QUESTION) > 0:
             shown += Row.added(f"… and {more:,} more characters", QUESTION)
-        rows = led(shown.wrapped(width - 2), Row.added("› ", f"$text-accent {QUESTION}"), Row.added("  ", QUESTION))
+        rows = prefixed(
+            shown.wrapped(width - 2), Row.added("› ", f"$text-accent {QUESTION}"), Row.added("  ", QUESTION)
+        )
         if self.branch[1] > 1:
             arrow = f"$text-accent {QUESTION} @click=app.perform('branch', '{{}}')"
             which = Row.added("{} of {}".format(*self.branch), BAND)
@@ -103,7 +105,7 @@ class AnswerEntry(TranscriptEntry):
         return self.text[self.parts()[1] :]
 
     def code_blocks(self) -> "list[tuple[Node, str]]":
-        """Each with its text as it was written. Their offsets count from the reply's start."""
+        """The code blocks, each with its original text. Their offsets count from the reply's start."""
         from kvtui.chat.markdown import code_blocks, parse
 
         fences = [node for block in parse(self.reply) for node in block.walk() if node.kind == "fence"]
@@ -116,13 +118,13 @@ class AnswerEntry(TranscriptEntry):
         rows: list[Row] = []
         if thought := self.text[reasoning].lstrip():
             bar = Row.added("│ ", FAINT)
-            rows += led(
+            rows += prefixed(
                 Row.written(thought.rstrip(), REASONING, reasoning.stop - len(thought)).wrapped(width - 2), bar, bar
             )
         if self._markdown is None or self._markdown.width != width:
             self._markdown = GrowingMarkdown(width)
         rows += self._markdown.rows(self.text, reply, self.turn.running)
-        foot = led(Row.added(WEAK_SUPPORT, WARNING).wrapped(width - 2), Row.added("! ", WARNING)) * self.weak
+        foot = prefixed(Row.added(WEAK_SUPPORT, WARNING).wrapped(width - 2), Row.added("! ", WARNING)) * self.weak
         foot += flowed(self.sources(width), width, DOT) + flowed(
             (Row.added(each, MUTED) for each in self.figures), width, DOT
         )

@@ -50,7 +50,7 @@ def since_older(older: OlderCache | None) -> list[Content]:
 
 
 def skipped(files: list[tuple[str, str]]) -> list[Content]:
-    """The rarest reason first, as it is the least expected."""
+    """List the skipped files by reason. The rarest reason comes first, as it is the least expected."""
     groups = sorted(by_reason(files).items(), key=lambda group: len(group[1]))
     return [plain(f"skipped, {why}: ", MUTED) + plain(some_of(names, NAMED_SKIPS)) for why, names in groups]
 
@@ -83,7 +83,7 @@ class IndexOffers(VerticalGroup):
         return tuple(spec for spec, tick in self.ticks.items() if tick.value and not tick.disabled)
 
     def show(self, offers: list[IndexOffer]) -> None:
-        """With no offers, only their names."""
+        """Show the indexes with their costs, or only their names if there is no estimate."""
         known = {offer.spec: offer for offer in offers}
         for spec, tick in self.ticks.items():
             offer = known.get(spec)

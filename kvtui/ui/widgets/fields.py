@@ -23,7 +23,7 @@ UNITS = (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6), ("KiB", 2
 
 
 def exact_size(count: int | None) -> str:
-    """Reads back as the same number of bytes, which a rounded size would not."""
+    """Format a size without rounding, so that parsing it gives the same number of bytes."""
     if count is None:
         return ""
     return next((f"{count // size}{unit}" for unit, size in UNITS if count and count % size == 0), str(count))
@@ -126,7 +126,7 @@ class Editor(TextArea):
 
 
 class Tick(Checkbox):
-    """Shows its state by a glyph; Textual's own differs by colour alone."""
+    """A checkbox that shows its state by a glyph. Textual's own differs by colour alone."""
 
     def __init__(self, label: str, value: bool, *, id: str) -> None:
         super().__init__(label, value, id=id, compact=True)
@@ -220,7 +220,7 @@ class Picker(Vertical):
         yield self.options
 
     def offer(self, choices: list[tuple[str | None, Content, str]]) -> None:
-        """Value, title and note of each. A value of None is left to the screen."""
+        """Set the choices, each a value, a title and a note. The screen handles a value of None itself."""
         self.choices = choices
         self.on_input_changed()
 

@@ -9,7 +9,7 @@ from pygments.util import ClassNotFound
 
 from kvtui.chat.markdown import Node, parse
 from kvtui.ui.phrases import FAINT, MUTED, one_line
-from kvtui.ui.widgets.rows import ADDED, Row, led
+from kvtui.ui.widgets.rows import ADDED, Row, prefixed
 
 CODE = "on $surface"
 INLINE = {
@@ -51,7 +51,7 @@ class GrowingMarkdown:
         self._length = 0  # of the text that they show
 
     def rows(self, text: str, start: int, growing: bool) -> list[Row]:
-        """Of `text[start:]`, with offsets into all of `text`."""
+        """Lay out `text[start:]`. The rows' offsets are into all of `text`."""
         start += self._length
         blocks, rows = parse(text[start:]), list(self._settled)
         layout = _Layout(text, start, growing)
@@ -84,7 +84,7 @@ class _Layout:
                 return self.table(node, width)
             case "blockquote":
                 bar = Row.added("▌ " * (width > _NARROWEST), FAINT)
-                return led(self.blocks(node.children, width - bar.width, depth), bar, bar)
+                return prefixed(self.blocks(node.children, width - bar.width, depth), bar, bar)
             case "bullet_list" | "ordered_list":
                 return self.items(node, width, depth)
         return self.inline(node, "").wrapped(width)
@@ -97,7 +97,9 @@ class _Layout:
         rows: list[Row] = []
         for sign, item in zip(signs, node.children, strict=True):
             inner = self.blocks(item.children, width - indent, depth + 1)
-            rows += [Row()] * bool(rows and loose) + led(inner, Row.added(sign.rjust(indent)[:indent], "$text-accent"))
+            rows += [Row()] * bool(rows and loose) + prefixed(
+                inner, Row.added(sign.rjust(indent)[:indent], "$text-accent")
+            )
         return rows
 
     def leaf(self, node: Node, styles: list[str]) -> Row:
@@ -116,7 +118,7 @@ class _Layout:
         return row + Row.added(" (", MUTED) + address + Row.added(")", MUTED)
 
     def code(self, node: Node, width: int) -> list[Row]:
-        """Under a heading that copies it. A line that goes on is marked, and loses no space where it breaks."""
+        """Lay out a code block under a heading with a copy button. Wrapped lines are marked, and keep their spaces."""
         start = node.start + self.shift
         name = Row.added(f" {one_line(node.info)}"[: max(width // 2 - 4, 0)], f"{MUTED} {CODE}")
         button = Row.added(" copy "[:width], f"$text-primary {CODE} @click=screen.copy_block({start})")
@@ -126,7 +128,8 @@ class _Layout:
         for line in code[: len(node.text) - node.text.endswith("\n")].lines():
             parts = line.wrapped(width - 2, keep_spaces=True)
             rows += [
-                row.padded(width, CODE) for row in led(parts, Row.added(" ", CODE), Row.added("↪", f"{MUTED} {CODE}"))
+                row.padded(width, CODE)
+                for row in prefixed(parts, Row.added(" ", CODE), Row.added("↪", f"{MUTED} {CODE}"))
             ]
         return rows
 
@@ -136,8 +139,8 @@ class _Layout:
         wanted = [max(line.width for cell in column for line in cell.lines()) for column in zip(*cells, strict=True)]
         room = width - 3 * (len(wanted) - 1)
         if room < sum(min(each, _NARROWEST_COLUMN) for each in wanted):
-            return _records(cells, width)
-        widths, bar = _shared(wanted, room), Row.added(" │ ", FAINT)
+            return _table_as_records(cells, width)
+        widths, bar = _column_widths(wanted, room), Row.added(" │ ", FAINT)
         rule = Row.added("─┼─".join("─" * each for each in widths), FAINT)
         rows: list[Row] = []
         for index, row in enumerate(cells):
@@ -150,8 +153,8 @@ class _Layout:
         return rows
 
 
-def _shared(wanted: list[int], room: int) -> list[int]:
-    """Narrow columns get all that they want, and the wide ones share the rest."""
+def _column_widths(wanted: list[int], room: int) -> list[int]:
+    """Choose column widths: narrow columns get all that they need, and the wide ones share the rest."""
     widths = list(wanted)
     for done, column in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         widths[column] = min(wanted[column], room // (len(wanted) - done))
@@ -159,7 +162,7 @@ def _shared(wanted: list[int], room: int) -> list[int]:
     return widths
 
 
-def _records(cells: list[list[Row]], width: int) -> list[Row]:
+def _table_as_records(cells: list[list[Row]], width: int) -> list[Row]:
     """A table with too many columns for the screen: each cell on a line, after its heading."""
     names, *records = cells
     if not records:

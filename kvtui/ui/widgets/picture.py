@@ -51,7 +51,7 @@ class Picture(Widget):
         raise NotImplementedError
 
     def redraw(self) -> None:
-        """Costs nothing while the picture is hidden."""
+        """Mark the picture for redrawing. This costs nothing while it is hidden."""
         self._drawn_for = None
         if self.size:
             self.refresh(self.size.region)  # without the frame

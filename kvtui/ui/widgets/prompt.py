@@ -51,7 +51,7 @@ class Prompt(Editor):
         self.move_cursor(self.document.end)
 
     def give_back(self, text: str) -> None:
-        """A prompt that was not taken returns, ahead of whatever has been typed since."""
+        """Put a refused prompt back, in front of whatever has been typed since."""
         self.put(f"{text}\n{self.text}" if self.text else text)
 
     def submit(self) -> None:

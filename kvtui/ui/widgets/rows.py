@@ -1,4 +1,4 @@
-"""Styled text in which every character knows where it was written, so that a cursor and a copy can find it there."""
+"""Styled text that keeps each character's offset in its source, for the token cursor and for copying."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from textual.content import Content, Span
 
 from kvtui.units import printable
 
-ADDED = -1  # the offset of what nobody wrote: bullets, rules, padding
+ADDED = -1  # the offset of characters that are not in the source, such as bullets, rules and padding
 TAB = 4
 
 
@@ -48,7 +48,7 @@ class Row:
         return cell_len(self.text)
 
     def index_at(self, x: int) -> int:
-        """The character in cell `x`; past the end, the length."""
+        """The index of the character in cell `x`, or the length if `x` is past the end."""
         return next((at for at in range(len(self.text)) if cell_len(self.text[: at + 1]) > x), len(self.text))
 
     def padded(self, width: int, style: str = "", align: str = "left") -> "Row":
@@ -65,7 +65,7 @@ class Row:
         return Content(self.text, spans)
 
     def lines(self) -> Iterator["Row"]:
-        """Fit for a terminal: split at line ends, with tabs as spaces and without control codes."""
+        """Split at line ends, expand tabs and remove control codes, for display in a terminal."""
         for match in re.finditer(r"(?m)^.*$", self.text):
             line = self[match.start() : match.end()]
             yield line if line.text.isprintable() else line._shown()
@@ -96,8 +96,8 @@ def _breaks(line: str, width: int, keep_spaces: bool) -> Iterator[slice]:
         start = space + 1 if space > 0 else stop
 
 
-def led(rows: list[Row], first: Row, others: Row | None = None) -> list[Row]:
-    """With a sign before the first row, and another or blanks before the rest."""
+def prefixed(rows: list[Row], first: Row, others: Row | None = None) -> list[Row]:
+    """Put `first` before the first row, and `others` or blanks before the rest."""
     others = others or Row.added(" " * first.width)
     return [(others if index else first) + row for index, row in enumerate(rows or [Row()])]
 

@@ -56,9 +56,9 @@ class Transcript(ScrollView, can_focus=True):
         self.following = True  # the end stays in sight until the user scrolls away from it
         self.cursor_row: int | None = None
         self.clicked: TranscriptEntry | None = None  # the one whose button was pressed last
-        self._laid: list[TranscriptEntry] = []  # the entries as `rows` holds them
+        self._laid_out: list[TranscriptEntry] = []  # the entries as `rows` holds them
         self._skipped = 0  # the oldest get their rows when the user goes back to them, so a long chat opens at once
-        self._tops = [0]  # the first row of each, and then their end
+        self._first_rows = [0]  # the first row of each, and then their end
         self._chosen: object = None, None, range(0)
         self._marked = range(0)  # the rows that the cursor touches
         self._label_at: int | None = None  # in the cursor's row, for a token that has no cell of its own
@@ -73,7 +73,7 @@ class Transcript(ScrollView, can_focus=True):
         return self.size.width - 1
 
     def changed(self, entry: TranscriptEntry | None = None) -> None:
-        """That entry is wrapped again and those after it are moved. Without one, any may have moved."""
+        """Rewrap this entry and move those after it. With no entry, check the positions of all."""
         backwards = range(len(self.entries) - 1, -1, -1)
         first = next((at for at in backwards if self.entries[at] is entry), 0) if entry else 0
         if entry:
@@ -90,24 +90,24 @@ class Transcript(ScrollView, can_focus=True):
         first, self._stale_from = self._stale_from, None
         if first is None or (width := self.room) < 1:
             return
-        first, following, top = min(first, len(self._laid)), self.following, round(self.scroll_y)
-        before, at_top = self.rows[top : top + self.size.height], bisect_right(self._tops, top) - 1
-        anchor, into = self._laid[at_top : at_top + 1], top - self._tops[at_top]
+        first, following, top = min(first, len(self._laid_out)), self.following, round(self.scroll_y)
+        before, at_top = self.rows[top : top + self.size.height], bisect_right(self._first_rows, top) - 1
+        anchor, into = self._laid_out[at_top : at_top + 1], top - self._first_rows[at_top]
         if not first:  # every entry takes a row, so this many fill the pane
             recent = max(len(self.entries) - self.size.height, 0)
             self._skipped = recent if following else min(self._skipped, recent)
-        del self.rows[self._tops[first] :], self._tops[first + 1 :]
-        self._laid[first:] = self.entries[first:]
-        for at, entry in enumerate(self._laid[first:], first):
+        del self.rows[self._first_rows[first] :], self._first_rows[first + 1 :]
+        self._laid_out[first:] = self.entries[first:]
+        for at, entry in enumerate(self._laid_out[first:], first):
             self.rows += entry.rows(width) if at >= self._skipped else []
-            self._tops.append(len(self.rows))
+            self._first_rows.append(len(self.rows))
         if (size := Size(width, len(self.rows) - (self.rows[-1:] == [Row()]))) != self.virtual_size:
             self.virtual_size = size
             update_scrollbars(self)
         if following:
             self.scroll_to(y=self.max_scroll_y, animate=False, force=True)
-        elif not first and anchor and anchor[0] in self._laid:  # what was being read stays in its place
-            moved = self._tops[self._laid.index(anchor[0])] + into - top
+        elif not first and anchor and anchor[0] in self._laid_out:  # what was being read stays in its place
+            moved = self._first_rows[self._laid_out.index(anchor[0])] + into - top
             self.scroll_to(y=top + moved, animate=False, force=True, immediate=True)
             if moved:
                 self._dragged_from = None if self._dragged_from is None else self._dragged_from + Offset(0, moved)
@@ -130,7 +130,7 @@ class Transcript(ScrollView, can_focus=True):
             self.changed()
 
     def entry_at(self, y: int) -> TranscriptEntry:
-        return self._laid[bisect_right(self._tops, y) - 1]
+        return self._laid_out[bisect_right(self._first_rows, y) - 1]
 
     def token(self) -> range:
         """The offsets of the token under the cursor."""
@@ -153,11 +153,11 @@ class Transcript(ScrollView, can_focus=True):
         earlier = turn if turn and turn is not self.inspector.turns[-1] else None
         marked, self._label_at = range(0), None
         shown = turn if cursor is not None else earlier
-        if own := shown and [at for at, entry in enumerate(self._laid) if entry.turn is shown]:
+        if own := shown and [at for at, entry in enumerate(self._laid_out) if entry.turn is shown]:
             if own[0] < self._skipped:
                 self.reach_back(own[0])
                 return
-            question, answer = self._tops[own[0]], range(self._tops[own[-1]], self._tops[own[-1] + 1])
+            question, answer = self._first_rows[own[0]], range(self._first_rows[own[-1]], self._first_rows[own[-1] + 1])
             marked = range(question, question + 1) if cursor is None else self.locate_token(answer)
         self.cursor_row = marked.start if marked else None
         if (chosen := (cursor, earlier, marked)) != self._chosen:
@@ -207,7 +207,7 @@ class Transcript(ScrollView, can_focus=True):
         self._strips.clear()
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
-        """As it was written, whatever the wrapping. The figures below an answer count only by themselves."""
+        """The selection's original text, without wrapping. An answer's figures are included only if selected alone."""
         parts: dict[TranscriptEntry, list[Row]] = {}
         for y, row in enumerate(self.rows):
             if span := selection.get_span(y):
@@ -219,7 +219,7 @@ class Transcript(ScrollView, can_focus=True):
         self.refresh()
 
     def choose(self, y: int, x: int) -> None:
-        """The token nearest to that cell, or else the turn."""
+        """Select the token nearest to that cell, or else the turn."""
         entry, row = self.entry_at(y), self.rows[y]
         if entry.turn:
             at = row.index_at(x)
@@ -236,7 +236,7 @@ class Transcript(ScrollView, can_focus=True):
                 self.post_message(self.Selected())
 
     def character_under(self, event: events.MouseEvent) -> Offset:
-        """Its index and its row. Outside the widget, the nearest."""
+        """The index and row of the character under the pointer, or of the nearest one outside the widget."""
         x, y = event.get_content_offset_capture(self)
         y = max(min(max(y, -1), self.size.height) + self.scroll_offset.y, 0)
         return Offset(self.rows[y].index_at(x) if y < len(self.rows) else 0, y)
