@@ -20,7 +20,7 @@ from benchmarks.sessions import (
     logits_of,
     temporary_session,
 )
-from kvtui.backends.cpu import pairs
+from kvtui.backends.cpu import activation_quant
 from kvtui.eval.divergence import Divergence
 from kvtui.messages import DEFAULT_MODEL
 
@@ -36,7 +36,7 @@ def score_readme(gguf: str, length: int) -> tuple[list[int], Tensor]:
 
 @torch.inference_mode()
 def main(gguf: str, length: Length, *, original: Original = DEFAULT_MODEL) -> None:
-    with patch.object(pairs, "_IS_FASTER", False):
+    with patch.object(activation_quant, "_IS_FASTER", False):
         ids, in_floats = score_readme(gguf, length)
     in_integers = score_readme(gguf, length)[1]
     expected = dequantised(original, gguf)(torch.tensor([ids]), use_cache=False, logits_to_keep=SCORED).logits[0]

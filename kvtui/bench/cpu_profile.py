@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvtui.backends import cpu
-from kvtui.backends.cpu.team import Callback, Phase, Program
+from kvtui.backends.cpu.threads import Callback, Phase, Program
 from kvtui.backends.partial import Partial
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
 from kvtui.engine.compiled_step import CompiledStep
@@ -30,7 +30,7 @@ from kvtui.retrieval.native import Native
 def memory_bandwidth() -> float:
     """The best of several reads by the matrix-vector kernel, which outruns `torch.sum`."""
     x = torch.ones(1024)
-    matrix = cpu.as_array(torch.ones(PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16))
+    matrix = torch.ones(PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16)
     return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
 
 
@@ -90,7 +90,7 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
     def in_stages(layer: int, query: Tensor) -> Partial:
         assert staged is not None
         found = Partial(torch.empty(query.shape), torch.empty(query.shape[:2]), None, torch.empty(query.shape[:2]))
-        program = clock.among(cpu.native.phases(found, query.contiguous(), *staged.operands(layer)))
+        program = clock.among(cpu.searching.phases(found, query.contiguous(), *staged.operands(layer)))
         clock.tick("rest")
         program()
         return found

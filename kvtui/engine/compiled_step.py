@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvtui.backends.cpu import live, native
-from kvtui.backends.cpu.team import Program
+from kvtui.backends.cpu import attention, searching
+from kvtui.backends.cpu.threads import Program
 from kvtui.backends.partial import Partial, Picks
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import Attended, WatchOptions, digest
@@ -31,16 +31,16 @@ class CompiledStep:
             Picks(torch.empty(picked, dtype=torch.int64), torch.empty(picked)),
             torch.empty(3, *size),
         )
-        self._attended = Attended(picks, context, own, read if isinstance(tail, native.Interleaved) else None)
+        self._attended = Attended(picks, context, own, read if isinstance(tail, searching.Interleaved) else None)
         self._rows = torch.empty(len(layers), layers[0].all_heads, 1, shape.dim)
         from_context, from_live, merged = torch.empty(3, shape.heads, 1, shape.dim)
-        work, self.phases = live.workspace(shape.heads, shape.dim, sequence.capacity), []
+        work, self.phases = attention.workspace(shape.heads, shape.dim, sequence.capacity), []
         for at, (layer, cache) in enumerate(zip(layers, sequence.full, strict=True)):
             fresh, its_picks = layer.split(self._rows[at]), Picks(picks.positions[at], picks.scores[at])
             found = Partial(from_context, context[at], its_picks if watch else None, read[at])
             self.phases += layer.before(self._x, self._angles, self._rows[at])
-            self.phases += native.phases(found, fresh[0], *retriever.operands(at))
-            self.phases += live.phases(
+            self.phases += searching.phases(found, fresh[0], *retriever.operands(at))
+            self.phases += attention.phases(
                 fresh, cache.kv, count, layer.scale, found, Partial(from_live, own[at]), merged, work
             )
             self.phases += layer.after(self._x, merged)

@@ -19,23 +19,24 @@ def convert_every_float16():
     from kvtui.backends.cpu import simd
 
     @njit
-    def convert(source, target):
-        for at in range(0, len(source), simd.LANES):
-            simd.store_rounded(target, at, simd.load(source, at))
+    def widen(kind, row, floats):
+        for at in range(0, len(floats), simd.NARROW):
+            simd.store(floats, at, simd.load_row_narrow(kind, simd.as_bytes(simd.start_of(row)), at, len(floats)))
 
     @njit
-    def unpack(row, out):
-        simd.store(out, 0, simd.load_row(row, 0, 0, 32))
+    def narrow(floats, halves):
+        for at in range(0, len(floats), simd.LANES):
+            simd.store_row(simd.FLOAT16, simd.as_bytes(simd.start_of(halves)), at, simd.load(floats, at))
 
     halves, floats = np.arange(2**16, dtype=np.uint16), np.empty(2**16, np.float32)
-    convert(halves, floats)
+    widen(simd.FLOAT16, halves, floats)
     np.testing.assert_array_equal(floats, halves.view(np.float16))
     ties = floats / 2 + np.roll(floats, 1) / 2
     anything = np.random.default_rng(0).integers(2**32, size=2**16, dtype=np.uint32).view(np.float32)
     for given in (floats, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), anything, floats * 0 + 65520):
-        convert(given, halves)
+        narrow(given, halves)
         np.testing.assert_array_equal(halves.view(np.float16), given.astype(np.float16))
-    unpack(np.concatenate([np.arange(32, dtype=np.int8), np.float16([-0.25]).view(np.int8)]), floats)
+    widen(simd.INT8, np.concatenate([np.arange(32, dtype=np.int8), np.float16([-0.25]).view(np.int8)]), floats[:32])
     assert floats[:8].tolist() == [-0.25 * level for level in range(8)]
 
 
@@ -56,33 +57,28 @@ def emit_for_arm():
     import numpy as np
     from numba import njit, typeof
 
-    from kvtui.backends.cpu import lines, strips
+    from kvtui.backends.cpu import microkernel, scan
     from kvtui.backends.cpu import simd as s
 
-    six_rows = strips.rows_times_strips(strips.SIX, prefetches=True)
+    six_rows = microkernel.make_microkernel(microkernel.MICRO_ROWS, prefetches=True)
 
     @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # numba's reference counts are for this CPU
-    def everything(x, brain, half, q8, q4):
-        s.prefetch(x, s.per_line(x))
-        a = s.fma(s.load(x, 0), s.load(brain, 0), s.load(half, 0))
-        b = s.load_row(q8, 0, 0, 32) * s.load_row(q4, 0, 0, 32)
-        a = s.exp(s.totals((a, b, a, b, s.minimum(a, b), s.maximum(a, b), s.swap_halves(a), s.splat(x[0]))))
-        floats, codes = lines.start_of(x), lines.start_of(q4)
-        lines.store_totals(floats, lines.nibble_products(codes, codes + 3, len(x)))
-        row = lines.finite_or(lines.load_row(len(q8), codes, len(half), len(q4)), lines.load(floats))
-        lines.store_largest(floats, (row, lines.rough_exp2(row), row, row))
-        x[9] = lines.largest(lines.store_levels(codes, row)) + lines.at_least(row, lines.splat(x[1]))
-        s.store_rounded(brain, 0, a)
-        s.store_rounded(half, 0, a)
-        s.store(
-            x,
-            0,
-            s.exp(s.fma(s.load_strip(x, 0), strips.exp2(s.load_strip(x, 1)), strips.logistic(s.splat_strip(x[2])))),
-        )
-        six_rows((x, 0, len(x), 1), (x, 8, len(half)), (x, 16, s.load_strip(x, 0)), None)
+    def everything(x, stored, kind):
+        floats, codes = s.start_of(x), s.start_of(stored)
+        s.prefetch(x, 16)
+        s.prefetch_far(codes, 16)
+        a, b = s.load_narrow(x, 0), s.load_row_narrow(kind, codes, 0, 32)
+        a = s.exp(s.totals((a, b, a, b, s.minimum(a, b), s.maximum(a, b), s.swap_halves(a), s.splat_narrow(x[0]))))
+        s.store_totals(floats, scan.nibble_products(codes, codes + 3, len(x)))
+        row = s.finite_or(s.load_row(kind, codes, len(x), len(stored)), s.load(floats, 0))
+        s.store_largest(floats, (row, s.rough_exp2(row), row, row))
+        x[9] = s.largest(s.store_levels(codes, row)) + s.at_least(row, s.splat(x[1]))
+        s.store_row(kind, codes, 0, row)
+        s.store(x, 0, s.fma(s.load_wide(x, 0), s.exp2(s.load_wide(x, 1)), s.sigmoid(s.splat_wide(x[2]))))
+        six_rows((x, 0, len(x), 1), (x, 8, len(stored)), (x, 16, s.load_wide(x, 0)), None)
         return s.total(a) + s.count_bits(s.at_least(a, b))
 
-    everything.compile(tuple(typeof(np.zeros(1, kind)) for kind in ("f4", "i2", "u2", "i1", "u1")))
+    everything.compile((typeof(np.zeros(1, "f4")), typeof(np.zeros(1, "u1")), typeof(0)))
     for assembly in arm_assembly(*everything.inspect_llvm().values()):
         assert "fmla" in assembly and "fcvtl" in assembly
         assert not (calls := re.findall(r"\bbl\s+\S+", assembly)), calls  # numba may lack a runtime function
@@ -94,21 +90,20 @@ def multiply_packed_weights():
     import torch
     from numba import njit
 
-    from kvtui.backends.cpu import jit, tiles
-    from kvtui.backends.cpu.packed import record
+    from kvtui.backends.cpu import jit, weight_formats
     from tests.backends.formats import KINDS, random_matrix, relative
 
     @njit(no_cfunc_wrapper=True, _nrt=False)
     def product(matrix, x, rounded, out):
         for block in range(3):
-            tiles.round_block((x + 128 * block, rounded + 4 * tiles.ROUNDED * block))
-        tiles.multiply_tile((matrix, 0, x, rounded, out))
+            weight_formats.round_block((x + 128 * block, rounded + 4 * weight_formats.ROUNDED * block))
+        weight_formats.multiply_tile((matrix, 0, x, rounded, out))
 
     torch.manual_seed(0)
-    x, rounded, out = torch.randn(96), np.empty(3 * tiles.ROUNDED, np.int32), torch.empty(16)
+    x, rounded, out = torch.randn(96), np.empty(3 * weight_formats.ROUNDED, np.int32), torch.empty(16)
     for form in KINDS.values():
         packed, values = random_matrix(form, 16, 96)
-        matrix = record(packed)
+        matrix = weight_formats.record(packed)
         product(matrix.ctypes.data, x.data_ptr(), rounded.ctypes.data, out.data_ptr())
         assert relative(out, values @ x.double()) < 1e-4, form
     if "+avx2" not in jit.FEATURES:
@@ -117,22 +112,23 @@ def multiply_packed_weights():
             assert not (calls := re.findall(r"\bbl\s+(?!\S*(?:Py|numba|product))\S+", assembly)), calls
 
 
-def multiply_pairs():
+def multiply_int16():
     import numpy as np
     from numba import njit
 
-    from kvtui.backends.cpu import pairs, strips
+    from kvtui.backends.cpu import activation_quant as quant
+    from kvtui.backends.cpu import microkernel, simd
 
-    one_row = strips.rows_times_strips(1)
+    one_row = microkernel.make_microkernel(1)
 
     @njit
     def product(x, panel, step, out):
-        pairs.round_row(x, x, step)
-        steps = pairs.round_strips(panel, 0, len(x), pairs.sum_squares(panel, 0, len(x)))
+        quant.round_row(x, x, step)
+        steps = quant.round_vectors(panel, 0, len(x), quant.sum_squares(panel, 0, len(x)))
         one_row((x, 0, 0, 1), (panel, 0, len(x) // 2), (out, 0, None), (step, 0, 0, steps))
 
-    panel = np.random.default_rng(0).standard_normal((pairs.GROUP, pairs.STRIP), np.float32)
-    x, out = panel[:, 0].copy(), np.empty(pairs.STRIP, np.float32)
+    panel = np.random.default_rng(0).standard_normal((quant.ROUNDING_GROUP, simd.WIDE), np.float32)
+    x, out = panel[:, 0].copy(), np.empty(simd.WIDE, np.float32)
     expected = x.astype(np.float64) @ panel
     product(x, panel, np.empty(1, np.float32), out)
     np.testing.assert_allclose(out, expected, atol=0.01)
@@ -142,12 +138,12 @@ def multiply_nibbles():
     import numpy as np
     from numba import njit
 
-    from kvtui.backends.cpu import lines
+    from kvtui.backends.cpu import scan, simd
 
     @njit
     def product(codes, levels, out):
-        for row, sums in enumerate(lines.nibble_products(lines.start_of(codes), lines.start_of(levels), 64)):
-            lines.store(lines.start_of(out) + row * lines.WIDE, sums)
+        for row, sums in enumerate(scan.nibble_products(simd.start_of(codes), simd.start_of(levels), 64)):
+            simd.store(out, row * simd.LANES, sums)
 
     draw, out = np.random.default_rng(0), np.empty((4, 16), np.float32)
     codes, levels = draw.integers(256, size=(8, 16, 4), dtype=np.uint8), draw.integers(-63, 64, (4, 2, 8, 4), np.int8)
@@ -158,7 +154,7 @@ def multiply_nibbles():
 def as_with_avx2():
     multiply_nibbles()
     multiply_packed_weights()
-    multiply_pairs()
+    multiply_int16()
 
 
 def as_on_arm():

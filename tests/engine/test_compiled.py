@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from kvtui.backends.cpu import live
+from kvtui.backends.cpu import attention
 from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.decode import sample_next
 from kvtui.engine.watching import WatchOptions
@@ -58,7 +58,7 @@ def test_it_gives_the_logits_of_stock_transformers(architecture, settings_for, m
 def test_it_gives_the_general_paths_logits_and_digest_to_the_bit(architecture, changes, settings_for, monkeypatch):
     """On any number of threads, and while the live tokens outgrow their buffers and their first part."""
     driven = Driven(settings_for(architecture, length=1200, n_retrieved=8, **NATIVE | changes))
-    tokens, earlier, watch = range(40, 46), [7, 9] * (live._PART // 2 - 1), WatchOptions(8, indices=True)
+    tokens, earlier, watch = range(40, 46), [7, 9] * (attention._PART // 2 - 1), WatchOptions(8, indices=True)
     assert is_one_call(driven)
     unwatched, watched = steps(driven, tokens, earlier)[0], steps(driven, tokens, earlier, watch=watch)
     monkeypatch.delattr(driven.session.cache.model.module, "kvtui_plain")

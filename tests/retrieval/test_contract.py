@@ -15,6 +15,8 @@ SPECS = [
 ]
 SHAPES = [(1, 4, 64), (N - 5, 7, 64), (1000, 1, 64), (1000, 4, 128), (700, 7, 256)]  # keys, group, dim
 PACKING_ERROR = {None: 0.0, "q8": 0.02, "q8q4": 0.15, "q4": 0.3}
+# In nats. Values have no part in the mass, and the errors of many keys' scores mostly cancel.
+MASS_ERROR = {None: 0.0, "q8": 0.01, "q8q4": 0.01, "q4": 0.1}
 DTYPES = [torch.float32, torch.bfloat16]
 # An index takes a while to build, and its dtype matters only to how values are stored: those take turns.
 CASES = [
@@ -42,6 +44,7 @@ def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, 
         assert (found.out.shape, found.lse.shape) == (query.shape, query.shape[:2])
         if spec.entry.exact or length <= N:
             assert_partial(found, whole, tolerance)
+            assert (found.lse.cpu() - whole[1]).abs().max() < 2e-4 + MASS_ERROR[spec.packing]
         if spec.entry.exact:
             continue
         positions, scores = (part.cpu() for part in found.picks)
@@ -55,6 +58,7 @@ def test_a_retriever_attends_to_the_keys_it_reports(text, dtype, length, group, 
             assert recall_of(positions, query, context.keys[layer]) >= floor
         if spec.tail == "tailq" and length > N:
             assert_partial(found, whole, 0.03 + PACKING_ERROR[spec.packing] / 2)
+            assert (found.lse.cpu() - whole[1]).abs().max() < 0.05 + MASS_ERROR[spec.packing]
         elif spec.tail and length > N:
             assert (found.out.cpu() - whole[0]).norm() < (kept[0] - whole[0]).norm() / 2
             assert (found.lse.cpu() - whole[1]).abs().max() < 0.2

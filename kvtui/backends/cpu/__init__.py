@@ -7,38 +7,29 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kvtui.backends import reference
-from kvtui.backends.cpu import dense, linear, live, native, step, strongest, tiled
-from kvtui.backends.cpu import digest as digesting
-from kvtui.backends.cpu.native import prepare as prepare
-from kvtui.backends.cpu.native import prepare_tail as prepare_tail
-from kvtui.backends.cpu.packed import fused_moe as fused_moe
-from kvtui.backends.cpu.packed import look_up_packed as look_up_packed
-from kvtui.backends.cpu.packed import multiply as multiply
-from kvtui.backends.cpu.packed import times_rows
-from kvtui.backends.cpu.team import Program
-from kvtui.backends.digest import Digest
+from kvtui.backends.cpu import attention, digesting, flash_decode, flash_prefill, layer, searching, strongest
+from kvtui.backends.cpu.digesting import digest as digest
+from kvtui.backends.cpu.linear import MANY_TOKENS
+from kvtui.backends.cpu.linear import apply_linear as apply_linear
+from kvtui.backends.cpu.linear import fused_moe as fused_moe
+from kvtui.backends.cpu.linear import look_up_packed as look_up_packed
+from kvtui.backends.cpu.linear import multiply as multiply
+from kvtui.backends.cpu.searching import prepare as prepare
+from kvtui.backends.cpu.searching import prepare_tail as prepare_tail
+from kvtui.backends.cpu.threads import Program
 from kvtui.backends.partial import Partial, Picks, empty_partial
-from kvtui.messages import METRICS, STRONGEST
 
 SEARCH = "numba 4-bit scan"
 TAIL = "every value weighed"
 TOP_N = "torch.topk"
 add_tail = reference.add_tail
-
-_AS_INTEGERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
-MANY_TOKENS = 32  # from here on, the tiled kernels earn back their widening and transposing
 _SCORES_AT_ONCE = 2**24
 
 
 def dense_name(dtype: torch.dtype) -> str:
     return "numba"
-
-
-def as_array(tensor: Tensor) -> np.ndarray:
-    return tensor.view(_AS_INTEGERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 def use_threads(count: int) -> None:
@@ -63,15 +54,17 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, length: in
     count = keys.shape[1] if length is None else int(length)
     if count == 0:
         return empty_partial(query)
-    given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
+    given = _rows(query, len(keys)), scale, keys, values
     if query.shape[1] >= MANY_TOKENS:
-        return _partial(query, *tiled.attend(*given, np.full(given[0].shape[1], count), query.shape[1]))
-    return _partial(query, *dense.attend(*given, count, numba.get_num_threads()))
+        return _partial(query, *flash_prefill.attend(*given, np.full(given[0].shape[1], count), query.shape[1]))
+    return _partial(query, *flash_decode.attend(*given, count))
 
 
 def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
-    given = _rows(query, len(keys)), scale, as_array(keys), as_array(values)
-    return _partial(query, *tiled.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1, query.shape[1]))
+    given = _rows(query, len(keys)), scale, keys, values
+    return _partial(
+        query, *flash_prefill.attend(*given, np.arange(given[0].shape[1]) % query.shape[1] + 1, query.shape[1])
+    )
 
 
 def decode_attention(
@@ -85,14 +78,16 @@ def decode_attention(
     context = find_context()
     query, keys, values, *found = (each.float().contiguous() for each in (query, *new, *context[:2]))
     out, own = torch.empty(query.shape), Partial(torch.empty(query.shape), torch.empty(query.shape[:2]))
-    work = live.workspace(len(query), query.shape[2], int(count) + 1)
-    Program(live.phases((query, keys, values), rows, count, scale, Partial(found[0], found[1]), own, out, work))()
+    work = attention.workspace(len(query), query.shape[2], int(count) + 1)
+    Program(attention.phases((query, keys, values), rows, count, scale, Partial(found[0], found[1]), own, out, work))()
     return out, context, own
 
 
 def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     rows = floats(x)
-    return torch.from_numpy(step.normalise(rows.reshape(-1, rows.shape[-1]), gain.numpy(), epsilon).reshape(rows.shape))
+    return torch.from_numpy(
+        layer.normalise_rows(rows.reshape(-1, rows.shape[-1]), gain.numpy(), epsilon).reshape(rows.shape)
+    )
 
 
 class _Tracker:
@@ -106,12 +101,10 @@ class _Tracker:
         if shape[1] > 1:
             self.attend(layer, query[:, -1:], keys, values, scale, length)
             return attend(query, keys, values, scale, length)
-        rows, start = floats(query), self._seen[layer]
-        out, lse = strongest.attend(
-            rows, scale, as_array(keys), as_array(values), length, numba.get_num_threads(), layer, start, *self._tracked
-        )
+        rows, tracked = _rows(query, len(keys)), [each[layer] for each in self._tracked]
+        found = strongest.attend(rows, scale, keys, values, length, self._seen[layer], tracked)
         self._seen[layer] += length
-        return Partial(torch.from_numpy(out), torch.from_numpy(lse))
+        return _partial(query, *found)
 
     def result(self) -> tuple[Picks, Tensor]:
         positions, scores, opening = map(torch.from_numpy, self._tracked)
@@ -124,14 +117,6 @@ tracker = _Tracker
 def likeliest(logits: Tensor, token: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     share, tokens, shares = digesting.likeliest(logits.float().contiguous().numpy(), int(token), count)
     return torch.from_numpy(share), torch.from_numpy(tokens), torch.from_numpy(shares)
-
-
-def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_start: int, position: Tensor) -> Digest:
-    size = *context.shape, min(STRONGEST, picks.scores.shape[-1])
-    into = np.empty((len(METRICS), *context.shape), np.float32), np.empty(size, np.int32), np.empty(size, np.uint8)
-    arrays = [part.contiguous().numpy() for part in (*picks, context, live, previous)]
-    digesting.digest(tuple(arrays), text_start, int(position), into)
-    return Digest(*map(torch.from_numpy, into))
 
 
 def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> Partial:
@@ -147,23 +132,5 @@ def search(query: Tensor, sketch: Any, keys: Tensor, values: Tensor, n: int, sca
     query, rows, n = query.float().contiguous(), query.shape[:2], min(n, keys.shape[1])
     picks = Picks(torch.empty(*rows, n, dtype=torch.int64), torch.empty(*rows, n))
     found = Partial(torch.empty(query.shape), torch.empty(rows), picks, torch.empty(rows))
-    Program(native.phases(found, query, sketch, keys, values, n, scale, tail))()
-    return found if isinstance(tail, native.Interleaved) else found._replace(read=None)
-
-
-def apply_linear(x: Tensor, weight: np.ndarray) -> Tensor:
-    """float32 x [..., dim] times weight [rows, dim]. rows is even, and dim a multiple of 32."""
-    (rows, dim), array = weight.shape, x.numpy()
-    tokens, shape = array.size // dim, (*array.shape[:-1], rows)
-    if tokens == 1:
-        out: np.ndarray = np.empty(rows, np.float32)
-        linear.times_vector(weight, array.ravel(), out)
-        return torch.from_numpy(out.reshape(shape))
-    flat = x.reshape(tokens, dim)
-    if tokens >= MANY_TOKENS:
-        return torch.from_numpy(times_rows(flat.contiguous().numpy(), weight).reshape(shape))
-    quads = (pad(flat, (0, 0, 0, -tokens % linear.QUAD)) if tokens % linear.QUAD else flat).contiguous().numpy()
-    out = np.empty((len(quads) // linear.QUAD, rows, linear.QUAD), np.float32)
-    linear.times_quads(weight, quads, out)
-    out = out.swapaxes(1, 2).reshape(-1, rows)
-    return torch.from_numpy(np.ascontiguousarray(out[:tokens]).reshape(shape))
+    Program(searching.phases(found, query, sketch, keys, values, n, scale, tail))()
+    return found if isinstance(tail, searching.Interleaved) else found._replace(read=None)

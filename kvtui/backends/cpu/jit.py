@@ -34,6 +34,7 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
 
 
 def threaded_kernel(function: Callable[..., Any]) -> Any:
+    """Only `threads` uses it, to start the threads that run every program."""
     return kernel(function, parallel=True)
 
 

@@ -1,136 +1,127 @@
-"""One token through a plain transformer layer, less its attention, as phases of `team`.
+"""A plain transformer layer less its attention: RMS norm and RoPE, and a prefill chunk's fused halves."""
 
-Weights are records of `tiles`, packed or not, with their biases. The rows of several are put end to end.
-"""
-
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from numba import carray
+from numpy import ndarray
 from torch import Tensor
 
-from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.linear import streamed_dot
-from kvtui.backends.cpu.lines import WIDE, address, load, scratch, splat, store
-from kvtui.backends.cpu.products import BFLOAT16_ROWS
-from kvtui.backends.cpu.rows import dot
-from kvtui.backends.cpu.simd import exp, fma, maximum, minimum
-from kvtui.backends.cpu.team import Bytes, Floats, Longs, Phase, operands
-from kvtui.backends.cpu.tiles import (
-    BIAS,
-    CODES,
-    CODING,
-    COLUMNS,
-    FIELDS,
-    ROUNDED,
-    ROWS,
-    multiply_tile,
-    pointer,
-    round_block,
-)
-from kvtui.backends.weight_quant import BLOCK, TILE
-
-SET, ADD, GATE = range(3)  # what becomes of a product: `factor` times it is stored, or added, or its halves are gated
-Norm = tuple[Tensor | None, float]  # a gain, and epsilon
-NO_NORM: Norm = None, 0.0
+from kvtui.backends.cpu import gemm
+from kvtui.backends.cpu.gemm import Span, empty
+from kvtui.backends.cpu.gemv import ADD, GATE, SET, Norm, rms_norm
+from kvtui.backends.cpu.jit import kernel
+from kvtui.backends.cpu.simd import NARROW, address, load_narrow, start_of, store
+from kvtui.backends.cpu.threads import Floats, Phase, Program, operands
+from kvtui.backends.cpu.weight_formats import COLUMNS, ROWS
 
 
-class _Product(NamedTuple):
+class _Norm(NamedTuple):
     x: Floats
-    gain: Floats  # of an RMS norm before the product, or None
+    width: int
+    gain: Floats
     epsilon: float
-    normed: Floats
-    rounded: Bytes
-    matrices: Longs
-    tiles: int  # of the output
-    use: int
-    factor: float
     out: Floats
 
 
-@inlined
-def _normalise(x: Any, gain: Any, epsilon: float, count: int, out: Any) -> None:
-    factor = splat(1 / np.sqrt(dot(x, x, count) / count + epsilon))
-    for column in range(0, count, WIDE):
-        store(out + column, load(x + column) * factor * load(gain + column))
-
-
-@kernel
-def _round(given: int, _: int) -> None:
-    at = operands(_Product, given)
-    if address(at.gain):
-        _normalise(at.x, at.gain, at.epsilon, at.matrices[COLUMNS], at.normed)
-    for block in range(at.matrices[COLUMNS] // BLOCK):
-        round_block((address(at.normed + block * BLOCK), address(at.rounded + 4 * ROUNDED * block)))
-
-
-@inlined
-def _multiply_tile(at: _Product, tile: int, out: Any) -> None:
-    matrix = at.matrices
-    while tile * TILE >= matrix[ROWS]:
-        tile, matrix = tile - matrix[ROWS] // TILE, matrix + FIELDS
-    first, shape = tile * TILE, (matrix[ROWS], matrix[COLUMNS])
-    count = min(TILE, shape[0] - first)
-    if matrix[CODING] < BFLOAT16_ROWS:
-        multiply_tile((address(matrix), tile, address(at.normed), address(at.rounded), address(out)))
-    else:
-        x, weights = carray(at.normed, shape[1]), pointer(matrix[CODES])
-        for row in range(count):
-            if matrix[CODING] == BFLOAT16_ROWS:
-                out[row] = streamed_dot(carray(weights, shape, np.int16), first + row, x)
-            else:
-                out[row] = streamed_dot(carray(weights, shape, np.uint16), first + row, x)
-    if matrix[BIAS]:
-        bias = carray(pointer(matrix[BIAS]), shape[0], np.float32)
-        for row in range(count):
-            out[row] += bias[first + row]
-
-
-@kernel
-def _multiply(given: int, tile: int) -> None:
-    at, products = operands(_Product, given), scratch()
-    for half in range(2 if at.use == GATE else 1):
-        _multiply_tile(at, half * at.tiles + tile, products + half * TILE)
-    found, out = load(products), at.out + tile * TILE
-    if at.use == GATE:
-        rising = exp(minimum(found, splat(0)))  # a sigmoid that overflows on neither side
-        store(out, found * rising / (rising + exp(splat(0) - maximum(found, splat(0)))) * load(products + TILE))
-    else:
-        store(out, fma(found, splat(at.factor), load(out) if at.use == ADD else splat(0)))
-
-
-def product(x: Tensor, norm: Norm, matrices: Tensor, use: int, factor: float, out: Tensor) -> list[Phase]:
-    """`matrices` are records. All but the last have whole tiles, and so does `out`."""
-    normed, tiles = x if norm[0] is None else torch.empty_like(x), out.numel() // TILE
-    rounded = torch.empty(x.numel() // BLOCK, ROUNDED, dtype=torch.int32)
-    at = _Product(x, *norm, normed, rounded, matrices, tiles, use, factor, out)
-    return [Phase("weights", _round, at, range(1)), Phase("weights", _multiply, at, range(tiles))]
-
-
 class _Rotation(NamedTuple):
-    rows: Floats  # [all heads of Q and K, dim]
-    heads: int
+    rows: Floats  # [tokens, all heads of Q, K and V, dim]
+    out: Floats  # [all heads, tokens, dim]. For one token it may be `rows`
+    all_heads: int
+    tokens: int
     dim: int
+    heads: int  # of queries
     gains: Floats  # [2, dim]: of the queries' and the keys' norms; or None
     epsilon: float
-    angles: Floats  # [2, 2 * half]: cos and sin
+    angles: Floats  # [tokens, 2, 2 * half]: cos and sin
     half: int
 
 
 @kernel
-def _rotate(given: int, head: int) -> None:
+def _normalise_token(given: int, token: int) -> None:
+    at = operands(_Norm, given)
+    rms_norm(at.x + token * at.width, at.gain, at.epsilon, at.width, at.out + token * at.width)
+
+
+@kernel
+def normalise_rows(x: ndarray, gain: ndarray, epsilon: float) -> ndarray:
+    """RMS norm of x [rows, dim] on the calling thread; dim is a multiple of 16."""
+    out, dim = np.empty_like(x), len(gain)
+    for row in range(len(x)):
+        rms_norm(start_of(x) + row * dim, start_of(gain), epsilon, dim, start_of(out) + row * dim)
+    return out
+
+
+@kernel
+def _rotate(given: int, token: int) -> None:
+    """Normalise and rotate a token's queries and keys, and lay them and its values out by head."""
     at = operands(_Rotation, given)
-    row, half, cos, sin = at.rows + head * at.dim, at.half, at.angles, at.angles + 2 * at.half
-    if address(at.gains):
-        _normalise(row, at.gains + (0 if head < at.heads else at.dim), at.epsilon, at.dim, row)
-    for low in range(half):
-        first, second = row[low], row[half + low]
-        row[low] = first * cos[low] - second * sin[low]
-        row[half + low] = second * cos[half + low] + first * sin[half + low]
+    cos, sin, half = at.angles + 4 * token * at.half, at.angles + (4 * token + 2) * at.half, at.half
+    for head in range(at.all_heads):
+        row, out = at.rows + (token * at.all_heads + head) * at.dim, at.out + (head * at.tokens + token) * at.dim
+        is_value = 2 * head >= at.all_heads + at.heads
+        if address(at.gains) and not is_value:
+            rms_norm(row, at.gains + (0 if head < at.heads else at.dim), at.epsilon, at.dim, row)
+        whole = 0 if is_value else half - half % NARROW
+        for low in range(0, whole, NARROW):
+            firsts, seconds, high = load_narrow(row, low), load_narrow(row, half + low), half + low
+            store(out, low, firsts * load_narrow(cos, low) - seconds * load_narrow(sin, low))
+            store(out, high, seconds * load_narrow(cos, high) + firsts * load_narrow(sin, high))
+        for low in range(whole, 0 if is_value else half):
+            first, second = row[low], row[half + low]
+            out[low] = first * cos[low] - second * sin[low]
+            out[half + low] = second * cos[half + low] + first * sin[half + low]
+        if address(out) != address(row):
+            for column in range(0 if is_value else 2 * half, at.dim):
+                out[column] = row[column]
 
 
 def rotation(rows: Tensor, heads: int, norms: Norm, angles: Tensor | None) -> Phase:
-    """In place, of the queries and keys in rows [all heads of Q, K and V, 1, dim]. Some layers have no `angles`."""
-    at = _Rotation(rows, heads, rows.shape[2], *norms, angles, 0 if angles is None else angles.shape[1] // 2)
-    return Phase("rest", _rotate, at, range((len(rows) + heads) // 2))
+    """In place, of one token's rows [all heads of Q, K and V, 1, dim]. Some layers have no `angles`."""
+    half = 0 if angles is None else angles.shape[1] // 2
+    return Phase(
+        "rest", _rotate, _Rotation(rows, rows, len(rows), 1, rows.shape[2], heads, *norms, angles, half), range(1)
+    )
+
+
+def _normalised(x: Tensor, norm: Norm) -> tuple[Tensor, Phase]:
+    out = empty(*x.shape)
+    return out, Phase("rest", _normalise_token, _Norm(x, x.shape[1], *norm, out), range(len(x)))
+
+
+def _whole(x: Tensor, matrices: Tensor, out: Tensor, use: int = SET, factor: float = 1) -> list[Phase]:
+    """The rows of several matrices are put end to end."""
+    sizes = matrices[:, ROWS].tolist()
+    columns = accumulate(sizes, initial=0)
+    spans = [Span(number, range(rows), range(len(x)), next(columns)) for number, rows in enumerate(sizes)]
+    ready, phases = gemm.inputs(x, matrices, len(x))
+    return [*phases, gemm.product(ready, matrices, spans, out, use, factor)]
+
+
+def before_attention(
+    x: Tensor, norm: Norm, projections: Tensor, heads: int, dim: int, head_norms: Norm, angles: Tensor
+) -> Tensor:
+    """x [tokens, width], and cos and sin [tokens, 2, rotated] -> queries, keys and values [all heads, tokens, dim]."""
+    tokens, all_heads = len(x), int(projections[:, ROWS].sum()) // dim
+    normed, normalise = _normalised(x, norm)
+    joined, out = empty(tokens, all_heads * dim), empty(all_heads, tokens, dim)
+    at = _Rotation(joined, out, all_heads, tokens, dim, heads, *head_norms, angles, angles.shape[2] // 2)
+    Program([normalise, *_whole(normed, projections, joined), Phase("rest", _rotate, at, range(tokens))])()
+    return out
+
+
+def after_attention(
+    x: Tensor, attended: Tensor, output: Tensor, norm: Norm, gate_up: Tensor | None, down: Tensor | None, factor: float
+) -> Tensor:
+    """x plus `factor` times the projection of attended [heads, tokens, dim], and then of the MLP, if it is given."""
+    by_token, out = attended.transpose(0, 1), empty(*x.shape).copy_(x)
+    phases = _whole(empty(*by_token.shape).copy_(by_token).flatten(1), output, out, ADD, factor)
+    if gate_up is not None and down is not None:
+        size, tokens = int(down[0, COLUMNS]), range(len(x))
+        (normed, normalise), inner = _normalised(out, norm), empty(len(x), size)
+        up = Span(1, range(size), tokens, 0) if len(gate_up) == 2 else Span(0, range(size, 2 * size), tokens, 0)
+        ready, rounding = gemm.inputs(normed, gate_up, len(x))
+        phases += [normalise, *rounding, gemm.product(ready, gate_up, [Span(0, range(size), tokens, 0)], inner)]
+        phases += [gemm.product(ready, gate_up, [up], inner, GATE), *_whole(inner, down, out, ADD, factor)]
+    Program(phases)()
+    return out

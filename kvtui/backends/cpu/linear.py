@@ -1,68 +1,133 @@
-"""float32 activations times 16-bit weights, read as they are stored: half the bytes of float32, and no rounding."""
+"""Linear layers and MoE on tensors. Each call goes to `gemv` or to `gemm`, by its number of tokens."""
+
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from numba import prange
+import torch
 from numpy import ndarray
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from kvtui.backends.cpu.jit import inlined, threaded_kernel
-from kvtui.backends.cpu.simd import LANES, Vector, fma, load, load_row, prefetch, splat, store, total, totals
+from kvtui.backends.cpu import gemm, gemv
+from kvtui.backends.cpu.jit import kernel
+from kvtui.backends.cpu.simd import LANES, load, maximum, minimum, sigmoid, splat, store
+from kvtui.backends.cpu.threads import Program
+from kvtui.backends.cpu.weight_formats import BIAS, CODES, FIELDS, OFFSETS, ROWS, SCALES, record
+from kvtui.backends.weight_quant import TILE, Mixture, Packed
 
-QUAD = 4
-_PREFETCH_AHEAD = 2048  # elements
+MANY_TOKENS = 32  # from here on, the prefill kernels earn back their widening and transposing
 
-
-@inlined
-def dot(vector: ndarray, rows: ndarray, start: int) -> float:
-    """With the row at offset `start`."""
-    dim = len(vector)
-    even = odd = splat(0)
-    for column in range(0, dim, 2 * LANES):
-        even = fma(load(vector, column), load_row(rows, start, column, dim), even)
-        odd = fma(load(vector, column + LANES), load_row(rows, start, column + LANES, dim), odd)
-    return total(even + odd)
-
-
-@inlined
-def quad_dots(quad: ndarray, offset: int, rows: ndarray, first: int, second: int, dim: int) -> Vector:
-    """Four consecutive rows of `quad` times the rows at offsets `first` (lanes 0 to 3) and `second`."""
-    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0)
-    for column in range(0, dim, LANES):
-        a, b = load_row(rows, first, column, dim), load_row(rows, second, column, dim)
-        at = offset + column
-        x0, x1, x2, x3 = load(quad, at), load(quad, at + dim), load(quad, at + 2 * dim), load(quad, at + 3 * dim)
-        a0, a1, a2, a3 = fma(a, x0, a0), fma(a, x1, a1), fma(a, x2, a2), fma(a, x3, a3)
-        b0, b1, b2, b3 = fma(b, x0, b0), fma(b, x1, b1), fma(b, x2, b2), fma(b, x3, b3)
-    return totals((a0, a1, a2, a3, b0, b1, b2, b3))
+_MANY_QUANTISED = 10  # for each matrix: from here on, a panel earns back its widening
+_TOKENS_AT_ONCE = 512  # through experts, whose activations are several times a dense layer's
+_records: WeakKeyDictionary[Packed | Mixture, ndarray] = WeakKeyDictionary()
+_programs = WeakIdKeyDictionary()  # by matrix. Forward passes take turns, so one thread runs each at a time
 
 
-@inlined
-def streamed_dot(weights: ndarray, row: int, x: ndarray) -> float:
-    """With one row of a matrix that is read from top to bottom; dim is a multiple of 32."""
-    dim = weights.shape[1]
-    s0 = s1 = s2 = s3 = splat(0)
-    for column in range(0, dim, 4 * LANES):
-        at = row * dim + column
-        prefetch(weights, at + _PREFETCH_AHEAD)
-        s0 = fma(load(weights, at), load(x, column), s0)
-        s1 = fma(load(weights, at + LANES), load(x, column + LANES), s1)
-        s2 = fma(load(weights, at + 2 * LANES), load(x, column + 2 * LANES), s2)
-        s3 = fma(load(weights, at + 3 * LANES), load(x, column + 3 * LANES), s3)
-    return total((s0 + s1) + (s2 + s3))
+def _products(matrices: ndarray, spans: ndarray, x: ndarray, width: int, is_gemm: bool) -> ndarray:
+    out = np.empty((len(x), width), np.float32)
+    if is_gemm:
+        given = enumerate(zip(matrices[:, ROWS].tolist(), spans.tolist(), strict=True))
+        whole = [gemm.Span(number, range(rows), range(*span[:2]), span[2]) for number, (rows, span) in given]
+        each = sum(len(span.tokens) for span in whole) // len(whole)
+        ready, phases = gemm.inputs(torch.from_numpy(x), torch.from_numpy(matrices), each)
+        Program([*phases, gemm.product(ready, torch.from_numpy(matrices), whole, torch.from_numpy(out))])()
+    else:
+        Program(gemv.grouped_product(x, matrices, np.ascontiguousarray(spans), out))()
+    return out
 
 
-@threaded_kernel
-def times_vector(weights: ndarray, x: ndarray, out: ndarray) -> None:
-    """weights [rows, dim] times x [dim] -> out [rows]."""
-    for row in prange(len(weights)):
-        out[row] = streamed_dot(weights, np.int64(row), x)
+def _times_token(x: Tensor, weight: Packed | Tensor) -> Tensor:
+    """Each matrix keeps a program and its buffers, as building one takes as long as a small product."""
+    if (kept := _programs.get(weight)) is None:
+        rows, columns = weight.shape
+        given, out = (torch.empty(1, size).numpy() for size in (columns, rows + -rows % TILE))  # torch aligns them
+        program = Program(gemv.grouped_product(given, record(weight)[None], np.array([[0, 1, 0]]), out))
+        kept = _programs[weight] = program, given, out[0, :rows]
+    (program, given, out), array = kept, x.numpy()
+    given[0] = array.ravel()
+    program()
+    return torch.from_numpy(out.reshape(*array.shape[:-1], -1).copy())
 
 
-@threaded_kernel
-def times_quads(weights: ndarray, x: ndarray, out: ndarray) -> None:
-    """weights [rows, dim] times x [4 * quads, dim] -> out [quads, rows, 4]; rows is even."""
-    rows, dim = weights.shape
-    for pair in prange(rows // 2):
-        row = 2 * np.int64(pair)
-        for quad in range(len(out)):
-            dots = quad_dots(x, quad * QUAD * dim, weights, row * dim, (row + 1) * dim, dim)
-            store(out, (quad * rows + row) * QUAD, dots)
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
+    if (matrix := _records.get(weight)) is None:
+        matrix = _records[weight] = record(weight)[None]
+    (rows, columns), array = weight.shape, x.numpy()
+    flat = np.ascontiguousarray(array, np.float32).reshape(-1, array.shape[-1])
+    if flat.shape[1] != columns:
+        raise ValueError(f"Weights of {columns} columns cannot multiply inputs of {flat.shape[1]}.")
+    if len(flat) == 1:
+        return _times_token(x, weight) if bias is None else _times_token(x, weight).add_(bias)
+    is_gemm = len(flat) >= _MANY_QUANTISED
+    width = rows if is_gemm else rows + -rows % TILE
+    out = np.ascontiguousarray(_products(matrix, np.array([[0, len(flat), 0]]), flat, width, is_gemm)[:, :rows])
+    if bias is not None:
+        out += bias.numpy()
+    return torch.from_numpy(out.reshape(*array.shape[:-1], rows))
+
+
+def apply_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """float32 x [..., dim] times 16-bit weights [rows, dim], where rows is even and dim a multiple of 32."""
+    rows, dim = weight.shape
+    if x.numel() == dim:
+        return _times_token(x, weight)
+    flat, shape = x.reshape(-1, dim).contiguous(), (*x.shape[:-1], rows)
+    if len(flat) < MANY_TOKENS:
+        return gemv.times_quads(flat, weight).view(shape)
+    out = _products(record(weight)[None], np.array([[0, len(flat), 0]]), flat.numpy(), rows, is_gemm=True)
+    return torch.from_numpy(out.reshape(shape))
+
+
+def look_up_packed(table: Packed, ids: Tensor) -> Tensor:
+    return table.unpack(ids.flatten()).view(*ids.shape, -1)
+
+
+def _expert_records(mixture: Mixture) -> ndarray:
+    """[gate, up and down; experts; FIELDS]"""
+    if (found := _records.get(mixture)) is None:
+        found = np.empty((3, mixture.experts, FIELDS), np.int64)
+        for stack, (matrix, bias) in enumerate(zip(mixture.matrices, mixture.biases or [None] * 3, strict=True)):
+            rows = matrix.shape[0] // mixture.experts
+            first = record(matrix.rows(0, rows), bias)
+            found[stack] = first
+            for field, part in (
+                (CODES, matrix.codes),
+                (SCALES, matrix.scales),
+                (OFFSETS, matrix.offsets),
+                (BIAS, bias),
+            ):
+                if part is not None:
+                    found[stack, :, field] += np.arange(mixture.experts) * (part.nbytes // mixture.experts)
+        _records[mixture] = found
+    return found
+
+
+@kernel
+def _gated(both: ndarray, inner: int, slope: float, limit: float, shift: float) -> ndarray:
+    """`weight_quant.Gating` of gates and ups, which lie side by side in both [tokens, 2 * inner]."""
+    out, top = np.empty((len(both), inner), np.float32), splat(limit)
+    for token in range(len(both)):
+        for at in range(token * inner, (token + 1) * inner, LANES):
+            gate = minimum(top, load(both, token * inner + at))
+            up = maximum(splat(-limit), minimum(top, load(both, (token + 1) * inner + at)))
+            store(out, at, gate * sigmoid(gate * splat(slope)) * (up + splat(shift)))
+    return out
+
+
+def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Tensor:
+    if len(x) > _TOKENS_AT_ONCE:
+        parts = zip(*(each.split(_TOKENS_AT_ONCE) for each in (x, chosen, shares)), strict=True)
+        return torch.cat([fused_moe(some, experts, weights, mixture) for some, experts, weights in parts])
+    records, width, inner = _expert_records(mixture), mixture.gate.shape[1], mixture.down.shape[1]
+    picks = chosen.numpy().ravel()
+    order, counts = picks.argsort(kind="stable"), np.bincount(picks)
+    used = counts.nonzero()[0]
+    ends, is_gemm = counts[used].cumsum(), len(picks) >= _MANY_QUANTISED * len(used)
+    spans = np.zeros((2, len(used), 3), np.int64)
+    spans[:, :, 0], spans[:, :, 1], spans[1, :, 2] = ends - counts[used], ends, inner
+    inputs = x.float().numpy()[order // chosen.shape[1]]
+    first = np.ascontiguousarray(records[:2, used]).reshape(-1, FIELDS)
+    opened = _gated(_products(first, spans.reshape(-1, 3), inputs, 2 * inner, is_gemm), inner, *mixture.gating)
+    each = _products(np.ascontiguousarray(records[2, used]), spans[0], opened, width, is_gemm)
+    by_token = each[order.argsort()].reshape(*chosen.shape, width)
+    return torch.from_numpy(np.einsum("tk,tkw->tw", shares.float().numpy(), by_token))

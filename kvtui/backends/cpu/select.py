@@ -6,8 +6,18 @@ import numpy as np
 from numpy import ndarray
 
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.lines import WIDE, at_least, finite_or, largest, load, splat, start_of
-from kvtui.backends.cpu.simd import count_bits, maximum, minimum
+from kvtui.backends.cpu.simd import (
+    LANES,
+    at_least,
+    count_bits,
+    finite_or,
+    largest,
+    load,
+    maximum,
+    minimum,
+    splat,
+    start_of,
+)
 
 _INFINITY_BITS = 0x7F800000
 _BY_VALUE = 24  # halvings of the scores' range. Those after them halve the floats between, which ends after 32 more
@@ -28,9 +38,9 @@ def _rank_of(value: Any) -> int:
 
 @inlined
 def _count_at_least(scores: Any, count: int, bound: float) -> int:
-    found, whole = 0, count - count % WIDE
-    for at in range(0, whole, WIDE):
-        found += count_bits(at_least(load(scores + at), splat(bound)))
+    found, whole = 0, count - count % LANES
+    for at in range(0, whole, LANES):
+        found += count_bits(at_least(load(scores, at), splat(bound)))
     for at in range(whole, count):
         found += scores[at] >= bound
     return found
@@ -42,8 +52,8 @@ def threshold(scores: ndarray, count: int, n: int) -> float:
     if count <= n:
         return np.float32(-np.inf)  # type: ignore[return-value]
     first, lows, highs = start_of(scores), splat(np.inf), splat(-np.inf)
-    for at in range(0, count - count % WIDE, WIDE):
-        some = load(first + at)
+    for at in range(0, count - count % LANES, LANES):
+        some = load(first, at)
         lows, highs = minimum(finite_or(some, splat(np.inf)), lows), maximum(some, highs)
     below, above = -largest(splat(0) - lows), largest(highs)
     low, high, tries = -_INFINITY_BITS, _INFINITY_BITS + 1, 0

@@ -1,278 +1,384 @@
-"""Vectors of floats for numba, as portable LLVM IR: its own vectoriser cannot widen 16-bit floats.
+"""SIMD vectors of float32 for numba, as portable LLVM IR: its own vectoriser cannot widen 16-bit floats.
 
-Offsets count elements of a C-contiguous array.
+A vector has LANES, NARROW or WIDE lanes. Loads and splats name the width, and every other operation takes any.
+Memory is a C-contiguous array or a pointer, with an offset in elements. Pointers add as they do in C.
 """
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from kvtui.backends.cpu import jit
+from kvtui.backends.cpu.codegen import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LIKE_FIRST,
+    ROUNDER,
+    broadcast,
+    call,
+    constant,
+    element_pointer,
+    emit_prefetch,
+    from_float16,
+    instruction,
+    multiply_add,
+    read,
+    reduce_lanes,
+    shuffle,
+    split,
+    switch,
+    to_bfloat16,
+    to_float16,
+)
+from kvtui.backends.cpu.jit import inlined
 
-# Elsewhere LLVM would call a runtime function that numba lacks, and abort the process.
-_CONVERTS_FLOAT16 = "+f16c" in jit.FEATURES or jit.TRIPLE.startswith(("aarch64", "arm64"))
-LANES = 8
-# Lanes of a wide vector: six of them fill three quarters of the registers.
-STRIP = 64 if "+avx512f" in jit.FEATURES else 16
-
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
-_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
-_STRIP, _HALVES = ir.VectorType(_F32, STRIP), ir.VectorType(ir.HalfType(), LANES)
+LANES, NARROW = 16, 8
+WIDE = 64 if "+avx512f" in jit.FEATURES else 16  # for GEMM: six such vectors fill three quarters of the registers
+CACHE_LINE = 64  # bytes
+SCRATCH = 512  # floats
+# How a row of K, V or weights is stored. The last two are the formats of `backends.kv_quant`.
+FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 = range(5)
+KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.int8: INT8, torch.uint8: INT4}
+LOG2_E = math.log2(math.e)
+# Polynomials fitted to 2^x between -0.5 and 0.5, highest power first.
+_EXP2 = 0.001326472731, 0.009671512991, 0.05550733581, 0.2402224243, 0.6931470037, 1.0
+_ROUGH_EXP2 = 0.00956052, 0.05591712, 0.24024982, 0.69312196, 0.99999919
 
 
 class Vector(types.Type):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"float32x{lanes}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, {"floats": _FLOATS, "strip": _STRIP}[vector.name])
+        super().__init__(manager, vector, ir.VectorType(F32, vector.lanes))
 
 
-floats, strip = Vector("floats"), Vector("strip")
-_LIKE_FIRST = None  # as a result: the type of the first argument
+@instruction(LIKE_FIRST)
+def _advance(context: Any, b: Any, given: Any, pointer: Any, count: Any) -> Any:
+    return b.gep(pointer, [context.cast(b, count, given[1], types.int64)])
 
 
-def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make a numba intrinsic of `emit(context, builder, argument types, *arguments)`."""
-
-    def define(emit: Callable[..., Any]) -> Any:
-        def typed(*given: Any) -> Any:
-            signature = (given[0] if result is _LIKE_FIRST else result)(*given)
-            return signature, lambda context, builder, _, args: emit(context, builder, given, *args)
-
-        typers = [  # numba reads the arity from the signature
-            lambda _: typed(),
-            lambda _, a: typed(a),
-            lambda _, a, b: typed(a, b),
-            lambda _, a, b, c: typed(a, b, c),
-            lambda _, a, b, c, d: typed(a, b, c, d),
-        ]
-        return intrinsic(typers[emit.__code__.co_argcount - 3])
-
-    return define
+def _is_step(pointer: Any, count: Any) -> bool:
+    return isinstance(pointer, types.CPointer) and isinstance(count, types.Integer)
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(jit.get_or_insert_function(builder.module, kind, name), args)
+overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if _is_step(a, b) else None)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, element: Any) -> Any:
-    data = jit.array_data(context, builder, array_type, array)
-    return builder.bitcast(builder.gep(data, [offset]), element.as_pointer())
+@instruction(types.int64)
+def address(context: Any, b: Any, given: Any, pointer: Any) -> Any:
+    """0 for an operand that was None."""
+    return b.ptrtoint(pointer, I64)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
+@instruction(types.CPointer(types.uint8))
+def as_bytes(context: Any, b: Any, given: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, I8.as_pointer())
 
 
-def _broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
-    single = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
-    return _shuffle(builder, single, single, [0] * lanes)
+@intrinsic
+def start_of(_: Any, array: Any) -> Any:
+    return types.CPointer(array.dtype)(array), lambda context, b, _s, given: jit.array_data(context, b, array, given[0])
 
 
-def _ints(value: int) -> Any:
-    return _INTS([value] * LANES)
+@instruction(types.CPointer(types.float32))
+def scratch(context: Any, b: Any, given: Any) -> Any:
+    """SCRATCH floats on the caller's stack."""
+    with b.goto_entry_block():
+        room = b.alloca(ir.VectorType(F32, LANES), SCRATCH // LANES)
+    return b.bitcast(room, F32.as_pointer())
 
 
-def _fma(builder: Any, *operands: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{operands[0].type.count}f32", operands[0].type, *operands)
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """The bytes at an integer address."""
+    return types.CPointer(types.uint8)(address), lambda context, b, signature, given: b.inttoptr(
+        given[0], I8.as_pointer()
+    )
 
 
-@_instruction(floats)
-def splat(context: Any, builder: Any, given: Any, value: Any) -> Any:
-    return _broadcast(builder, context.cast(builder, value, given[0], types.float32))
+@instruction(types.CPointer(types.float32))
+def as_floats(context: Any, b: Any, given: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, F32.as_pointer())
 
 
-@_instruction(strip)
-def splat_strip(context: Any, builder: Any, given: Any, value: Any) -> Any:
-    return _broadcast(builder, context.cast(builder, value, given[0], types.float32), STRIP)
-
-
-@_instruction(strip)
-def load_strip(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
-    return builder.load(_address(context, builder, given[0], array, offset, _STRIP), align=1)
-
-
-def _from_float16(builder: Any, raw: Any) -> Any:
-    """A vector of int16 that holds float16."""
-    if _CONVERTS_FLOAT16:
-        return builder.fpext(builder.bitcast(raw, _HALVES), _FLOATS)
-    bits = builder.zext(raw, _INTS)
-    moved = builder.shl(builder.and_(bits, _ints(0x7FFF)), _ints(13))
-    finite = builder.fmul(builder.bitcast(moved, _FLOATS), _FLOATS([2.0**112] * LANES))  # the exponents' biases differ
-    is_finite = builder.icmp_unsigned("<", moved, _ints(0x7C00 << 13))
-    size = builder.select(is_finite, builder.bitcast(finite, _INTS), builder.or_(moved, _ints(0x7F800000)))
-    return builder.bitcast(builder.or_(size, builder.shl(builder.lshr(bits, _ints(15)), _ints(31))), _FLOATS)
-
-
-def _to_float16(builder: Any, vector: Any) -> Any:
-    if _CONVERTS_FLOAT16:
-        return builder.fptrunc(vector, _HALVES)
-    bits = builder.bitcast(vector, _INTS)
-    size = builder.and_(bits, _ints(0x7FFFFFFF))
-    half = builder.add(builder.and_(builder.lshr(size, _ints(13)), _ints(1)), _ints(0xFFF - (112 << 23)))
-    rounded = builder.lshr(builder.add(size, half), _ints(13))
-    # The last bit of 0.5 is worth that of a subnormal float16, so the addition rounds one.
-    shifted = builder.bitcast(builder.fadd(builder.bitcast(size, _FLOATS), _FLOATS([0.5] * LANES)), _INTS)
-    for comparison, bound, instead in (
-        ("<", 0x38800000, builder.sub(shifted, _ints(0x3F000000))),
-        (">=", 0x47800000, _ints(0x7C00)),  # infinity
-        (">", 0x7F800000, _ints(0x7E00)),  # nan
-    ):
-        rounded = builder.select(builder.icmp_unsigned(comparison, size, _ints(bound)), instead, rounded)
-    sign = builder.shl(builder.lshr(bits, _ints(31)), _ints(15))
-    return builder.trunc(builder.or_(rounded, sign), ir.VectorType(_I16, LANES))
-
-
-def _load(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    """numpy has no bfloat16 and numba no float16: int16 stands for the first, and uint16 for the second."""
-    element = {types.float32: _F32, types.int16: _I16, types.uint16: _I16}[array_type.dtype]
-    raw = builder.load(_address(context, builder, array_type, array, offset, ir.VectorType(element, LANES)), align=1)
-    if array_type.dtype == types.int16:
-        return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _INTS([16] * LANES)), _FLOATS)
-    return raw if array_type.dtype == types.float32 else _from_float16(builder, raw)
-
-
-@_instruction(floats)
-def load(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
-    return _load(context, builder, given[0], array, offset)
-
-
-@_instruction(floats)
-def load_row(context: Any, builder: Any, given: Any, rows: Any, start: Any, column: Any, dim: Any) -> Any:
-    """Eight columns of the row at offset `start`, which may be packed as `backends.packing` describes."""
-    if given[0].dtype.bitwidth > 8:
-        return _load(context, builder, given[0], rows, builder.add(start, column))
-
-    def read(offset: Any, element: Any) -> Any:
-        return builder.load(_address(context, builder, given[0], rows, builder.add(start, offset), element), align=1)
-
-    one = column.type(1)
-    if given[0].dtype == types.int8:
-        levels, code_bytes = builder.sext(read(column, ir.VectorType(ir.IntType(8), LANES)), _INTS), dim
+def _read_row(b: Any, lanes: int, kind: int, row: Any, column: Any, dim: Any) -> Any:
+    floats, ints, halves = (ir.VectorType(element, lanes) for element in (F32, I32, I16))
+    if kind == FLOAT32:
+        return read(b, row, b.shl(column, I64(2)), floats)
+    if kind in (BFLOAT16, FLOAT16):
+        raw = read(b, row, b.shl(column, I64(1)), halves)
+        return (
+            from_float16(b, raw) if kind == FLOAT16 else b.bitcast(b.shl(b.zext(raw, ints), constant(ints, 16)), floats)
+        )
+    if kind == INT8:
+        levels, code_bytes = b.sext(read(b, row, column, ir.VectorType(I8, lanes)), ints), dim
     else:
-        nibbles = builder.lshr(_broadcast(builder, read(builder.lshr(column, one), _I32)), _INTS(list(range(0, 32, 4))))
-        levels = builder.sub(builder.and_(nibbles, _INTS([15] * LANES)), _INTS([8] * LANES))
-        code_bytes = builder.lshr(dim, one)
-    step = read(builder.add(code_bytes, builder.shl(builder.lshr(column, column.type(5)), one)), _I16)
-    return builder.fmul(builder.sitofp(levels, _FLOATS), _from_float16(builder, _broadcast(builder, step)))
+        words = read(b, row, b.lshr(column, I64(1)), ir.VectorType(I32, lanes // 8))
+        spread = shuffle(b, words, words, [lane // 8 for lane in range(lanes)])
+        moved = b.lshr(spread, ints([lane % 8 * 4 for lane in range(lanes)]))
+        levels, code_bytes = b.sub(b.and_(moved, constant(ints, 15)), constant(ints, 8)), b.lshr(dim, I64(1))
+    step = read(b, row, b.add(code_bytes, b.shl(b.lshr(column, I64(5)), I64(1))), I16)
+    return b.fmul(b.sitofp(levels, floats), from_float16(b, broadcast(b, step, lanes)))
 
 
-@_instruction(types.none)
-def store(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
-    builder.store(vector, _address(context, builder, given[0], array, offset, vector.type), align=1)
+def _define_width(lanes: int) -> tuple[Any, Any, Any]:
+    floats = ir.VectorType(F32, lanes)
+
+    @instruction(Vector(lanes))
+    def splat(context: Any, b: Any, given: Any, value: Any) -> Any:
+        return broadcast(b, context.cast(b, value, given[0], types.float32), lanes)
+
+    @instruction(Vector(lanes))
+    def load(context: Any, b: Any, given: Any, source: Any, offset: Any) -> Any:
+        return b.load(element_pointer(context, b, given[0], source, offset, floats), align=1)
+
+    @instruction(Vector(lanes))
+    def load_row(context: Any, b: Any, given: Any, kind: Any, row: Any, column: Any, dim: Any) -> Any:
+        """Some of the `dim` columns of a row of any kind, from a pointer to its bytes."""
+        with b.goto_entry_block():
+            result = b.alloca(floats)
+
+        def case(each: int) -> None:
+            b.store(_read_row(b, lanes, each, row, column, dim), result)
+
+        switch(b, kind, {each: functools.partial(case, each) for each in KINDS.values()})
+        return b.load(result)
+
+    return splat, load, load_row
+
+
+splat, load, load_row = _define_width(LANES)
+splat_narrow, load_narrow, load_row_narrow = _define_width(NARROW)
+splat_wide, load_wide, _ = _define_width(WIDE)
+
+
+@instruction(types.none)
+def store(context: Any, b: Any, given: Any, target: Any, offset: Any, vector: Any) -> Any:
+    b.store(vector, element_pointer(context, b, given[0], target, offset, vector.type), align=1)
     return context.get_dummy_value()
 
 
-@_instruction(types.none)
-def store_rounded(context: Any, builder: Any, given: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """To the array's type, as `_load` reads it: to the nearest value, and a tie to the even one."""
-    if given[0].dtype == types.uint16:
-        vector = _to_float16(builder, vector)
-    elif given[0].dtype == types.int16:
-        bits, sixteen = builder.bitcast(vector, _INTS), _INTS([16] * LANES)
-        half = builder.add(builder.and_(builder.lshr(bits, sixteen), _INTS([1] * LANES)), _INTS([0x7FFF] * LANES))
-        is_nan = builder.fcmp_unordered("uno", vector, vector)  # whose carry would make it a number
-        rounded = builder.select(is_nan, _INTS([0x7FC0] * LANES), builder.lshr(builder.add(bits, half), sixteen))
-        vector = builder.trunc(rounded, ir.VectorType(_I16, LANES))
-    builder.store(vector, _address(context, builder, given[0], array, offset, vector.type), align=1)
+@instruction(types.none)
+def store_row(context: Any, b: Any, given: Any, kind: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Into a row of floats of any kind. It rounds to the nearest value, and a tie to the even one."""
+
+    def write(stored: Any) -> None:
+        b.store(
+            stored,
+            b.bitcast(b.gep(b.bitcast(row, stored.type.element.as_pointer()), [column]), stored.type.as_pointer()),
+            align=1,
+        )
+
+    cases = {
+        FLOAT32: lambda: write(vector),
+        BFLOAT16: lambda: write(to_bfloat16(b, vector)),
+        FLOAT16: lambda: write(to_float16(b, vector)),
+    }
+    switch(b, kind, cases)
     return context.get_dummy_value()
 
 
-@_instruction(types.int64)
-def per_line(context: Any, builder: Any, given: Any, array: Any) -> Any:
-    """Elements in a cache line, as a constant."""
-    return ir.IntType(64)(512 // given[0].dtype.bitwidth)
+def _define_prefetch(level: int) -> Any:
+    def emit(context: Any, b: Any, given: Any, source: Any, offset: Any) -> Any:
+        emit_prefetch(b, element_pointer(context, b, given[0], source, offset, I8), level)
+        return context.get_dummy_value()
+
+    return instruction(types.none)(emit)
 
 
-@_instruction(types.none)
-def prefetch(context: Any, builder: Any, given: Any, array: Any, offset: Any) -> Any:
-    address = _address(context, builder, given[0], array, offset, ir.IntType(8))
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
-    return context.get_dummy_value()
+prefetch, prefetch_far = _define_prefetch(1), _define_prefetch(2)
 
 
-@_instruction(_LIKE_FIRST)
-def fma(context: Any, builder: Any, given: Any, a: Any, b: Any, c: Any) -> Any:
-    return _fma(builder, a, b, c)
+def _larger(b: Any, first: Any, second: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", first, second), first, second)
 
 
-@_instruction(_LIKE_FIRST)
-def maximum(context: Any, builder: Any, given: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+@instruction(LIKE_FIRST)
+def fma(context: Any, b: Any, given: Any, x: Any, y: Any, z: Any) -> Any:
+    return multiply_add(b, x, y, z)
 
 
-@_instruction(_LIKE_FIRST)
-def minimum(context: Any, builder: Any, given: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+@instruction(LIKE_FIRST)
+def maximum(context: Any, b: Any, given: Any, x: Any, y: Any) -> Any:
+    return _larger(b, x, y)
 
 
-@_instruction(types.float32)
-def total(context: Any, builder: Any, given: Any, vector: Any) -> Any:
-    for distance in (4, 2, 1):
-        vector = builder.fadd(vector, _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)]))
-    return builder.extract_element(vector, _I32(0))
+@instruction(LIKE_FIRST)
+def minimum(context: Any, b: Any, given: Any, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
 
 
-@_instruction(floats)
-def totals(context: Any, builder: Any, given: Any, eight_vectors: Any) -> Any:
+@instruction(types.float32)
+def total(context: Any, b: Any, given: Any, vector: Any) -> Any:
+    return reduce_lanes(b, vector, b.fadd)
+
+
+@instruction(types.float32)
+def largest(context: Any, b: Any, given: Any, vector: Any) -> Any:
+    return reduce_lanes(b, vector, lambda first, second: _larger(b, first, second))
+
+
+def _define_four_across(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Reduce each of four vectors to a float, and store those."""
+
+    def emit(context: Any, b: Any, given: Any, floats: Any, four_vectors: Any) -> Any:
+        eights = [combine(b, *split(b, vector, 2)) for vector in jit.unpack_tuple(b, four_vectors)]
+        while len(eights) > 1:
+            neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+            pairs = zip(eights[::2], eights[1::2], strict=True)
+            eights = [combine(b, *(shuffle(b, *pair, lanes) for lanes in neighbours)) for pair in pairs]
+        four = combine(b, *split(b, eights[0], 2))
+        b.store(four, b.bitcast(floats, four.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return instruction(types.none)(emit)
+
+
+store_totals, store_largest = _define_four_across(ir.IRBuilder.fadd), _define_four_across(_larger)
+
+
+@instruction(Vector(NARROW))
+def totals(context: Any, b: Any, given: Any, eight_vectors: Any) -> Any:
     """Lane i holds the sum of vector i."""
-    vectors = jit.unpack_tuple(builder, eight_vectors)
+    vectors = jit.unpack_tuple(b, eight_vectors)
     neighbours = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
     for halves in (neighbours, neighbours, ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])):
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [builder.fadd(*(_shuffle(builder, a, b, lanes) for lanes in halves)) for a, b in pairs]
+        vectors = [b.fadd(*(shuffle(b, *pair, lanes) for lanes in halves)) for pair in pairs]
     return vectors[0]
 
 
-@_instruction(floats)
-def swap_halves(context: Any, builder: Any, given: Any, vector: Any) -> Any:
-    return _shuffle(builder, vector, vector, [lane ^ 4 for lane in range(LANES)])
+@instruction(Vector(NARROW))
+def swap_halves(context: Any, b: Any, given: Any, vector: Any) -> Any:
+    return shuffle(b, vector, vector, [lane ^ 4 for lane in range(NARROW)])
 
 
-@_instruction(_LIKE_FIRST)
-def exp(context: Any, builder: Any, given: Any, x: Any) -> Any:
-    """For x <= 0, to 2e-7: a power of two times a Taylor series. Below -87 it gives 0."""
-    lanes = x.type.count
-    ints = ir.VectorType(_I32, lanes)
-
-    def constant(value: float) -> Any:
-        return x.type([value] * lanes)
-
-    power = _call(builder, f"llvm.rint.v{lanes}f32", x.type, builder.fmul(x, constant(1.4426950408889634)))
-    rest = _fma(builder, power, constant(2.12194440e-4), _fma(builder, power, constant(-0.693359375), x))
-    series = constant(1 / 720)
-    for factorial in (120, 24, 6, 2, 1, 1):
-        series = _fma(builder, series, rest, constant(1 / factorial))
-    exponent = builder.shl(builder.add(builder.fptosi(power, ints), ints([127] * lanes)), ints([23] * lanes))
-    result = builder.fmul(series, builder.bitcast(exponent, x.type))
-    return builder.select(builder.fcmp_ordered("<", x, constant(-87.0)), constant(0.0), result)
+@instruction(types.int64)
+def count_bits(context: Any, b: Any, given: Any, bits: Any) -> Any:
+    return b.ctpop(bits)
 
 
-@_instruction(types.int64)
-def at_least(context: Any, builder: Any, given: Any, vector: Any, bound: Any) -> Any:
+@instruction(types.int64)
+def at_least(context: Any, b: Any, given: Any, vector: Any, bound: Any) -> Any:
     """Bit i says whether lane i reaches the bound."""
-    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", vector, bound), ir.IntType(LANES)), ir.IntType(64))
+    return b.zext(b.bitcast(b.fcmp_ordered(">=", vector, bound), ir.IntType(vector.type.count)), I64)
 
 
-@_instruction(types.int64)
-def count_bits(context: Any, builder: Any, given: Any, bits: Any) -> Any:
-    return builder.ctpop(bits)
+@instruction(LIKE_FIRST)
+def finite_or(context: Any, b: Any, given: Any, vector: Any, other: Any) -> Any:
+    size = call(b, f"llvm.fabs.v{vector.type.count}f32", vector.type, vector)
+    return b.select(b.fcmp_ordered("<", size, constant(vector.type, float("inf"))), vector, other)
+
+
+@instruction(Vector(LANES))
+def store_levels(context: Any, b: Any, given: Any, levels: Any, vector: Any) -> Any:
+    """Round to the nearest int8, and store those. Gives them."""
+    carrier = constant(vector.type, ROUNDER)
+    moved, small = b.fadd(vector, carrier), ir.VectorType(I8, LANES)
+    b.store(b.trunc(b.bitcast(moved, ir.VectorType(I32, LANES)), small), b.bitcast(levels, small.as_pointer()), align=1)
+    return b.fsub(moved, carrier)
+
+
+def _power_of_two(b: Any, x: Any, polynomial: tuple[float, ...]) -> Any:
+    ints, rounder = ir.VectorType(I32, x.type.count), constant(x.type, ROUNDER + 127)  # 127 is the exponent's bias
+    moved = b.fadd(x, rounder)
+    rest, series = b.fsub(x, b.fsub(moved, rounder)), constant(x.type, polynomial[0])
+    for coefficient in polynomial[1:]:
+        series = multiply_add(b, series, rest, constant(x.type, coefficient))
+    return b.fmul(series, b.bitcast(b.shl(b.bitcast(moved, ints), constant(ints, 23)), x.type))
+
+
+def _exp2(b: Any, x: Any) -> Any:
+    return b.select(b.fcmp_ordered("<", x, constant(x.type, -100.0)), constant(x.type, 0.0), _power_of_two(b, x, _EXP2))
+
+
+@instruction(LIKE_FIRST)
+def exp2(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """For x <= 0, to 2e-7. Below -100 it gives 0, as products that are subnormal take a hundred cycles."""
+    return _exp2(b, x)
+
+
+@instruction(LIKE_FIRST)
+def sigmoid(context: Any, b: Any, given: Any, x: Any) -> Any:
+    size, one = call(b, f"llvm.fabs.v{x.type.count}f32", x.type, x), constant(x.type, 1.0)
+    small = _exp2(b, b.fmul(size, constant(x.type, -LOG2_E)))
+    is_positive = b.fcmp_ordered(">", x, constant(x.type, 0.0))
+    return b.fdiv(b.select(is_positive, one, small), b.fadd(one, small))
+
+
+@instruction(LIKE_FIRST)
+def exp(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """For x <= 0."""
+    return _exp2(b, b.fmul(x, constant(x.type, LOG2_E)))
+
+
+@instruction(LIKE_FIRST)
+def rough_exp2(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """To 4e-6, for |x| < 126, in fewer instructions."""
+    return _power_of_two(b, x, _ROUGH_EXP2)
 
 
 def _define_operator(function: Any, opcode: str) -> None:
-    instruction = _instruction(_LIKE_FIRST)(lambda context, builder, given, a, b: getattr(builder, opcode)(a, b))
-    overload(function)(lambda a, b: (lambda a, b: instruction(a, b)) if a == b and a in (floats, strip) else None)
+    apply = instruction(LIKE_FIRST)(lambda context, b, given, first, second: getattr(b, opcode)(first, second))
+    overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None)
 
 
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@inlined
+def dot(first: Any, second: Any, count: int) -> float:
+    sums = splat(0)
+    for at in range(0, count, LANES):
+        sums = fma(load(first, at), load(second, at), sums)
+    return total(sums)
+
+
+@inlined
+def fill(out: Any, count: int, value: float) -> None:
+    for at in range(0, count, LANES):
+        store(out, at, splat(value))
+
+
+@inlined
+def blend(out: Any, kept: float, other: Any, added: float, count: int) -> None:
+    """out = kept * out + added * other."""
+    for at in range(0, count, LANES):
+        store(out, at, fma(load(other, at), splat(added), load(out, at) * splat(kept)))
+
+
+@inlined
+def times_matrix(weights: Any, matrix: Any, count: int, width: int, out: Any) -> None:
+    """out [width] = weights [count] @ matrix [count, width]."""
+    fill(out, width, 0)
+    for row in range(0, count, 4):
+        w0, w1, w2, w3 = splat(weights[row]), splat(weights[row + 1]), splat(weights[row + 2]), splat(weights[row + 3])
+        for column in range(0, width, LANES):
+            at = matrix + (row * width + column)
+            prefetch(at, 16 * width)
+            prefetch(at, 17 * width)
+            prefetch(at, 18 * width)
+            prefetch(at, 19 * width)
+            low, high = (
+                fma(load(at, 0), w0, load(at, width) * w1),
+                fma(load(at, 2 * width), w2, load(at, 3 * width) * w3),
+            )
+            store(out, column, load(out, column) + (low + high))

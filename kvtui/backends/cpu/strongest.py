@@ -1,18 +1,46 @@
 """Exact attention that also keeps each row's n strongest keys, sifted from its scores a segment at a time."""
 
-import numpy as np
-from numba import prange
-from numpy import ndarray
+from typing import NamedTuple
 
-from kvtui.backends.cpu.dense import attend_part, merge_parts, merge_row, new_parts
-from kvtui.backends.cpu.jit import kernel, threaded_kernel
-from kvtui.backends.cpu.linear import QUAD
+import numpy as np
+from numba import carray
+from numpy import ndarray
+from torch import Tensor
+
+from kvtui.backends.cpu import flash_decode
+from kvtui.backends.cpu.attention import merge_partial
+from kvtui.backends.cpu.flash_decode import Operands, attend_part, locate
+from kvtui.backends.cpu.gemv import QUAD
+from kvtui.backends.cpu.jit import kernel
 from kvtui.backends.cpu.select import keep_best, threshold
-from kvtui.backends.cpu.simd import LANES, at_least, count_bits, load, maximum, splat, store
+from kvtui.backends.cpu.simd import (
+    NARROW,
+    address,
+    at_least,
+    count_bits,
+    fill,
+    load_narrow,
+    maximum,
+    scratch,
+    splat_narrow,
+    start_of,
+    store,
+)
+from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, Program, operands, pack_operands
 
 _SEGMENT = 16384  # keys whose scores stay in the second-level cache
 _FAN = 16  # keys whose comparisons, in four rows, fill a 64-bit mask
 _ABOVE_PADDING = np.finfo(np.float32).min
+
+
+class _Tracking(NamedTuple):
+    attention: Bytes  # the packed `flash_decode.Operands`
+    start: int  # the position of the first key
+    n: int
+    best: Floats  # [parts, heads, n]
+    places: Longs
+    opening: Floats  # [heads, opening_keys]: the scores of the context's first keys
+    opening_keys: int
 
 
 @kernel
@@ -26,14 +54,14 @@ def _bounds(scores: ndarray, count: int, best: ndarray) -> ndarray:
     peaks, maxima, bounds = (
         np.empty(groups * QUAD, np.float32),
         np.empty(groups, np.float32),
-        np.empty(LANES, np.float32),
+        np.empty(NARROW, np.float32),
     )
-    for at in range(0, groups * QUAD, LANES):
-        store(peaks, at, splat(-np.inf))
+    for at in range(0, groups * QUAD, NARROW):
+        store(peaks, at, splat_narrow(-np.inf))
     for first in range(0, count * QUAD, groups * QUAD):
-        for at in range(0, min(groups * QUAD, count * QUAD - first), LANES):
-            store(peaks, at, maximum(load(scores, first + at), load(peaks, at)))
-    store(bounds, 0, splat(np.inf))
+        for at in range(0, min(groups * QUAD, count * QUAD - first), NARROW):
+            store(peaks, at, maximum(load_narrow(scores, first + at), load_narrow(peaks, at)))
+    store(bounds, 0, splat_narrow(np.inf))
     for row in range(len(best)):
         for group in range(groups):
             maxima[group] = peaks[group * QUAD + row]
@@ -48,14 +76,14 @@ def _bounds(scores: ndarray, count: int, best: ndarray) -> ndarray:
 def _sift(scores: ndarray, count: int, start: int, best: ndarray, places: ndarray) -> None:
     """Update `best` and `places` [rows, n] with the first `count` of scores [keys, 4], which stand from `start` on."""
     padded, n = count + -count % _FAN, best.shape[1]
-    for at in range(count * QUAD, padded * QUAD, LANES):
-        store(scores, at, splat(-np.inf))
-    bounds, held = load(_bounds(scores, padded, best), 0), np.zeros(QUAD, np.int64)
+    for at in range(count * QUAD, padded * QUAD, NARROW):
+        store(scores, at, splat_narrow(-np.inf))
+    bounds, held = load_narrow(_bounds(scores, padded, best), 0), np.zeros(QUAD, np.int64)
     found, found_places = np.empty((QUAD, padded + n), np.float32), np.empty((QUAD, padded + n), np.int64)
     for first in range(0, padded, _FAN):
         bits = 0
-        for at in range(0, _FAN * QUAD, LANES):
-            bits |= at_least(load(scores, first * QUAD + at), bounds) << at
+        for at in range(0, _FAN * QUAD, NARROW):
+            bits |= at_least(load_narrow(scores, first * QUAD + at), bounds) << at
         while bits:
             lane = count_bits((bits & -bits) - 1)
             key, row = first + (lane >> 2), lane & 3
@@ -72,51 +100,25 @@ def _sift(scores: ndarray, count: int, start: int, best: ndarray, places: ndarra
 
 
 @kernel
-def _track_part(
-    rows: ndarray, scale: float, keys: ndarray, values: ndarray, span: range, start: int, into: tuple
-) -> None:
-    """`start` is the position of keys[0]."""
-    out, lse, best, places, opening = into
+def _track(given: int, task: int) -> None:
+    tracking = operands(_Tracking, given)
+    at, n, start = operands(Operands, address(tracking.attention)), tracking.n, tracking.start
+    first_row, rows, span, to = locate(at, task)
+    out, lse, dim = at.out + to * at.dim, at.lse + to, at.dim
     scores = np.empty((min(_SEGMENT, len(span)) + _FAN + 1, QUAD), np.float32)
-    next_out, next_lse = np.empty_like(out), np.empty_like(lse)
-    out[:], lse[:] = 0, -np.inf
+    next_out, next_lse = np.empty((QUAD, dim), np.float32), scratch()
+    fill(out, rows * dim, 0)
+    for row in range(rows):
+        lse[row] = -np.inf
     for first in range(span.start, span.stop, _SEGMENT):
         count = min(_SEGMENT, span.stop - first)
-        attend_part(rows, scale, keys, values, range(first, first + count), next_out, next_lse, scores)
-        for row in range(len(rows)):
-            lse[row] = merge_row(out[row], lse[row], next_out[row], next_lse[row])
-            for key in range(min(count, opening.shape[1] - start - first)):
-                opening[row, start + first + key] = scores[key, row]
+        attend_part(at, first_row, rows, range(first, first + count), start_of(next_out), next_lse, scores)
+        for row in range(rows):
+            lse[row] = merge_partial(out + row * dim, lse[row], start_of(next_out[row]), next_lse[row], dim)
+            for key in range(min(count, tracking.opening_keys - start - first)):
+                tracking.opening[(first_row + row) * tracking.opening_keys + start + first + key] = scores[key, row]
+        best, places = carray(tracking.best + to * n, (rows, n)), carray(tracking.places + to * n, (rows, n))
         _sift(scores, count, start + first, best, places)
-
-
-@threaded_kernel
-def _track_parts(
-    rows: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, start: int, into: tuple
-) -> None:
-    out, lse, best, places, opening = into
-    parts, kv_heads, count = lse.shape
-    quads = -(-count // QUAD)
-    for index in prange(kv_heads * parts * quads):
-        task = np.int64(index)
-        head, part, first = task // (parts * quads), task // quads % parts, task % quads * QUAD
-        span, last = range(length * part // parts, length * (part + 1) // parts), min(first + QUAD, count)
-        low, high = head * count + first, head * count + last
-        _track_part(
-            rows[head][first:last], scale, keys[head], values[head], span, start,
-            (
-                out[part, head][first:last], lse[part, head][first:last],
-                best[part][low:high], places[part][low:high], opening[low:high],
-            ),
-        )  # fmt: skip
-
-
-@kernel
-def _copy(source: ndarray, target: ndarray) -> None:
-    """Assigning to a slice takes numba seconds to compile."""
-    for row in range(len(source)):
-        for at in range(source.shape[1]):
-            target[row, at] = source[row, at]
 
 
 @kernel
@@ -134,23 +136,23 @@ def _join_parts(best: ndarray, places: ndarray) -> None:
             best[0, head, at], places[0, head, at] = found[at], found_places[at]
 
 
-@kernel
 def attend(
-    query: ndarray, scale: float, keys: ndarray, values: ndarray, length: int, threads: int, layer: int, start: int,
-    positions: ndarray, scores: ndarray, opening: ndarray,
-) -> tuple[ndarray, ndarray]:  # fmt: skip
-    """query [heads, 1, dim] over keys that stand from `start` on. The last three are a tracker's, for all layers."""
-    (heads, _, dim), kv_heads, n = query.shape, len(keys), scores.shape[2]
-    rows = query.reshape(kv_heads, heads // kv_heads, dim)
-    out, lse = new_parts(rows, length, threads)
-    best, places = np.full((len(out), heads, n), -np.inf, np.float32), np.zeros((len(out), heads, n), np.int64)
+    rows: ndarray, scale: float, keys: Tensor, values: Tensor, length: int, start: int, tracked: list[ndarray]
+) -> tuple[ndarray, ndarray]:
+    """rows [kv_heads, group, dim] over keys that stand from `start` on.
+
+    It updates `tracked`: each head's best positions and their scores, and the scores of the context's first keys.
+    """
+    (positions, scores, opening), (at, tasks) = tracked, flash_decode.plan(rows, scale, keys, values, length)
+    best, places = (
+        np.full((at.parts, *scores.shape), -np.inf, np.float32),
+        np.zeros((at.parts, *scores.shape), np.int64),
+    )
     if start:
-        _copy(scores[layer], best[0])
-        _copy(positions[layer], places[0])
-    _track_parts(rows, scale, keys, values, length, start, (out, lse, best, places, opening[layer]))
-    if len(out) > 1:
+        best[0], places[0] = scores, positions
+    tracking = _Tracking(pack_operands(at), start, scores.shape[1], best, places, opening, opening.shape[1])
+    Program([Phase("attention", _track, tracking, tasks), flash_decode.merging(at)])()
+    if at.parts > 1:
         _join_parts(best, places)
-    _copy(best[0], scores[layer])
-    _copy(places[0], positions[layer])
-    merged, merged_lse = merge_parts(out, lse)
-    return merged.reshape(heads, 1, dim), merged_lse.reshape(heads, 1)
+    scores[:], positions[:] = best[0], places[0]
+    return at.out[0], at.lse[0]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvtui.backends.cpu import MANY_TOKENS, apply_linear, as_array, chunk, layer
-from kvtui.backends.cpu.packed import record
-from kvtui.backends.cpu.team import Phase, Program
-from kvtui.backends.cpu.tiles import COLUMNS
+from kvtui.backends.cpu import gemv, layer
+from kvtui.backends.cpu.linear import MANY_TOKENS, apply_linear
+from kvtui.backends.cpu.threads import Phase, Program
+from kvtui.backends.cpu.weight_formats import COLUMNS, record
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
@@ -33,10 +33,9 @@ class HalfLinear(Linear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight.detach().contiguous(), bias)
-        self._array = as_array(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = apply_linear(x, self._array)
+        product = apply_linear(x, self.weight)
         return product if self.bias is None else product.add_(self.bias)
 
 
@@ -85,7 +84,7 @@ class PlainLayer(nn.Module):
         self.down: Tensor | None
         self.gate_up, self.down = (_records(*mlp[:-1]), _records(mlp[-1])) if mlp else (None, None)
         self.norms = [(leaves[name].weight, leaves[name].epsilon) for name in _NORMS]
-        self.head_norms: layer.Norm = layer.NO_NORM
+        self.head_norms: gemv.Norm = gemv.NO_NORM
         if head_norms := [leaves[name] for name in _HEAD_NORMS if name in leaves]:
             self.head_norms = torch.stack([norm.weight for norm in head_norms]), head_norms[0].epsilon
         self.dim, self.scale = attention.head_dim, float(attention.scaling)
@@ -99,15 +98,15 @@ class PlainLayer(nn.Module):
     def before(self, x: Tensor, angles: Tensor, rows: Tensor) -> list[Phase]:
         """From x [width], and cos and sin [2, rotated], to queries, keys and values: rows [all_heads, 1, dim]."""
         rotation = layer.rotation(rows, self.heads, self.head_norms, angles if self.rotates else None)
-        return [*layer.product(x, self.norms[0], self.projections, layer.SET, 1.0, rows), rotation]
+        return [*gemv.product(x, self.norms[0], self.projections, gemv.SET, 1.0, rows), rotation]
 
     def after(self, x: Tensor, attended: Tensor) -> list[Phase]:
         """Add to x the attention's projection, and then the gated MLP, unless that is a mixture."""
-        phases = layer.product(attended, layer.NO_NORM, self.output, layer.ADD, self.factor, x)
+        phases = gemv.product(attended, gemv.NO_NORM, self.output, gemv.ADD, self.factor, x)
         if self.gate_up is not None and self.down is not None:
             inner = torch.empty(int(self.down[0, COLUMNS]))
-            phases += layer.product(x, self.norms[1], self.gate_up, layer.GATE, 1.0, inner)
-            phases += layer.product(inner, layer.NO_NORM, self.down, layer.ADD, self.factor, x)
+            phases += gemv.product(x, self.norms[1], self.gate_up, gemv.GATE, 1.0, inner)
+            phases += gemv.product(inner, gemv.NO_NORM, self.down, gemv.ADD, self.factor, x)
         return phases
 
     def split(self, rows: Any) -> tuple[Any, Any, Any]:
@@ -151,9 +150,11 @@ class PlainLayer(nn.Module):
     def _chunk(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
         x, angles = hidden_states[0].contiguous(), torch.stack([each[0] for each in given], 1)
         angles = angles if self.rotates else angles[..., :0]
-        rows = chunk.before(x, self.norms[0], self.projections, self.heads, self.dim, self.head_norms, angles)
+        rows = layer.before_attention(x, self.norms[0], self.projections, self.heads, self.dim, self.head_norms, angles)
         attended = attend(*self._attention, *self.split(rows), {"scaling": self.scale})
-        return chunk.after(x, attended, self.output, self.norms[1], self.gate_up, self.down, self.factor)[None]
+        return layer.after_attention(x, attended, self.output, self.norms[1], self.gate_up, self.down, self.factor)[
+            None
+        ]
 
     def _token(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
         cos, sin = (each.numpy() for each in given)
@@ -199,7 +200,7 @@ class PlainModel:
         """And the logits that they fill."""
         rows = self._head.out_features
         logits = torch.empty(rows + -rows % TILE)
-        return layer.product(x, self._norm, _records(self._head), layer.SET, self._factors[1], logits), logits[:rows]
+        return gemv.product(x, self._norm, _records(self._head), gemv.SET, self._factors[1], logits), logits[:rows]
 
 
 def keeps(shape: Sequence[int], dtype: torch.dtype) -> bool:

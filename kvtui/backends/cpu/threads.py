@@ -1,4 +1,4 @@
-"""Programs: lists of phases that a team of threads runs in one compiled call, as a GPU replays a graph.
+"""The one way to run kernels on threads. A program is a list of phases, run in one compiled call like a CUDA graph.
 
 A phase is a number of tasks, each one call of a kernel. A thread claims the tasks of its own share first, so that it
 reads memory in order, and then takes what the others have left. A phase ends when its tasks are done, whoever did
@@ -25,13 +25,14 @@ from numba.extending import intrinsic
 from numpy import ndarray
 
 from kvtui.backends.cpu import jit
+from kvtui.backends.cpu.codegen import I64, call
 
-# Fields of a task's operands: a contiguous tensor or None in Python, and a pointer in the task.
+# Fields of a task's operands: a contiguous tensor, an array or None in Python, and a pointer in the task.
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
+Ints = Annotated[Any, types.CPointer(types.int32)]
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _TASK = types.none(types.int64, types.int64)  # the address of its operands, and its number
 _APART = 16  # int64 between two counters, so that they share no pair of cache lines
 _SPINS = 2000  # longer than a task takes. A thread then sleeps, which frees its core for the one that it waits for
@@ -69,7 +70,7 @@ def operands(_: Any, layout: Any, address: Any) -> Any:
     result = types.BaseTuple.from_types(kinds, layout.instance_class)
 
     def generate(context: Any, b: Any, signature: Any, given: Any) -> Any:
-        places = (b.add(given[1], _I64(8 * index)) for index in range(len(kinds)))
+        places = (b.add(given[1], I64(8 * index)) for index in range(len(kinds)))
         pointers = map(b.inttoptr, places, (context.get_value_type(kind).as_pointer() for kind in kinds))
         return context.make_tuple(b, result, [b.load(pointer) for pointer in pointers])
 
@@ -77,7 +78,7 @@ def operands(_: Any, layout: Any, address: Any) -> Any:
 
 
 def _counter(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, _I64.as_pointer())
+    return b.inttoptr(address, I64.as_pointer())
 
 
 @intrinsic
@@ -120,7 +121,7 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
 def _pause(_: Any) -> Any:
     def generate(context: Any, b: Any, signature: Any, given: Any) -> Any:
         if jit.TRIPLE.startswith("x86_64"):
-            b.call(jit.get_or_insert_function(b.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"), [])
+            call(b, "llvm.x86.sse2.pause", ir.VoidType())
         return context.get_dummy_value()
 
     return types.none(), generate
@@ -187,25 +188,30 @@ def _compiled(kernel: Any) -> int:
 _CALLS = _address(_SLEEP), *((0, 0) if os.name == "nt" else map(_address, (_SYSTEM.clock_gettime, _SYSTEM.sched_yield)))
 
 
+def _operand(value: Any) -> float:
+    if isinstance(value, int | float):
+        return value
+    return 0 if value is None else value.ctypes.data if isinstance(value, ndarray) else value.data_ptr()
+
+
+def pack_operands(given: tuple[Any, ...]) -> ndarray:
+    """A named tuple as the bytes that `operands` reads. They hold bare addresses, so keep the tuple alive."""
+    return np.frombuffer(_packer(type(given))(*map(_operand, given)), np.uint8)
+
+
 class Program:
     """It keeps its operands alive. Their tensors must not be resized, and one thread runs it at a time."""
 
     def __init__(self, phases: Iterable[Phase]) -> None:
         self.phases = list(phases)
-        self._records: dict[int, ctypes.Array[ctypes.c_char]] = {}
+        distinct = {id(phase.operands): phase.operands for phase in self.phases}
+        self._records = {key: pack_operands(given) for key, given in distinct.items()}
+        places = {key: record.ctypes.data for key, record in self._records.items()}
         rows = [
-            (_address(task) if isinstance(task, Callback) else _compiled(task), self._record(given), at.start, len(at))
+            (_address(task) if isinstance(task, Callback) else _compiled(task), places[id(given)], at.start, len(at))
             for _, task, given, at in self.phases
         ]
         self._table = np.array(rows, np.int64)
-
-    def _record(self, given: tuple[Any, ...]) -> int:
-        if (record := self._records.get(id(given))) is None:
-            values = [
-                each if isinstance(each, int | float) else 0 if each is None else each.data_ptr() for each in given
-            ]
-            record = self._records[id(given)] = ctypes.create_string_buffer(_packer(type(given))(*values))
-        return ctypes.addressof(record)
 
     def __call__(self) -> None:
         threads = numba.get_num_threads()

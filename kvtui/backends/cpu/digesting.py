@@ -1,13 +1,40 @@
-"""`kernels.digest` in one pass over the picks: in torch, sorting them alone would take a twentieth of a step."""
+"""`backends.digest` in one pass over the picks: in torch, sorting them alone would take a twentieth of a step."""
+
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange
+import torch
+from numba import carray
 from numpy import ndarray
+from torch import Tensor
 
-from kvtui.backends.cpu.jit import inlined, kernel, threaded_kernel
-from kvtui.backends.cpu.simd import LANES, at_least, exp, load, splat, store, total
-from kvtui.backends.digest import CODES_PER_NAT, DISTANCE, ENTROPY, KEPT, NEW, SINK, TAIL, TEXT, UNKNOWN
+from kvtui.backends.cpu.jit import inlined, kernel
+from kvtui.backends.cpu.simd import NARROW, at_least, exp, load_narrow, splat_narrow, store, total
+from kvtui.backends.cpu.threads import Bytes, Floats, Ints, Longs, Phase, Program, operands
+from kvtui.backends.digest import CODES_PER_NAT, DISTANCE, ENTROPY, KEPT, NEW, SINK, TAIL, TEXT, UNKNOWN, Digest
+from kvtui.backends.partial import Picks
+from kvtui.messages import METRICS, STRONGEST
 from kvtui.messages.steps import NO_WEIGHT
+
+
+class _Digest(NamedTuple):
+    positions: Longs  # [layers, heads, n]
+    scores: Floats
+    context: Floats  # [layers, heads]: the lse over the context
+    live: Floats
+    previous: Longs  # the last step's positions
+    layers: int
+    heads: int
+    n: int
+    text_start: int
+    position: int
+    metrics: Floats  # [metrics, layers, heads]
+    strongest: Ints  # [layers, heads, shown]
+    codes: Bytes
+    shown: int
+
+
+_METRICS = len(METRICS)
 
 
 @inlined
@@ -42,20 +69,23 @@ def _strongest(positions: ndarray, scores: ndarray, text_start: int, best: ndarr
 
 
 @kernel
-def _digest_layer(
-    given: tuple, text_start: int, position: int, metrics: ndarray, strongest: ndarray, codes: ndarray
-) -> None:
-    all_positions, all_scores, context, live, previous = given
-    n = all_scores.shape[1]
-    weights, best = np.zeros(n + -n % LANES, np.float32), np.empty(codes.shape[1], np.float32)
+def _digest_layer(given: int, layer: int) -> None:
+    on = operands(_Digest, given)
+    n, text_start, position, first = on.n, on.text_start, on.position, layer * on.heads
+    picks, shown = (on.heads, n), (on.heads, on.shown)
+    all_positions, previous = carray(on.positions + first * n, picks), carray(on.previous + first * n, picks)
+    all_scores, context, live = carray(on.scores + first * n, picks), on.context + first, on.live + first
+    strongest, codes = carray(on.strongest + first * on.shown, shown), carray(on.codes + first * on.shown, shown)
+    metrics = carray(on.metrics, (_METRICS, on.layers, on.heads))[:, layer]
+    weights, best = np.zeros(n + -n % NARROW, np.float32), np.empty(codes.shape[1], np.float32)
     marks = np.zeros(position, np.uint16)
-    for head in range(len(context)):
+    for head in range(on.heads):
         positions, scores, out = all_positions[head], all_scores[head], metrics[:, head]
         peak, whole = scores[0], np.logaddexp(context[head], live[head])
         for at in range(n):
             weights[at], peak = scores[at], max(peak, scores[at])
-        for at in range(0, n, LANES):
-            store(weights, at, exp(load(weights, at) - splat(peak)))
+        for at in range(0, n, NARROW):
+            store(weights, at, exp(load_narrow(weights, at) - splat_narrow(peak)))
         text = sink = surprise = looked_back = np.float64(0)
         for at in range(n):
             in_text = weights[at] if positions[at] >= text_start else np.float32(0)
@@ -77,27 +107,31 @@ def _digest_layer(
                 codes[head, slot], strongest[head, slot] = NO_WEIGHT, 0
 
 
-@threaded_kernel
-def digest(given: tuple, text_start: int, position: int, into: tuple) -> None:
-    """`given` is positions, scores, the two lse and the previous positions; `into` is the arrays of a `Digest`."""
-    positions, scores, context, live, previous = given
-    metrics, strongest, codes = into
-    for layer in prange(len(context)):
-        arrays = positions[layer], scores[layer], context[layer], live[layer], previous[layer]
-        _digest_layer(arrays, text_start, position, metrics[:, layer], strongest[layer], codes[layer])
+def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_start: int, position: Tensor) -> Digest:
+    layers, heads, n = picks.scores.shape
+    size = layers, heads, min(STRONGEST, n)
+    into = (
+        torch.empty(_METRICS, layers, heads),
+        torch.empty(size, dtype=torch.int32),
+        torch.empty(size, dtype=torch.uint8),
+    )
+    given = picks.positions.long(), picks.scores.float(), context.float(), live.float(), previous.long()
+    at = _Digest._make([*map(Tensor.contiguous, given), layers, heads, n, text_start, int(position), *into, size[2]])
+    Program([Phase("rest", _digest_layer, at, range(layers))])()
+    return Digest(*into)
 
 
 @kernel
 def likeliest(logits: ndarray, token: int, count: int) -> tuple[ndarray, ndarray, ndarray]:
-    best, tokens, whole = np.full(count, -np.inf, np.float32), np.zeros(count, np.int64), len(logits) // LANES * LANES
-    for first in range(0, len(logits), LANES):
-        if first == whole or at_least(load(logits, first), splat(best[-1])):
-            for at in range(first, min(first + LANES, len(logits))):
+    best, tokens, whole = np.full(count, -np.inf, np.float32), np.zeros(count, np.int64), len(logits) // NARROW * NARROW
+    for first in range(0, len(logits), NARROW):
+        if first == whole or at_least(load_narrow(logits, first), splat_narrow(best[-1])):
+            for at in range(first, min(first + NARROW, len(logits))):
                 if logits[at] > best[-1]:
                     _insert(logits[at], at, best, tokens)
     peak, mass = best[0], 0.0
-    for first in range(0, whole, LANES):
-        mass += total(exp(load(logits, first) - splat(peak)))
+    for first in range(0, whole, NARROW):
+        mass += total(exp(load_narrow(logits, first) - splat_narrow(peak)))
     for at in range(whole, len(logits)):
         mass += np.exp(logits[at] - peak)
     for slot in range(count):

@@ -1,4 +1,4 @@
-"""Linear layers for many tokens, in float32 or as `pairs`. A strip of weights is widened once, and all tokens pass it.
+"""Linear layers for many tokens, in float32 or int16. A panel of weights is dequantised once, and serves all tokens.
 
 torch's own products want all the weights in float32, and its BLAS leaves AVX-512 unused on AMD.
 """
@@ -12,28 +12,31 @@ from numba import carray
 from numpy import ndarray
 from torch import Tensor
 
+from kvtui.backends.cpu.activation_quant import ROUNDING_GROUP, round_row, round_vectors, rounds, sum_squares
+from kvtui.backends.cpu.gemv import ADD, GATE, SET
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.lines import address
-from kvtui.backends.cpu.pairs import GROUP, round_row, round_strips, rounds, sum_squares
-from kvtui.backends.cpu.products import BFLOAT16_ROWS
-from kvtui.backends.cpu.simd import STRIP, fma, load_strip, splat_strip, store
-from kvtui.backends.cpu.strips import (
-    LINE,
-    SIX,
-    aligned_empty,
-    logistic,
+from kvtui.backends.cpu.microkernel import MICRO_ROWS, aligned_empty, make_microkernel, transpose, widen_rows
+from kvtui.backends.cpu.simd import (
+    BFLOAT16,
+    FLOAT16,
+    LANES,
+    WIDE,
+    address,
+    as_floats,
+    fma,
+    load_wide,
+    pointer,
     prefetch_far,
-    rows_times_strips,
-    transpose,
-    widen_rows,
+    sigmoid,
+    splat_wide,
+    store,
 )
-from kvtui.backends.cpu.team import Floats, Longs, Phase, operands
-from kvtui.backends.cpu.tiles import BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, ROWS, pointer, widen_tile
+from kvtui.backends.cpu.threads import Floats, Longs, Phase, operands
+from kvtui.backends.cpu.weight_formats import BFLOAT16_ROWS, BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, widen_tile
 from kvtui.backends.weight_quant import BLOCK, TILE
 
-SET, ADD, GATE = range(3)  # out becomes: the product; itself plus `factor` times that; its own SiLU times that
 _DEPTH = 1024  # floats or words, of a panel of weights, which stays in the second-level cache
-_six_tokens = rows_times_strips(SIX, prefetches=True)
+_six_tokens = make_microkernel(MICRO_ROWS, prefetches=True)
 
 
 class Span(NamedTuple):
@@ -63,8 +66,8 @@ class _Rounding(NamedTuple):
 
 
 class _Product(NamedTuple):
-    matrices: Longs  # records of `tiles`
-    strips: Longs  # for each task: a span of one strip
+    matrices: Longs  # records of `weight_formats`
+    panels: Longs  # for each task: a span of at most WIDE rows
     x: Floats
     steps: Floats
     tokens: int
@@ -83,7 +86,7 @@ def empty(*shape: int) -> Tensor:
 @kernel
 def _round(given: int, token: int) -> None:
     at = operands(_Rounding, given)
-    words, steps = carray(at.words + token * at.dim // 2, 1), carray(at.steps + token * -(-at.dim // GROUP), 1)
+    words, steps = carray(at.words + token * at.dim // 2, 1), carray(at.steps + token * -(-at.dim // ROUNDING_GROUP), 1)
     round_row(carray(at.x + token * at.dim, at.dim), words, steps)
 
 
@@ -95,7 +98,7 @@ def inputs(x: Tensor, matrices: Tensor, each: int) -> tuple[Inputs, list[Phase]]
     tokens, dim = x.shape
     if not rounds(each) or matrices[:, CODING].max() >= INTEGER_CODINGS:
         return Inputs(x, None, tokens, dim), []
-    rounded = Inputs(empty(tokens, dim // 2), empty(tokens, -(-dim // GROUP)), tokens, dim)
+    rounded = Inputs(empty(tokens, dim // 2), empty(tokens, -(-dim // ROUNDING_GROUP)), tokens, dim)
     return rounded, [Phase("weights", _round, _Rounding(x, *rounded), range(tokens))]
 
 
@@ -103,82 +106,84 @@ def inputs(x: Tensor, matrices: Tensor, each: int) -> tuple[Inputs, list[Phase]]
 def _widen(matrix: ndarray, first: int, rows: int, left: int, depth: int, dim: int, panel: ndarray) -> None:
     """Lanes past `rows` become zeros: what was left there could be subnormal, and slow."""
     if matrix[CODING] < BFLOAT16_ROWS:
-        for column in range(depth if rows < STRIP else 0):
-            store(panel, column * STRIP, splat_strip(0))
+        for column in range(depth if rows < WIDE else 0):
+            store(panel, column * WIDE, splat_wide(0))
         for row in range(0, rows, TILE):
             target = panel.ctypes.data + 4 * row
             widen_tile((matrix.ctypes.data, (first + row) // TILE, left // BLOCK, (left + depth) // BLOCK, target))
         return
-    codes, shape, square = pointer(matrix[CODES]), (matrix[ROWS], dim), aligned_empty(BLOCK * STRIP)
+    codes, square = pointer(matrix[CODES]) + 2 * first * dim, aligned_empty(BLOCK * WIDE)
     for column in range(BLOCK):
-        store(square, column * STRIP, splat_strip(0))
+        store(square, column * WIDE, splat_wide(0))
     for column in range(0, depth, BLOCK):
         if matrix[CODING] == BFLOAT16_ROWS:
-            widen_rows(carray(codes, shape, np.int16), first, rows, left + column, BLOCK, dim, square)
+            widen_rows((codes, BFLOAT16, 2 * dim), rows, left + column, BLOCK, dim, square)
         else:
-            widen_rows(carray(codes, shape, np.uint16), first, rows, left + column, BLOCK, dim, square)
-        transpose(square, 0, STRIP, BLOCK, panel, column * STRIP)
+            widen_rows((codes, FLOAT16, 2 * dim), rows, left + column, BLOCK, dim, square)
+        transpose(square, 0, WIDE, BLOCK, panel, column * WIDE)
 
 
 @inlined
 def _use(sums: ndarray, start: int, use: int, factor: float, out: ndarray, to: int) -> None:
-    product = load_strip(sums, start)
+    product = load_wide(sums, start)
     if use == ADD:
-        product = fma(splat_strip(factor), product, load_strip(out, to))
+        product = fma(splat_wide(factor), product, load_wide(out, to))
     elif use == GATE:
-        product = load_strip(out, to) * logistic(load_strip(out, to)) * product
+        product = load_wide(out, to) * sigmoid(load_wide(out, to)) * product
     store(out, to, product)
 
 
 @kernel
 def _multiply(given: int, task: int) -> None:
     at = operands(_Product, given)
-    number, first, rows, start, stop, column = carray(at.strips, (task + 1, 6))[task]
+    number, first, rows, start, stop, column = carray(at.panels, (task + 1, 6))[task]
     matrix, x, out = carray(at.matrices, (number + 1, FIELDS))[number], carray(at.x, 1), carray(at.out, 1)
-    dim, is_rounded, biases = at.dim, address(at.steps) != 0, carray(pointer(matrix[BIAS]), first + rows, np.float32)
-    most, groups, x_steps = _DEPTH * (1 + is_rounded), -(-dim // GROUP), carray(at.steps, 1)
-    panel, steps = aligned_empty((_DEPTH + GROUP) * STRIP), aligned_empty(most // GROUP * STRIP)
-    is_deep, bias, short = dim > most, aligned_empty(STRIP), aligned_empty(STRIP)
-    sums = aligned_empty((SIX + is_deep * (stop - start)) * STRIP)
-    for row in range(STRIP):
+    dim, is_rounded, biases = at.dim, address(at.steps) != 0, as_floats(pointer(matrix[BIAS]))
+    most, groups, x_steps = _DEPTH * (1 + is_rounded), -(-dim // ROUNDING_GROUP), carray(at.steps, 1)
+    panel, steps = aligned_empty((_DEPTH + ROUNDING_GROUP) * WIDE), aligned_empty(most // ROUNDING_GROUP * WIDE)
+    is_deep, bias, short = dim > most, aligned_empty(WIDE), aligned_empty(WIDE)
+    sums = aligned_empty((MICRO_ROWS + is_deep * (stop - start)) * WIDE)
+    for row in range(WIDE):
         bias[row], short[row] = biases[first + row] if matrix[BIAS] and row < rows else 0, 0
     for left in range(0, dim, most):
         depth, is_last = min(most, dim - left), left + most >= dim
-        for near in range(0, depth, GROUP):
-            count, to = min(GROUP, depth - near), near * STRIP // (1 + is_rounded)
+        for near in range(0, depth, ROUNDING_GROUP):
+            count, to = min(ROUNDING_GROUP, depth - near), near * WIDE // (1 + is_rounded)
             _widen(matrix, first, rows, left + near, count, dim, panel[to:])
             if is_rounded:
-                store(steps, near // GROUP * STRIP, round_strips(panel, to, count, sum_squares(panel, to, count)))
-        for token in range(start, stop, SIX):
-            top, mine = min(token, at.tokens - SIX), is_deep * (token - start) * STRIP
-            for row in range(SIX):
+                store(
+                    steps, near // ROUNDING_GROUP * WIDE, round_vectors(panel, to, count, sum_squares(panel, to, count))
+                )
+        for token in range(start, stop, MICRO_ROWS):
+            top, mine = min(token, at.tokens - MICRO_ROWS), is_deep * (token - start) * WIDE
+            for row in range(MICRO_ROWS):
                 if left == 0:
-                    store(sums, mine + row * STRIP, load_strip(bias, 0))
-                for line in range(0, is_last * STRIP, LINE):
+                    store(sums, mine + row * WIDE, load_wide(bias, 0))
+                for line in range(0, is_last * WIDE, LANES):
                     prefetch_far(out, (top + row) * at.width + column + line)
             if is_rounded:
-                for near in range(0, depth, GROUP):
+                for near in range(0, depth, ROUNDING_GROUP):
                     _six_tokens(
                         (x, (top * dim + left + near) // 2, dim // 2, 1),
-                        (panel, near // 2 * STRIP, min(GROUP, depth - near) // 2),
-                        (sums, mine, splat_strip(1)),
+                        (panel, near // 2 * WIDE, min(ROUNDING_GROUP, depth - near) // 2),
+                        (sums, mine, splat_wide(1)),
                         (
                             x_steps,
-                            top * groups + (left + near) // GROUP,
+                            top * groups + (left + near) // ROUNDING_GROUP,
                             groups,
-                            load_strip(steps, near // GROUP * STRIP),
+                            load_wide(steps, near // ROUNDING_GROUP * WIDE),
                         ),
                     )
             else:
-                _six_tokens((x, top * dim + left, dim, 1), (panel, 0, depth), (sums, mine, splat_strip(1)), None)
-            for row in range(token - top, is_last * min(SIX, stop - top)):
+                _six_tokens((x, top * dim + left, dim, 1), (panel, 0, depth), (sums, mine, splat_wide(1)), None)
+            for row in range(token - top, is_last * min(MICRO_ROWS, stop - top)):
                 to = (top + row) * at.width + column
-                if rows == STRIP:
-                    _use(sums, mine + row * STRIP, at.use, at.factor, out, to)
+                if rows == WIDE:
+                    _use(sums, mine + row * WIDE, at.use, at.factor, out, to)
                     continue
                 for lane in range(rows):
                     short[lane] = at.out[to + lane]
-                _use(sums, mine + row * STRIP, at.use, at.factor, short, 0)
+                _use(sums, mine + row * WIDE, at.use, at.factor, short, 0)
                 for lane in range(rows):
                     at.out[to + lane] = short[lane]
 
@@ -187,10 +192,10 @@ def product(
     x: Inputs, matrices: Tensor, spans: Iterable[Span], out: Tensor, use: int = SET, factor: float = 1
 ) -> Phase:
     """`out` is contiguous float32."""
-    strips = [
-        (matrix, first, min(STRIP, rows.stop - first), tokens.start, tokens.stop, column + first - rows.start)
+    panels = [
+        (matrix, first, min(WIDE, rows.stop - first), tokens.start, tokens.stop, column + first - rows.start)
         for matrix, rows, tokens, column in spans
-        for first in rows[::STRIP]
+        for first in rows[::WIDE]
     ]
-    at = _Product(matrices, torch.from_numpy(np.array(strips)), *x, out, out.shape[1], use, float(factor))
-    return Phase("weights", _multiply, at, range(len(strips)))
+    at = _Product(matrices, torch.from_numpy(np.array(panels)), *x, out, out.shape[1], use, float(factor))
+    return Phase("weights", _multiply, at, range(len(panels)))

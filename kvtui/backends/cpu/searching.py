@@ -1,4 +1,4 @@
-"""`native` on a CPU, as phases of `team`: scan, select, score exactly and attend, and add a tail.
+"""The `native` retriever's search, as phases of a program: scan, select, score exactly and attend, and add a tail.
 
 A *row* is one query of one head, and a *quad* is up to four rows of one KV head. A few quads go through all the phases
 before the next begin, so that their scores stay in the cache of the core that made them.
@@ -16,13 +16,25 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvtui.backends import memory
-from kvtui.backends.cpu import rows
+from kvtui.backends.cpu.attention import attend_rows, describe_rows, merge_partial, score_rows
+from kvtui.backends.cpu.gemv import QUAD
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.lines import WIDE, address, at_least, load, splat, store
-from kvtui.backends.cpu.scan import QUAD, SPAN, encode_query, scan_spans, weigh_spans
+from kvtui.backends.cpu.scan import SPAN, encode_query, scan_spans, weigh_spans
 from kvtui.backends.cpu.select import keep_best, threshold
-from kvtui.backends.cpu.simd import count_bits
-from kvtui.backends.cpu.team import Bytes, Floats, Longs, Phase, operands
+from kvtui.backends.cpu.simd import (
+    LANES,
+    address,
+    at_least,
+    blend,
+    count_bits,
+    dot,
+    fill,
+    load,
+    splat,
+    store,
+    times_matrix,
+)
+from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, operands
 from kvtui.backends.partial import Partial
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS, Sketch
@@ -30,7 +42,7 @@ from kvtui.backends.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS, Sk
 _PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a quad at most so many tasks
 _SCORES_BYTES = 2**18  # for each thread at once, unless one quad takes more
 _SPARE = FIRST_KEYS + LAST_KEYS + 28  # candidates beyond the keys, and room for a last vector: whole lines
-_ZEROS, _UNITS, _BOUNDS, _COUNTS = range(0, WIDE, QUAD)  # a quad's notes
+_ZEROS, _UNITS, _BOUNDS, _COUNTS = range(0, LANES, QUAD)  # a quad's notes
 _per_thread = threading.local()
 
 
@@ -54,7 +66,7 @@ def _together(*parts: Tensor) -> Interleaved:
 def prepare(keys: Sketch, with_ends: bool) -> tuple[Interleaved, bool]:
     """A line holds four bytes of sixteen keys. The ends and the padding get a scale of nan, so no scan picks them."""
     length = keys.codes.shape[1]
-    words = pad(keys.codes, (0, 0, 0, -length % SPAN)).view(torch.int32).unflatten(1, (-1, WIDE))
+    words = pad(keys.codes, (0, 0, 0, -length % SPAN)).view(torch.int32).unflatten(1, (-1, LANES))
     scales = pad(keys.scales, (0, -length % SPAN)).clone()
     scales[:, :FIRST_KEYS] = scales[:, max(0, length - LAST_KEYS) :] = torch.nan
     return _together(words.mT, scales, keys.means, keys.unmap), with_ends
@@ -65,7 +77,7 @@ def prepare_tail(values: Sketch, in_ram: bool) -> Interleaved:
     padding = -values.codes.shape[1] % SPAN
     low, high = pad(values.codes, (0, 0, 0, padding)).unflatten(1, (-1, 2, SPAN // 8, 4)).unbind(2)
     pairs = torch.cat([(low & 15) | (high << 4), (low >> 4) | (high & 0xF0)], -1)  # [kv_heads, spans, words, 4, width]
-    codes = pairs.unflatten(-1, (-1, WIDE)).permute(0, 1, 4, 2, 5, 3)
+    codes = pairs.unflatten(-1, (-1, LANES)).permute(0, 1, 4, 2, 5, 3)
     return _together(codes, pad(values.scales, (0, padding)), values.means, values.unmap.mT)
 
 
@@ -112,12 +124,12 @@ class _Search(NamedTuple):
     scaled: Floats  # [slots, dim]
     mapped: Floats  # [slots, 2 * width]
     levels: Bytes  # [slots, width]
-    notes: Floats  # [quads, WIDE]
+    notes: Floats  # [quads, LANES]
     scores: Floats  # [slots, padded]
     maxima: Floats  # [slots, padded / 8]
     best: Floats  # [slots, 2, padded + _SPARE]
     positions: Longs  # [slots, padded + _SPARE]
-    sums: Floats  # [quads, parts, 4, width + dim + WIDE]
+    sums: Floats  # [quads, parts, 4, width + dim + LANES]
 
 
 @inlined
@@ -147,7 +159,7 @@ def _candidates(at: _Search, slot: int) -> tuple[Any, Any]:
 
 @inlined
 def _sums(at: _Search, slot: int, part: int) -> Any:
-    return at.sums + ((slot // QUAD * at.parts + part) * QUAD + slot % QUAD) * (at.width + at.dim + WIDE)
+    return at.sums + ((slot // QUAD * at.parts + part) * QUAD + slot % QUAD) * (at.width + at.dim + LANES)
 
 
 @kernel
@@ -156,8 +168,8 @@ def _encode(given: int, task: int) -> None:
     (kv, row, slot, notes), dim, width = _row(at, task), at.dim, at.width
     scaled, unmap = at.scaled + slot * dim, at.key_unmap + kv * dim * width
     if row >= 0:
-        for column in range(0, dim, WIDE):
-            store(scaled + column, load(at.query + (row * dim + column)) * splat(at.scale))
+        for column in range(0, dim, LANES):
+            store(scaled, column, load(at.query, row * dim + column) * splat(at.scale))
         mapped, levels = at.mapped + 2 * slot * width, at.levels + slot * width
         notes[_ZEROS], notes[_UNITS] = encode_query(scaled, unmap, dim, width, mapped, levels)
 
@@ -167,7 +179,7 @@ def _scan(given: int, task: int) -> None:
     at = operands(_Search, given)
     (kv, _, _, slot), keys, dim, width = _quad(at, task // at.parts), at.padded, at.dim, at.width
     sketch = at.key_codes + kv * keys * (width // 2), at.key_scales + kv * keys, at.key_means + kv * at.blocks * dim
-    notes, scores, maxima = at.notes + slot * QUAD, at.scores + slot * keys, at.maxima + slot * (keys // SPAN * WIDE)
+    notes, scores, maxima = at.notes + slot * QUAD, at.scores + slot * keys, at.maxima + slot * (keys // SPAN * LANES)
     queries = at.scaled + slot * dim, at.levels + slot * width, notes + _ZEROS, notes + _UNITS
     scan_spans(sketch, queries, (keys, dim, width), _spans(at, task % at.parts), scores, maxima)
 
@@ -176,10 +188,10 @@ def _scan(given: int, task: int) -> None:
 def _keep_at_least(scores: Any, maxima: Any, keys: int, bound: float, best: Any, positions: Any) -> int:
     kept = 0
     for first in range(0, keys, SPAN // 2):
-        if at_least(load(maxima + first // SPAN * WIDE), splat(bound)):
+        if at_least(load(maxima, first // SPAN * LANES), splat(bound)):
             bits = 0
-            for part in range(0, SPAN // 2, WIDE):
-                bits |= at_least(load(scores + (first + part)), splat(bound)) << part
+            for part in range(0, SPAN // 2, LANES):
+                bits |= at_least(load(scores, first + part), splat(bound)) << part
             while bits:
                 position = first + count_bits((bits & -bits) - 1)
                 best[kept], positions[kept] = scores[position], position
@@ -195,7 +207,7 @@ def _select(given: int, task: int) -> None:
     (_, row, slot, notes), keys, wanted = _row(at, task), at.padded, CANDIDATES_PER_PICK * at.n
     if row < 0:
         return
-    (best, positions), groups = _candidates(at, slot), keys // SPAN * WIDE
+    (best, positions), groups = _candidates(at, slot), keys // SPAN * LANES
     scores, maxima = at.scores + slot * keys, at.maxima + slot * groups
     # At least `wanted` keys reach the `wanted`th largest maximum, and where maxima are many, few more do.
     sifted, size = (maxima, groups) if groups >= 2 * wanted else (scores, keys)
@@ -223,17 +235,17 @@ def _gather(given: int, task: int) -> None:
     (best, positions), count, out = _candidates(at, slot), int(notes[_COUNTS]), at.out + row * dim
     if count:  # only a query that is not finite leaves fewer than n
         keys = at.keys + kv * at.key_head_bytes, at.key_kind, at.key_bytes
-        rows.score(at.query + row * dim, at.scale, dim, keys, positions, count, best)
+        score_rows(at.query + row * dim, at.scale, dim, keys, positions, count, best)
     if not address(at.value_codes):
         count = keep_best(carray(best, count), carray(positions, count), count, n)
     weights, lse = best + (at.padded + _SPARE), np.float32(np.nan)
-    for index in range(0, count, WIDE):
-        store(weights + index, load(best + index))
+    for index in range(0, count, LANES):
+        store(weights, index, load(best, index))
     if count:
         values = at.values + kv * at.value_head_bytes, at.value_kind, at.value_bytes
-        lse = rows.attend(weights, values, positions, count, dim, out)
+        lse = attend_rows(weights, values, positions, count, dim, out)
     else:
-        rows.fill(out, dim, np.nan)
+        fill(out, dim, np.nan)
     at.lse[row] = at.read[row] = notes[_BOUNDS] = lse
     if address(at.picked):
         count = keep_best(carray(best, count), carray(positions, count), count, n)
@@ -251,7 +263,7 @@ def _weigh(given: int, task: int) -> None:
         (at.value_codes + kv * keys * (width // 2), at.value_scales + kv * keys, means),
         _sums(at, slot, part),
     )
-    rows.fill(sums, QUAD * (width + dim + WIDE), 0)
+    fill(sums, QUAD * (width + dim + LANES), 0)
     bounds = at.notes + (slot * QUAD + _BOUNDS)
     weigh_spans(sketch, at.scores + slot * keys, bounds, count, (keys, dim, width), _spans(at, part), sums)
 
@@ -265,13 +277,11 @@ def _add_tailq(given: int, task: int) -> None:
         return
     sums, unmapped, out = _sums(at, slot, 0), at.mapped + 2 * slot * width, at.out + row * dim
     for part in range(1, at.parts):
-        rows.blend(sums, 1, _sums(at, slot, part), 1, width + dim + WIDE)
-    rows.times_matrix(sums, at.value_unmap + kv * width * dim, width, dim, unmapped)
+        blend(sums, 1, _sums(at, slot, part), 1, width + dim + LANES)
+    times_matrix(sums, at.value_unmap + kv * width * dim, width, dim, unmapped)
     whole = 1 + sums[width + dim]
-    for column in range(0, dim, WIDE):
-        store(
-            out + column, (load(out + column) + load(unmapped + column) + load(sums + (width + column))) / splat(whole)
-        )
+    for column in range(0, dim, LANES):
+        store(out, column, (load(out, column) + load(unmapped, column) + load(sums, width + column)) / splat(whole))
     at.lse[row] += np.log(whole)
 
 
@@ -292,15 +302,15 @@ def _add_tailm(given: int, task: int) -> None:
     weakest = np.float32(np.inf)
     for pick in range(min(at.n, int(notes[_COUNTS]))):
         weakest = min(weakest, best[pick])
-    rows.times_matrix(query, at.tailm_covariance + kv * dim * dim, dim, dim, mapped)
-    variance = max(scale * scale * rows.dot(query, mapped, dim), 1e-12)
-    centre, head = scale * rows.dot(query, at.tailm_mean + kv * dim, dim), row // at.queries
+    times_matrix(query, at.tailm_covariance + kv * dim * dim, dim, dim, mapped)
+    variance = max(scale * scale * dot(query, mapped, dim), 1e-12)
+    centre, head = scale * dot(query, at.tailm_mean + kv * dim, dim), row // at.queries
     below = _log_normal_cdf((weakest - centre - variance) / math.sqrt(variance))
     weights = at.tailm_weights + head * (dim + 1) * dim
-    rows.times_matrix(query, weights, dim, dim, mapped)
-    rows.blend(mapped, 1 / max(math.sqrt(rows.dot(query, query, dim)), 1e-12), weights + dim * dim, 1, dim)
+    times_matrix(query, weights, dim, dim, mapped)
+    blend(mapped, 1 / max(math.sqrt(dot(query, query, dim)), 1e-12), weights + dim * dim, 1, dim)
     log_mass = at.tailm_log_mass[head] + centre + variance / 2 + below
-    at.lse[row] = rows.merge(at.out + row * dim, np.float64(at.lse[row]), mapped, log_mass, dim)
+    at.lse[row] = merge_partial(at.out + row * dim, np.float64(at.lse[row]), mapped, log_mass, dim)
 
 
 def _workspace(quads: int, parts: int, keys: int, dim: int, width: int) -> tuple[Tensor, ...]:
@@ -313,12 +323,12 @@ def _workspace(quads: int, parts: int, keys: int, dim: int, width: int) -> tuple
                 torch.zeros(slots, dim),
                 torch.zeros(slots, 2 * width),
                 torch.zeros(slots, width, dtype=torch.int8),
-                torch.zeros(quads, WIDE),
+                torch.zeros(quads, LANES),
                 memory.huge_empty([slots, keys], torch.float32),
-                torch.empty(slots, keys // SPAN * WIDE),
+                torch.empty(slots, keys // SPAN * LANES),
                 torch.empty(slots, 2, keys + _SPARE),
                 torch.empty(slots, keys + _SPARE, dtype=torch.int64),
-                torch.empty(quads, parts, QUAD, width + dim + WIDE),
+                torch.empty(quads, parts, QUAD, width + dim + LANES),
             ),
         )
     return _per_thread.workspace
@@ -343,7 +353,7 @@ def phases(
     tailm = tuple(part if part is None else part.contiguous() for part in tailm)  # type: ignore[assignment]
     at = _Search(
         *(query, scale, min(n, length), with_ends, group, queries, dim, width, length, padded, scanned.means.shape[1]),
-        *(parts, at_once, *scanned, *tailq, *tailm, *rows.described(keys), *rows.described(values)),  # type: ignore[arg-type]
+        *(parts, at_once, *scanned, *tailq, *tailm, *describe_rows(keys), *describe_rows(values)),  # type: ignore[arg-type]
         *(into.out, into.lse, into.read, *(into.picks or (None, None))),
         *_workspace(at_once, parts, padded, dim, width),
     )
