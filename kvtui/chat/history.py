@@ -263,10 +263,11 @@ class ConversationStore:
         return removed
 
     def _remove_stray_states(self, db: sqlite3.Connection) -> None:
-        """Those of turns that are no longer saved, and those that a killed program left half written."""
+        """Those of turns and conversations that are no longer saved, and the drafts of a killed program."""
         remove_leftovers(self.states)
         for path in list(self.states.glob("*.safetensors")):
-            if not db.execute("SELECT 1 FROM turns WHERE id = ?", (path.name.partition(".")[0],)).fetchone():
+            query = "SELECT 1 FROM turns WHERE id = ?1 UNION ALL SELECT 1 FROM conversations WHERE id = ?1"
+            if not db.execute(query, (path.name.partition(".")[0],)).fetchone():
                 path.unlink(missing_ok=True)
 
     def _write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:

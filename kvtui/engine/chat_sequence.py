@@ -11,12 +11,12 @@ from kvtui.engine.boundary import Boundary
 from kvtui.engine.decode import step_alone
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.prefix import Prefix
+from kvtui.engine.prefix import PromptPrefix
 from kvtui.engine.report import StepMaker
-from kvtui.engine.saved_states import Kind, SavedStates
 from kvtui.engine.sequence import Sequence, Snapshot
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.store import ConversationCache, TurnPart
 from kvtui.messages import Settings
 from kvtui.messages.computation import Computation, Run
 from kvtui.retrieval.contract import Retriever
@@ -65,7 +65,7 @@ class ChatSequence:
     """Its live tokens are those that were prefilled exactly, up to `base`, and then those of `turns`."""
 
     def __init__(
-        self, text: LoadedContext, saved: SavedStates | None = None, on_reset: Callable[[], None] = lambda: None
+        self, text: LoadedContext, saved: ConversationCache | None = None, on_reset: Callable[[], None] = lambda: None
     ) -> None:
         self.text, self._saved, self._on_reset = text, saved, on_reset
         self._has_run: set[tuple[str, bool]] = set()  # retrievers, watched or not, whose kernels are loaded
@@ -80,7 +80,7 @@ class ChatSequence:
     def begins_with(self, boundary: Boundary, tokens: list[int]) -> bool:
         return (self.boundary, self._exact) == (boundary, tokens[: boundary.exact])
 
-    def start_from(self, cache: LoadedContext, boundary: Boundary, prefix: Prefix, retriever: Retriever) -> None:
+    def start_from(self, cache: LoadedContext, boundary: Boundary, prefix: PromptPrefix, retriever: Retriever) -> None:
         """Follow this context. The prefix's tokens after it become the first live tokens."""
         self._begin(cache, boundary, prefix.tokens[prefix.length - boundary.exact : prefix.length].tolist())
         sequence, live = self.sequence, prefix.tokens[cache.context.length : prefix.length].tolist()
@@ -156,8 +156,8 @@ class ChatSequence:
     def save_last(self) -> None:
         """So that `hold` need not compute it again."""
         if self._saved and (turn := self.last):
-            self._saved.write(turn.computation.id, "kv", self.sequence.rows(turn.before.computed))
-            self._saved.write(turn.computation.id, "state", self.sequence.kept_state(self.sequence.computed) or {})
+            self._saved.put_turn(turn.computation.id, "kv", self.sequence.rows(turn.before.computed))
+            self._saved.put_turn(turn.computation.id, "state", self.sequence.kept_state(self.sequence.computed) or {})
 
     def hold(self, wanted: list[Computation], settings: Settings, job: Job) -> None:
         """Become these turns after `base`: from memory, from files, or by repeating their steps."""
@@ -195,8 +195,8 @@ class ChatSequence:
             return
         self._forget_turns()
 
-    def _read(self, turn: HeldTurn, kind: Kind) -> State | None:
-        return self._saved.read(turn.computation.id, kind) if self._saved else None
+    def _read(self, turn: HeldTurn, kind: TurnPart) -> State | None:
+        return self._saved.get_turn(turn.computation.id, kind) if self._saved else None
 
     def _repeat(self, turn: HeldTurn, total: int, settings: Settings, job: Job) -> None:
         """With the passes and retrievers that it had: in chunks, rounding would differ, and a pick with it."""

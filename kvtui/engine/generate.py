@@ -14,12 +14,14 @@ from kvtui.engine.context_pool import ContextPool
 from kvtui.engine.decode import Pause, Sampled, Steps, decode
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.prefix import Prefix, message_ends
+from kvtui.engine.prefill import prefill
+from kvtui.engine.prefix import PromptPrefix, message_ends
 from kvtui.engine.report import AnswerReport
 from kvtui.engine.request import Finished, Generated, Request, Started
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
-from kvtui.kv.reuse import common_length
+from kvtui.kv.blocks import common_length
+from kvtui.kv.context import SavedContext
 from kvtui.messages import Progress, Settings
 from kvtui.messages.computation import Computation
 from kvtui.retrieval.pool import with_retriever
@@ -52,7 +54,7 @@ def restore_chat(request: Request, contexts: ContextPool) -> Steps[None]:
 
 def _load(
     request: Request, contexts: ContextPool, tokens: list[int], boundary: Boundary, stack: ExitStack
-) -> Steps[tuple[ChatSequence, Prefix | None, int]]:
+) -> Steps[tuple[ChatSequence, PromptPrefix | None, int]]:
     """Gives a sequence after the boundary's exact tokens, their prefix if it had to be found, and how many were cached.
 
     Its context stays in use until `stack` is closed.
@@ -63,9 +65,10 @@ def _load(
         stack.enter_context(contexts.using(chat.cache))
         yield from contexts.build_retriever(chat.cache, chat.cache.usable(request.settings), job)
         return chat, None, start + boundary.exact
-    assert request.store is not None
+    base = text.context if text else None
+    assert request.store is not None and (base is None or isinstance(base, SavedContext))
     ids = np.concatenate([text.text.ids if text else [], tokens[: boundary.exact]])
-    prefix = Prefix(contexts.runner.model, request.store, text.context if text else None, ids)
+    prefix = PromptPrefix(contexts.runner.model, request.store, base, ids)
     yield from _look_up(request, contexts, prefix, stack)
     cached, length = prefix.length, start + boundary.context
     if cached < length:  # otherwise the retriever comes first, as the prefill can read its rows
@@ -87,10 +90,10 @@ def _load(
     return chat, prefix, cached
 
 
-def _look_up(request: Request, contexts: ContextPool, prefix: Prefix, stack: ExitStack) -> Steps[None]:
+def _look_up(request: Request, contexts: ContextPool, prefix: PromptPrefix, stack: ExitStack) -> Steps[None]:
     """First it waits for any earlier request that is about to store tokens which this one begins with."""
 
-    def will_store_more(other: Prefix) -> bool:
+    def will_store_more(other: PromptPrefix) -> bool:
         is_computing = other.store is prefix.store and other.length < len(other.tokens)
         return is_computing and common_length(other.tokens, prefix.tokens) > other.length
 
@@ -103,7 +106,7 @@ def _look_up(request: Request, contexts: ContextPool, prefix: Prefix, stack: Exi
 
 
 @contextmanager
-def _announced(contexts: ContextPool, prefix: Prefix, first: bool = False) -> Iterator[None]:
+def _announced(contexts: ContextPool, prefix: PromptPrefix, first: bool = False) -> Iterator[None]:
     contexts.prefixes.insert(0 if first else len(contexts.prefixes), prefix)
     try:
         yield
@@ -111,9 +114,9 @@ def _announced(contexts: ContextPool, prefix: Prefix, first: bool = False) -> It
         contexts.prefixes.remove(prefix)
 
 
-def _prefill(contexts: ContextPool, prefix: Prefix, job: Job, shows_progress: bool = False) -> Steps[None]:
+def _prefill(contexts: ContextPool, prefix: PromptPrefix, job: Job, shows_progress: bool = False) -> Steps[None]:
     start = prefix.length
-    for _ in prefix.compute(contexts.runner, contexts.longest_held(prefix), job):
+    for _ in prefill(contexts.runner, prefix, job, contexts.longest_held(prefix)):
         if shows_progress:
             done, total = prefix.length - start, len(prefix.tokens) - start
             job.progress("open", "Moving the conversation into the context", done, total, "tokens")
@@ -202,7 +205,7 @@ def _started(cache: LoadedContext, settings: Settings, cached: int, request: Req
 
 
 def _store_answer(
-    request: Request, contexts: ContextPool, prefix: Prefix, rest: list[int], answer: list[int]
+    request: Request, contexts: ContextPool, prefix: PromptPrefix, rest: list[int], answer: list[int]
 ) -> Steps[None]:
     """The steps' own K and V came through the retriever, and the next prompt will contain this answer."""
     prefix.append(rest)
@@ -215,7 +218,7 @@ def _store_answer(
             yield from _load_next_context(request, contexts, prefix, [*ends, prefix.length, prefix.length])
 
 
-def _load_next_context(request: Request, contexts: ContextPool, prefix: Prefix, ends: list[int]) -> Steps[None]:
+def _load_next_context(request: Request, contexts: ContextPool, prefix: PromptPrefix, ends: list[int]) -> Steps[None]:
     """While a person reads: load the context of the chat's next turn, whose messages end so, and prepare a step."""
     job, text = request.job, contexts.text if prefix.base else None
     grown = tokens_in_context(text, prefix.length, ends, request.settings)

@@ -1,4 +1,4 @@
-"""A served prompt's older tokens as a context, with sketches that are stored beside its blocks."""
+"""The older tokens of a prompt or a chat as a context, with sketches that are stored beside its blocks."""
 
 import time
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvtui.backends.kv import KV
 from kvtui.engine.prefill import QUERY_REACH
-from kvtui.engine.prefix import BLOCK, QUERIED_TOKENS, QUERY_EVERY, Prefix, first_block, name_of, rows_between
+from kvtui.engine.prefix import QUERIED_TOKENS, QUERY_EVERY, PromptPrefix
 from kvtui.job import Job
-from kvtui.kv.prompts import Stored
-from kvtui.kv.sketches import AllSketches, Sketcher
+from kvtui.kv.blocks import BLOCK, Blocks, Stored
+from kvtui.kv.context import BlockContext
+from kvtui.kv.sketches import AllSketches, ContextSketches, SegmentSketch, Sketcher, sketch_between
 
 MIN_RETRIEVED_TOKENS = 1024  # below this, retrieval would read most keys anyway
 _STEPS_PER_DOUBLING = 32
@@ -25,19 +25,28 @@ def growth_step(tokens: int) -> int:
     return max(BLOCK, _octave(tokens) // _STEPS_PER_DOUBLING)
 
 
-class GrownContext:
+class GrownContext(BlockContext):
     saved = False  # nothing that is built from it goes into its folder
 
-    def __init__(self, prefix: Prefix, length: int) -> None:
-        self._model, self._store, self._base = prefix.model, prefix.store, prefix.base
-        self._blocks, self._sketches = list(prefix.blocks), dict[str, Stored]()
-        self.shape, self.dtype, self.folder = self._model.shape, self._model.dtype, self._store.folder
-        self.tokens, self.length = prefix.tokens[:length], length
-        self.fingerprint = prefix.name_at(length)
-        self._root = prefix.root
+    def __init__(self, prefix: PromptPrefix, length: int, base_sketches: ContextSketches | None) -> None:
+        self._model, self._store, self._base, self._base_sketches = (
+            prefix.model,
+            prefix.store,
+            prefix.base,
+            base_sketches,
+        )
+        self._blocks, self._first, self._root = prefix.blocks.head(length), prefix.first, prefix.root
+        self.shape, self.dtype = self._model.shape, self._model.dtype
+        self.folder = prefix.base.folder if prefix.base else prefix.store.folder
+        self.tokens, self.length, self.fingerprint = prefix.tokens[:length], length, prefix.name_at(length)
+        self._sketcher: Sketcher | None = None
+        self._inherited: list[SegmentSketch] = []  # the text's sketches
+        self._entries: dict[str, Stored] = {}  # its own sketches in the store, in order
+        self._maps_name = ""
 
-    def spans(self, layer: int) -> Iterator[KV]:
-        return rows_between(self._base, self._blocks, layer, range(self.length))
+    @property
+    def blocks(self) -> Blocks:
+        return self._blocks
 
     def state(self) -> dict[str, Tensor]:
         """A request's sequence takes its state from the prompt's end instead."""
@@ -52,47 +61,54 @@ class GrownContext:
             queries = self._base.queries(layer)
             moves = torch.full([queries.shape[1]], position - self._base.length)
         else:
-            blocks = self._blocks[: min(among, QUERIED_TOKENS) // BLOCK]
+            blocks = self._blocks.all[: min(among, QUERIED_TOKENS) // BLOCK]
             queries = torch.cat([block.stored.tensors["queries"][layer] for block in blocks], 1)
             stood = torch.arange(queries.shape[1]) * QUERY_EVERY
             moves = position - stood + stood % QUERY_REACH
         return self._model.rotary.move(layer, queries.to(self._model.device), moves)
 
-    def _rows(self, start: int, stop: int) -> list[KV]:
-        at = range(start, stop)
-        layers = (rows_between(self._base, self._blocks, layer, at) for layer in range(len(self.shape.layers)))
-        return [KV(*(torch.cat(kind, 1) for kind in zip(*spans, strict=True))) for spans in layers]
-
     def _name(self, stop: int, *parts: str) -> str:
         """Of something that is made from the first tokens. `stop` is a multiple of BLOCK."""
-        index = (stop - first_block(self._base)) // BLOCK
-        return name_of(self._blocks[index - 1].name if index > 0 else self._root, str(stop), *parts)
+        return self._store.name_of(
+            self._blocks.at(stop - 1).name if stop > self._first else self._root, str(stop), *parts
+        )
 
     def sketch(self, used: float, job: Job) -> Iterator[None]:
         """Find or make the sketches, and yield after each piece that had to be made.
 
-        The maps are fitted anew, and all is sketched again, each time the length has doubled.
+        Those of the text are used as they are. Each time the length has doubled, all is sketched again with new maps.
         """
-        octave, step, store = _octave(self.length), growth_step(self.length), self._store
-        fitted, device, sketches = min(octave, QUERIED_TOKENS), self._model.device, {}
-        name = self._name(fitted, "maps", str(octave))
-        if self._sketches:
-            store.touch([name, *self._sketches], used)
+        step, store, entries = growth_step(self.length), self._store, {}
+        if self._sketcher:
+            store.touch([self._maps_name, *self._entries], used)
             return
-        if not (maps := store.get(name, used)):
-            queries = (self._queries(layer, fitted, octave * 3 // 2) for layer in range(len(self.shape.layers)))
-            maps = store.put(name, Sketcher.fit(self.folder, self._rows(0, fitted), queries, octave).maps, used, fitted)
-        sketcher = Sketcher(self.folder, {kind: each.to(device) for kind, each in maps.tensors.items()}, octave)
-        for stop in range(step, self.length + 1, step):
+        text = self._base_sketches.stored(job) if self._base_sketches else None
+        if text and text[0].suits(self.length):
+            sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._first), self._first
+        else:
+            sketcher, inherited, start = self._own_sketcher(used), [], 0
+        for stop in range(start - start % step + step, self.length + 1, step):
             job.check()
-            if not (stored := store.get(name := self._name(stop, sketcher.hash, str(step)), used)):
-                stored = store.put(name, sketcher.sketch(self._rows(stop - step, stop)), used, stop)
+            name = self._name(stop, sketcher.hash, str(stop - start))
+            if not (stored := store.get(name, used)):
+                stored = store.put(name, sketcher.sketch(self._blocks.rows(start, stop)), used, stop)
                 yield
-            sketches[name] = stored
-        self._unmaps, self._sketches = sketcher.unmaps, sketches
+            entries[name], start = stored, stop
+        self._sketcher, self._inherited, self._entries = sketcher, inherited, entries
+
+    def _own_sketcher(self, used: float) -> Sketcher:
+        octave, store = _octave(self.length), self._store
+        fitted = min(octave, QUERIED_TOKENS)
+        self._maps_name = self._name(fitted, "maps", str(octave))
+        if not (maps := store.get(self._maps_name, used)):
+            queries = (self._queries(layer, fitted, octave * 3 // 2) for layer in range(len(self.shape.layers)))
+            fresh = Sketcher.fit(self.folder, self._blocks.rows(0, fitted), queries, octave)
+            maps = store.put(self._maps_name, fresh.maps, used, fitted)
+        return Sketcher(self.folder, {kind: each.to(self._model.device) for kind, each in maps.tensors.items()}, octave)
 
     def sketches(self) -> AllSketches:
-        if not self._sketches:  # a chat has switched to `native` since this context was loaded
+        if self._sketcher is None:  # a chat has switched to `native` since this context was loaded
             for _ in self.sketch(time.time(), Job()):
                 pass
-        return self._unmaps, [each.tensors for each in self._sketches.values()]
+        assert self._sketcher is not None
+        return self._sketcher, self._inherited + [each.tensors for each in self._entries.values()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.report import AnswerReport, Sources
 from kvtui.job import Job
-from kvtui.kv.prompts import PromptStore
+from kvtui.kv.store import BlockStore
 from kvtui.messages import Citation, Finish, Settings
 from kvtui.messages.computation import Computation
 
@@ -76,7 +76,7 @@ class Request:
     ignore_end: bool = False  # generate `max_new_tokens`, for timing
     turn: ChatTurn | None = None
     follows_text: bool = True  # if the engine has one open
-    store: PromptStore | None = None  # for the blocks that it prefills
+    store: BlockStore | None = None  # for the blocks that it prefills
     job: Job = field(default_factory=Job)  # gets progress, notices and `Tokens`
     on_start: Callable[[ChatSequence, int], Sources | None] = lambda chat, cached_tokens: None
     on_end: Callable[[BaseException | None], None] = lambda error: None

@@ -1,7 +1,9 @@
 """The prefilled context, read a span at a time."""
 
 import contextlib
+import itertools
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,9 @@ import torch
 from torch import Tensor
 
 from kvtui.backends.kv import KV
+from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.blocks import Block, Blocks, Stored
 from kvtui.kv.faults import Damaged, cannot_read
 from kvtui.kv.locks import Hold
 from kvtui.kv.manifest import (
@@ -19,8 +23,10 @@ from kvtui.kv.manifest import (
     MANIFEST,
     TEXT_FILE,
     Manifest,
+    Segment,
     Shape,
     Versioned,
+    read_manifest,
     require_sizes,
     segment_path,
     state_path,
@@ -30,6 +36,8 @@ from kvtui.kv.tensors import map_tensors, read_file, save_tensors
 # A tensor of this name flags the segment in which a reused prefix ends. That segment holds calibration queries for
 # the whole prefix, because the earlier ones are shared with another cache and have queries for that cache's length.
 REUSED = "reused"
+# In the last segment of a text that was appended to: [layers, dim, dim], which moves the queries past its new end.
+QUERY_MOVE = "query_move"
 _ANSWER_QUERIES = "answer-queries.safetensors"
 KEPT_TOKENS = 64  # of the answer queries
 
@@ -43,7 +51,7 @@ class Context(Protocol):
     saved: bool  # whether what is built from it belongs in `folder`
 
     def spans(self, layer: int) -> Iterator[KV]:
-        """In order, all of one length but the last. They may be on any device."""
+        """In order, and of any lengths. They may be on any device."""
 
     def queries(self, layer: int) -> Tensor:
         """Calibration queries [heads, samples, dim], rotated by RoPE to positions just past the context."""
@@ -52,13 +60,13 @@ class Context(Protocol):
         """Of the recurrent and sliding-window layers, at the context's end."""
 
 
-def segment_rows(segment: dict[str, Tensor]) -> list[KV]:
-    return [KV(keys, values) for keys, values in zip(segment["keys"], segment["values"], strict=True)]
-
-
-def calibration_segments(segments: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
-    """The segments whose calibration queries are valid: all, or those from the end of a reused prefix on."""
-    return segments[max((index for index, segment in enumerate(segments) if REUSED in segment), default=0) :]
+def calibration_queries(files: list[dict[str, Tensor]], layer: int) -> Tensor:
+    """[heads, samples, dim], from a manifest's `query_files`. Those before the end of a reused prefix are stale."""
+    first = max((index for index, tensors in enumerate(files) if REUSED in tensors), default=0)
+    queries = torch.cat([tensors["queries"][layer] for tensors in files[first:]], dim=1)
+    if QUERY_MOVE in files[-1]:
+        return (queries.float() @ files[-1][QUERY_MOVE][layer]).to(queries.dtype)
+    return queries
 
 
 def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
@@ -73,8 +81,29 @@ def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
     return files
 
 
-class SavedContext:
-    """A cache on disk, which cannot be deleted while this exists. K and V are mapped and checksummed on first use."""
+def map_segments(folder: Path, segments: list[Segment], job: Job, tokens: int) -> Blocks:
+    """The segments that hold the first tokens, checked."""
+    starts = itertools.accumulate((segment.tokens for segment in segments), initial=0)
+    needed = [segment for segment, start in zip(segments, starts, strict=False) if start < tokens]
+    files = map_checked([segment_path(folder, segment.name) for segment in needed], job)
+    return Blocks(Block(each.name, each.tokens, Stored(file)) for each, file in zip(needed, files, strict=True))
+
+
+class BlockContext(ABC):
+    """A context whose K and V are stored blocks: those of a text, or of a prompt's older tokens."""
+
+    length: int
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Blocks: ...
+
+    def spans(self, layer: int) -> Iterator[KV]:
+        return self.blocks.spans(layer, 0, self.length)
+
+
+class SavedContext(BlockContext):
+    """A text's cache, which cannot be deleted while this exists. K and V are mapped and checksummed on first use."""
 
     saved = True
 
@@ -82,7 +111,7 @@ class SavedContext:
         self.folder, self.manifest = folder, manifest
         self.shape, self.length, self.fingerprint = manifest.shape, manifest.tokens, manifest.fingerprint
         self.dtype: torch.dtype = getattr(torch, manifest.identity.dtype)
-        self._checked: list[dict[str, Tensor]] = []
+        self._files: dict[str, dict[str, Tensor]] = {}
         if manifest.fingerprint != folder.name:
             raise Damaged(folder / MANIFEST, "it belongs to another cache")
         try:
@@ -93,24 +122,28 @@ class SavedContext:
 
     def check(self, job: Job, just_prefilled: bool = False) -> None:
         """A prefill has written or checked every segment itself."""
-        if self._checked:
+        if self._files:
             return
-        paths = [segment_path(self.folder, segment.name) for segment in self.manifest.segments]
+        names = self.manifest.pinned
+        paths = [segment_path(self.folder, name) for name in names]
         if just_prefilled:
-            self._checked = [map_tensors(path, check=()) for path in paths]
+            mapped = [map_tensors(path, check=()) for path in paths]
         else:
-            self._checked = map_checked([self.folder / TEXT_FILE, *paths], job)[1:]
+            mapped = map_checked([self.folder / TEXT_FILE, *paths], job)[1:]
+        files = dict(zip(names, mapped, strict=True))
+        self._blocks = Blocks(
+            Block(each.name, each.tokens, Stored(files[each.name])) for each in self.manifest.segments
+        )
+        self._files = files
 
     @property
-    def _segments(self) -> list[dict[str, Tensor]]:
+    def blocks(self) -> Blocks:
         self.check(Job())
-        return self._checked
-
-    def spans(self, layer: int) -> Iterator[KV]:
-        return (KV(segment["keys"][layer], segment["values"][layer]) for segment in self._segments)
+        return self._blocks
 
     def queries(self, layer: int) -> Tensor:
-        return torch.cat([segment["queries"][layer] for segment in calibration_segments(self._segments)], dim=1)
+        self.check(Job())
+        return calibration_queries([self._files[name] for name in self.manifest.query_files], layer)
 
     def state(self) -> dict[str, Tensor]:
         return map_tensors(state_path(self.folder, self.fingerprint))
@@ -121,19 +154,12 @@ class SavedContext:
 
 
 def is_whole(folder: Path, names: list[str]) -> bool:
-    paths = [folder / MANIFEST, folder / TEXT_FILE, state_path(folder, names[-1])]
-    return all(path.exists() for path in paths + [segment_path(folder, name) for name in names])
-
-
-def resumable_segments(folder: Path, names: list[str]) -> int:
-    """How many leading segments a prefill can skip: they are saved, and so is the state after the last of them."""
-    count = 0
-    for index, name in enumerate(names):
-        if not segment_path(folder, name).exists():
-            break
-        if state_path(folder, name).exists():
-            count = index + 1
-    return count
+    try:
+        manifest = read_manifest(folder)
+    except KvtuiError:  # opening it names the damage
+        return True
+    others = folder / TEXT_FILE, state_path(folder, names[-1])
+    return manifest is not None and manifest.has_files_in(folder) and all(map(Path.exists, others))
 
 
 class _QueriesHeader(Versioned, frozen=True):

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,7 @@ from kvtui.kv.faults import Damaged, cannot_read
 from kvtui.messages import FileSpan
 
 FORMAT_VERSION = 1
+MANIFEST_VERSION = 2  # since 2, a segment can be shorter than its file, and queries can lie in other files
 MANIFEST, UNFINISHED, TEXT_FILE = "manifest.json", "unfinished.json", "text.safetensors"
 SEGMENT_TOKENS = 4096
 FINGERPRINT = "[0-9a-f]" * 16  # as a glob
@@ -54,12 +55,22 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 
 
 class Segment(Struct, frozen=True):
+    """A block that a text pins: the first `tokens` rows of a file in its folder."""
+
     name: str
     tokens: int
     size: int  # of its file
 
 
+class Calibration(Struct, frozen=True):
+    """The calibration queries of a slightly shorter text, which are used where they lie."""
+
+    tokens: int  # that text's length
+    files: list[str]  # the names of its segments
+
+
 class Versioned(Struct, frozen=True):
+    NEWEST: ClassVar[int] = FORMAT_VERSION
     version: int
 
 
@@ -69,12 +80,16 @@ T = TypeVar("T", bound=Versioned)
 class Unfinished(Versioned, frozen=True, forbid_unknown_fields=True):
     """Takes the manifest's place while the prefill runs, so that a list of caches can say what this one is."""
 
+    NEWEST: ClassVar[int] = MANIFEST_VERSION
     origin: Origin
     tokens: int
     checksum: str = ""
+    segments: list[Segment] = []  # as they are planned
+    calibration: Calibration | None = None
 
 
 class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
+    NEWEST: ClassVar[int] = MANIFEST_VERSION
     fingerprint: str
     identity: Identity
     shape: Shape
@@ -84,6 +99,21 @@ class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
     files: list[FileSpan]
     prefill_s: float
     checksum: str = ""  # of the other fields; the first manifests had none
+    calibration: Calibration | None = None
+
+    @property
+    def query_files(self) -> list[str]:
+        """The names of the files that `calibration_queries` reads."""
+        names = [segment.name for segment in self.segments]
+        return [*self.calibration.files, names[-1]] if self.calibration else names
+
+    @property
+    def pinned(self) -> list[str]:
+        """The names of all its files of K and V."""
+        return list(dict.fromkeys([segment.name for segment in self.segments] + self.query_files))
+
+    def has_files_in(self, folder: Path) -> bool:
+        return all(segment_path(folder, name).exists() for name in self.pinned)
 
 
 Description = TypeVar("Description", Manifest, Unfinished)
@@ -120,8 +150,8 @@ def is_cache_folder(path: Path) -> bool:
 def decode_versioned(data: bytes | str, kind: type[T], path: Path) -> T:
     try:
         version = msgspec.json.decode(data, type=Versioned).version
-        if version > FORMAT_VERSION:
-            raise KvtuiError(f"{path} has format {version}, and this kvtui reads up to {FORMAT_VERSION}. Update kvtui.")
+        if version > kind.NEWEST:
+            raise KvtuiError(f"{path} has format {version}, and this kvtui reads up to {kind.NEWEST}. Update kvtui.")
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Damaged(path, str(error)) from error

@@ -1,26 +1,30 @@
-"""Prefix reuse: finding a text's first tokens in another cache of the same model, and sharing its files."""
+"""Prefix reuse for texts: finding a text's first tokens in a cache of the same model, and sharing that cache's files.
 
-import itertools
-import math
+A cache pins the files that it shares by hard links in its own folder, so deleting one cache never breaks another.
+"""
+
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import appearing
-from kvtui.kv.context import calibration_segments, resumable_segments
+from kvtui.kv.blocks import common_length, whole_blocks
 from kvtui.kv.manifest import (
     SEGMENT_TOKENS,
     TEXT_FILE,
+    UNFINISHED,
+    Calibration,
     Identity,
     Manifest,
+    Segment,
+    Unfinished,
     cache_folders,
+    read_description,
     read_manifest,
     segment_path,
     state_path,
@@ -28,85 +32,109 @@ from kvtui.kv.manifest import (
 from kvtui.kv.tensors import map_tensors
 
 _WORTH_REUSING = 256  # tokens. Any two texts share a few, those of the chat template
+_RETOKENISED = 4  # appending to a text may change so many of its last tokens
+_RECALIBRATE_AT = 9 / 8  # a text that has grown by this factor gets calibration queries from its new part too
 # States that came with linked segments. A prefill must not resume from one: it would keep their old queries.
 _CHECKPOINTS = "checkpoints"
 
 
 class PrefixHit(NamedTuple):
-    """The first `tokens` of a finished cache."""
+    """Where a text's prefill can begin: after the first `tokens`, which lie in `folder`."""
 
     folder: Path
-    manifest: Manifest
     tokens: int
-    state: Path  # after those tokens
+    state: Path | None  # after those tokens
+    kept: list[Segment]  # used as they are. The rows between these and `tokens` are copied
+    calibration: Calibration | None = None  # the queries that the text takes over as they are
+    manifest: Manifest | None = None  # of the other cache; None if `folder` is the text's own
 
     @property
-    def names(self) -> list[str]:
-        """Of the segments that hold the prefix. It may end inside the last one."""
-        return [segment.name for segment in self.manifest.segments[: math.ceil(self.tokens / SEGMENT_TOKENS)]]
+    def kept_tokens(self) -> int:
+        return sum(segment.tokens for segment in self.kept)
 
-    def queries(self, count: int) -> Tensor:
-        """Calibration queries [layers, heads, count, dim], spread over the prefix, at the old cache's positions.
+    def layout(self, names: list[str], length: int) -> list[Segment]:
+        """All the segments that the text will have."""
+        return self.kept + _new_segments(names, self.kept_tokens, length)
 
-        A much longer cache has too few in the prefix, so later ones fill the count.
-        """
-        paths = [segment_path(self.folder, segment.name) for segment in self.manifest.segments]
-        found = calibration_segments([map_tensors(path, check=["queries"]) for path in paths])
-        queries = torch.cat([segment["queries"] for segment in found], dim=2)
-        inside = min(queries.shape[2], max(count, queries.shape[2] * self.tokens // self.manifest.tokens))
-        return queries[:, :, torch.linspace(0, inside - 1, count).round().long()]
-
-    def link_into(self, folder: Path) -> None:
-        """Hard-link all of the prefix's segments but the last, and their recurrent states for later prefix reuse."""
-        for name in self.names[:-1]:
+    def link_into(self, folder: Path, names: list[str]) -> None:
+        """Hard-link the files that are kept, and the states among them for later prefix reuse."""
+        for name in [segment.name for segment in self.kept] + (self.calibration.files if self.calibration else []):
             link_file(segment_path(self.folder, name), segment_path(folder, name))
+        for name in names[: self.kept_tokens // SEGMENT_TOKENS]:
             if state := _state_after(self.folder, name):
                 link_file(state, state_path(folder / _CHECKPOINTS, name))
 
 
+def _new_segments(names: list[str], start: int, length: int) -> list[Segment]:
+    """Each ends at a multiple of SEGMENT_TOKENS or at the text's end. One that begins elsewhere says so in its name."""
+    segments = []
+    while start < length:
+        index, offset = divmod(start, SEGMENT_TOKENS)
+        tokens = min(SEGMENT_TOKENS - offset, length - start)
+        segments.append(Segment(f"{names[index]}-{start}" if offset else names[index], tokens, 0))
+        start += tokens
+    return segments
+
+
+def _head(segments: list[Segment], tokens: int) -> list[Segment]:
+    """The segments of the first tokens. The last may become a part of its file."""
+    kept = []
+    for segment in segments:
+        if tokens > 0:
+            kept.append(Segment(segment.name, min(tokens, segment.tokens), segment.size))
+        tokens -= segment.tokens
+    return kept
+
+
 def prefix_hits(folder: Path, names: list[str], identity: Identity, ids: np.ndarray) -> list[PrefixHit]:
-    """The cached prefixes that are longer than what `folder` has saved itself, the longest first."""
-    found: list[PrefixHit] = []
-    if (own := _own_tokens(folder, names, len(ids))) < len(ids):
+    """The longest first. The last is what `folder` has saved itself, which may be nothing."""
+    own, found = _own_hit(folder, names, len(ids)), list[PrefixHit]()
+    if own.tokens < len(ids):
         for other in set(cache_folders(folder.parents[2], folder.parent.name)) - {folder}:
             with suppress(KvtuiError):  # its damage is reported to whoever opens it
-                found += filter(None, [_hit_in(other, identity, ids)])
-    worthwhile = [each for each in found if each.tokens >= max(own + 1, _WORTH_REUSING)]
-    return sorted(worthwhile, key=lambda each: (-each.tokens, each.manifest.tokens, each.folder))
+                found += filter(None, [_hit_in(other, names, identity, ids, max(own.tokens + 1, _WORTH_REUSING))])
+    found.sort(key=lambda each: (-each.tokens, each.manifest and each.manifest.tokens, each.folder))
+    return [*found, own]
 
 
-def ready_tokens(folder: Path, names: list[str], identity: Identity, ids: np.ndarray) -> int:
-    """How many tokens a prefill into `folder` would not have to compute."""
-    found = prefix_hits(folder, names, identity, ids)
-    return found[0].tokens if found else _own_tokens(folder, names, len(ids))
+def _own_hit(folder: Path, names: list[str], length: int) -> PrefixHit:
+    """The leading segments that are saved, up to the last one whose state is saved too."""
+    described: Manifest | Unfinished | None = None
+    with suppress(KvtuiError):  # a file's name says which rows it has, so any layout is safe to try
+        described = read_manifest(folder) or read_description(folder / UNFINISHED, Unfinished)
+    segments = (described and described.segments) or _new_segments(names, 0, length)
+    hit, end, calibration = PrefixHit(folder, 0, None, []), 0, described.calibration if described else None
+    if calibration and not all(segment_path(folder, name).exists() for name in calibration.files):
+        return hit
+    for count, segment in enumerate(segments, 1):
+        if not segment_path(folder, segment.name).exists():
+            break
+        end += segment.tokens
+        state = state_path(folder, names[(end - 1) // SEGMENT_TOKENS])
+        if (end == length or not end % SEGMENT_TOKENS) and state.exists():
+            hit = PrefixHit(folder, end, state, segments[:count], calibration)
+    return hit
 
 
-def _own_tokens(folder: Path, names: list[str], length: int) -> int:
-    return min(length, resumable_segments(folder, names) * SEGMENT_TOKENS)
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Of the tokens that both begin with."""
-    count = min(len(first), len(second))
-    return int(np.append(first[:count] != second[:count], True).argmax())
-
-
-def _hit_in(folder: Path, identity: Identity, ids: np.ndarray) -> PrefixHit | None:
+def _hit_in(folder: Path, names: list[str], identity: Identity, ids: np.ndarray, least: int) -> PrefixHit | None:
     manifest = read_manifest(folder)
-    if manifest is None or manifest.identity != identity:
+    if manifest is None or manifest.identity != identity or not manifest.has_files_in(folder):
         return None
-    if not all(segment_path(folder, segment.name).exists() for segment in manifest.segments):
+    tokens = common_length(map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), ids)
+    state: Path | None = state_path(folder, manifest.fingerprint)
+    if state and tokens < manifest.tokens and map_tensors(state, check=()):  # without state, any token will do
+        tokens -= tokens % SEGMENT_TOKENS
+        while tokens and not (state := _state_after(folder, names[tokens // SEGMENT_TOKENS - 1])):
+            tokens -= SEGMENT_TOKENS
+    if tokens < least:
         return None
-    theirs = map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy()
-    common = common_length(theirs, ids)
-    last = state_path(folder, manifest.fingerprint)
-    if not map_tensors(last, check=()):  # a model without state can carry on from any token
-        return PrefixHit(folder, manifest, common, last)
-    ends = itertools.accumulate(segment.tokens for segment in manifest.segments)
-    for segment, end in reversed(list(zip(manifest.segments, ends, strict=True))):
-        if end <= common and (state := _state_after(folder, segment.name)):
-            return PrefixHit(folder, manifest, end, state)
-    return None
+    if len(ids) <= manifest.tokens or tokens < manifest.tokens - _RETOKENISED:
+        # The segment in which the texts part is copied. A link would keep rows of the old text after it is deleted.
+        kept = _head(manifest.segments, (tokens - 1) // SEGMENT_TOKENS * SEGMENT_TOKENS)
+        return PrefixHit(folder, tokens, state, kept, None, manifest)
+    calibration = manifest.calibration or Calibration(manifest.tokens, [each.name for each in manifest.segments])
+    kept, is_near = _head(manifest.segments, whole_blocks(tokens)), len(ids) <= _RECALIBRATE_AT * calibration.tokens
+    return PrefixHit(folder, tokens, state, kept, calibration if is_near else None, manifest)
 
 
 def _state_after(folder: Path, name: str) -> Path | None:

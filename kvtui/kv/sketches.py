@@ -6,7 +6,7 @@ grows or is edited keeps the files of its prefix.
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -14,22 +14,22 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kvtui.backends.kv import KV
 from kvtui.backends.partial import by_group
 from kvtui.backends.sketch import BLOCK_ROWS, Sketch, fit_key_maps, sketch_rows, sketch_width, value_map
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.blocks import Block, whole_blocks
 from kvtui.kv.context import Context, SavedContext, map_checked
 from kvtui.kv.faults import Damaged
-from kvtui.kv.manifest import FORMAT_VERSION, Shape, Versioned
+from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Segment, Shape, Versioned
 from kvtui.kv.reuse import PrefixHit, link_file
 from kvtui.kv.tensors import read_file, read_header, save_tensors
 
 Kind = Literal["keys", "values"]
 SegmentSketch = dict[str, Tensor]  # "keys.codes" and so on, each [layers, kv_heads, ...]
-AllSketches = tuple[dict[str, Tensor], list[SegmentSketch]]  # each kind's `unmap`, and the segments in order
+AllSketches = tuple["Sketcher", list[SegmentSketch]]  # of a whole context, in order
 _PARTS = {"codes": 1, "scales": 1, "means": BLOCK_ROWS}  # with the rows that one entry stands for
-_FOLDER, _WHOLE_LAYERS = "sketches", "sketch"
+_FOLDER = "sketches"
 
 
 class _MapsHeader(Versioned, frozen=True):
@@ -41,19 +41,30 @@ class _SegmentHeader(Versioned, frozen=True):
     maps: str  # their hash
 
 
-class _LayerHeader(Versioned, frozen=True):
-    fingerprint: str
-    layer: int
-
-
 def sketch_bytes(shape: Shape, length: int) -> int:
     """Of the keys' sketch. The values' is as large."""
     per_head = length * (sketch_width(shape.dim) // 2 + 4) + -(-length // BLOCK_ROWS) * 4 * shape.dim
     return len(shape.layers) * shape.kv_heads * per_head
 
 
+def sketch_between(pieces: Iterable[SegmentSketch], start: int, stop: int) -> list[SegmentSketch]:
+    """Views of the rows at these positions, from consecutive sketches. Both positions are where a block can begin."""
+    found, first = [], 0
+    for piece in pieces:
+        rows = piece["keys.codes"].shape[2]
+        if (low := max(start - first, 0)) < (high := min(stop - first, rows)):
+            found.append(_cut(piece, low, high))
+        first += rows
+    return found
+
+
+def _cut(sketch: SegmentSketch, start: int, stop: int) -> SegmentSketch:
+    rows = {name: _PARTS[name.partition(".")[2]] for name in sketch}
+    return {name: each[:, :, start // rows[name] : -(-stop // rows[name])] for name, each in sketch.items()}
+
+
 class Sketcher:
-    """Sketches segments, and keeps them in a cache's folder.
+    """Sketches the blocks of any context, and keeps a text's sketches in its folder.
 
     `maps` has the keys' `forward` and `unmap`, and the values' `rotation`, each [layers, kv_heads, dim, width].
     """
@@ -65,11 +76,11 @@ class Sketcher:
         self.unmaps = {"keys": maps["unmap"], "values": maps["rotation"]}
 
     @classmethod
-    def fit(cls, folder: Path, first: list[KV], queries: Iterable[Tensor], context_tokens: int) -> "Sketcher":
+    def fit(cls, folder: Path, first: Block, queries: Iterable[Tensor], context_tokens: int) -> "Sketcher":
         """From each layer's first segment, and its queries [heads, samples, dim] on the device."""
         maps = (
-            fit_key_maps(rows.keys.to(samples.device), by_group(samples, len(rows.keys)))
-            for rows, samples in zip(first, queries, strict=True)
+            fit_key_maps((keys := first[layer].keys).to(samples.device), by_group(samples, len(keys)))
+            for layer, samples in enumerate(queries)
         )
         forward, unmap = map(torch.stack, zip(*maps, strict=True))
         _, kv_heads, dim, _ = forward.shape
@@ -86,21 +97,36 @@ class Sketcher:
     @classmethod
     def inherited(
         cls, hit: PrefixHit, folder: Path, length: int, device: torch.device
-    ) -> "tuple[Sketcher, SegmentSketch | None] | None":
-        """A cached prefix's maps and files, linked into `folder`, and the sketch of the segment where it ends.
+    ) -> "tuple[Sketcher, list[SegmentSketch]] | None":
+        """A cached prefix's maps and files, linked into `folder`, and the sketches of the rows that are copied.
 
-        None if there are none to use. The maps are also fitted anew once the length has doubled.
+        None if there are none to use.
         """
-        with suppress(KvtuiError):  # its damage is reported to whoever opens it
-            if (theirs := cls.saved_in(hit.folder, device)) and length <= 2 * theirs._tokens:
-                ours, names = cls(folder, theirs.maps, theirs._tokens), list(filter(theirs.has, hit.names))
-                checked = dict(zip(names, map_checked(list(map(theirs.path, names)), Job()), strict=True))
-                last = checked.pop(hit.names[-1], None)
-                ours.save_maps()
-                for name in checked:
+        assert hit.manifest is not None
+        with suppress(KvtuiError, OSError):  # its damage is reported to whoever opens it
+            if (theirs := cls.saved_in(hit.folder, device)) and (theirs.suits(length) or hit.calibration):
+                ours, copied, end = cls(folder, theirs.maps, theirs._tokens), [], hit.kept_tokens
+                for segment in hit.manifest.segments[len(hit.kept) :]:
+                    if end < whole_blocks(hit.tokens) and theirs.has(segment.name):
+                        copied.append(segment)
+                        end += segment.tokens
+                    else:
+                        break
+                kept = [segment for segment in hit.kept if theirs.has(segment.name)]
+                pieces = theirs.read(kept + copied, Job())[len(kept) :]
+                ours.path("maps").unlink(missing_ok=True)
+                for name in ("maps", *(segment.name for segment in kept)):
                     link_file(theirs.path(name), ours.path(name))
-                return ours, last
+                return ours, sketch_between(pieces, 0, whole_blocks(hit.tokens) - hit.kept_tokens)
         return None
+
+    def suits(self, length: int) -> bool:
+        """The maps are fitted anew once the length has doubled."""
+        return length <= 2 * self._tokens
+
+    def read(self, segments: list[Segment], job: Job) -> list[SegmentSketch]:
+        files = map_checked([self.path(segment.name) for segment in segments], job)
+        return [_cut(file, 0, segment.tokens) for segment, file in zip(segments, files, strict=True)]
 
     def save_maps(self) -> None:
         save_tensors(self.path("maps"), self.maps, _MapsHeader(FORMAT_VERSION, self._tokens))
@@ -117,20 +143,19 @@ class Sketcher:
         return header.maps == self.hash
 
     def sketch(
-        self, layers: list[KV], older: SegmentSketch | None = None, unchanged: int = 0,
-        to_ram: Callable[[Tensor], Tensor] = Tensor.cpu,
-    ) -> SegmentSketch:  # fmt: skip
-        """In RAM. The blocks within the first `unchanged` rows are taken from `older`."""
-        start, device = unchanged - unchanged % BLOCK_ROWS if older else 0, self.maps["forward"].device
+        self, block: Block, older: Sequence[SegmentSketch] = (), to_ram: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> SegmentSketch:
+        """In RAM. `older` has the sketches of its first rows already."""
+        start, device = sum(piece["keys.codes"].shape[2] for piece in older), self.maps["forward"].device
         found = SegmentSketch()
         for kind, maps in (("keys", self.maps["forward"]), ("values", self.maps["rotation"])):
             each = [
-                sketch_rows(getattr(rows, kind)[:, start:].to(device), forward)
-                for rows, forward in zip(layers, maps, strict=True)
+                sketch_rows(getattr(block[layer], kind)[:, start:].to(device), forward)
+                for layer, forward in enumerate(maps)
             ]
-            for (part, rows), tensors in zip(_PARTS.items(), zip(*each, strict=True), strict=True):
+            for part, tensors in zip(_PARTS, zip(*each, strict=True), strict=True):
                 name, new = f"{kind}.{part}", to_ram(torch.stack(tensors))
-                found[name] = torch.cat([older[name][:, :, : start // rows], new], 2) if older else new
+                found[name] = torch.cat([*(piece[name] for piece in older), new], 2) if older else new
         return found
 
     def save(self, segment: str, sketch: SegmentSketch) -> None:
@@ -146,15 +171,19 @@ class ContextSketches:
         self._saved: AllSketches | None = None
         self._completing = threading.Lock()  # several layers are read at once
 
+    def stored(self, job: Job) -> AllSketches | None:
+        """None for a context that is not made of blocks."""
+        if isinstance(self._context, SavedContext):
+            with self._completing:
+                self._saved = self._saved or self._complete(self._context, job)
+        return self._made() if self._made else self._saved
+
     def layer(self, layer: int, kind: Kind, job: Job) -> Sketch:
         context, device = self._context, self._device
-        if isinstance(context, SavedContext):
-            with self._completing:
-                self._saved = self._saved or self._complete(context, job)
-        if found := self._made() if self._made else self._saved:
-            unmaps, segments = found
+        if found := self.stored(job):
+            sketcher, segments = found
             pieces = (tuple(each[f"{kind}.{part}"][layer] for part in _PARTS) for each in segments)
-            return self._joined(pieces, unmaps[kind][layer])
+            return self._joined(pieces, sketcher.unmaps[kind][layer])
         unmap = forward = value_map(context.shape.kv_heads, context.shape.dim, device)
         if kind == "keys":
             queries = by_group(context.queries(layer).to(device), context.shape.kv_heads)
@@ -173,16 +202,17 @@ class ContextSketches:
         return Sketch(*whole, unmap)
 
     def _complete(self, context: SavedContext, job: Job) -> AllSketches:
-        layers, names = range(len(context.shape.layers)), [segment.name for segment in context.manifest.segments]
-        rows = [list(each) for each in zip(*map(context.spans, layers), strict=True)]
+        layers, segments, blocks = range(len(context.shape.layers)), context.manifest.segments, context.blocks
         saved, unsaved = Sketcher.saved_in(context.folder, self._device), dict[str, SegmentSketch]()
         queries = (context.queries(layer).to(self._device) for layer in layers)
-        sketcher = saved or Sketcher.fit(context.folder, rows[0], queries, context.length)
-        for index, name in enumerate(names):
-            if sketcher.has(name):
+        sketcher = saved or Sketcher.fit(
+            context.folder, blocks.rows(0, min(SEGMENT_TOKENS, context.length)), queries, context.length
+        )
+        for index, block in enumerate(blocks.all):
+            if sketcher.has(name := block.name):
                 continue
-            job.progress("sketch", "Sketching the keys and values", index, len(names), "segments")
-            unsaved[name] = sketcher.sketch(rows[index])
+            job.progress("sketch", "Sketching the keys and values", index, len(segments), "segments")
+            unsaved[name] = sketcher.sketch(block)
             try:
                 if len(unsaved) == 1:
                     if not saved:
@@ -192,25 +222,8 @@ class ContextSketches:
                     del unsaved[name]
             except KvtuiError as error:  # a read-only cache is still a cache
                 job.notice(f"{error} The sketches stay in RAM, and are made again at the next start.", warning=True)
-        files = iter(map_checked([sketcher.path(name) for name in names if name not in unsaved], job))
-        return sketcher.unmaps, [unsaved.get(name) or next(files) for name in names]
-
-    def _whole_layer_path(self, layer: int) -> Path:
-        return self._context.folder / _WHOLE_LAYERS / f"layer{self._context.shape.layers[layer]:02d}.safetensors"
-
-    @property
-    def has_whole_layers(self) -> bool:
-        """Older caches have a sketch of each whole layer's keys, with no means: it ranks them, but gives no scores."""
-        paths = map(self._whole_layer_path, range(len(self._context.shape.layers)))
-        return self._context.saved and all(map(Path.exists, paths))
-
-    def whole_layer(self, layer: int) -> Sketch:
-        context, shape, path = self._context, self._context.shape, self._whole_layer_path(layer)
-        header, parts = read_file(path, _LayerHeader)
-        if (header.fingerprint, header.layer) != (context.fingerprint, shape.layers[layer]):
-            raise Damaged(path, "it belongs to another cache or layer")
-        means = torch.zeros(shape.kv_heads, -(-context.length // BLOCK_ROWS), shape.dim)
-        return Sketch(parts["codes"], parts["scales"], means, parts["query_map"]).to(self._device)
+        files = iter(sketcher.read([segment for segment in segments if segment.name not in unsaved], job))
+        return sketcher, [unsaved.get(segment.name) or next(files) for segment in segments]
 
 
 def _in_whole_blocks(spans: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -44,10 +44,9 @@ class Native(Retriever):
         check = functools.partial(
             require_room, "The sketch", size, residency.device, "Use `stream`, or lower --context."
         )
-        older = not has_tailq and residency.sketches.has_whole_layers
-        prepare = functools.partial(self._prepare_keys, older, job)
+        prepare = functools.partial(self._prepare_keys, job)
         label = "Reading the keys' sketch"
-        self._sketches = residency.shared(f"sketch {packing} {older}", job, label, prepare, check, copies=True)
+        self._sketches = residency.shared(f"sketch {packing}", job, label, prepare, check, copies=True)
         self._end_positions = end_positions(length, FIRST_KEYS, LAST_KEYS).to(residency.device)
         self.info = RetrieverInfo(residency.kernels.SEARCH, self._n, size, sum(rows.nbytes for rows in self._rows))
         self._crosses_bus = self._rows[0].keys.device.type != residency.device.type
@@ -57,9 +56,8 @@ class Native(Retriever):
         self.step_bytes = size * (2 if has_tailq and not residency.backend.has_own_memory else 1)  # CUDA samples values
         self._tailq = self._read_tailq(packing, job) if has_tailq else None
 
-    def _prepare_keys(self, older: bool, job: Job, layer: int) -> Any:
-        sketches = self._residency.sketches
-        sketch = sketches.whole_layer(layer) if older else sketches.layer(layer, "keys", job)
+    def _prepare_keys(self, job: Job, layer: int) -> Any:
+        sketch = self._residency.sketches.layer(layer, "keys", job)
         if self._packed:  # the search then gets the middle's rows alone, and queries that are already mapped
             sketch = sketch.rebased(self._packed[layer].key_mean, self._packed[layer].key_map)
         return self._residency.kernels.prepare(sketch, with_ends=not self._packed)

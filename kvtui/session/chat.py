@@ -6,6 +6,7 @@ Undoing, flipping and resuming only move in the tree. The model catches up when 
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 from kvtui.chat.citations import Tally
@@ -19,11 +20,10 @@ from kvtui.engine.decode import run_alone
 from kvtui.engine.generate import computation_of, restore_chat
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.request import ChatTurn, Current, Request
-from kvtui.engine.saved_states import SavedStates
 from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.kv.prompts import PromptStore
+from kvtui.kv.store import BlockStore, ConversationCache
 from kvtui.messages import Answered, AnswerStarted, Ask, Finish, Progress, Settings, Usage
 from kvtui.messages.computation import Computation
 from kvtui.session.chat_context import ChatContextSender, Message
@@ -37,7 +37,6 @@ class _Open(NamedTuple):
     scheduler: Scheduler
     conversation: ChatSequence
     text: ContextText
-    blocks: PromptStore  # of the turns that have moved into the context
 
 
 class _Past(NamedTuple):
@@ -54,7 +53,8 @@ class _Past(NamedTuple):
 class ChatSession:
     def __init__(self, store: ConversationStore | None) -> None:
         self.tree, self._store = ChatTree(), store
-        self._states = SavedStates(store.states, store.warn, store.read_only) if store else None
+        self._saved = ConversationCache(store.states, store.warn, store.read_only) if store else None
+        self._blocks = self._saved or BlockStore(Path(), lambda _: None)  # of the turns that moved into the context
         self._open: _Open | None = None
         self._numbered: list[str] = []  # the turns as `Examine` counts them
         self._notes: dict[tuple[str, str], str] = {}  # kept, as the earlier cache may be deleted
@@ -69,12 +69,12 @@ class ChatSession:
 
     def enter(self, place: Place, scheduler: Scheduler, cache: LoadedContext, text: ContextText) -> ChatSequence:
         """Go on over this cache, unless its text is another."""
-        conversation, self._sender = ChatSequence(cache, self._states, self.start_anew), None
-        self._open = _Open(
-            place, scheduler, conversation, text, PromptStore.in_ram(cache.context.folder, lambda _: None)
-        )
+        conversation, self._sender = ChatSequence(cache, self._saved, self.start_anew), None
+        self._open = _Open(place, scheduler, conversation, text)
         if not (self.tree.place and self.tree.place.shares_text(place)):
             self.start_anew()
+        else:
+            self._blocks.switch_to(self.tree.id)  # which frees the blocks in RAM that followed the last cache
         self._move_to(place)
         return self._open.conversation
 
@@ -82,19 +82,19 @@ class ChatSession:
         self._open = self._sender = None
 
     def wait_for_files(self) -> None:
-        if self._states:
-            self._states.wait()
+        self._blocks.wait()
 
     def start_anew(self) -> None:
-        self.wait_for_files()  # a conversation that was left can be deleted, and no file of it may come after that
         self.tree, self._numbered, self._warned = ChatTree(self._open.place if self._open else None), [], False
         self._sender = None
+        # This waits for the files of the conversation that was left, so that none comes after it is deleted.
+        self._blocks.switch_to(self.tree.id)
 
     def resume(self, conversation: str, job: Job) -> None:
         if self._store is None:
             raise KvtuiError("This run keeps no history, so it has none to go on from. Leave out --no-history.")
-        self.wait_for_files()
         self.tree, self._warned, self._sender = self._store.load(conversation), False, None
+        self._blocks.switch_to(self.tree.id)
         self.show(job)
 
     def undo(self, turn: str | None, job: Job) -> None:
@@ -141,10 +141,10 @@ class ChatSession:
 
     def caught_up(self, settings: Settings, job: Job) -> ChatSequence:
         """Holding those turns in view that were computed on this cache."""
-        _, scheduler, conversation, _, blocks = self._here
+        _, scheduler, conversation, _ = self._here
         earlier = self._computed(self.tree.path(self.tree.head))
         turn = ChatTurn("", conversation, earlier, (None, 0), "", lambda: (settings, False))
-        request = Request([], settings, turn=turn, store=blocks, job=job)
+        request = Request([], settings, turn=turn, store=self._blocks, job=job)
         run_alone(scheduler.contexts.runner, restore_chat(request, scheduler.contexts))
         return conversation
 
@@ -163,7 +163,7 @@ class ChatSession:
     def ask(
         self, command: Ask, current: Current, between_steps: Callable[[], None], job: Job, to_the_limit: bool
     ) -> Answered:
-        (place, scheduler, conversation, _, _), tree, (settings, _) = self._here, self.tree, current()
+        (place, scheduler, conversation, _), tree, (settings, _) = self._here, self.tree, current()
         if tree.place != place:  # it was resumed, and its own cache never opened
             self._move_to(place)
             self.show(job)
@@ -208,7 +208,7 @@ class ChatSession:
         self, command: Ask, parent: str | None, dropped: int, current: Current, job: Job
     ) -> tuple[Request, _Past]:
         """Refuses a question that does not fit the window or the arena: now, rather than in mid-answer."""
-        (_, _, conversation, text, blocks), (settings, _) = self._here, current()
+        (_, _, conversation, text), (settings, _) = self._here, current()
         cache, past = conversation.text, self._past(parent, dropped)
         question = cache.template.turn(command.prompt, not past.tokens, settings.thinking)
         prompt, tokens = past.spelled + question, past.tokens + len(question)
@@ -227,7 +227,7 @@ class ChatSession:
             moved = chat.boundary.context
             return Tally(sender.send(self._messages(parent, dropped, past, prompt) if moved else [], moved, job))
 
-        return Request(prompt, settings, turn=turn, store=blocks, job=job, on_start=on_start), past
+        return Request(prompt, settings, turn=turn, store=self._blocks, job=job, on_start=on_start), past
 
     def _messages(self, parent: str | None, dropped: int, past: _Past, prompt: list[int]) -> list[Message]:
         """All tokens after the text, up to the end of the new prompt, as questions and answers."""

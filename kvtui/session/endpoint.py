@@ -17,7 +17,7 @@ from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv.catalogue import protect_caches
-from kvtui.kv.prompts import PromptStore
+from kvtui.kv.store import BlockStore, PromptCache
 from kvtui.messages import AnswerStarted, Event, FileSpan, Notice, Passage, Settings, Usage
 from kvtui.recording.requests import Served
 from kvtui.retrieval.registry import parse_spec
@@ -59,7 +59,7 @@ class Endpoint:
 
         protect_caches(root)
         warn, is_on_disk = partial(job.notice, warning=True), host.stores_prompts
-        self._store = PromptStore(root, limit, warn) if is_on_disk else PromptStore.in_ram(root, warn)
+        self._store = PromptCache(root, limit, warn) if is_on_disk else BlockStore(root, warn)
         place = self._store.folder if is_on_disk else "RAM only"
         job.notice(f"Prompts are stored in {place}, in up to {format_bytes(self._store.limit)}.")
 

@@ -5,16 +5,17 @@ import math
 import shutil
 from pathlib import Path
 
-from kvtui.backends.backend import HOST
+from kvtui.backends.backend import CPU, HOST
 from kvtui.backends.sketch import sketch_width
-from kvtui.engine.prefill import CALIBRATION_POSITIONS, prefill_work
-from kvtui.errors import IndexRefused
+from kvtui.engine.prefill import prefill_work
+from kvtui.engine.text_prefix import CALIBRATION_POSITIONS, KEEP_STATE_EVERY
+from kvtui.errors import IndexRefused, KvtuiError
 from kvtui.job import Job
-from kvtui.kv.context import SavedContext, is_whole, resumable_segments
+from kvtui.kv.context import SavedContext, is_whole
 from kvtui.kv.manifest import SEGMENT_TOKENS, read_manifest
 from kvtui.kv.residency import leaves_room
-from kvtui.kv.reuse import prefix_hits, ready_tokens
-from kvtui.kv.sketches import sketch_bytes
+from kvtui.kv.reuse import PrefixHit, prefix_hits
+from kvtui.kv.sketches import Sketcher, sketch_bytes
 from kvtui.messages import INDEXES, Estimated, FilePreview, IndexOffer, Settings, Usage
 from kvtui.model.families import RECURRENT, SLIDING, layer_heads
 from kvtui.model.loading.weights import Footprint, footprint
@@ -27,7 +28,6 @@ from kvtui.units import format_bytes
 
 _KERNEL_BYTES = 150_000_000  # the compiler and what it loads
 _ALLOCATOR_SLACK = 1.2
-_KEEP_STATE_EVERY = 8  # segments, as the prefill keeps them
 
 
 def disk_usage(folder: Path) -> tuple[int, int]:
@@ -36,9 +36,13 @@ def disk_usage(folder: Path) -> tuple[int, int]:
     return total, free
 
 
+def _best_hit(plan: Plan) -> PrefixHit:
+    return prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids)[0]
+
+
 def saved_tokens(plan: Plan) -> int:
     """In its own folder, or as a prefix of another cache."""
-    return ready_tokens(plan.folder, plan.segments, plan.identity, plan.text.ids)
+    return _best_hit(plan).tokens
 
 
 def _head_bytes(plan: Plan) -> int:
@@ -51,22 +55,26 @@ def kv_bytes(plan: Plan) -> int:
 
 
 def disk_bytes(plan: Plan) -> int:
-    """Still to be written. A reused prefix saves only its whole segments: the one in which it ends is copied."""
+    """Still to be written. The files that are shared with another cache take no room."""
     if is_whole(plan.folder, plan.segments):
         return 0
-    shape, length, count = plan.shape, plan.length, len(plan.segments)
-    hit = next(iter(prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids)), None)
-    first = len(hit.names) - 1 if hit else resumable_segments(plan.folder, plan.segments)
-    tokens = max(0, length - first * SEGMENT_TOKENS)
-    # The copied segment gets the whole prefix's calibration queries. A text that has doubled is sketched anew.
-    samples = min(length, CALIBRATION_POSITIONS) * (length if hit else tokens) // length
-    sketched = length if hit and length > 2 * hit.manifest.tokens else tokens
-    states = sum(index >= count - 2 or (index + 1) % _KEEP_STATE_EVERY == 0 for index in range(first, count))
+    shape, length, count, hit = plan.shape, plan.length, len(plan.segments), _best_hit(plan)
+    tokens, layers = length - hit.kept_tokens, len(shape.layers)
+    # The first new segment gets the calibration queries of another cache's whole prefix, unless they stay as they are.
+    samples = (
+        0 if hit.calibration else min(length, CALIBRATION_POSITIONS) * (length if hit.manifest else tokens) // length
+    )
+    maps, maps_bytes = None, 3 * 4 * layers * shape.kv_heads * shape.dim * sketch_width(shape.dim)
+    with contextlib.suppress(KvtuiError):
+        maps = Sketcher.saved_in(hit.folder, CPU)
+    has_maps = maps is not None and (maps.suits(length) or hit.calibration is not None)
+    first = hit.kept_tokens // SEGMENT_TOKENS
+    states = sum(index >= count - 2 or (index + 1) % KEEP_STATE_EVERY == 0 for index in range(first, count))
     return (
         kv_bytes(plan) * tokens // length
         + samples * shape.heads * _head_bytes(plan)
-        + 2 * sketch_bytes(shape, sketched)
-        + 3 * 4 * len(shape.layers) * shape.kv_heads * shape.dim * sketch_width(shape.dim)  # the sketches' maps
+        + (4 * layers * shape.dim**2 if hit.calibration else 0)  # what moves the queries
+        + (2 * sketch_bytes(shape, tokens) if has_maps else 2 * sketch_bytes(shape, length) + maps_bytes)
         + states * _state_bytes(plan)
         + 8 * length  # each token's id and line
     )

@@ -1,23 +1,25 @@
 """Getting a plan's context: from its folder, prefilling first whatever is not there."""
 
 import time
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from kvtui.corpus.private import HASHED, claim
-from kvtui.engine.prefill import Prefill, plan_prefill
+from kvtui.engine.prefill import plan_prefill, prefill
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.synthetic import SyntheticContext
+from kvtui.engine.text_prefix import TextPrefix
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.atomic import tidy
 from kvtui.kv.catalogue import protect_caches
-from kvtui.kv.context import Context, is_whole, resumable_segments
+from kvtui.kv.context import Context, is_whole
 from kvtui.kv.locks import Hold, sole_writer
 from kvtui.kv.manifest import (
-    FORMAT_VERSION,
     MANIFEST,
-    SEGMENT_TOKENS,
+    MANIFEST_VERSION,
     TEXT_FILE,
     UNFINISHED,
     Manifest,
@@ -27,7 +29,7 @@ from kvtui.kv.manifest import (
     write_description,
     write_manifest,
 )
-from kvtui.kv.reuse import prefix_hits
+from kvtui.kv.reuse import PrefixHit, prefix_hits
 from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Settings
 from kvtui.model.loading.loader import Model
@@ -50,7 +52,7 @@ def open_context(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) 
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
                 computed += _prefill(plan, runner, settings, job)
     context.check(job, just_prefilled=computed > 0)
-    migrate.upgrade(plan.folder, plan.identity, plan.segments, plan.config)
+    migrate.upgrade(plan.folder, plan.identity, [each.name for each in context.manifest.segments], plan.config)
     context.mark_used()
     return context, computed
 
@@ -76,36 +78,69 @@ def _prefill(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> i
             "Make room, lower --context, or choose another --cache-dir."
         )
     claim(folder.parent, HASHED)
-    write_description(folder / UNFINISHED, Unfinished(FORMAT_VERSION, plan.origin, plan.length))
+    *others, own = prefix_hits(folder, plan.segments, plan.identity, plan.text.ids)
+    _describe(plan, own)
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
-    ids = torch.from_numpy(plan.text.ids)
     migrate.stamp(folder, plan.identity, plan.config)
-    is_saved = resumable_segments(folder, plan.segments) == len(plan.segments)
-    computed = 0 if is_saved else _compute(plan, runner, settings, job)
+    hit = own if own.tokens == plan.length else _compute(plan, runner, others, own, settings, job)
     runner.model.backend.release()
-    save_tensors(folder / TEXT_FILE, {"ids": ids, "lines": torch.from_numpy(plan.text.lines)})
+    save_tensors(
+        folder / TEXT_FILE, {"ids": torch.from_numpy(plan.text.ids), "lines": torch.from_numpy(plan.text.lines)}
+    )
     segments = [
-        Segment(name, len(tokens), segment_path(folder, name).stat().st_size)
-        for name, tokens in zip(plan.segments, ids.split(SEGMENT_TOKENS), strict=True)
+        Segment(each.name, each.tokens, segment_path(folder, each.name).stat().st_size)
+        for each in hit.layout(plan.segments, plan.length)
     ]
-    description = plan.identity, runner.model.shape, plan.origin, plan.length, segments, plan.text.files
-    write_manifest(folder, Manifest(FORMAT_VERSION, plan.segments[-1], *description, time.perf_counter() - started))
+    description = (
+        plan.segments[-1],
+        plan.identity,
+        runner.model.shape,
+        plan.origin,
+        plan.length,
+        segments,
+        plan.text.files,
+    )
+    manifest = Manifest(MANIFEST_VERSION, *description, time.perf_counter() - started, calibration=hit.calibration)
+    for unused in set(folder.glob(segment_path(folder, "*").name)) - {
+        segment_path(folder, name) for name in manifest.pinned
+    }:
+        unused.unlink()  # an earlier attempt began from another prefix
+    write_manifest(folder, manifest)
     (folder / UNFINISHED).unlink()
-    return computed
+    return plan.length - hit.tokens
 
 
-def _compute(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> int:
-    """From the longest cached prefix that is not damaged."""
-    arena = _fit_arena(plan, runner.model, settings)
-    given = runner, torch.from_numpy(plan.text.ids), plan.folder, plan.segments, job
-    for hit in prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids):
-        try:
-            hold, prefill = Hold(hit.folder), Prefill(*given, hit)
-        except (KvtuiError, OSError) as error:
-            job.notice(f"The cache in {hit.folder} begins as this text does, but is not reused: {error}", warning=True)
-            continue
-        try:
-            return prefill.run(*arena)
-        finally:
-            hold.release()
-    return Prefill(*given).run(*arena)
+def _describe(plan: Plan, hit: PrefixHit) -> None:
+    """Record the files that the prefill will have, so that it can resume."""
+    segments = hit.layout(plan.segments, plan.length)
+    unfinished = Unfinished(MANIFEST_VERSION, plan.origin, plan.length, segments=segments, calibration=hit.calibration)
+    write_description(plan.folder / UNFINISHED, unfinished)
+
+
+def _compute(
+    plan: Plan, runner: ModelRunner, others: list[PrefixHit], own: PrefixHit, settings: Settings, job: Job
+) -> PrefixHit:
+    """From the longest cached prefix that is not damaged, which is returned."""
+    model = runner.model
+    text = partial(
+        TextPrefix, model, plan.text.ids, plan.folder, plan.segments, arena=_fit_arena(plan, model, settings), job=job
+    )
+    with ExitStack() as stack:
+        for hit in others:
+            try:
+                stack.callback(Hold(hit.folder).release)
+                prefix = text(hit)
+            except (KvtuiError, OSError) as error:
+                job.notice(
+                    f"The cache in {hit.folder} begins as this text does, but is not reused: {error}", warning=True
+                )
+                stack.close()
+            else:
+                _describe(plan, hit)
+                break
+        else:
+            prefix = text(hit := own)
+        model.backend.release()
+        for _ in prefill(runner, prefix, job):
+            pass
+    return hit

@@ -139,7 +139,7 @@ def _reopened(folder: Path, settings: Settings, config: ModelConfig, backend: Ba
 
 def _saved_plan(folder: Path, manifest: Manifest, config: ModelConfig, backend: Backend, job: Job) -> Plan:
     text = _saved_text(folder, manifest, config.template, job)
-    segments = [segment.name for segment in manifest.segments]
+    segments = segment_names(manifest.identity, text.ids.astype("<i4").tobytes())
     return Plan(config, manifest.identity, backend, manifest.origin, folder.parents[1].name, text, segments, folder)
 
 

@@ -11,13 +11,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvtui.engine import generate
+from kvtui.engine import generate, prefill
 from kvtui.engine.grown import GrownContext
-from kvtui.engine.prefix import Prefix
 from kvtui.engine.request import Failed, Finished, Generated, Request, Started
 from kvtui.engine.runner import ModelRunner
 from kvtui.errors import UsageError
-from kvtui.kv.prompts import FOLDER
+from kvtui.kv import sketches
+from kvtui.kv.store import FOLDER
 from kvtui.messages import Notice
 from kvtui.session.worker import Engine, Host
 from tests.tiny import stock
@@ -119,7 +119,7 @@ def test_a_chat_that_grew_answers_as_that_prompt_sent_at_once(settings_for, tmp_
 
 def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, monkeypatch, device):
     settings = settings_for("qwen3.5", max_new_tokens=NEW, retriever="native+tailq", device=str(device))
-    run_chunk, get_ready, passes, ready = Prefix._run_chunk, generate._load_next_context, [], queue.Queue()
+    run_chunk, get_ready, passes, ready = prefill._run_chunk, generate._load_next_context, [], queue.Queue()
 
     def held():
         return [each.context.length for each in server.scheduler.contexts.loaded if each.residency.is_held]
@@ -132,7 +132,7 @@ def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, m
         if isinstance(event, Started):
             used.append((len(passes), held()))
 
-    monkeypatch.setattr(Prefix, "_run_chunk", lambda *arguments: passes.append(run_chunk(*arguments)))
+    monkeypatch.setattr(prefill, "_run_chunk", lambda *arguments: passes.append(run_chunk(*arguments)))
     monkeypatch.setattr(generate, "_load_next_context", getting_ready)
     with serving(settings) as server:
         chat, opened, used = noise(1900), [], []
@@ -197,16 +197,32 @@ def test_requests_follow_a_text_and_cite_its_lines(architecture, settings_for):
         assert_exact(settings.model, reply)
 
 
+def test_a_context_that_grew_from_a_text_sketches_only_what_it_added(settings_for, monkeypatch):
+    settings, counts, sketch_rows = (
+        settings_for(length=2700, max_new_tokens=1, retriever="native+tailq"),
+        [],
+        sketches.sketch_rows,
+    )
+    with serving(settings, with_text=True) as server:
+        monkeypatch.setattr(
+            sketches, "sketch_rows", lambda *given: counts.append(given[0].shape[1]) or sketch_rows(*given)
+        )
+        reply = server.ask(server.base_tokens + noise(2300))
+        exact = server.ask(reply.prompt, retriever="full")
+    assert sum(counts) == 4 * (len(reply.prompt) // 256 - len(server.base_tokens) // 256) * 256  # two kinds, two layers
+    assert reply.steps[0].logprob == pytest.approx(exact.steps[0].logprob, abs=0.05)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
 def test_a_short_request_overtakes_a_prefill_whose_retry_carries_on(architecture, settings_for, monkeypatch):
-    settings, run_chunk, titles = settings_for(architecture, max_new_tokens=1), Prefix._run_chunk, queue.Queue()
+    settings, run_chunk, titles = settings_for(architecture, max_new_tokens=1), prefill._run_chunk, queue.Queue()
 
-    def with_a_title_after_two_chunks(prefix, *arguments):
-        run_chunk(prefix, *arguments)
+    def with_a_title_after_two_chunks(runner, prefix, *arguments):
+        run_chunk(runner, prefix, *arguments)
         if prefix.length == 512:
             titles.put(Reply(server, noise(20, 1), settings, lambda event: long.request.cancel()))
 
-    monkeypatch.setattr(Prefix, "_run_chunk", with_a_title_after_two_chunks)
+    monkeypatch.setattr(prefill, "_run_chunk", with_a_title_after_two_chunks)
     with serving(settings) as server:
         long = Reply(server, noise(3000), settings)
         title = titles.get(timeout=600).wait()

@@ -1,14 +1,19 @@
 import errno
+import gc
 import math
 from pathlib import Path
 
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
+from kvtui.engine import prefill
+from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.catalogue import delete_cache, list_caches
 from kvtui.messages import Notice
+from kvtui.recording.analysis.exact import Cache
 from kvtui.session.estimate import disk_bytes, saved_tokens
 from kvtui.session.session import Session
 from tests.tiny import prose, stock
@@ -18,7 +23,7 @@ SEGMENT = 512
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch):
-    for module in ("store.manifest", "store.reuse", "runtime.prefill", "engine.opening", "engine.estimate"):
+    for module in ("kv.manifest", "kv.reuse", "kv.sketches", "engine.text_prefix", "session.estimate"):
         monkeypatch.setattr(f"kvtui.{module}.SEGMENT_TOKENS", SEGMENT)
 
 
@@ -49,11 +54,16 @@ class Book:
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)
 
 
+def files_on_disk(book):
+    """Their sizes by inode, since a hard link takes no room."""
+    files = [path.stat() for path in Path(book.settings.cache_dir).rglob("*") if path.is_file()]
+    return {file.st_ino: file.st_size for file in files}
+
+
 @pytest.mark.parametrize("architecture", ["llama", "granite-h", "qwen3.5", "gemma3"])
 def test_the_estimate_of_the_disk_is_within_a_tenth_of_what_is_written(architecture, settings_for):
-    def on_disk():  # a hard link takes no room
-        files = [path.stat() for path in Path(book.settings.cache_dir).rglob("*") if path.is_file()]
-        return sum({file.st_ino: file.st_size for file in files}.values())
+    def on_disk():
+        return sum(files_on_disk(book).values())
 
     book, text = Book(settings_for(architecture)), ""
     for added in (400, 28, 700, 28, 0):  # in the first segment, across two more, in the last, and no change
@@ -73,6 +83,53 @@ def test_a_new_chapter_is_all_that_is_prefilled(architecture, device, settings_f
     book.assert_as_stock()
 
 
+@pytest.mark.parametrize("architecture", ["llama", "granite-h"])
+def test_appended_lines_write_less_than_a_block_and_outlive_the_older_caches(architecture, device, settings_for):
+    book, text = Book(settings_for(architecture, device=str(device), retriever="native+tailq")), prose(900)
+    folders = [book.prefill(text).folder]
+    for seed in range(3):
+        context = book.prefill(text := text + prose(30, seed))
+        own = [path for path in context.folder.rglob("*.safetensors") if path.stat().st_nlink == 1]
+        written = [load_file(path) for path in own if path.name.startswith("kv-")]
+        assert sum(each["keys"].shape[2] for each in written) < 256 + 30
+        assert not any(each["queries"].numel() for each in written) and "maps" not in {path.stem for path in own}
+        folders.append(context.folder)
+    for folder in folders[:-1]:
+        delete_cache(folder)
+    keys = torch.cat([span.keys for span in book.prefill(text).spans(0)], 1)
+    assert book.computed == 0
+    book.assert_as_stock()
+    assert (Cache(folders[-1], context.manifest).rows("keys", 0, 1) == keys[1].numpy()).all()
+    book.prefill(f"{text[:920]}#{text[921:]}")  # within a segment that is stored in two files
+    book.assert_as_stock()
+
+
+def test_deleting_the_cache_of_an_edited_text_removes_the_rows_that_only_it_had(settings_for):
+    book, text = Book(settings_for()), prose(900)
+    older = book.prefill(text).folder
+    cut = book.prefill(text[:800]).length
+    delete_cache(older)
+    assert sum(load_file(path)["keys"].shape[2] for path in Path(book.settings.cache_dir).rglob("kv-*")) == cut
+
+
+def test_an_append_that_was_interrupted_resumes_without_the_older_cache(settings_for, monkeypatch):
+    book, text = Book(settings_for()), prose(1450)
+    older, run_chunk = book.prefill(text).folder, prefill._run_chunk
+
+    def fail_in_the_second_segment(runner, prefix, *arguments):
+        if prefix.length == 3 * SEGMENT:
+            raise KvtuiError("Stopped.")
+        run_chunk(runner, prefix, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KvtuiError, match="Stopped"):
+        patch.setattr(prefill, "_run_chunk", fail_in_the_second_segment)
+        book.prefill(text := text + prose(150, seed=1))
+    gc.collect()
+    delete_cache(older)
+    assert book.prefill(text).length - 3 * SEGMENT == book.computed == book.expected
+    book.assert_as_stock()
+
+
 def test_an_edit_costs_what_follows_it_and_a_cut_costs_nothing(device, settings_for):
     book, text = Book(settings_for(device=str(device))), prose(1200)
     book.prefill(text)
@@ -85,7 +142,7 @@ def test_an_edit_costs_what_follows_it_and_a_cut_costs_nothing(device, settings_
 
 
 def test_a_model_with_state_goes_back_to_a_checkpoint_that_outlives_the_cache_it_came_from(settings_for, monkeypatch):
-    monkeypatch.setattr("kvtui.engine.prefill._KEEP_STATE_EVERY", 1)
+    monkeypatch.setattr("kvtui.engine.text_prefix.KEEP_STATE_EVERY", 1)
     book, text = Book(settings_for("granite-h")), prose(700)
     first = book.prefill(text).folder
     book.prefill(text + "More.\n")
@@ -95,12 +152,12 @@ def test_a_model_with_state_goes_back_to_a_checkpoint_that_outlives_the_cache_it
     book.assert_as_stock()
 
 
-@pytest.mark.parametrize(("before", "after"), [(700, 1500), (1500, 700)])
+@pytest.mark.parametrize(("before", "after"), [(700, 1500), (1500, 700), (1100, 1200)])
 def test_calibration_queries_are_as_many_as_a_fresh_prefill_has_and_stand_past_the_new_end(
     before, after, settings_for, monkeypatch
 ):
-    monkeypatch.setattr("kvtui.engine.prefill.CALIBRATION_POSITIONS", 200)
-    monkeypatch.setattr("kvtui.engine.prefill.QUERY_REACH", 1)
+    monkeypatch.setattr("kvtui.engine.text_prefix.CALIBRATION_POSITIONS", 200)
+    monkeypatch.setattr("kvtui.engine.text_prefix.QUERY_REACH", 1)
     book, text = Book(settings_for()), prose(1500)
     book.prefill(text[:before])
     context = book.prefill(text[:after])

@@ -11,7 +11,7 @@ def test_the_folder_is_as_the_interface_says_and_holds_no_pickle(settings_for, t
     folder = Driven(settings_for(retriever="native+tailm")).session.cache.context.folder
     manifest = json.loads((folder / "manifest.json").read_text())
     assert folder.relative_to(tmp_path / "cache").parts[1:] == ("llama", manifest["fingerprint"])
-    assert manifest["version"] == 1
+    assert manifest["version"] == 2
     assert {path.suffix for path in folder.rglob("[!.]*.*")} == {".json", ".safetensors"}
     assert {path.name for path in folder.iterdir() if path.is_dir()} == {"sketches", "tailm"}
 

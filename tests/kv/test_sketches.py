@@ -21,7 +21,7 @@ SEGMENT = 512
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch):
-    for module in ("store.manifest", "store.reuse", "runtime.prefill", "engine.opening"):
+    for module in ("kv.manifest", "kv.reuse", "kv.sketches", "engine.text_prefix"):
         monkeypatch.setattr(f"kvtui.{module}.SEGMENT_TOKENS", SEGMENT)
 
 

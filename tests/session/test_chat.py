@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 from kvtui import messages as m
 from kvtui.chat import history as stores
 from kvtui.chat.history import ConversationStore
-from kvtui.engine import saved_states
 from kvtui.engine.boundary import chat_tokens
 from kvtui.engine.sequence import KEPT_STATES
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
+from kvtui.kv import store as block_store
 from kvtui.kv.catalogue import delete_cache
 from kvtui.retrieval.registry import RETRIEVERS
 from kvtui.session.session import Session
@@ -236,12 +236,12 @@ def test_a_question_that_got_no_answer_is_kept_and_the_model_never_sees_it(setti
     ]
 
 
-def test_the_files_of_k_and_v_are_bounded_private_and_computed_again_if_damaged(settings_for, tmp_path, monkeypatch):
+def test_the_files_of_k_and_v_are_bounded_private_and_computed_again_if_damaged(settings_for, tmp_path):
     chat = Chat(settings := settings_for(length=200, max_new_tokens=5), folder := tmp_path / "saved")
     chat.ask("Q0?")
     chat.session._chat.wait_for_files()
     (first,) = folder.glob("states/*")
-    monkeypatch.setattr(saved_states, "MAX_BYTES", limit := 4 * first.stat().st_size)
+    chat.session._chat._blocks.limit = limit = 4 * first.stat().st_size
     for turn in range(1, 6):
         chat.ask(f"Q{turn}?")
     conversation, files = chat.leave(), list(folder.glob("states/*"))
@@ -251,7 +251,7 @@ def test_the_files_of_k_and_v_are_bounded_private_and_computed_again_if_damaged(
     restored = Chat(settings, folder)
     restored.session.resume(conversation, restored.job)
     assert_same((restored.ask("More?"), restored.live()), (chat.ask("More?"), chat.live()))
-    assert restored.troubles == [f"{first} is damaged or cannot be read, so that turn is computed again."]
+    assert restored.troubles == [f"{first} is damaged or cannot be read, so its tokens are computed again."]
 
 
 def test_a_retriever_that_is_gone_gives_way_with_a_warning(settings_for, tmp_path, monkeypatch):
@@ -280,8 +280,8 @@ def test_a_thinking_switch_before_the_text_offers_a_prefill_that_keeps_the_turns
 
 
 def test_no_state_of_a_deleted_conversation_is_written_after_it(settings_for, tmp_path, monkeypatch):
-    save = saved_states.save_tensors
-    monkeypatch.setattr(saved_states, "save_tensors", lambda *given: (time.sleep(0.2), save(*given)))  # a slow disk
+    save = block_store.save_tensors
+    monkeypatch.setattr(block_store, "save_tensors", lambda *given: (time.sleep(0.2), save(*given)))  # a slow disk
     chat = Chat(settings_for("llama", 200, **WARM), tmp_path / "saved")
     chat.ask("Why?")
     chat.do(m.NewConversation())
@@ -316,7 +316,7 @@ def test_a_long_chat_moves_into_its_context_and_answers_as_stock_transformers(ar
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
-def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settings_for, tmp_path):
+def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settings_for, tmp_path, monkeypatch):
     settings = settings_for(architecture, retriever="native+tailq", **WARM)
     unbroken = Chat(settings, tmp_path / "history")
     for prompt in (*LONG[:4], "Why?"):
@@ -325,8 +325,14 @@ def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settin
     unbroken.session._chat.wait_for_files()
     resumed = Chat(settings, tmp_path / "history")
     resumed.session.resume(conversation, resumed.job)
-    assert resumed.ask("And?") == unbroken.ask("And?")
+    with monkeypatch.context() as patch:
+        patch.setattr("kvtui.engine.prefill._run_chunk", None)  # nothing may be prefilled
+        answer = resumed.ask("And?")
+    assert answer == unbroken.ask("And?")
     assert resumed.session.conversation.cache is not resumed.session.cache
-    torch.testing.assert_close(resumed.live(), unbroken.live(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(resumed.live(), unbroken.live(), rtol=0, atol=0)
     for chat in (unbroken, resumed):
         chat.leave()
+    assert list(resumed.store.states.glob(f"{conversation}.*"))
+    Chat(settings, tmp_path / "history").store.delete(conversation)
+    assert not list(resumed.store.states.iterdir())

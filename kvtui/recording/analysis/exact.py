@@ -42,7 +42,7 @@ class Cache:
                     whole = stored.file.get_tensor(kind)
                     stored.require(kind, checksum(whole.dtype.name, whole.shape, whole.view(np.uint8)))
                     self._checked.add((segment.name, kind))
-                rows[start : start + segment.tokens] = stored.file.get_slice(kind)[layer, kv_head]
+                rows[start : start + segment.tokens] = stored.file.get_slice(kind)[layer, kv_head, : segment.tokens]
             start += segment.tokens
         return rows
 

@@ -1,10 +1,11 @@
 """Exact attention over rows that need not fit: a resident prefix, and the rest page by page through a ring."""
 
+import bisect
 import functools
 import math
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -60,11 +61,21 @@ class Page(NamedTuple):
     stop: int
 
 
-class KVStreamer:
-    """`source[span][layer]` holds the rows in RAM or in mapped files. All spans but the last are equally long."""
+class Span(Protocol):
+    """Some tokens' rows, for each layer."""
 
-    def __init__(self, source: list[list[KV]], length: int, scale: float, backend: Backend) -> None:
-        self.source, self.length, self.split = source, length, Split(0)
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, layer: int, /) -> KV: ...
+
+
+class KVStreamer:
+    """Attends to `length` rows of `source`, from the row `first` on. They are in RAM or in mapped files."""
+
+    def __init__(self, source: Sequence[Span], length: int, scale: float, backend: Backend, first: int = 0) -> None:
+        self.source, self.length, self.first, self.split = source, length, first, Split(0)
+        self._starts = [0]  # of each span, and the end of the last
+        self._measure_source()
         self.lane = backend.new_lane()
         self._scale, self._backend, self._kernels = scale, backend, backend.kernels
         self._layers = len(source[0])
@@ -87,28 +98,49 @@ class KVStreamer:
         self._in_flight.clear()
         self._resident, self._ring, self.split = [], [], Split(0)
         self._backend.release()
+        self.allocate(split)
+
+    def allocate(self, split: Split) -> None:
         like, device = self.source[0][0], self._backend.device  # so that a page is copied in whole runs
         self._resident = [like.room_for(split.resident, device) for _ in range(self._layers)]
         self._ring = [like.room_for(split.page, device) for _ in range(split.slots)]
         self.split = split
         self._load_resident(0)
 
+    def read_in_place(self) -> None:
+        """Instead of a split, where the source is one span on the device."""
+        self._resident, self.split = [self.source[0][layer] for layer in range(self._layers)], Split(self.length)
+
+    def settle(self) -> None:
+        """Wait for the copies that an interrupted pass left running, so that the ring can be freed."""
+        if self._in_flight:
+            self.lane.traffic()
+            self._in_flight.clear()
+
     def grow(self, length: int) -> None:
-        """The source now holds this many tokens."""
+        """The source now holds this many tokens. Its last span may have been replaced by a longer one."""
         loaded, self.length = self.length, length
+        self._measure_source()
         self._load_resident(loaded)
+
+    def _measure_source(self) -> None:
+        del self._starts[max(1, len(self._starts) - 1) :]
+        for span in self.source[len(self._starts) - 1 :]:
+            self._starts.append(self._starts[-1] + span[0].tokens)
 
     def _load_resident(self, start: int) -> None:
         stop = min(self.length, self.split.resident)
         for layer, rows in enumerate(self._resident):
             for target, source in self._copies(Page(layer, start, stop), rows.between(start, stop)):
-                copy_rows(target, source)
+                # A small block crosses PCIe whole, in fewer calls than its heads would take.
+                (Tensor.copy_ if source.shape[1] <= MIN_PAGE_TOKENS else copy_rows)(target, source)
 
     def _copies(self, page: Page, into: KV) -> Copies:
         copies: Copies = []
-        position, span_tokens = page.start, self.source[0][0].tokens
+        position = page.start
         while position < page.stop:
-            span, offset = divmod(position, span_tokens)
+            span = bisect.bisect_right(self._starts, self.first + position) - 1
+            offset = self.first + position - self._starts[span]
             rows = self.source[span][page.layer].between(offset, offset + page.stop - position)
             target = into.between(position - page.start, position - page.start + rows.tokens)
             copies += zip(target.parts, rows.parts, strict=True)
