@@ -169,7 +169,7 @@ class CpuBackend(Backend):
 class CudaBackend(Backend):
     name, compiler, has_own_memory = "cuda", "Triton", True
     prefill_chunk, copies_at_once = 4096, 4
-    min_live_capacity = 1024  # growing means capturing the graph again
+    min_live_capacity = 1024  # each capacity has a graph of its own
     page_bytes = 64 * 2**20  # so that a copy dwarfs its launch
     ram_bytes_per_s, prefill_efficiency = 20e9, 0.65
 
@@ -244,13 +244,16 @@ class CudaGraphs:
                 torch.cuda.set_sync_debug_mode("default")
         return any(waits)
 
-    def capture(self, work: Work) -> Work:
-        """Records the kernels of `work` without running them. The result replays them, and does not wait."""
+    def capture(self, work: Work, beside: torch.cuda.CUDAGraph | None = None) -> torch.cuda.CUDAGraph:
+        """Records the kernels of `work` without running them. A replay does not wait.
+
+        It shares the memory pool of the graph `beside`, so a replay of either may overwrite the other's results.
+        """
         gc.collect()  # unpinning by the garbage collector would spoil a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, beside and beside.pool(), capture_error_mode="thread_local"):
             work()
-        return graph.replay
+        return graph
 
 
 @functools.cache

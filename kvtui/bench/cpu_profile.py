@@ -50,12 +50,15 @@ class _Clock:
         self._steps[-1][part] += now - self._last
         self._last = now
 
-    def among(self, phases: Iterable[Phase]) -> Program:
-        """These phases, with a tick after each run of one part."""
-        timed: list[Phase] = []
+    def _tick_phase(self, part: str) -> Phase:
+        return Phase(part, Callback(functools.partial(self.tick, part)), (), range(1))
+
+    def among(self, phases: Iterable[Phase]) -> list[Phase]:
+        """These phases, with a tick before them and after each run of one part."""
+        timed = [self._tick_phase("rest")]
         for part, run in groupby(phases, lambda phase: phase.name):
-            timed += [*run, Phase(part, Callback(functools.partial(self.tick, part)), (), range(1))]
-        return Program(timed)
+            timed += [*run, self._tick_phase(part)]
+        return timed
 
     def around(self, part: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*operands: Any) -> Any:
@@ -90,24 +93,24 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
     def in_stages(layer: int, query: Tensor) -> Partial:
         assert staged is not None
         found = Partial(torch.empty(query.shape), torch.empty(query.shape[:2]), None, torch.empty(query.shape[:2]))
-        program = clock.among(cpu.searching.phases(found, query.contiguous(), *staged.operands(layer)))
-        clock.tick("rest")
+        program = Program(clock.among(cpu.searching.phases(found, query.contiguous(), *staged.operands(layer))))
         program()
         return found
 
     runner.reserve(sequence, len(tokens), retriever)
-    compiled = CompiledStep(sequence, staged, None) if staged and runner.compiles(staged) else None
+    compiled = None
+    if staged and runner.compiles(staged):
+        compiled = CompiledStep(cache.model, sequence.capacity, staged, None, clock.among)
     with ExitStack() as undo:
-        if compiled:
-            compiled.program = clock.around("rest", clock.among(compiled.phases))
-        else:
+        if not compiled:
             _time_weights(cache.model, clock, undo)
         for token in tokens:
             job.check()
             sequence.tokens.append(token)
             clock.begin_step()
             if compiled:
-                compiled.run(sequence)
+                compiled.run([sequence], lasting=False)
+                sequence.computed += 1
             else:
                 runner.forward(sequence, 1, in_stages if staged else clock.around("attention", retriever.attend))
             clock.tick("rest")

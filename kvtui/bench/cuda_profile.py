@@ -23,7 +23,7 @@ Attend = Callable[[int, Tensor], object]
 
 def graph_seconds(work: Callable[[], object]) -> float:
     work()  # compiles
-    replay, times = CudaGraphs().capture(work), []
+    replay, times = CudaGraphs().capture(work).replay, []
     for _ in range(_REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()

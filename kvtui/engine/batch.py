@@ -19,6 +19,7 @@ class BatchEntry(NamedTuple):
     job: Job  # can stop a pass that reads a prompt
     watch: WatchOptions | None = None
     observe: Observer | None = None  # not called in a step that is captured or watched
+    keep: int = 1  # how many of its last pending tokens get logits
 
 
 class Batch(NamedTuple):
@@ -26,8 +27,13 @@ class Batch(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """For one entry's last token. It is good until the next step."""
+    """For one entry. It is good until the next step."""
 
-    logits: Tensor  # [vocabulary]
-    watched: list[Tensor]  # for `summarise`
+    kept_logits: Tensor  # [keep, vocabulary]
+    watched: list[Tensor]  # of the last token, for `summarise`
     picks: Tensor | None  # they stay on the device, to tell what is new at the next step
+
+    @property
+    def logits(self) -> Tensor:
+        """After the last token: [vocabulary]."""
+        return self.kept_logits[-1]

@@ -3,27 +3,46 @@
 It is made of the same phases as the general path, and so gives the same logits to the bit.
 """
 
+import ctypes
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from kvtui.backends.cpu import attention, searching
-from kvtui.backends.cpu.threads import Program
+from kvtui.backends.cpu.threads import Phase, Program
+from kvtui.backends.kv import KV
 from kvtui.backends.partial import Partial, Picks
+from kvtui.engine.batch import StepOutput
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import Attended, WatchOptions, digest
 from kvtui.model.fused.cpu import PlainModel
+from kvtui.model.loading.loader import Model
 from kvtui.retrieval.native import Native
 
 
-class CompiledStep:
-    """Like a graph, it holds one sequence's caches and one retriever's tensors, but neither of the two themselves."""
+class _PatchableProgram(Program):
+    def field(self, operands: Any, name: str) -> ctypes.c_int64:
+        """The word of memory from which the tasks read this operand."""
+        return ctypes.c_int64.from_address(self._records[id(operands)].ctypes.data + 8 * operands._fields.index(name))
 
-    def __init__(self, sequence: Sequence, retriever: Native, watch: WatchOptions | None) -> None:
-        self.captured_for, self._watch = (watch, retriever.layout_version), watch
-        self._model: PlainModel = sequence.model.module.kvtui_plain
-        layers, shape, count = self._model.layers, sequence.model.shape, sequence.cursor.live_on_device
+
+class CompiledStep:
+    """For one token of any sequence with this capacity. It holds one retriever's tensors, but not the retriever."""
+
+    def __init__(
+        self,
+        model: Model,
+        capacity: int,
+        retriever: Native,
+        watch: WatchOptions | None,
+        instrument: Callable[[list[Phase]], list[Phase]] = list,
+    ) -> None:
+        """A profiler can `instrument` the phases with its own."""
+        self._watch, self._computed = watch, torch.zeros(1, dtype=torch.int64)
+        self._model: PlainModel = model.module.kvtui_plain
+        layers, shape = self._model.layers, model.shape
+        like = KV(*torch.empty(2, shape.kv_heads, capacity, shape.dim, dtype=model.dtype, device="meta"))
         self._x, self._angles = (each.contiguous() for each in self._model.inputs(0, 0))
         _, keys, _, n, _, tail = retriever.operands(0)
         size, picked = (len(layers), shape.heads), (len(layers), shape.heads, min(n, keys.shape[1]))
@@ -34,31 +53,36 @@ class CompiledStep:
         self._attended = Attended(picks, context, own, read if isinstance(tail, searching.Interleaved) else None)
         self._rows = torch.empty(len(layers), layers[0].all_heads, 1, shape.dim)
         from_context, from_live, merged = torch.empty(3, shape.heads, 1, shape.dim)
-        work, self.phases = attention.workspace(shape.heads, shape.dim, sequence.capacity), []
-        for at, (layer, cache) in enumerate(zip(layers, sequence.full, strict=True)):
+        work, phases, live_operands = attention.workspace(shape.heads, shape.dim, capacity), [], []
+        for at, layer in enumerate(layers):
             fresh, its_picks = layer.split(self._rows[at]), Picks(picks.positions[at], picks.scores[at])
             found = Partial(from_context, context[at], its_picks if watch else None, read[at])
-            self.phases += layer.before(self._x, self._angles, self._rows[at])
-            self.phases += searching.phases(found, fresh[0], *retriever.operands(at))
-            self.phases += attention.phases(
-                fresh, cache.kv, count, layer.scale, found, Partial(from_live, own[at]), merged, work
+            phases += layer.before(self._x, self._angles, self._rows[at])
+            phases += searching.phases(found, fresh[0], *retriever.operands(at))
+            phases += attention.phases(
+                fresh, like, self._computed, layer.scale, found, Partial(from_live, own[at]), merged, work
             )
-            self.phases += layer.after(self._x, merged)
-        head, self._logits = self._model.head(self._x)
-        self.phases += head
-        self.program: Callable[[], None] = Program(self.phases)
+            live_operands.append(phases[-1].operands)
+            phases += layer.after(self._x, merged)
+        head, logits = self._model.head(self._x)
+        self._logits, self._program = logits[None], _PatchableProgram(instrument(phases + head))
+        self._addresses = [self._program.field(each, name) for each in live_operands for name in KV._fields]
 
-    def run(self, sequence: Sequence) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """Compute the pending token. Gives its logits, good until the next step, and what a `Watcher` would."""
-        x, angles = self._model.inputs(sequence.tokens[sequence.computed], sequence.start + sequence.computed)
+    def run(self, sequences: list[Sequence], lasting: bool) -> list[StepOutput]:
+        """Unless they are `lasting`, the next step overwrites the logits and `watched`."""
+        [sequence] = sequences
+        position = sequence.start + sequence.computed
+        x, angles = self._model.inputs(sequence.tokens[sequence.computed], position)
         self._x.copy_(x)
         self._angles.copy_(angles)
-        self.program()
-        sequence.advance(1)
+        self._computed.fill_(sequence.computed)
+        for field, address in zip(self._addresses, sequence.slot.addresses, strict=True):
+            field.value = address
+        self._program()
+        logits = self._logits.clone() if lasting else self._logits
         if self._watch is None:
-            return self._logits, [], None
+            return [StepOutput(logits, [], None)]
         queries = self._rows[:, : sequence.model.shape.heads, 0] if self._watch.indices else None
-        watched, picks = digest(
-            sequence, self._attended, queries, sequence.last_picks, min(self._watch.text_start, sequence.start)
-        )
-        return self._logits, watched, picks.clone()
+        opening, newest = min(self._watch.text_start, sequence.start), torch.tensor([position])
+        watched, picks = digest(sequence, self._attended, queries, sequence.last_picks, opening, newest)
+        return [StepOutput(logits, [each.clone() for each in watched] if lasting else watched, picks.clone())]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -21,12 +22,20 @@ _QUERIES_AT_ONCE = 512
 
 
 class AttentionMetadata(NamedTuple):
-    """Where a forward pass begins. A graph reads the tensors, so a single token must use only those."""
+    """Where one sequence's span of a pass begins. A graph reads the tensors, so a single token must use only those."""
 
     live: int  # how many live tokens are cached
     position: int
     live_on_device: Tensor  # [1]
     position_on_device: Tensor  # [1]
+    addresses: Tensor | None  # [layers, 2]. In a graph, kernels follow these, and a cache's tensors give only shapes
+
+
+def _cuda_live() -> ModuleType:
+    """Only a CUDA graph follows addresses, and a CPU never needs Triton."""
+    from kvtui.backends.cuda import live
+
+    return live
 
 
 def _with_sink(partial: Partial, sink: Tensor | None) -> Partial:
@@ -41,7 +50,8 @@ class FullCache:
 
     def __init__(self, model: Model, layer: int) -> None:
         self._model, self._kernels, self._layer = model, model.backend.kernels, layer
-        self.kv, self.sink = self._allocate(0), model.sinks.get(model.shape.layers[layer])
+        self._number = model.shape.layers[layer]
+        self.kv, self.sink = self._allocate(0), model.sinks.get(self._number)
 
     def _allocate(self, capacity: int) -> KV:
         model, shape = self._model, self._model.shape
@@ -74,7 +84,11 @@ class FullCache:
         kernels = self._kernels
         if query.shape[1] == 1:
             find = functools.partial(context, self._layer, query)
-            out, found, live = kernels.decode_attention(query, new, self.kv, at.live_on_device, scale, find)
+            given = query, new, self.kv, at.live_on_device, scale, find
+            if at.addresses is None:
+                out, found, live = kernels.decode_attention(*given)
+            else:
+                out, found, live = _cuda_live().decode_attention(*given, at.addresses[self._number])
             if self.sink is not None:
                 live = _with_sink(live, self.sink)
                 out = merge(found, live).out
@@ -92,13 +106,14 @@ class FullCache:
 
 
 class SlidingCache:
-    """A ring of the last keys and values. Position p sits in slot p % size, so that a step has fixed shapes."""
+    """A ring of the last keys and values. Position p sits in row p % size, so that a step has fixed shapes."""
 
     def __init__(self, model: Model, number: int) -> None:
         text = model.config.text_config
         (_, kv_heads, dim), self.size = layer_heads(text, number), text.sliding_window
         self._kernels, self._name, self._sink = model.backend.kernels, f"window.{number}", model.sinks.get(number)
         self.ring = torch.zeros(2, kv_heads, self.size, dim, dtype=model.dtype, device=model.device)
+        self._number, self.kv = number, KV(*self.ring)
 
     def state(self) -> State:
         return {self._name: self.ring.clone()}
@@ -120,8 +135,11 @@ class SlidingCache:
         if query.shape[1] > 1:
             return self._attend_chunk(query, *new, at.position, scale)
         position = at.position_on_device
-        self.ring.index_copy_(2, position % self.size, torch.stack(new).to(self.ring.dtype))
-        seen = self._kernels.attend(query, self.ring[0], self.ring[1], scale, (position + 1).clamp(max=self.size))
+        if at.addresses is None:
+            self.ring.index_copy_(2, position % self.size, torch.stack(new).to(self.ring.dtype))
+            seen = self._kernels.attend(query, *self.kv, scale, (position + 1).clamp(max=self.size))
+        else:
+            seen = _cuda_live().append_and_attend(query, new, self.kv, position, scale, at.addresses[self._number])
         return _with_sink(seen, self._sink).out
 
     def _attend_chunk(self, query: Tensor, keys: Tensor, values: Tensor, start: int, scale: float) -> Tensor:

@@ -1,23 +1,22 @@
-"""The model and its captured graphs. A runner steps any sequence, and keeps nothing that belongs to one."""
+"""The model runner: it owns the sequences' memory and the captured steps, and runs each batch's forward pass."""
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
-from kvtui.backends.digest import UNKNOWN
-from kvtui.backends.kv import KV
-from kvtui.backends.memory import CannotPin
-from kvtui.backends.partial import Partial
 from kvtui.engine.batch import Batch, BatchEntry, StepOutput
+from kvtui.engine.cache_pool import CachePool
+from kvtui.engine.captured_step import CannotCapture, CapturedStep
+from kvtui.engine.forward import ModelInputs, Span, forward, forward_entries
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.sequence import Sequence
-from kvtui.engine.watching import Watcher, WatchOptions
+from kvtui.engine.watching import WatchOptions
 from kvtui.job import Job
 from kvtui.model.config import SLIDING
-from kvtui.model.hook import run_model
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.contract import AttendContext, Retriever
 from kvtui.retrieval.native import Native
@@ -26,36 +25,67 @@ if TYPE_CHECKING:
     from kvtui.engine.compiled_step import CompiledStep
 
 _SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
+_KEPT_STEPS = 16  # for each retriever: more than the requests that can run at once
+
+_Size = tuple[tuple[int, WatchOptions | None], ...]  # each entry's capacity for live tokens, and its watch
 
 
-class _Graph(NamedTuple):
-    replay: Callable[[], object]
-    captured_for: tuple[WatchOptions | None, int]  # and the retriever's layout
-    token: Tensor  # the inputs
-    last_picks: Tensor | None
-    output: StepOutput  # `watched` is pinned, and the graph's last nodes copy into it
+class _Prepared(NamedTuple):
+    """The steps that hold the addresses of one retriever's tensors, the least recently used first."""
+
+    layout_version: int
+    steps: "dict[_Size, CapturedStep | CompiledStep]"
 
 
 class ModelRunner:
     def __init__(self, model: Model) -> None:
-        self.model, self._backend = model, model.backend
-        # A graph holds the addresses of one sequence's caches and one retriever's tensors, and goes with either.
-        self._graphs: weakref.WeakKeyDictionary[Sequence, weakref.WeakKeyDictionary[Retriever, _Graph | CompiledStep]]
-        self._graphs = weakref.WeakKeyDictionary()
-        self._can_capture = self._backend.graphs is not None
+        self.model, self._backend, self._pool = model, model.backend, CachePool(model)
+        self._prepared = weakref.WeakKeyDictionary[Retriever, _Prepared]()
+        self._most_captured = math.inf if self._backend.graphs else 0  # entries in a graph
 
     def new_sequence(self, start: int = 0, state: State | None = None, fingerprint: str = "") -> Sequence:
         """A sequence after a context of `start` tokens, which left the layers in `state`. Dropping it frees it."""
-        return Sequence(self.model, start, state, fingerprint)
+        return Sequence(self._pool, start, state, fingerprint)
 
     def run(self, batch: Batch) -> list[StepOutput]:
         """Compute each entry's pending tokens. After a failure, rewind the sequences."""
+        # The batch is split here, and only here. The kernels for several tokens are slower than those for one, and
+        # round differently, so in a shared pass an answer would depend on the other requests. Once the kernels are
+        # batch-invariant, this method is `execute`.
         with self._backend.lock:
-            return [self._step(entry) for entry in batch.entries]
+            return [self.execute(Batch([entry]), entry is not batch.entries[-1])[0] for entry in batch.entries]
 
-    def _step(self, entry: BatchEntry) -> StepOutput:
-        with entry.job.running():
-            return self._read_prompt(entry) if entry.sequence.pending > 1 else self._next_token(entry)
+    def execute(self, batch: Batch, lasting: bool = False) -> list[StepOutput]:
+        """One forward pass over all entries. A prompt that is too long for it first has passes of its own.
+
+        The next step may overwrite the outputs, unless they are `lasting`.
+        """
+        entries, sequences = batch.entries, [entry.sequence for entry in batch.entries]
+        with self._backend.lock, ExitStack() as jobs:
+            for entry in entries:
+                jobs.enter_context(entry.job.running())
+                if not 1 <= entry.keep <= entry.sequence.pending:
+                    raise ValueError(f"Logits are wanted for {entry.keep} of {entry.sequence.pending} pending tokens.")
+                self.reserve(entry.sequence, len(entry.sequence.tokens), entry.retriever)
+            is_decode = all(sequence.pending == 1 for sequence in sequences)
+            step = self._prepare(entries) if is_decode else None
+            if isinstance(step, CapturedStep) or (step and not entries[0].observe):
+                outputs = step.run(sequences, lasting)
+            else:
+                for entry in entries:
+                    self._read_first_chunks(entry)
+                counts = [sequence.pending for sequence in sequences]
+                last_picks = [sequence.last_picks if sequence.pending == 1 else None for sequence in sequences]
+                outputs = forward_entries(entries, counts, ModelInputs.of(sequences, counts), last_picks)
+            for sequence in sequences:
+                sequence.computed = len(sequence.tokens)
+            return outputs
+
+    def _read_first_chunks(self, entry: BatchEntry) -> None:
+        sequence, chunk = entry.sequence, entry.retriever.prompt_chunk
+        while sequence.pending - chunk >= entry.keep:
+            sequence.last_picks = None
+            self.forward(sequence, chunk, entry.retriever.attend, entry.observe, job=entry.job)
 
     def read(
         self, sequence: Sequence, ids: list[int], retriever: Retriever, job: Job, observe: Observer | None = None
@@ -77,80 +107,38 @@ class ModelRunner:
         sequence.tokens += ids
         self.reserve(sequence, len(sequence.tokens), retriever)
         while count := min(sequence.pending, _SCORED_AT_ONCE):
-            yield self.forward(sequence, count, _stoppable(retriever.attend, job), observe, count if every_token else 1)
+            yield self.forward(sequence, count, retriever.attend, observe, count if every_token else 1, job)
 
     def forward(
-        self, sequence: Sequence, count: int, context: AttendContext, observe: Observer | None = None, keep: int = 1
+        self,
+        sequence: Sequence,
+        count: int,
+        context: AttendContext,
+        observe: Observer | None = None,
+        keep: int = 1,
+        job: Job | None = None,
     ) -> Tensor:
         """Compute the next `count` pending tokens. Gives the logits [keep, vocabulary] of the last ones."""
         with self._backend.lock:
             if sequence.computed + count > sequence.capacity:
-                self._resize(sequence, self._backend.live_capacity(sequence.computed + count))
-            return self._forward(sequence, self._next_ids(sequence, count), context, observe, keep)
-
-    def _forward(
-        self, sequence: Sequence, ids: Tensor, context: AttendContext, observe: Observer | None, keep: int = 1
-    ) -> Tensor:
-        at = sequence.cursor
-        positions = at.position_on_device
-        if len(ids) > 1:
-            positions = positions + torch.arange(len(ids), device=ids.device)
-
-        def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-            scale = float(options.get("scaling") or query.shape[-1] ** -0.5)
-            return sequence.attention[module.layer_idx].attend(query, KV(keys, values), scale, at, context, observe)
-
-        logits = run_model(self.model.module, ids, positions, sequence.recurrent.cache, keep, kvtui_attend=attend)
-        sequence.advance(len(ids))
-        return logits
-
-    def _next_token(self, entry: BatchEntry) -> StepOutput:
-        sequence, prepared = entry.sequence, self.prepare(entry)
-        if isinstance(prepared, _Graph):
-            return self._replay(sequence, prepared)
-        if prepared and not entry.observe:
-            return StepOutput(*prepared.run(sequence))
-        return self._run(sequence, self._next_ids(sequence, 1), entry, sequence.last_picks)
-
-    def _next_ids(self, sequence: Sequence, count: int) -> Tensor:
-        return torch.tensor(sequence.tokens[sequence.computed : sequence.computed + count], device=self.model.device)
-
-    def _read_prompt(self, entry: BatchEntry) -> StepOutput:
-        sequence, retriever, job = entry[:3]
-        self.reserve(sequence, len(sequence.tokens), retriever)
-        while sequence.pending > retriever.prompt_chunk:
-            self.forward(sequence, retriever.prompt_chunk, _stoppable(retriever.attend, job), entry.observe)
-        return self._run(sequence, self._next_ids(sequence, sequence.pending), entry, None, job)
-
-    def _run(
-        self, sequence: Sequence, ids: Tensor, entry: BatchEntry, last_picks: Tensor | None, job: Job | None = None
-    ) -> StepOutput:
-        """The pass whose logits are sampled. For one token, this is what a graph holds."""
-        watcher = entry.watch and Watcher(sequence, entry.retriever, entry.watch)
-        attend = (watcher or entry.retriever).attend
-        logits = self._forward(sequence, ids, _stoppable(attend, job) if job else attend, watcher or entry.observe)
-        return StepOutput(logits[-1], *watcher.digest(last_picks)) if watcher else StepOutput(logits[-1], [], None)
+                self.reserve(sequence, sequence.computed + count)
+            span = Span(sequence, count, context, observe, keep, job)
+            [logits] = forward([span], ModelInputs.of([sequence], [count]))
+            sequence.computed += count
+            return logits
 
     def reserve(self, sequence: Sequence, tokens: int, retriever: Retriever | None = None) -> None:
         """Room for this many live tokens. The retriever gives way first, so that its arena is never exceeded."""
         capacity = max(self._backend.live_capacity(tokens), sequence.capacity if sequence.computed else 0)
         if capacity < sequence.capacity:
-            self._resize(sequence, capacity)
-        # For the longest sequence, so that those which take turns do not move the arena's split to and fro.
-        self._graphs.setdefault(sequence, weakref.WeakKeyDictionary())
-        if retriever:
-            retriever.make_room(
-                max(capacity, *(other.capacity for other in self._graphs if other.fingerprint == sequence.fingerprint))
-            )
+            sequence.slot.resize(capacity, sequence.computed)
+        if retriever:  # for the longest sequence, so that those which take turns do not move the arena's split
+            retriever.make_room(max(capacity, self._pool.largest_capacity(sequence.fingerprint)))
         if capacity > sequence.capacity:
-            self._resize(sequence, capacity)
+            sequence.slot.resize(capacity, sequence.computed)
 
-    def _resize(self, sequence: Sequence, capacity: int) -> None:
-        self._graphs[sequence] = weakref.WeakKeyDictionary()
-        sequence.resize(capacity)
-
-    def captures(self, retriever: Retriever) -> bool:
-        return self._can_capture and retriever.info.capturable
+    def captures(self, retriever: Retriever, entries: int = 1) -> bool:
+        return entries <= self._most_captured and retriever.info.capturable
 
     def compiles(self, retriever: Retriever) -> bool:
         """Whether a step is one compiled call, as it can be on a CPU."""
@@ -158,69 +146,38 @@ class ModelRunner:
         has_no_window = SLIDING not in self.model.config.layer_kinds
         return is_plain and has_no_window and isinstance(retriever, Native) and not retriever.is_packed
 
-    def prepare(self, entry: BatchEntry) -> "_Graph | CompiledStep | None":
-        """Make the sequence's next step ready to run, capturing or compiling it if need be."""
-        sequence, retriever = entry[:2]
+    def prepare(self, entry: BatchEntry) -> None:
+        """Make the sequence's next decode step ready to run, capturing or compiling it if need be."""
         with self._backend.lock:
-            self.reserve(sequence, sequence.computed + 1, retriever)
-            if not self.captures(retriever) and not self.compiles(retriever):
-                return None
-            graphs, wanted = self._graphs[sequence], (entry.watch, retriever.layout_version)
-            if retriever not in graphs or graphs[retriever].captured_for != wanted:
-                graphs.pop(retriever, None)
-                make = self._compile if self.compiles(retriever) else self._capture
-                if graph := make(sequence, entry._replace(observe=None)):
-                    graphs[retriever] = graph
-            return graphs.get(retriever)
+            self.reserve(entry.sequence, entry.sequence.computed + 1, entry.retriever)
+            self._prepare([entry])
 
-    def _compile(self, sequence: Sequence, entry: BatchEntry) -> "CompiledStep":
+    def _prepare(self, entries: list[BatchEntry]) -> "CapturedStep | CompiledStep | None":
+        """The step for one token of each entry, or None if it must go layer by layer."""
+        retriever = entries[0].retriever
+        if any(entry.retriever is not retriever or not entry.sequence.slot.recurrent.is_set for entry in entries):
+            return None
+        if not self.captures(retriever, len(entries)) and not (len(entries) == 1 and self.compiles(retriever)):
+            return None
+        if retriever not in self._prepared or self._prepared[retriever].layout_version != retriever.layout_version:
+            self._prepared[retriever] = _Prepared(retriever.layout_version, {})
+        steps = self._prepared[retriever].steps
+        size = tuple((entry.sequence.capacity, entry.watch) for entry in entries)
+        try:
+            steps[size] = steps.pop(size, None) or self._build(entries, next(iter(steps.values()), None))
+        except CannotCapture:
+            self._most_captured = len(entries) - 1
+            return None
+        if len(steps) > _KEPT_STEPS:
+            del steps[next(iter(steps))]
+        return steps[size]
+
+    def _build(self, entries: list[BatchEntry], other: object) -> "CapturedStep | CompiledStep":
+        sequence, retriever = entries[0][:2]
+        if self.captures(retriever):
+            unobserved = [entry._replace(observe=None) for entry in entries]
+            return CapturedStep(unobserved, other if isinstance(other, CapturedStep) else None)
         from kvtui.engine.compiled_step import CompiledStep  # CUDA never waits for numba
 
-        assert isinstance(entry.retriever, Native)
-        return CompiledStep(sequence, entry.retriever, entry.watch)
-
-    def _capture(self, sequence: Sequence, entry: BatchEntry) -> _Graph | None:
-        graphs, token = self._backend.graphs, torch.zeros(1, dtype=torch.int64, device=self.model.device)
-        assert graphs is not None
-        if pin := getattr(self.model.module.get_input_embeddings(), "pin", None):
-            pin()  # only now, as the context's rows have first claim on pinned RAM
-        with sequence.trial():
-            like = self._run(sequence, token, entry, None)  # compiles the kernels
-        with sequence.trial():
-            self._can_capture = not graphs.waits_for_host(lambda: self._run(sequence, token, entry, None))
-        if not self._can_capture:
-            return None
-        try:
-            pinned = [self._backend.empty_in_ram(each.shape, each.dtype) for each in like.watched]
-        except CannotPin:  # they are then fetched from the device, as in a step that is not captured
-            pinned = [torch.empty_like(each) for each in like.watched]
-        last_picks, outputs = None if like.picks is None else torch.full_like(like.picks, UNKNOWN), list[StepOutput]()
-
-        def work() -> None:
-            outputs.append(self._run(sequence, token, entry, last_picks))
-            for target, source in zip(pinned, outputs[0].watched, strict=True):
-                target.copy_(source, non_blocking=True)
-
-        with sequence.trial():
-            replay = graphs.capture(work)
-        captured_for = entry.watch, entry.retriever.layout_version
-        return _Graph(replay, captured_for, token, last_picks, outputs[0]._replace(watched=pinned))
-
-    def _replay(self, sequence: Sequence, graph: _Graph) -> StepOutput:
-        graph.token.fill_(sequence.tokens[-1])
-        if graph.last_picks is not None:
-            if sequence.last_picks is not None and sequence.last_picks.shape == graph.last_picks.shape:
-                graph.last_picks.copy_(sequence.last_picks)
-            else:
-                graph.last_picks.fill_(UNKNOWN)
-        graph.replay()
-        sequence.computed += 1  # the graph has advanced the count on the device
-        return graph.output
-
-
-def _stoppable(attend: AttendContext, job: Job) -> AttendContext:
-    def checked(layer: int, query: Tensor) -> Partial:
-        job.check()
-        return attend(layer, query)
-
-    return checked
+        assert isinstance(retriever, Native)
+        return CompiledStep(self.model, sequence.capacity, retriever, entries[0].watch)

@@ -50,7 +50,7 @@ def _last(parts: Iterable[Tensor]) -> Tensor:
 
 
 class Watcher:
-    """Stands between one forward pass and the retriever, and reports on the pass's last token."""
+    """Stands between one sequence's span of a pass and the retriever, and reports on its last token."""
 
     def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions) -> None:
         self._sequence, self._with_indices = sequence, options.indices
@@ -64,27 +64,34 @@ class Watcher:
             picks = Picks(*(part[:, -1:].clone() for part in picks))
         self._layers.append((query, context.lse, live.lse, picks, context.read))
 
-    def digest(self, previous: Tensor | None) -> tuple[list[Tensor], Tensor]:
-        """Tensors for `summarise`, and the positions picked [layers, heads, n]: the next step's `previous`."""
+    def digest(self, previous: Tensor | None, newest: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Tensors for `summarise`, and the positions picked [layers, heads, n]: the next step's `previous`.
+
+        `newest` [1] is the position of the last token.
+        """
         queries, *lse, picked, read = zip(*self._layers, strict=True)
         seen, (context, live) = self._result(), map(_last, lse)
         picks = seen.picks or Picks(*map(_last, zip(*picked, strict=True)))
         attended = Attended(picks, context, live, None if read[0] is None else _last(read), seen.opening)
         kept = _last(queries).float() if self._with_indices else None
-        return digest(self._sequence, attended, kept, previous, self._opening)
+        return digest(self._sequence, attended, kept, previous, self._opening, newest)
 
 
 def digest(
-    sequence: Sequence, attended: Attended, queries: Tensor | None, previous: Tensor | None, opening: int
+    sequence: Sequence,
+    attended: Attended,
+    queries: Tensor | None,
+    previous: Tensor | None,
+    opening: int,
+    newest: Tensor,
 ) -> tuple[list[Tensor], Tensor]:
     """As `Watcher.digest`, of the newest token. With queries [layers, heads, dim], the indices are sent too."""
     picks, context, live = attended[:3]
     if previous is None or previous.shape != picks.positions.shape:
         previous = torch.full_like(picks.positions, UNKNOWN)
-    newest = sequence.cursor.position_on_device - 1
     found = sequence.model.backend.kernels.digest(picks, context, live, previous, opening, newest)
     _count_unpicked_keys(found.metrics, attended)
-    for layer, cache in enumerate(sequence.full):
+    for layer, cache in enumerate(sequence.slot.full):
         if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
             found.metrics[SINK, layer] += (cache.sink[:, 0] - torch.logaddexp(context[layer], live[layer])).exp_()
     indices = () if queries is None else (picks.positions.int(), picks.scores, queries)

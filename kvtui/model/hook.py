@@ -3,10 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
@@ -42,6 +42,17 @@ class RecurrentStates:
             number: self.cache.layers[number] for number, kind in enumerate(layer_kinds) if kind == RECURRENT
         }
 
+    @property
+    def is_set(self) -> bool:
+        """False before a hybrid's first token, when the states may not even have memory."""
+        return all(layer.has_previous_state[0] for layer in self._layers.values())
+
+    def tensors(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Each layer's two states themselves, contiguous. They must be set."""
+        for layer in self._layers.values():  # transformers takes the strides of whichever result came first
+            layer.recurrent_states[0] = layer.recurrent_states[0].contiguous()
+        return {number: (layer.conv_states[0], layer.recurrent_states[0]) for number, layer in self._layers.items()}
+
     def state(self) -> dict[str, Tensor]:
         saved = {}
         for number, layer in self._layers.items():
@@ -51,7 +62,7 @@ class RecurrentStates:
         return saved
 
     def restore(self, saved: dict[str, Tensor], position: int) -> None:
-        """Into the same tensors each time, because a captured graph holds their addresses."""
+        """Into the same tensors each time, because a slot's addresses must stay right."""
         for number, layer in self._layers.items():
             layer.reset()
             if f"conv.{number}" not in saved:
@@ -61,6 +72,52 @@ class RecurrentStates:
                 saved[f"recurrent.{number}"].to(self._device),
             )
             set_state(layer, conv, recurrent, position)
+
+
+class SequenceStates(NamedTuple):
+    """One sequence's part of a pass, as a recurrent layer sees it."""
+
+    tokens: int
+    cache: Cache
+    addresses: Tensor | None = None  # [layers, 2]. In a CUDA graph, kernels follow these in place of the cache's own
+
+
+class BatchCache(Cache):
+    """The cache of a pass over flat tokens. To transformers it looks like the first sequence's."""
+
+    def __init__(self, sequences: list[SequenceStates]) -> None:
+        super().__init__(layers=sequences[0].cache.layers)
+        self.sequences = sequences
+
+
+def sequences_of(cache: Cache, tokens: int) -> list[SequenceStates]:
+    return cache.sequences if isinstance(cache, BatchCache) else [SequenceStates(tokens, cache)]
+
+
+class PerSequence(nn.Module):
+    """transformers' own recurrent layer takes its input for one sequence, so this runs it once for each."""
+
+    def __init__(self, own: nn.Module) -> None:
+        super().__init__()
+        self.own = own
+
+    def forward(self, hidden_states: Tensor, *given: Any, **options: Any) -> Tensor:
+        whole = next(each for each in (*given, *options.values()) if isinstance(each, Cache))
+        if len(sequences := sequences_of(whole, hidden_states.shape[1])) == 1:
+            return self.own(hidden_states, *given, **options)
+        out = []
+        for x, sequence in zip(hidden_states.split([each.tokens for each in sequences], 1), sequences, strict=True):
+            named = {name: sequence.cache if each is whole else each for name, each in options.items()}
+            out.append(self.own(x, *(sequence.cache if each is whole else each for each in given), **named))
+        return torch.cat(out, 1)
+
+
+def separate_sequences(module: nn.Module) -> None:
+    """Wrap the recurrent layers in `PerSequence`. A fused module, whose `own` is the original, does that job itself."""
+    for name, layer in list(module.named_modules()):
+        is_recurrent = hasattr(layer, "layer_idx") and any(isinstance(each, nn.Conv1d) for each in layer.children())
+        if is_recurrent and not name.endswith(".own"):
+            module.set_submodule(name, PerSequence(layer))
 
 
 def set_state(layer: Any, conv: Tensor, recurrent: Tensor, position: int) -> None:
@@ -80,11 +137,20 @@ def cache_keyword(forward: Callable[..., Any], old_name: str) -> str:
     return "cache" if "cache" in inspect.signature(forward).parameters else old_name
 
 
-def run_model(module: Any, ids: Tensor, positions: Tensor, cache: Any, keep: int = 1, **options: Attend) -> Tensor:
-    """Logits [keep, vocabulary] of the last tokens. Attention goes to the option `kvtui_attend`."""
+def run_model(
+    module: Any, ids: Tensor, positions: Tensor, cache: Any, keep: int | Tensor = 1, **options: Attend
+) -> Tensor:
+    """Logits [keep, vocabulary] of the last tokens, or of those at the indices `keep`.
+
+    Attention goes to the option `kvtui_attend`.
+    """
     arguments = {cache_keyword(type(module).forward, "past_key_values"): cache, **options}
-    kept: int | Tensor = keep
-    if len(ids) > keep and getattr(module.config.get_text_config(), "num_kv_shared_layers", None):
+    kept = keep
+    if (
+        isinstance(keep, int)
+        and len(ids) > keep
+        and getattr(module.config.get_text_config(), "num_kv_shared_layers", None)
+    ):
         # Given a count, Gemma 4 drops the other tokens' queries from those layers, and a prefill needs them.
         kept = torch.arange(len(ids) - keep, len(ids), device=ids.device)
     return module(ids[None], position_ids=positions[None], use_cache=True, logits_to_keep=kept, **arguments).logits[0]

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvtui.backends import cards, cuda, kv_quant
-from kvtui.backends.cuda import delta, dense, layers, overlap, rows
+from kvtui.backends.cuda import delta, dense, layers, overlap, rows, slots
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.reference import Tail
@@ -38,8 +38,9 @@ def in_turn(module):
 def attention(dtype):
     query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
     partial, count = Partial(query, tensor(HEADS, 1)), tensor(1, dtype=torch.int64)
-    with in_turn(cuda.newest), patch.object(dense, "attend", lambda *_: partial):  # the tracker's launch is the larger
-        cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial)
+    with in_turn(cuda.live), patch.object(dense, "attend", lambda *_, **__: partial):  # the tracker's launch is larger
+        cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial, count)
+    slots.copy_states(count, tensor(2, 3, dtype=torch.int64), 2**20, back=True)
     cuda.tracker(1, HEADS, N, 4).attend(0, query, kv, kv, 1.0, LENGTH)
     packed = (
         tensor(KV_HEADS, LENGTH, kv_quant.packed_width(DIM, b), dtype=t) for b, t in kv_quant.PACKED_TYPES.items()

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 
 from kvtui.engine.batch import BatchEntry
 from kvtui.engine.decode import step_alone
-from kvtui.errors import KvtuiError
 from kvtui.messages import Sampling
 from tests.tiny import Driven, stock_greedy
 
@@ -48,41 +47,29 @@ def test_sequences_that_take_turns_each_give_what_they_give_alone(stepper):
     stepper.assert_goes_on_as_stock(both[0])
 
 
-def test_a_fork_a_cut_and_a_saved_copy_go_on_from_their_own_tokens(stepper, tmp_path):
+def test_a_fork_and_a_cut_go_on_from_their_own_tokens(stepper):
     sequence = stepper.new("A question that is longer than a sliding window?")
     stepper.steps(sequence, 3)
-    fork, loaded = sequence.fork(), stepper.cache.new_sequence()
-    sequence.save(tmp_path / "saved")
+    fork = sequence.fork()
     fork.tokens += [40, 41]
     stepper.assert_goes_on_as_stock(fork)
     stepper.assert_goes_on_as_stock(sequence)
-    loaded.load(tmp_path / "saved")
-    assert (loaded.tokens, loaded.pending) == (sequence.tokens[:-4], 1)
-    stepper.assert_goes_on_as_stock(loaded)
     sequence.trim(9)
     sequence.tokens.append(50)
     stepper.assert_goes_on_as_stock(sequence)
 
 
-def test_copies_carry_the_sampling_and_the_random_state(device, settings_for, tmp_path):
+def test_a_fork_carries_the_sampling_and_the_random_state(device, settings_for):
     stepper = Stepper(settings_for("qwen3.5", length=80, device=str(device)))
-    sequence, loaded = stepper.new("Why?", WARM), stepper.cache.new_sequence()
+    sequence = stepper.new("Why?", WARM)
     first = stepper.steps(sequence, 6)
-    sequence.save(tmp_path / "saved")
-    loaded.load(tmp_path / "saved")
     fork = sequence.fork()
-    assert stepper.steps(sequence, 6) == stepper.steps(fork, 6) == stepper.steps(loaded, 6) != first
-
-
-def test_a_saved_sequence_is_refused_on_another_context(settings_for, tmp_path):
-    Stepper(settings_for(length=80)).new("Why?").save(tmp_path / "saved")
-    with pytest.raises(KvtuiError, match="follows the cache"):
-        Stepper(settings_for(length=90)).cache.new_sequence().load(tmp_path / "saved")
+    assert stepper.steps(sequence, 6) == stepper.steps(fork, 6) != first
 
 
 def test_a_change_of_sampling_captures_no_graph(device, settings_for, monkeypatch):
     driven = Driven(settings := settings_for(length=80, device=str(device)))
     greedy = driven.answer("Why?")
-    monkeypatch.setattr(driven.session.cache.runner, "_capture", lambda *_: pytest.fail("captured again"))
+    monkeypatch.setattr(driven.session.cache.runner, "_build", lambda *_: pytest.fail("captured again"))
     driven.session.configure(replace(settings, temperature=2.0, min_p=0.01, seed=0), driven.job)
     assert driven.answer("Why?") != greedy

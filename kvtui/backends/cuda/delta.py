@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvtui.backends import cards
 from kvtui.backends.cuda.overlap import await_inputs, early
+from kvtui.backends.cuda.slots import located
 
 _TOKENS, _CHANNELS = 8, 128
 _COLUMNS, _WARPS = 16, 2  # of one head's state, for each program
@@ -27,11 +28,12 @@ def _inputs(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _convolve(
-    x: tl.tensor, weight: tl.tensor, past: tl.tensor, out: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr,
-    TAPS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, past: tl.tensor, addresses: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    past = located(past, addresses, 0)
     sums, factors = tl.zeros([TOKENS, CHANNELS], tl.float32), ()
     for tap in tl.static_range(TAPS):
         factors += (tl.load(weight + channel * TAPS + tap, mask=channel < WIDTH, other=0.0),)  # type: ignore[assignment]
@@ -45,11 +47,14 @@ def _convolve(
         tl.store(past + channel * TAPS + token, last, mask=(token < TAPS) & (channel < WIDTH))
 
 
-def convolve(x: Tensor, weight: Tensor, past: Tensor) -> Tensor:
-    """silu of each channel's causal convolution. x is [tokens, channels]; weight and past hold up to 8 taps each."""
+def convolve(x: Tensor, weight: Tensor, past: Tensor, addresses: Tensor | None = None) -> Tensor:
+    """silu of each channel's causal convolution. x is [tokens, channels]; weight and past hold up to 8 taps each.
+
+    With `addresses` [2], the first is where `past` really is.
+    """
     (tokens, width), out = x.shape, x.new_empty(x.shape)
     _convolve[triton.cdiv(tokens, _TOKENS), triton.cdiv(width, _CHANNELS)](
-        x.contiguous(), weight, past, out, tokens, width, past.shape[-1], _TOKENS, _CHANNELS, **early(x)
+        x.contiguous(), weight, past, addresses, out, tokens, width, past.shape[-1], _TOKENS, _CHANNELS, **early(x)
     )
     return out
 
@@ -62,12 +67,13 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _recur(
     mixed: tl.tensor, decays: tl.tensor, rates: tl.tensor, log_speed: tl.tensor, bias: tl.tensor, state: tl.tensor,
-    out: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    addresses: tl.tensor, out: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, inner, column = tl.program_id(1), tl.arange(0, KEY_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     width: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     speed, shift = tl.exp(tl.load(log_speed + head).to(tl.float32)), tl.load(bias + head).to(tl.float32)
+    state = located(state, addresses, 1)
     await_inputs(EARLY)
     cells = state + (head * KEY_DIM + inner[None, :]) * VALUE_DIM + column[:, None]
     memory = tl.load(cells).to(tl.float32)  # [COLUMNS, KEY_DIM]
@@ -91,17 +97,25 @@ def _recur(
     tl.store(cells, memory)
 
 
-def recur(mixed: Tensor, decays: Tensor, rates: Tensor, log_speed: Tensor, bias: Tensor, state: Tensor) -> Tensor:
+def recur(
+    mixed: Tensor,
+    decays: Tensor,
+    rates: Tensor,
+    log_speed: Tensor,
+    bias: Tensor,
+    state: Tensor,
+    addresses: Tensor | None = None,
+) -> Tensor:
     """Gives [tokens, heads, value_dim]. state is [1, heads, key_dim, value_dim], and both dims are powers of two.
 
     Each row of mixed [tokens, width] holds queries, keys, then values. decays and rates are [tokens, heads], before
-    their softplus and sigmoid.
+    their softplus and sigmoid. With `addresses` [2], the second is where `state` really is.
     """
     (tokens, width), (heads, key_dim, value_dim) = mixed.shape, state.shape[1:]
     out, key_heads = mixed.new_empty(tokens, heads, value_dim), (width - heads * value_dim) // (2 * key_dim)
     _recur[value_dim // _COLUMNS, heads](
-        mixed, decays.contiguous(), rates.contiguous(), log_speed, bias, state, out, tokens, heads, key_heads, key_dim,
-        value_dim, _COLUMNS, num_warps=_WARPS, num_stages=1, **early(mixed),
+        mixed, decays.contiguous(), rates.contiguous(), log_speed, bias, state, addresses, out, tokens, heads,
+        key_heads, key_dim, value_dim, _COLUMNS, num_warps=_WARPS, num_stages=1, **early(mixed),
     )  # fmt: skip
     return out
 

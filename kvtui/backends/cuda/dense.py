@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvtui.backends import cards
 from kvtui.backends.cuda.overlap import await_inputs, early
+from kvtui.backends.cuda.slots import located
 from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial
 
@@ -54,11 +55,12 @@ def _product(wide: tl.tensor, narrow: tl.tensor) -> tl.tensor:
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, length: tl.tensor, out: tl.tensor, lse: tl.tensor,
     kept: tl.tensor, kept_width: tl.tensor, scale: tl.tensor, rows: tl.tensor, key_count: tl.tensor,
-    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, LENGTH_ON_DEVICE: tl.constexpr,
-    KEEPS: tl.constexpr, EARLY: tl.constexpr,
+    addresses: tl.tensor, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    LENGTH_ON_DEVICE: tl.constexpr, KEEPS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     part, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    keys, values = located(keys, addresses, 0), located(values, addresses, 1)
     await_inputs(EARLY)
     count = tl.load(length).to(tl.int32) if LENGTH_ON_DEVICE else length
     share = tl.cdiv(tl.cdiv(count, tl.num_programs(1)), KEYS) * KEYS
@@ -126,9 +128,18 @@ def merge_parts(parts_out: Tensor, parts_lse: Tensor) -> Partial:
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor, kept: Tensor | None = None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    length: int | Tensor,
+    kept: Tensor | None = None,
+    addresses: Tensor | None = None,
 ) -> Partial:
-    """kept [heads, queries, width] gets the scores. Its width is a multiple of 64, and at least `length`."""
+    """kept [heads, queries, width] gets the scores. Its width is a multiple of 64, and at least `length`.
+
+    With `addresses` [2], those are where the keys and values really are.
+    """
     (heads, queries, dim), (kv_heads, key_count, _) = query.shape, keys.shape
     rows, padded = heads // kv_heads * queries, triton.next_power_of_2(dim)
     tiles = triton.cdiv(rows, 16)
@@ -141,7 +152,7 @@ def attend(
     stages = _OVERLAPPED_STAGES if isinstance(length, int) and not bits_of(keys) and has_matrix_units else 2
     _attend[tiles, parts, kv_heads](
         query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
-        key_count, row_stride(keys), row_stride(values), bits_of(keys), bits_of(values),
+        key_count, addresses, row_stride(keys), row_stride(values), bits_of(keys), bits_of(values),
         dim, padded, 16, keys_at_once, isinstance(length, Tensor), kept is not None, num_stages=stages, **early(query),
     )  # fmt: skip
     return merge_parts(out, lse)

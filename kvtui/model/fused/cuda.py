@@ -17,7 +17,7 @@ from kvtui.backends.memory import CannotPin, pinned_empty
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.fused.norm import FusedNorm
-from kvtui.model.hook import Attend, RecurrentStates, cache_keyword, set_state
+from kvtui.model.hook import Attend, RecurrentStates, SequenceStates, cache_keyword, sequences_of, set_state
 from kvtui.model.linear import Linear, PackedLinear
 
 _TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # tokens, and their size: large ones show a clamp
@@ -165,6 +165,8 @@ class GatedMLP(nn.Module):
 class GatedDelta(nn.Module):
     """Qwen3.5's linear attention in three kernels, or four in a prefill."""
 
+    follows_addresses = True  # so a graph need not copy its state
+
     def __init__(self, own: Any) -> None:
         super().__init__()
         self.own, self._gain, weight = own, own.norm.weight.float(), own.in_proj_qkv.weight
@@ -182,14 +184,24 @@ class GatedDelta(nn.Module):
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
         own, x = self.own, hidden_states[0]
         cache = next(options[name] for name in ("cache", "cache_params", "past_key_values") if name in options)
-        if not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
-            recurrent = x.new_zeros(1, own.num_v_heads, own.head_k_dim, own.head_v_dim)
-            set_state(saved, x.new_zeros(1, own.conv_dim, own.conv_kernel_size), recurrent, 0)
         decays, rates, gate, mixed = self._project(x)
-        mixed = delta.convolve(mixed, own.conv1d.weight, saved.conv_states[0])
-        recur = delta.recur_in_steps if self._takes_steps and len(x) > EXACT_TOKENS else delta.recur
-        out = recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
+        sequences = sequences_of(cache, len(x))
+        spans = (each.split([sequence.tokens for sequence in sequences]) for each in (mixed, decays, rates))
+        parts = list(map(self._recur, sequences, *spans))
+        out = parts[0] if len(parts) == 1 else torch.cat(parts)
         return own.out_proj(layers.normalise(out, self._gain, own.layer_norm_epsilon, gate).view(1, len(x), -1))
+
+    def _recur(self, sequence: SequenceStates, mixed: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
+        own = self.own
+        if not (saved := sequence.cache.layers[own.layer_idx]).has_previous_state[0]:
+            recurrent = mixed.new_zeros(1, own.num_v_heads, own.head_k_dim, own.head_v_dim)
+            set_state(saved, mixed.new_zeros(1, own.conv_dim, own.conv_kernel_size), recurrent, 0)
+        addresses = None if sequence.addresses is None else sequence.addresses[own.layer_idx]
+        mixed = delta.convolve(mixed, own.conv1d.weight, saved.conv_states[0], addresses)
+        given = mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0]
+        if self._takes_steps and len(mixed) > EXACT_TOKENS:
+            return delta.recur_in_steps(*given)
+        return delta.recur(*given, addresses)
 
 
 class HybridLayer(nn.Module):

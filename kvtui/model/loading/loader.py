@@ -10,6 +10,7 @@ from kvtui.backends.backend import Backend
 from kvtui.job import Job
 from kvtui.kv.manifest import Identity, Shape
 from kvtui.model.config import ModelConfig
+from kvtui.model.hook import separate_sequences
 from kvtui.model.loading.probe import probe
 from kvtui.model.loading.weights import fused_modules, load_weights
 from kvtui.model.rotary import Rotary
@@ -43,5 +44,6 @@ def load_model(config: ModelConfig, identity: Identity, backend: Backend, job: J
     scale, rotary, sinks = probe(config, module, device)
     # Fuse after the probe, which must see what the model's own layers pass to attention.
     fused_modules(backend).fuse(module, job)
+    separate_sequences(module)
     shape = Shape(config.full_layers, *config.heads, scale)
     return Model(config, identity, module, backend, dtype, shape, rotary, sinks)
