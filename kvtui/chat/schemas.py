@@ -39,7 +39,7 @@ def require_size(size: int) -> None:
 
 
 def checked(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    """Check a schema's limits, and refuse a number that would be rounded. If `lenient`, drop that keyword instead."""
+    """Check a schema's limits. A number that would be rounded is tightened or refused, or dropped if `lenient`."""
     if max(depth for _, depth in _walk(schema)) > MAX_NESTING:
         raise UsageError(f"The schema nests deeper than the limit of {MAX_NESTING} levels of JSON. Flatten it.")
     require_size(len(json.dumps(schema)))
@@ -115,15 +115,24 @@ def _checked(schema: Any, lenient: bool) -> Any:
     for keyword, value in schema.items():
         if (number := _inexact_number(schema, keyword)) is not None:
             if not lenient:
-                raise UsageError(
-                    f"The number {str(number)[:40]} in {keyword} cannot be enforced exactly. Integers below 2^53 and "
-                    "decimals of up to 15 digits can. Use a string for it, or leave it out."
-                )
+                kept[keyword] = _tightened(keyword, number)
         elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
             kept[keyword] = {name: _checked(each, lenient) for name, each in value.items()}
         else:
             kept[keyword] = value if keyword in _DATA else _checked(value, lenient)
     return kept
+
+
+def _tightened(keyword: str, number: float) -> int:
+    """Move a wide bound, such as a u64's maximum, towards zero, to a number that both a double and an i64 hold."""
+    sign = 1 if number > 0 else -1
+    if keyword not in _BOUNDS or abs(number) < 2**53 or not _BOUNDS[keyword](0, sign):
+        raise UsageError(
+            f"The number {str(number)[:40]} in {keyword} cannot be enforced exactly. Integers below 2^53 and "
+            "decimals of up to 15 digits can. Use a string for it, or leave it out."
+        )
+    # Strictly inside, because llguidance may allow a large exclusive bound itself.
+    return sign * ((int(min(abs(number), 2**63)) - 1) // 10**13 * 10**13)
 
 
 def _inexact_number(schema: dict[str, Any], keyword: str) -> float | None:

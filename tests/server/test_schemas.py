@@ -51,10 +51,10 @@ def test_a_number_that_would_be_rounded_is_a_400_that_names_it(serve):
         ({"const": 2**53 + 1}, 2**53 + 1),
         ({"const": 2**63}, 2**63),
         ({"const": -(2**63)}, -(2**63)),
-        ({"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)}, -(2**63)),
+        ({"type": "integer", "maximum": -(2**63)}, -(2**63)),
         ({"const": {"deep": [-ID]}}, -ID),
         ({"const": 0.9999999999999999}, 0.9999999999999999),
-        ({"anyOf": [{"type": "integer", "maximum": 2**53 + 3}]}, 2**53 + 3),
+        ({"anyOf": [{"type": "integer", "minimum": 2**53 + 1}]}, 2**53 + 1),
         ({"type": "integer", "exclusiveMinimum": 2**53}, 2**53),
         ({"type": "number", "minimum": ID}, ID),
         ({"properties": {"default": {"const": ID}}}, ID),
@@ -74,6 +74,21 @@ def test_other_numbers_are_enforced_exactly(serve, scripted):
     ]:
         assert [fetch(server, formatted(schema))[0] for _ in range(2)] == [200, 200]
         assert allows(scripted, str(valid)) and not allows(scripted, str(invalid))
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_wide_bound_is_accepted_and_never_passed(serve, scripted, kind):
+    server = serve()
+    for bounds, valid, invalid in [
+        ({"minimum": 0, "maximum": 2**64 - 1}, [0, ID, 9 * 10**18], [-1, 2**64]),
+        ({"minimum": -(2**63), "maximum": 2**63 - 1}, [-ID, ID], [-(2**63) - 1, 2**63]),
+        ({"maximum": 10**18 - 1}, [-5, 10**17], [10**18]),
+        ({"exclusiveMinimum": -(10**18), "exclusiveMaximum": 10**18}, [0, 10**17], [-(10**18), 10**18]),
+        ({"minimum": -1.7e308, "maximum": 1.7e308}, [-ID, ID], [10**309]),
+    ]:
+        for text in [*valid, *invalid]:
+            assert fetch(server, formatted({"type": kind} | bounds))[0] == 200
+            assert allows(scripted, str(text)) == (text in valid)
 
 
 def test_a_tool_that_is_not_strict_can_get_its_long_number(serve, scripted):
