@@ -54,8 +54,14 @@ def claim(folder: Path, patterns: tuple[str, ...] = ("*",)) -> None:
 
 
 def ignore_in_git(folder: Path, patterns: tuple[str, ...] = ("*",)) -> None:
+    """A .gitignore that is there already keeps its lines, and gains those that it lacks."""
+    path = folder / _IGNORE
     with suppress(OSError):  # then the text cannot be written there either, and that write says so
-        _write_once(folder / _IGNORE, "".join(f"/{pattern}\n" for pattern in (*patterns, _IGNORE)))
+        _write_once(path, "".join(f"/{pattern}\n" for pattern in (*patterns, _IGNORE)))
+        lines = path.read_text(encoding="utf-8", errors="replace").split("\n")
+        if missing := [f"/{pattern}\n" for pattern in patterns if f"/{pattern}" not in lines]:
+            with path.open("a", encoding="utf-8") as file:
+                file.write("\n" * bool(lines[-1]) + "".join(missing))
 
 
 def _write_once(path: Path, text: str) -> None:

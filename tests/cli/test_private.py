@@ -97,3 +97,15 @@ def test_git_sees_the_users_files_and_none_of_kvtuis_even_from_an_earlier_kvtui(
 
     assert not list(filter(is_readable, stored))
     assert all(is_readable(Path(name)) for name in own_files)
+
+
+def test_a_gitignore_of_the_users_keeps_its_lines_and_hides_kvtuis_files_too(ask):
+    own = ["cache/downloads/git/.gitignore", "cache/downloads/stdin/.gitignore", "cache/stdin/llama/.gitignore"]
+    write(Path(), dict.fromkeys(own, "*.log") | {"cache/downloads/stdin/mine.log": "mine", "notes.txt": "Notes."})
+    git("add", "notes.txt")
+    git("commit", "-m", "Notes")
+    ask("--cache-dir", "cache")
+    ask(f"file://{Path.cwd()}", "--cache-dir", "cache")
+    assert untracked() == own
+    lines = Path(own[1]).read_text().splitlines()
+    assert lines[0] == "*.log" and len(lines) == len(set(lines))
