@@ -13,10 +13,7 @@ from kvtui.corpus.reading import Item, Sheet
 from kvtui.corpus.worker import TooCostly, bounded
 
 MOST_SHEETS = 10_000
-_MEDIA = (
-    *(".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".bmp", ".webp", ".wdp", ".emf", ".wmf"),
-    *(".mp3", ".m4a", ".wav", ".mp4", ".mov", ".wmv", ".avi", ".ttf", ".otf", ".odttf", ".woff", ".woff2", ".bin"),
-)
+_MARKUP = (".xml", ".rels", ".opf", ".xhtml", ".html", ".htm")
 Sheets = dict[str | None, list[Item]]
 
 
@@ -67,18 +64,18 @@ def _whole(file: FileVersion) -> Sheets:
 
 
 def _weight(file: FileVersion) -> int:
-    """The size that sets a file's limits. A photograph in an archive must not raise those of its text."""
-    [media] = bounded(file.size, _media_bytes, file.path) if file.kind.zipped else [0]
-    return max(0, file.size - media)
+    """The size that sets a file's limits. Photographs or padding in an archive must not raise those of its text."""
+    [size] = bounded(0, _markup_bytes, file.path) if file.kind.zipped else [file.size]
+    return min(size, file.size)
 
 
 # The functions below run in the worker.
 
 
-def _media_bytes(path: str) -> Iterator[int]:
+def _markup_bytes(path: str) -> Iterator[int]:
     size = 0
     with suppress(Exception), zipfile.ZipFile(path) as archive:  # the reader says what is wrong with a damaged one
-        size = sum(part.compress_size for part in archive.infolist() if part.filename.lower().endswith(_MEDIA))
+        size = sum(part.compress_size for part in archive.infolist() if part.filename.lower().endswith(_MARKUP))
     yield size
 
 

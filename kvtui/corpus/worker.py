@@ -24,7 +24,9 @@ from kvtui.units import format_bytes
 
 T = TypeVar("T")
 LEAST_BYTES, BYTES_PER_BYTE, MOST_BYTES = 10**9, 2000, 4 * 10**9
-LEAST_S, S_PER_MB, MOST_S_PER_ITEM = 10.0, 60.0, 300.0  # CPU time, so that a busy machine reads the same files
+LEAST_S, S_PER_MB = 10.0, 60.0  # CPU time, so that a busy machine reads the same files
+# Padding makes any file large, so the time left is at most this, and only text refills it.
+MOST_S, S_PER_CHARACTER = 60.0, 0.001
 _CHECK_S = 0.02
 _IDLE_BYTES = 200 * 10**6  # a worker that still holds more is ended, which returns its memory
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -46,12 +48,14 @@ def bounded(size: int, function: Callable[..., Iterator[T]], *arguments: Any) ->
     """The items of `function(*arguments)`, each made when it is asked for. The limits grow with `size`, in bytes."""
     memory, seconds = min(LEAST_BYTES + BYTES_PER_BYTE * size, MOST_BYTES), LEAST_S + S_PER_MB * size / 10**6
     worker = _take()
-    start = worker.cpu_s()
+    start, earned = worker.cpu_s(), MOST_S
     try:
-        reply = worker.ask((function, arguments), memory, start, seconds)
+        reply = worker.ask((function, arguments), memory, start, min(seconds, earned))
         while not reply.is_end:
             yield reply.item
-            reply = worker.ask(_NEXT, memory, start, seconds)
+            if isinstance(reply.item, str):
+                earned = min(earned + S_PER_CHARACTER * len(reply.item), worker.cpu_s() - start + MOST_S)
+            reply = worker.ask(_NEXT, memory, start, min(seconds, earned))
     finally:
         worker.release()
     if reply.error:
@@ -84,11 +88,9 @@ class _Worker:
         return float(sum(self._process.cpu_times()[:2]))
 
     def ask(self, request: object, memory: int, start: float, seconds: float) -> _Reply:
-        done, asked = threading.Event(), self.cpu_s()
-        if asked - start > seconds:  # many items, each too quick for the watch
+        if self.cpu_s() - start > seconds:  # many items, each too quick for the watch
             raise _too_slow(seconds)
-        if asked + MOST_S_PER_ITEM < start + seconds:
-            start, seconds = asked, MOST_S_PER_ITEM
+        done = threading.Event()
         watch = threading.Thread(target=self._watch, args=(done, memory, start, seconds), daemon=True)
         watch.start()
         try:
@@ -158,7 +160,7 @@ def _end_idle() -> None:
 
 
 def _over(limit: str) -> TooCostly:
-    advice = f"takes more than {limit} to read, which is the limit for a file of its size. {_WAY_OUT}"
+    advice = f"takes more than {limit} to read, which is the limit for this file. {_WAY_OUT}"
     return TooCostly(f"over the limit of {limit} to read it", advice)
 
 

@@ -41,7 +41,7 @@ def inflating_pdf(megabytes):
 EXPANDING = {
     "strings.xlsx": lambda: shared_string(20_000),
     "empty.docx": lambda: docx("<w:p/>" * 3_000_000),
-    "photo.docx": lambda: with_parts(docx("<w:p/>" * 3_000_000), lambda _: {"word/a.jpg": os.urandom(10**6)}),
+    "padded.docx": lambda: with_parts(docx("<w:p/>" * 3_000_000), lambda _: {"word/a.dat": os.urandom(10**6)}),
     "empty.odt": lambda: odt("<text:p/>" * 3_000_000),
     "empty.epub": lambda: epub("<b/>" * 3_000_000),
     "stream.pdf": lambda: inflating_pdf(200),
@@ -73,6 +73,16 @@ def test_endless_work_is_ended(monkeypatch, arguments):
     monkeypatch.setattr(worker, "LEAST_S", 0.1)
     with pytest.raises(TooCostly, match="s of CPU time"):
         list(bounded(0, map, *arguments))
+
+
+def test_a_large_file_gets_more_time_only_as_it_gives_text(monkeypatch):
+    monkeypatch.setattr(worker, "MOST_S", 0.2)
+    pages = [range(10**6)] * 80
+    with pytest.raises(TooCostly, match="s of CPU time"):
+        list(bounded(10**9, map, sum, pages))
+    assert len(list(bounded(10**9, map, "{:1000}".format, map(sum, pages)))) == 80
+    with pytest.raises(TooCostly, match=" [01] s of CPU time"):  # a long first page buys no long wait
+        list(bounded(10**9, map, "{:100000}".format, map(sum, [range(1), range(10**15)])))
 
 
 def test_a_reader_that_dies_costs_only_its_own_file():
