@@ -11,6 +11,7 @@ _NAMES = (
     # Keys, and stores of keys and passwords.
     r"id_(rsa|dsa|ecdsa|ed25519)(_[\w-]+|-[\w-]+)?|ssh_host_\w+_key|secring\.gpg|wallet\.dat|key[34]\.db|logins\.json",
     r".*\.(pem|key|ppk|p8|p12|pfx|pkcs(8|12)|jks|keystore|keytab|kdbx?|keychain(-db)?|ovpn|kubeconfig|secrets?)",
+    r".*\.(pem|key|ppk|env|tfvars)\.txt|id_(rsa|dsa|ecdsa|ed25519)\.txt",  # as a browser or Notepad saves them
     # The logins of tools.
     r"[._](netrc|authinfo)|\.(npmrc|yarnrc(\.yml)?|pypirc|pgpass|htpasswd|htdigest|git-credentials|gitcookies)",
     r"\.(dockercfg|s3cfg|boto|passwd-s3fs|my(login)?\.cnf|pg_service\.conf|databrickscfg|msmtprc|fetchmailrc)",

@@ -15,6 +15,7 @@ SECRETS = [
     *("secrets (1).json", "secrets - Copy.yml", "credentials.old.json", "Copy of secrets.toml", ".netrc.bak"),
     *(".docker/config.json.bak", "wp-config.php.save", "client_secret_12.json", "service-account.json", "prod.env"),
     *("id_ed25519_work", "AuthKey_AB12.p8", "vpn.ovpn", ".m2/settings.xml", ".cache/huggingface/token", ".s3cfg"),
+    *("server.key.txt", "id_rsa.txt", "prod.env.txt"),
 ]
 ORDINARY = [
     *("chamber_of_secrets.txt", "secrets.py", "pkg/secrets/store.go", "docs/secrets.md", "secrets/README.md"),
