@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvtui.chat.tree import ChatTree, Place, Turn
+from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import remove_leftovers
 from kvtui.kv.manifest import Origin
@@ -284,7 +285,7 @@ class ConversationStore:
             self._connection.close()
             self._connection = None
         if self._connection is None:
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            make_folders(self.path.parent)
             if not self.path.exists():  # closing a file drops this process's locks on it
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))  # SQLite's other files take its mode
             db = sqlite3.connect(self.path, BUSY_S, isolation_level=None)

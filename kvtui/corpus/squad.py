@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kvtui.corpus.decoding import decode_text
 from kvtui.corpus.files import read_text
+from kvtui.corpus.private import make_folders
 from kvtui.corpus.text import Corpus, Document, Question
 from kvtui.errors import KvtuiError
 from kvtui.units import printable
@@ -106,7 +107,7 @@ def _download(path: Path) -> Corpus:
 def _save(path: Path, data: bytes) -> None:
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(path.parent)
         unfinished.write_bytes(data)
         unfinished.replace(path)
     except OSError as error:

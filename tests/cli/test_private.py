@@ -60,13 +60,14 @@ def test_a_folder_named_cache_is_used_only_if_it_is_kvtuis(ask, monkeypatch):
     assert default_cache_dir() == "cache"
 
 
-def test_all_that_is_stored_is_the_owners_alone(ask, tmp_path):
+def test_all_that_is_stored_is_the_owners_alone(ask, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVTUI_HOME", str(tmp_path / "user" / "home"))
     write(Path(), {"notes.txt": "Notes."})
     git("add", ".")
     git("commit", "-m", "Notes")
     ask(f"file://{Path.cwd()}", "--record", "run.kvrec")
     explain(ValueError("A secret."), log_path())
-    stored = [Path("run.kvrec"), *(tmp_path / "user").rglob("*"), *Path(os.environ["KVTUI_HOME"]).rglob("*")]
+    stored = [Path("run.kvrec"), *(tmp_path / "user").rglob("*")]
     assert {"notes.txt", "stdin", "manifest.json", "kvtui.log"} <= {path.name for path in stored}
     assert not list(filter(is_open, stored))
     log_path().chmod(0o644)
