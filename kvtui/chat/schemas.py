@@ -111,7 +111,7 @@ def _checked(schema: Any, lenient: bool) -> Any:
                 f"An object has {count:,} optional properties, and the limit is {MAX_OPTIONAL:,}. "
                 "Require some, or group them in objects."
             )
-    kept = {}
+    kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if (number := _inexact_number(schema, keyword)) is not None:
             if not lenient:

@@ -81,7 +81,7 @@ def test_a_large_file_gets_more_time_only_as_it_gives_text(monkeypatch):
     with pytest.raises(TooCostly, match="s of CPU time"):
         list(bounded(10**9, map, sum, pages))
     assert len(list(bounded(10**9, map, "{:1000}".format, map(sum, pages)))) == 80
-    with pytest.raises(TooCostly, match=" [01] s of CPU time"):  # a long first page buys no long wait
+    with pytest.raises(TooCostly, match=r" [01] s of CPU time"):  # a long first page buys no long wait
         list(bounded(10**9, map, "{:100000}".format, map(sum, [range(1), range(10**15)])))
 
 
