@@ -251,7 +251,7 @@ class CudaGraphs:
         """
         gc.collect()  # unpinning by the garbage collector would spoil a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, beside and beside.pool(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, beside.pool() if beside else None, capture_error_mode="thread_local"):
             work()
         return graph
 

@@ -67,7 +67,7 @@ class CapturedStep:
                     for target, source in zip(pinned, output.watched, strict=True):
                         target.copy_(source, non_blocking=True)
 
-            self._graph: torch.cuda.CUDAGraph = graphs.capture(work, beside and beside._graph)
+            self._graph: torch.cuda.CUDAGraph = graphs.capture(work, beside._graph if beside else None)
 
     def _forward(self, entries: list[BatchEntry]) -> list[StepOutput]:
         inputs = ModelInputs.unpack(self._inputs, self._counts)

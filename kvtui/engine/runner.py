@@ -164,7 +164,7 @@ class ModelRunner:
         steps = self._prepared[retriever].steps
         size = tuple((entry.sequence.capacity, entry.watch) for entry in entries)
         try:
-            steps[size] = steps.pop(size, None) or self._build(entries, next(iter(steps.values()), None))
+            steps[size] = steps.pop(size) if size in steps else self._build(entries, next(iter(steps.values()), None))
         except CannotCapture:
             self._most_captured = len(entries) - 1
             return None
