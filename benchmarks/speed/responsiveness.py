@@ -37,10 +37,17 @@ class Terminal:
         while text.encode() not in seen and time.perf_counter() - started < limit:
             if select.select([self.keys], [], [], 0.05)[0]:
                 seen = seen[-200:] + os.read(self.keys, 65536)
+        if text.encode() not in seen:
+            self.process.kill()
+            sys.exit(f"The app did not show {text!r} within {limit:.0f} s.")
         return time.perf_counter() - started
 
     def pause(self, seconds: float) -> None:
-        self.seconds_until("\0never", limit=seconds)
+        """Keep reading the app's output, or it would block."""
+        until = time.perf_counter() + seconds
+        while (left := until - time.perf_counter()) > 0:
+            if select.select([self.keys], [], [], left)[0]:
+                os.read(self.keys, 65536)
 
     def quit(self) -> float:
         started = time.perf_counter()

@@ -118,6 +118,7 @@ async def soak(
                 for number in range(1, switches + 1):
                     await driver.switch()
                     if number % 2 == 0:
+                        await driver.type("/new")  # the conversation outlives a switch, and its K and V would grow
                         held[f"{number} switches"] = Held.now()
         finally:
             engine.close(30)
@@ -134,7 +135,8 @@ def test_questions_changes_of_n_and_switches_of_model_leave_no_tensor_or_file_be
 def test_memory_stays_level_over_200_questions_and_20_switches(settings_for, long):
     if not long:
         pytest.skip("needs --long")
-    first, second = (settings_for(name, 4000, max_new_tokens=24, n_retrieved=16) for name in ("llama", "qwen3"))
+    options = {"max_new_tokens": 24, "n_retrieved": 16, "retriever": "native+tailm"}  # opening builds tailM
+    first, second = (settings_for(name, 4000, **options) for name in ("llama", "qwen3"))
     held = asyncio.run(soak(first, second, RETRIEVERS, conversations=10, length=20, switches=20))
     for when, figures in held.items():
         print(f"{when:>14}: {figures}")
