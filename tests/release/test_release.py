@@ -28,6 +28,13 @@ def builds(user):
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 
+def changed_builds(user, before):
+    """The files that were added, removed or made again, except where `sketches/` replaces a3dcee4's `sketch/`."""
+    migrating = {path.parents[1] for path in before if path.parent.name == "sketch"}
+    changed = {path for path, _ in before.items() ^ builds(user).items()}
+    return {path for path in changed if not (path.parents[1] in migrating and path.parent.match("sketch*"))}
+
+
 def reopen(user, cache, **changes):
     return user.call(ask_each, cache["opened"]["answers"], **cache["options"] | changes)
 
@@ -35,7 +42,7 @@ def reopen(user, cache, **changes):
 def test_a_cache_is_reused_with_its_builds_and_gives_the_same_tokens(user, expected, stored_cache):
     cache, stored = expected["caches"][stored_cache], builds(user)
     assert reopen(user, cache) == cache["opened"]
-    assert builds(user) == stored
+    assert not changed_builds(user, stored)
 
 
 def sealed(fields):
@@ -129,7 +136,7 @@ def test_the_app_opens_the_last_cache_with_the_saved_settings_and_history(user, 
     assert [(turn["prompt"], turn["retrievers"]) for turn in run["turns"]] == [(history[0], ["native+tailm"])]
     del saved["version"]
     assert known_part(run["settings"], saved) == saved
-    assert (run["model"], builds(user)) == ("tiny/llama", stored)
+    assert (run["model"], changed_builds(user, stored)) == ("tiny/llama", set())
 
 
 def test_a_command_has_every_flag_that_it_had(user, expected, flagged):
