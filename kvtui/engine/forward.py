@@ -7,6 +7,7 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,7 @@ class ModelInputs(NamedTuple):
             flat += each.tokens[each.computed : each.computed + count]
         for each, count in zip(sequences, counts, strict=True):
             flat += range(each.start + each.computed, each.start + each.computed + count)
-        return torch.tensor(flat)
+        return torch.from_numpy(np.array(flat, np.int64))  # several times faster than `torch.tensor`
 
     @staticmethod
     def unpack(flat: Tensor, counts: list[int]) -> "ModelInputs":
