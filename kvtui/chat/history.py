@@ -238,13 +238,14 @@ class ConversationStore:
     def _insert(self, db: sqlite3.Connection, tree: ChatTree, changed: set[str]) -> int:
         """With every turn that the file lacks: another program may have deleted the conversation meanwhile."""
         db.execute(
-            "INSERT INTO conversations VALUES (?1, NULL, ?2, ?3, ?4, ?5, ?6) "
-            "ON CONFLICT (id) DO UPDATE SET updated = ?3, place = ?4, head = ?5, dropped = ?6",
+            "INSERT INTO conversations VALUES (?, NULL, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+            "updated = excluded.updated, place = excluded.place, head = excluded.head, dropped = excluded.dropped",
             (tree.id, self._via, time.time(), msgspec.json.encode(tree.place).decode(), tree.head, tree.dropped),
         )
         stored = {turn_id for (turn_id,) in db.execute("SELECT id FROM turns WHERE conversation = ?", (tree.id,))}
         db.executemany(
-            "INSERT INTO turns VALUES (NULL, ?1, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE SET answer = ?4, rest = ?5",
+            "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET answer = excluded.answer, rest = excluded.rest",
             [(t.id, tree.id, *_encoded(t)) for t in tree.turns.values() if t.id in changed or t.id not in stored],
         )
         return self._prune(db, tree.id)
