@@ -10,6 +10,8 @@ from kvtui.engine.watching import WatchOptions
 from kvtui.job import Job
 from kvtui.retrieval.contract import Retriever
 
+PASS_TOKENS = 16  # the most tokens in a decode pass
+
 
 class BatchEntry(NamedTuple):
     """One sequence's part of a step."""
@@ -19,7 +21,8 @@ class BatchEntry(NamedTuple):
     job: Job  # can stop a pass that reads a prompt
     watch: WatchOptions | None = None
     observe: Observer | None = None  # not called in a step that is captured or watched
-    keep: int = 1  # how many of its last pending tokens get logits
+    keep: int = 1  # how many of its last pending tokens get logits. All but the first of those are drafts
+    hidden: bool = False  # whether the final hidden states are wanted
 
 
 class Batch(NamedTuple):
@@ -30,8 +33,9 @@ class StepOutput(NamedTuple):
     """For one entry. It is good until the next step."""
 
     kept_logits: Tensor  # [keep, vocabulary]
-    watched: list[Tensor]  # of the last token, for `summarise`
-    picks: Tensor | None  # they stay on the device, to tell what is new at the next step
+    watched: list[list[Tensor]]  # each kept token's, for `summarise`. It is empty if nobody watches
+    picks: Tensor | None  # [keep, layers, heads, n], on the device. The last accepted token's become `last_picks`
+    hidden: Tensor | None = None  # [tokens, width], after the final norm, of all the tokens that were pending
 
     @property
     def logits(self) -> Tensor:

@@ -55,16 +55,19 @@ class CapturedStep:
             like = self._forward(entries)  # compiles the kernels
             if graphs.waits_for_host(lambda: self._forward(entries)):
                 raise CannotCapture
+            digests = [each.watched[0] if each.watched else [] for each in like]
             try:
-                self._pinned = [[model.backend.empty_in_ram(t.shape, t.dtype) for t in each.watched] for each in like]
+                self._pinned = [[model.backend.empty_in_ram(t.shape, t.dtype) for t in each] for each in digests]
             except CannotPin:  # they are then fetched from the GPU, as in a step that is not captured
-                self._pinned = [[torch.empty_like(tensor) for tensor in each.watched] for each in like]
-            self._last_picks = [None if each.picks is None else torch.full_like(each.picks, UNKNOWN) for each in like]
+                self._pinned = [[torch.empty_like(tensor) for tensor in each] for each in digests]
+            self._last_picks = [
+                None if each.picks is None else torch.full_like(each.picks[0], UNKNOWN) for each in like
+            ]
 
             def work() -> None:
                 self._outputs = self._forward(entries)
                 for pinned, output in zip(self._pinned, self._outputs, strict=True):
-                    for target, source in zip(pinned, output.watched, strict=True):
+                    for target, source in zip(pinned, output.watched[0] if pinned else [], strict=True):
                         target.copy_(source, non_blocking=True)
 
             self._graph: torch.cuda.CUDAGraph = graphs.capture(work, beside._graph if beside else None)
@@ -97,10 +100,10 @@ class CapturedStep:
         return [
             StepOutput(
                 logits.clone() if lasting else logits,
-                [each.clone() for each in watched] if lasting else pinned,
+                [[each.clone() for each in watched[0]] if lasting else pinned] if watched else [],
                 None if picks is None else picks.clone(),
             )
-            for (logits, watched, picks), pinned in zip(self._outputs, self._pinned, strict=True)
+            for (logits, watched, picks, _), pinned in zip(self._outputs, self._pinned, strict=True)
         ]
 
 

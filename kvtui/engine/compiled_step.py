@@ -85,4 +85,4 @@ class CompiledStep:
         queries = self._rows[:, : sequence.model.shape.heads, 0] if self._watch.indices else None
         opening, newest = min(self._watch.text_start, sequence.start), torch.tensor([position])
         watched, picks = digest(sequence, self._attended, queries, sequence.last_picks, opening, newest)
-        return [StepOutput(logits, [each.clone() for each in watched] if lasting else watched, picks.clone())]
+        return [StepOutput(logits, [[each.clone() for each in watched] if lasting else watched], picks[None].clone())]

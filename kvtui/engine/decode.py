@@ -38,9 +38,9 @@ def sample_next(entry: BatchEntry, output: StepOutput, steer: Steer | None = Non
     with sequence.model.backend.lock:
         logits = steer(output.logits) if steer else output.logits
         token = sample(logits, sequence.sampling, sequence.tokens[sequence.answer_start :], sequence.draw())
-        summary = summarise(sequence, output.logits, token, output.watched) if entry.watch else None
+        summary = summarise(sequence, output.logits, token, output.watched[-1]) if entry.watch else None
         sequence.tokens.append(int(token))
-    sequence.last_picks = output.picks
+    sequence.last_picks = None if output.picks is None else output.picks[-1]
     return Sampled(sequence.tokens[-1], summary)
 
 

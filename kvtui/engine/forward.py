@@ -157,9 +157,8 @@ def forward_entries(
         for entry, count, watcher in zip(entries, counts, watchers, strict=True)
     ]
     found = zip(forward(spans, inputs, states), watchers, last_picks, itertools.accumulate(counts), strict=True)
-    return [
-        StepOutput(logits, *watcher.digest(previous, inputs.positions[end - 1 : end]))
-        if watcher
-        else StepOutput(logits, [], None)
-        for logits, watcher, previous, end in found
-    ]
+    outputs = []
+    for logits, watcher, previous, end in found:
+        watched, picks = watcher.digest(previous, inputs.positions[end - 1 : end]) if watcher else ([], None)
+        outputs.append(StepOutput(logits, [watched] if watcher else [], None if picks is None else picks[None]))
+    return outputs

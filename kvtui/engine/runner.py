@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
-from kvtui.engine.batch import Batch, BatchEntry, StepOutput
+from kvtui.engine.batch import PASS_TOKENS, Batch, BatchEntry, StepOutput
 from kvtui.engine.cache_pool import CachePool
 from kvtui.engine.captured_step import CannotCapture, CapturedStep
 from kvtui.engine.forward import ModelInputs, Span, forward, forward_entries
@@ -53,7 +54,39 @@ class ModelRunner:
         # round differently, so in a shared pass an answer would depend on the other requests. Once the kernels are
         # batch-invariant, this method is `execute`.
         with self._backend.lock:
-            return [self.execute(Batch([entry]), entry is not batch.entries[-1])[0] for entry in batch.entries]
+            return [self._run_alone(entry, entry is not batch.entries[-1]) for entry in batch.entries]
+
+    def pass_tokens(self, retriever: Retriever) -> int:
+        """How many tokens share one pass. A step with more gives the same results, but takes several passes."""
+        return PASS_TOKENS
+
+    def _run_alone(self, entry: BatchEntry, lasting: bool) -> StepOutput:
+        """The prompt or the sampled token, and then one draft at a time."""
+        sequence, hidden = entry.sequence, list[Tensor]()
+        if not 1 <= entry.keep <= sequence.pending:
+            raise ValueError(f"Logits are wanted for {entry.keep} of {sequence.pending} pending tokens.")
+        sequence.before_drafts = []
+        if entry.keep == 1 and not entry.hidden:
+            return self.execute(Batch([entry]), lasting)[0]
+        first, one = len(sequence.tokens) - entry.keep + 1, Batch([entry._replace(keep=1)])
+        drafts, sequence.tokens[first:] = sequence.tokens[first:], []
+        with ExitStack() as stack:
+            if entry.hidden:
+                norm = self.model.module.get_decoder().norm
+                stack.enter_context(norm.register_forward_hook(lambda _, __, out: hidden.append(out[0])))
+            outputs = self.execute(one, lasting=True)
+            for draft in drafts:
+                sequence.before_drafts.append(sequence.state() if sequence.has_state else {})
+                sequence.tokens.append(draft)
+                sequence.last_picks = None if outputs[-1].picks is None else outputs[-1].picks[-1]
+                outputs += self.execute(one, lasting=True)
+        logits, watched, picks, _ = zip(*outputs, strict=True)
+        return StepOutput(
+            torch.cat(logits),
+            [digest for each in watched for digest in each],
+            torch.cat(picks) if entry.watch else None,
+            torch.cat(hidden) if entry.hidden else None,
+        )
 
     def execute(self, batch: Batch, lasting: bool = False) -> list[StepOutput]:
         """One forward pass over all entries. A prompt that is too long for it first has passes of its own.
@@ -67,7 +100,7 @@ class ModelRunner:
                 if not 1 <= entry.keep <= entry.sequence.pending:
                     raise ValueError(f"Logits are wanted for {entry.keep} of {entry.sequence.pending} pending tokens.")
                 self.reserve(entry.sequence, len(entry.sequence.tokens), entry.retriever)
-            is_decode = all(sequence.pending == 1 for sequence in sequences)
+            is_decode = all(entry.sequence.pending == 1 and not entry.hidden for entry in entries)
             step = self._prepare(entries) if is_decode else None
             if isinstance(step, CapturedStep) or (step and not entries[0].observe):
                 outputs = step.run(sequences, lasting)

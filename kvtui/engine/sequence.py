@@ -38,6 +38,7 @@ class Sequence:
         self.last_picks: Tensor | None = None  # so that the inspector can tell which picks are new
         self.has_state = len(self.slot.full) < len(self.model.config.layer_kinds)
         self._states = {0: state or {}}  # by the count of tokens computed
+        self.before_drafts: list[State] = []  # the state before each draft of the last step
         self.rewind(Snapshot())
 
     @property
@@ -122,6 +123,15 @@ class Sequence:
         self.tokens, self.answer_start, self.last_picks = tokens, len(tokens), None
         self._restore(place.computed, state)
         self.reseed(place.seed, place.draws)
+
+    def reject(self, count: int) -> None:
+        """Drop the last tokens, which were drafts in the step that just ran. Call it before anything else is done."""
+        states, self.before_drafts = self.before_drafts, []
+        if count > len(states) or self.pending:
+            raise ValueError(f"{count} tokens cannot be rejected: the last step had {len(states)} drafts.")
+        if count:
+            del self.tokens[-count:]
+            self._restore(len(self.tokens), states[-count])
 
     def trim(self, length: int) -> None:
         """Keep the first tokens."""

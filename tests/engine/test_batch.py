@@ -131,3 +131,19 @@ def test_a_hybrid_decodes_from_its_very_first_token(device, settings_for):
         sequence.tokens.append(token)
         found.append(made.runner.run(Batch([made.new()._replace(sequence=sequence)]))[0].logits.cpu().clone())
     assert relative(torch.stack(found), stock(settings.model)(torch.tensor([ids])).logits[0]) < 2e-3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gpt-oss"])
+def test_rejected_drafts_leave_no_trace(architecture, device, settings_for):
+    made = Entries(settings_for(architecture, length=300, device=str(device), **NATIVE))
+    plain, drafted, ids = made.new(noise(5, 0)), made.new(noise(5, 0), hidden=True), noise(4, 1)
+    expected = []
+    for token in ids:
+        expected.append(made.runner.run(Batch([plain]))[0].logits.clone())
+        plain.sequence.tokens.append(token)
+    drafted.sequence.tokens += [*ids[:2], 7, 8]
+    [first] = made.runner.run(Batch([drafted._replace(keep=5)]))
+    assert torch.equal(first.kept_logits[:3], torch.stack(expected[:3])) and len(first.hidden) == 9
+    drafted.sequence.reject(2)
+    drafted.sequence.tokens.append(ids[2])
+    assert torch.equal(made.runner.run(Batch([drafted]))[0].logits, expected[3])

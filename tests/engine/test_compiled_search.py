@@ -19,7 +19,7 @@ def run_steps(driven, tokens):
         sequence.tokens.append(token)
         [output] = cache.runner.run(Batch([entry]))
         logits.append(output.logits.clone())
-        picks.append(output.picks.clone())
+        picks.append(output.picks[0].clone())
     return torch.stack(logits), torch.stack(picks)
 
 
