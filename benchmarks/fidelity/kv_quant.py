@@ -12,7 +12,7 @@ from benchmarks.common import (
     Model,
 )
 from kvtui.backends.kv_quant import pack
-from kvtui.backends.partial import Partial
+from kvtui.backends.partial import LiveLse, Partial
 from kvtui.cli import run
 from kvtui.messages import DEFAULT_MODEL
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
@@ -25,7 +25,7 @@ class PlainQ4(Retriever):
         self._rows = [(pack(keys, 4), pack(values, 4)) for keys, values in residency.on_device(build.job)]
         self.info = RetrieverInfo("plain q4_0", residency.context.length, 0)
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         return self._residency.kernels.attend(query, *self._rows[layer], self._residency.shape.scale)
 
 

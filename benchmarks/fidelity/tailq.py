@@ -19,11 +19,12 @@ from benchmarks.sessions import (
     open_session,
 )
 from kvtui.backends import reference
-from kvtui.backends.partial import Partial, by_group, merge
+from kvtui.backends.partial import LiveLse, Partial, by_group, merge
 from kvtui.backends.sketch import (
     FIRST_KEYS,
     LAST_KEYS,
     TAIL_SAMPLES,
+    Rule,
     Sketch,
     candidate_count,
     sketch_rows,
@@ -48,11 +49,14 @@ class Sampled(Retriever):
         self._sketches = [
             [residency.sketches.layer(at, kind, build.job) for kind in ("keys", "values")] for at in residency.layers
         ]
+        self._rule = Rule(build.settings.tolerance)
         self.info = RetrieverInfo("torch", build.n, 0)
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         keys, values = self._sketches[layer]
-        return reference.search(query, keys, *self._rows[layer], self._n, self._scale, values, TAIL_SAMPLES)
+        return reference.search(
+            query, keys, *self._rows[layer], self._n, self._scale, values, self._rule, live, TAIL_SAMPLES
+        )
 
 
 @main.command

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvtui.backends.digest import Digest
-    from kvtui.backends.partial import Partial, Picks
+    from kvtui.backends.partial import LiveLse, Partial, Picks
     from kvtui.backends.reference import Tail
-    from kvtui.backends.sketch import Sketch
+    from kvtui.backends.sketch import Rule, Sketch
     from kvtui.backends.weight_quant import Mixture, Packed
 
 
@@ -90,11 +90,21 @@ class Kernels(Protocol):
         """The values' sketch, as `search` takes it for a tail. `in_ram` keeps its codes off the device."""
 
     def search(
-        self, query: "Tensor", sketch: Any, keys: "Tensor", values: "Tensor", n: int, scale: float, tail: Any
+        self,
+        query: "Tensor",
+        sketch: Any,
+        keys: "Tensor",
+        values: "Tensor",
+        n: int,
+        scale: float,
+        tail: Any,
+        rule: "Rule | None" = None,
+        live: "LiveLse | None" = None,
     ) -> "Partial":
         """Scan the sketch, score the candidates exactly, pick n. Keys and values are in RAM, pinned for CUDA.
 
-        `tail` is None, tailM's `Tail`, or from `prepare_tail`.
+        `tail` is None, tailM's `Tail`, or from `prepare_tail`. The last comes with a rule, which chooses the rows in
+        place of n. Without the ends, their lse belongs in `live`, and the count of rows leaves them out.
         """
 
     def add_tail(self, kept: "Partial", query: "Tensor", tail: "Tail", scale: float) -> "Partial": ...

@@ -1,9 +1,13 @@
 """Attention over one set of keys, in a form that merges exactly with attention over another."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# Gives the live tokens' lse [heads, queries]. On CUDA a call may wait for another stream, so a kernel calls it late.
+LiveLse = Callable[[], Tensor]
 
 
 class Picks(NamedTuple):
@@ -15,7 +19,9 @@ class Partial(NamedTuple):
     out: Tensor  # [heads, queries, dim] float32
     lse: Tensor  # [heads, queries] float32: the log of the set's softmax mass
     picks: Picks | None = None
-    read: Tensor | None = None  # the lse without the tail, where more keys were read exactly than picked
+    read: Tensor | None = None  # the lse without the tail, where the keys read exactly are not the picks
+    error: Tensor | None = None  # [heads, queries] float32: the expected squared error of `out`, where it is predicted
+    rows: Tensor | None = None  # [heads, queries] int32: how many rows were read exactly, where that varies
 
 
 def empty_partial(query: Tensor) -> Partial:
@@ -24,9 +30,35 @@ def empty_partial(query: Tensor) -> Partial:
 
 
 def merge(first: Partial, second: Partial) -> Partial:
-    """Attention over the union of two disjoint sets of keys. The picks are the first's."""
+    """Attention over the union of two disjoint sets of keys. The picks and the count of rows are the first's."""
     share = torch.sigmoid(second.lse - first.lse).nan_to_num_(0.0)  # two empty sets give nan
-    return Partial(first.out.lerp(second.out, share[..., None]), torch.logaddexp(first.lse, second.lse), first.picks)
+    out, lse = first.out.lerp(second.out, share[..., None]), torch.logaddexp(first.lse, second.lse)
+    error = None if first.error is None else first.error * (1 - share).square()
+    if second.error is not None:
+        error = second.error * share.square() + (0 if error is None else error)
+    return Partial(out, lse, first.picks, None, error, first.rows)
+
+
+def join_queries(parts: list[Partial]) -> Partial:
+    """Partials of some queries each -> the partial of all those queries."""
+    if len(parts) == 1:
+        return parts[0]
+    out, lse, picks, *rest = zip(*parts, strict=True)
+    joined_picks = picks[0] and Picks(*(torch.cat(each, 1) for each in zip(*picks, strict=True)))
+    optional = (None if each[0] is None else torch.cat(each, 1) for each in rest)
+    return Partial(torch.cat(out, 1), torch.cat(lse, 1), joined_picks, *optional)
+
+
+def split_queries(whole: Partial, counts: list[int]) -> list[Partial]:
+    """The inverse of `join_queries`, into contiguous parts."""
+    if len(counts) == 1:
+        return [whole]
+
+    def split(field: Tensor | None) -> list:
+        return [None] * len(counts) if field is None else [part.contiguous() for part in field.split(counts, dim=1)]
+
+    picks = map(Picks, *map(split, whole.picks)) if whole.picks else split(None)
+    return list(map(Partial, split(whole.out), split(whole.lse), picks, *map(split, whole[3:])))
 
 
 def relative_error(found: Tensor, exact: Tensor) -> Tensor:

@@ -1,12 +1,25 @@
 """Each kernel in plain torch: what the fast ones are tested against, and what runs where speed is not the point."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvtui.backends.partial import Partial, Picks, by_group, merge
-from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, FIRST_KEYS, LAST_KEYS, QUERY_LEVELS, Sketch, candidate_count
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, merge
+from kvtui.backends.sketch import (
+    BLOCK_ROWS,
+    CODE_CENTRE,
+    CODE_ENERGY,
+    DOUBLINGS,
+    FIRST_KEYS,
+    LAST_KEYS,
+    QUERY_LEVELS,
+    ROUNDING_NOISE,
+    Rule,
+    Sketch,
+    candidate_count,
+)
 
 
 class Tail(NamedTuple):
@@ -63,20 +76,66 @@ def search(
     n: int,
     scale: float,
     tail: Sketch | None = None,
+    rule: Rule | None = None,
+    live: LiveLse | None = None,
     samples: int | None = None,
 ) -> Partial:
-    """Attention over the n best candidates. With the values' sketch as `tail`: over all of them, and all other keys."""
-    estimates = scan(query, sketch, scale)
-    estimates[..., :FIRST_KEYS] = estimates[..., -LAST_KEYS:] = torch.inf
-    candidates = estimates.topk(candidate_count(n, keys.shape[1])).indices
-    exact = (gather(keys, candidates) @ query.float()[..., None]).squeeze(-1) * scale
-    best = exact.topk(min(n, keys.shape[1]))
-    picks = Picks(candidates.gather(-1, best.indices), best.values)
+    """Attention over the n best candidates. With the values' sketch as `tail`, and a rule, it is over all keys.
+
+    The keys that the rule chooses are then exact, and the others come from the sketches. The picks are the n strongest
+    of the keys read and the n best estimates, and one that was not read keeps its estimate. If n is 0 there are none.
+    """
+    estimates, n = scan(query, sketch, scale), min(n, keys.shape[1])
+    is_end = torch.zeros(keys.shape[1], dtype=torch.bool, device=query.device)
+    is_end[:FIRST_KEYS] = is_end[-LAST_KEYS:] = True
     if tail is None:
-        return attend_picks(picks, values)
-    kept = attend_picks(Picks(candidates, exact), values)
-    rest = quantised_tail(estimates.scatter_(-1, candidates, -torch.inf), tail, samples)
-    return merge(kept, rest)._replace(picks=picks, read=kept.lse)
+        candidates = estimates.masked_fill(is_end, torch.inf).topk(candidate_count(n, keys.shape[1])).indices
+        best = ((gather(keys, candidates) @ query.float()[..., None]).squeeze(-1) * scale).topk(n)
+        return attend_picks(Picks(candidates.gather(-1, best.indices), best.values), values)
+    assert rule is not None
+    exact, middle = scores(query, keys, scale), estimates.masked_fill(is_end, -torch.inf)
+    total = torch.where(is_end, exact, estimates).logsumexp(-1)
+    is_read = is_end | chosen_by_weight(middle, torch.logaddexp(total, live()) if live else total, rule, len(keys))
+    read, unread = exact.masked_fill(~is_read, -torch.inf), estimates.masked_fill(is_read, -torch.inf)
+    kept = Partial((by_group(read.softmax(-1), len(keys)) @ values.float()).view(query.shape), read.logsumexp(-1))
+    out, lse, *_ = merge(kept, quantised_tail(unread, tail, samples))
+    best = torch.where(is_read, exact, middle.masked_fill(~_is_among_best(middle, n), -torch.inf)).topk(n)
+    picks = Picks(best.indices, best.values) if n else None
+    error = tail_error(query * scale, (unread - lse[..., None]).exp(), sketch, tail, samples)
+    return Partial(out, lse, picks, kept.lse, error, is_read.sum(-1, dtype=torch.int32))
+
+
+def _is_among_best(estimates: Tensor, n: int) -> Tensor:
+    best = estimates.topk(min(n, estimates.shape[-1])).indices
+    return torch.zeros_like(estimates, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def chosen_by_weight(estimates: Tensor, total: Tensor, rule: Rule, kv_heads: int) -> Tensor:
+    """Which keys to read, from their estimates [heads, queries, keys] and the lse of each head's whole attention.
+
+    A token's heads of one KV head pool their budgets, as they read the same rows. While they want more than that, the
+    tolerance of them all is doubled. The keys left out join the tail, whose error then counts them.
+    """
+    shares = (estimates - total[..., None]).unflatten(0, (kv_heads, -1))  # logs, [kv_heads, group, queries, keys]
+    bound = torch.full_like(shares[:, :1, :, :1], math.log(rule.tolerance))
+    for _ in range(DOUBLINGS):
+        bound += math.log(2) * ((shares > bound).sum((1, 3), keepdim=True) > shares.shape[1] * rule.budget)
+    return (shares > bound).flatten(0, 1) | _is_among_best(estimates, rule.least)
+
+
+def tail_error(scaled: Tensor, weights: Tensor, keys: Sketch, values: Sketch, samples: int | None = None) -> Tensor:
+    """The expected squared error [heads, queries] from the tail's weights [heads, queries, keys] and scaled queries.
+
+    Rounding errors are independent, so each key adds its squared weight times two variances: that of its rounded
+    value, and that of its estimated score times the value's squared length. A row's scale gives both.
+    """
+    (kv_heads, dim, width), tail = values.unmap.shape, by_group(weights, len(values.codes))
+    key_energy, value_energy = (CODE_ENERGY * each.scales.square()[:, None] for each in (keys, values))  # of a column
+    of_score = (by_group(scaled, kv_heads).float() @ keys.unmap).square().sum(-1, keepdim=True) * key_energy
+    error = ROUNDING_NOISE * (tail.square() * value_energy * (dim + width * of_score)).sum(-1)
+    if samples:
+        error += tail.sum(-1) * (tail * value_energy).sum(-1) * width / samples
+    return error.view(weights.shape[:2])
 
 
 def quantised_tail(estimates: Tensor, values: Sketch, samples: int | None = None) -> Partial:

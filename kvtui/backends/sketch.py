@@ -4,6 +4,7 @@ The keys' map balances them against the queries, and then rotates them. The valu
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,21 @@ TAIL_SAMPLES = 8192  # values that CUDA reads for each head's tail
 CODE_CENTRE = 7.5
 QUERY_LEVELS = 63  # 32 products of a code and a query level still fit an int16
 _STEP = 0.335  # of the rms: the best uniform 16-level quantiser of a Gaussian
+ROUNDING_NOISE = 0.0117  # that quantiser's variance, over the signal's
+CODE_ENERGY = 1 / _STEP**2  # a rounded row's mean square, over its scale's square
+DOUBLINGS = 2  # of the tolerance, after which any heads fit their budget
+
+
+class Rule(NamedTuple):
+    """Which keys +tailq reads exactly, beside the ends. `reference.chosen_by_weight` applies it."""
+
+    tolerance: float  # those whose estimated share of the head's whole attention is above this
+    least: int = 0  # and at least so many of the best estimates
+
+    @property
+    def budget(self) -> int:
+        """Rows for each head, pooled among a token's heads of one KV head. Fewer than 1 / share keys pass a share."""
+        return math.ceil(1 / (self.tolerance * 2**DOUBLINGS))
 
 
 class Sketch(NamedTuple):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvtui.backends import cpu
 from kvtui.backends.cpu.threads import Callback, Phase, Program
-from kvtui.backends.partial import Partial
+from kvtui.backends.partial import LiveLse, Partial
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
 from kvtui.engine.compiled_step import CompiledStep
 from kvtui.engine.loaded_context import LoadedContext
@@ -90,10 +90,12 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
     clock, sequence, runner = _Clock(), cache.new_sequence(), cache.runner
     staged = retriever if isinstance(retriever, Native) and not retriever.is_packed else None
 
-    def in_stages(layer: int, query: Tensor) -> Partial:
+    def in_stages(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         assert staged is not None
         found = Partial(torch.empty(query.shape), torch.empty(query.shape[:2]), None, torch.empty(query.shape[:2]))
-        program = Program(clock.among(cpu.searching.phases(found, query.contiguous(), *staged.operands(layer))))
+        program = Program(
+            clock.among(cpu.searching.phases(found, query.contiguous(), *staged.operands(layer), live and live()))
+        )
         program()
         return found
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvtui.backends.cards import has_bfloat16
 from kvtui.backends.kv import KV
-from kvtui.backends.partial import Partial, empty_partial, merge
+from kvtui.backends.partial import LiveLse, Partial, empty_partial, merge
 from kvtui.engine.layer_caches import State
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.sequence import Sequence
@@ -79,7 +79,7 @@ def _run_chunk(
     runner.reserve(sequence, count)
     streamers = earlier.streamers()
 
-    def attend(layer: int, query: Tensor) -> Partial:
+    def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         job.check()
         prefix.observe(layer, query)
         partials = [streamer.attend(layer, query) for streamer in streamers]

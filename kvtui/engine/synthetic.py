@@ -45,7 +45,7 @@ class SyntheticContext:
         context = cls(model.shape, model.dtype, length, model.backend, folder)
         sequence, recorder = runner.new_sequence(), QueryRecorder(len(model.shape.layers))
         sequence.tokens += range(2, 10)
-        runner.forward(sequence, sequence.pending, lambda layer, query: empty_partial(query), recorder)
+        runner.forward(sequence, sequence.pending, lambda layer, query, live=None: empty_partial(query), recorder)
         context._state = sequence.state()
         context._query_sizes = [max(float(each.float().square().mean().sqrt()), 1e-3) for each in recorder.queries()]
         return context

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from kvtui.backends.partial import Partial, merge
+from kvtui.backends.partial import LiveLse, Partial, merge
 from kvtui.kv.residency import KVResidency
 from kvtui.retrieval.contract import Retriever
 
@@ -59,7 +59,7 @@ class Reordered(Retriever):
     def __init__(self, residency: KVResidency) -> None:
         self._residency = residency
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         attend, scale = self._residency.kernels.attend, self._residency.shape.scale
         first = next(spans := self._residency.spans_on_device(layer))
         cut = first.tokens // 3  # even a short context is then summed in two parts

@@ -16,6 +16,7 @@ BUILT_IN_DATASETS = {
 }
 INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill offers them
 MAX_RETRIEVED = 8192
+DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.0003, 0.000001
 MAX_BEAM = 65536
 MAX_PROMPT = 1_000_000  # characters
 
@@ -98,6 +99,8 @@ class Settings(Sampling, frozen=True, kw_only=True):
     # Retrieval.
     retriever: str = "native+tailq"
     n_retrieved: int = 128
+    n_given: bool = False  # the user chose n, so under +tailq it is also the least that a head reads
+    tolerance: float = DEFAULT_TOLERANCE  # +tailq reads a key exactly if its share of a head's attention is above this
     tailm_dir: str | None = None
     tailm_check: bool = False
     kv_stream: bool = True
@@ -122,6 +125,11 @@ class Settings(Sampling, frozen=True, kw_only=True):
         super().__post_init__()
         if not 1 <= self.n_retrieved <= MAX_RETRIEVED:
             raise UsageError(f"n is {self.n_retrieved}. Give a number of keys from 1 to {MAX_RETRIEVED:,}.")
+        if not MIN_TOLERANCE <= self.tolerance <= 1:
+            raise UsageError(
+                f"The tolerance is {self.tolerance:g}. Give a share from {MIN_TOLERANCE:f} to 1, "
+                "or use `full` to read every key."
+            )
         if self.max_new_tokens < 1:
             raise UsageError(f"The limit on new tokens is {self.max_new_tokens}. Give 1 or more.")
         if self.resident_tokens is not None and self.resident_tokens < 0:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kvtui.backends import reference
-from kvtui.backends.partial import Partial, Picks
+from kvtui.backends.partial import LiveLse, Partial, Picks
 from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.kv.residency import end_positions, rows_at
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo, Watched, WatchedPass
@@ -19,14 +19,14 @@ class Full(Retriever):
             residency.kernels.dense_name(residency.context.dtype), residency.context.length, residency.nbytes
         )
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         return self._residency.kernels.attend(query, *self._rows[layer], self._residency.shape.scale)
 
     def watch(self, n: int, opening: int) -> WatchedPass:
         shape, length = self._residency.shape, self._residency.context.length
         tracker = self._residency.kernels.tracker(len(self._rows), shape.heads, min(n, length), opening)
 
-        def attend(layer: int, query: Tensor) -> Partial:
+        def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
             return tracker.attend(layer, query, *self._rows[layer], shape.scale, length)
 
         return WatchedPass(attend, lambda: Watched(*tracker.result()))
@@ -40,7 +40,7 @@ class TopK(Retriever):
         self._rows = self._residency.on_device(build.job)
         self.info = RetrieverInfo(self._residency.kernels.TOP_N, self._n, self._residency.nbytes)
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         return self._residency.kernels.top_n(query, *self._rows[layer], self._n, self._residency.shape.scale)
 
 
@@ -59,7 +59,7 @@ class Window(Retriever):
             len(positions) * residency.token_bytes,
         )
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         rows, scale = self._rows[layer], self._residency.shape.scale
         scores = reference.scores(query, rows.keys, scale)
         return self._residency.kernels.attend(query, *rows, scale)._replace(

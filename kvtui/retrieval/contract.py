@@ -4,18 +4,22 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from kvtui.backends.partial import Partial, Picks
+from kvtui.backends.partial import LiveLse, Partial, Picks
 from kvtui.backends.reference import Tail
 from kvtui.job import Job
 from kvtui.kv.residency import KVResidency
 from kvtui.messages import Paging, Settings, Traffic
 from kvtui.retrieval.registry import TAILM, Spec
 
-AttendContext = Callable[[int, Tensor], Partial]  # as `Retriever.attend`
+
+class AttendContext(Protocol):
+    """As `Retriever.attend`."""
+
+    def __call__(self, layer: int, query: Tensor, live: LiveLse | None = None, /) -> Partial: ...
 
 
 class RetrieverInfo(NamedTuple):
@@ -65,8 +69,15 @@ class Retriever(ABC):
     layout_version = 0  # changes whenever its tensors move, as a CUDA graph holds their addresses
 
     @abstractmethod
-    def attend(self, layer: int, query: Tensor) -> Partial:
-        """Attend to the context with query [heads, queries, dim]. A retriever that selects keys reports its picks."""
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
+        """Attend to the context with query [heads, queries, dim]. A retriever that selects keys reports its picks.
+
+        One that chooses keys by their share of the whole attention needs the live tokens' lse, if there are any.
+        """
+
+    def attend_only(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
+        """The same to the bit, for a caller that needs no picks."""
+        return self.attend(layer, query, live)
 
     def watch(self, n: int, opening: int) -> WatchedPass:
         """Start a pass for the inspector. A retriever that reads every key reports its n strongest as picks.
@@ -97,7 +108,7 @@ class WithTail(Retriever):
         self._add_tail, self._scale = residency.kernels.add_tail, residency.shape.scale
         self.spec, self.info = selector.spec._replace(tail=TAILM), selector.info
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         return self._add_tail(self._selector.attend(layer, query), query, self._tails[layer], self._scale)
 
 

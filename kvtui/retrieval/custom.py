@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvtui.backends import reference
-from kvtui.backends.partial import Partial, Picks, by_group
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group
 from kvtui.errors import KvtuiError
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
 
@@ -76,7 +76,7 @@ class Custom(Retriever):
                 f"The retriever {self._name} failed {when}{where}: {type(error).__name__}: {error}"
             ) from error
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         heads, _, dim = query.shape
         chunks = query.split(max(1, _GATHERED_AT_ONCE // (heads * self._n * dim)), dim=1)
         out, lse, *picks = (

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.memory import CannotPin
-from kvtui.backends.partial import Partial, Picks, by_group, merge
-from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, candidate_count, sketch_width
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, merge
+from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, candidate_count, sketch_width
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.residency import end_positions, require_room
@@ -53,6 +53,7 @@ class Native(Retriever):
         if residency.backend.has_own_memory and not self._crosses_bus:
             kernel = f"{self.info.kernel}, rows on the device"
             self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
+        self._rule = Rule(build.settings.tolerance, self._n * build.settings.n_given) if has_tailq else None
         self.step_bytes = size * (2 if has_tailq and not residency.backend.has_own_memory else 1)  # CUDA samples values
         self._tailq = self._read_tailq(packing, job) if has_tailq else None
 
@@ -117,33 +118,42 @@ class Native(Retriever):
     def is_packed(self) -> bool:
         return bool(self._packed)
 
-    def operands(self, layer: int) -> tuple[Any, Tensor, Tensor, int, float, Any]:
-        """What the kernels' `search` takes after the query."""
+    def operands(self, layer: int) -> tuple[Any, Tensor, Tensor, int, float, Any, Rule | None]:
+        """What the kernels' `search` takes between the query and the live tokens' lse."""
         (keys, values), tails = self._rows[layer], self._tailq or self._tails
-        return self._sketches[layer], keys, values, self._n, self._residency.shape.scale, tails and tails[layer]
+        scale = self._residency.shape.scale
+        return self._sketches[layer], keys, values, self._n, scale, tails and tails[layer], self._rule
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         kernels = self._residency.kernels
         if not self._packed:
-            return kernels.search(query, *self.operands(layer))
-        packed, (sketch, keys, values, n, scale, tail) = self._packed[layer], self.operands(layer)
-        found = kernels.search(packed.map_query(query), sketch, keys, values, n, scale, tail if self._tailq else None)
-        kept, picks = self._with_ends(packed.restore(found, query, scale), query, *packed.ends)
-        whole = kernels.add_tail(kept, query, tail, scale) if self._tails else kept
-        return Partial(whole.out, whole.lse, picks, kept.read)
+            return kernels.search(query, *self.operands(layer), live)
+        packed, (sketch, keys, values, n, scale, tail, rule) = self._packed[layer], self.operands(layer)
+        end_scores = reference.scores(query, packed.ends.keys, scale)
 
-    def _with_ends(self, middle: Partial, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Partial, Picks]:
+        def beside() -> Tensor:
+            """The lse of all but the middle, less what centring the keys took from the middle's scores."""
+            lse = end_scores.logsumexp(-1)
+            return (torch.logaddexp(lse, live()) if live else lse) - packed.shift(query, scale)
+
+        given = (tail, rule, beside) if rule else (None,)
+        found = kernels.search(packed.map_query(query), sketch, keys, values, n, scale, *given)
+        kept, picks = self._with_ends(packed.restore(found, query, scale), end_scores, packed.ends.values)
+        whole = kernels.add_tail(kept, query, tail, scale) if self._tails else kept
+        return whole._replace(picks=picks, read=kept.read)
+
+    def _with_ends(self, middle: Partial, scores: Tensor, values: Tensor) -> tuple[Partial, Picks]:
         """Add the ends. Without tailq, only those that beat the weakest pick: tailM stands for all below that one.
 
         The partial keeps the middle's picks, for tailM. The n strongest of all the keys kept come beside it.
         """
         assert middle.picks is not None
-        scores = reference.scores(query, keys, self._residency.shape.scale)
         if not self._tailq:
             scores = scores.masked_fill(scores < middle.picks.scores.amin(-1, keepdim=True), -torch.inf)
         out = by_group(scores.softmax(-1).nan_to_num_(0.0), len(values)) @ values.float()
-        kept = merge(middle, ends := Partial(out.view(query.shape), scores.logsumexp(-1)))
+        kept = merge(middle, ends := Partial(out.view_as(middle.out), scores.logsumexp(-1)))
         read = kept.lse if middle.read is None else torch.logaddexp(middle.read, ends.lse)
+        rows = None if middle.rows is None else middle.rows + scores.shape[-1]
         best, slots = torch.cat([middle.picks.scores, scores], -1).topk(self._n, sorted=False)
         positions = torch.cat([middle.picks.positions, self._end_positions.expand_as(scores)], -1)
-        return kept._replace(read=read), Picks(positions.gather(-1, slots), best)
+        return kept._replace(read=read, rows=rows), Picks(positions.gather(-1, slots), best)

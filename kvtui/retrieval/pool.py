@@ -11,7 +11,7 @@ from kvtui.kv.residency import HOLD_LESS, DoesNotFit, KVResidency
 from kvtui.messages import RetrieverChoice, Secret, Settings
 from kvtui.retrieval.contract import BuildContext, Retriever, build_retriever
 from kvtui.retrieval.indexes.contract import index_type
-from kvtui.retrieval.registry import SERVER, TAILM, Spec, listed, parse_spec
+from kvtui.retrieval.registry import SERVER, TAILM, TAILQ, Spec, listed, parse_spec
 from kvtui.retrieval.streaming.stream import require_workable_arena
 from kvtui.retrieval.tail.files import TailBuild, TailStore
 from kvtui.units import format_bytes
@@ -24,6 +24,7 @@ class _Key(NamedTuple):
 
     spec: Spec
     n: int | None
+    rule: tuple[float, bool] | None
     tailm_dir: str | None
     paging: tuple[bool, int | None, int | None] | None
     beam: int | None
@@ -40,6 +41,7 @@ def _key(settings: Settings) -> _Key:
     return _Key(
         spec,
         None if spec.entry.exact else settings.n_retrieved,
+        (settings.tolerance, settings.n_given) if spec.tail == TAILQ else None,
         settings.tailm_dir if spec.has_tailm else None,
         paging,
         settings.hnsw_ef if spec.has_beam else None,
@@ -68,7 +70,7 @@ class RetrieverPool:
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:
                 del self._built[old]  # otherwise both arenas would be in memory
             self._built[key] = self._build(key.spec, settings, job)
-            # Drop this spec's variants with another n or ef. Doing so after the build keeps the data that they share.
+            # Drop this spec's other variants. Doing so after the build keeps the data that they share.
             self._built = {each: built for each, built in self._built.items() if each.spec != key.spec or each == key}
             self._refused.pop((key.spec.name, key.server), None)
         return self._built[key]

@@ -41,7 +41,8 @@ class PackedLayer(NamedTuple):
         kv_heads, shift = len(self.key_mean), self.shift(query, scale)
         out = (by_group(found.out, kv_heads) @ self.value_map.T + self.value_mean).view(query.shape)
         picks = found.picks and Picks(found.picks.positions + FIRST_KEYS, found.picks.scores + shift[..., None])
-        return Partial(out, found.lse + shift, picks, None if found.read is None else found.read + shift)
+        read = None if found.read is None else found.read + shift
+        return found._replace(out=out, lse=found.lse + shift, picks=picks, read=read)
 
 
 def middle_length(length: int) -> int:

@@ -18,7 +18,7 @@ from kvtui.backends.kv import KV
 from kvtui.backends.kv_quant import pack, unpack
 from kvtui.backends.memory import pinned_empty
 from kvtui.backends.partial import empty_partial
-from kvtui.backends.sketch import Sketch, fit_key_maps, sketch_rows, value_map
+from kvtui.backends.sketch import Rule, Sketch, fit_key_maps, sketch_rows, value_map
 from tests.attention import assert_partial, recall_of, softmax64
 
 ON_CUDA = torch.cuda.is_available()
@@ -141,12 +141,16 @@ def test_the_quantised_tail_is_the_reference_s_and_near_a_float64_softmax(backen
     if kernels is not cpu:
         samples = prepared[1].samples if ON_CUDA else 512  # the interpreter is slow
         prepared = prepared[0], prepared[1]._replace(samples=samples)
-    found = kernels.search(query.to(device), prepared[0], keys.to(device), values.to(device), 8, scale, prepared[1])
-    expected = reference.search(query, sketch, keys, values, 8, scale, tail, samples)
+    found = kernels.search(
+        query.to(device), prepared[0], keys.to(device), values.to(device), 8, scale, prepared[1], Rule(1.0, 16)
+    )
+    expected = reference.search(query, sketch, keys, values, 8, scale, tail, Rule(1.0, 16), None, samples)
     assert torch.equal(found.picks.positions.cpu().sort().values, expected.picks.positions.sort().values)
     torch.testing.assert_close((found.lse.cpu(), found.read.cpu()), (expected.lse, expected.read), atol=1e-3, rtol=0)
     # Estimates are kept in 16 bits, which moves a few samples to a neighbouring key.
-    sampling_error = (expected.out - reference.search(query, sketch, keys, values, 8, scale, tail).out).norm()
+    sampling_error = (
+        expected.out - reference.search(query, sketch, keys, values, 8, scale, tail, Rule(1.0, 16)).out
+    ).norm()
     assert (found.out.cpu() - expected.out).norm() < 0.003 * expected.out.norm() + 0.7 * sampling_error
     exact, without = softmax64(query, keys, values, scale), reference.search(query, sketch, keys, values, 8, scale)
     assert (found.out.cpu() - exact[0]).norm() < 0.1 * (without.out - exact[0]).norm()

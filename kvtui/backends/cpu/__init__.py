@@ -19,7 +19,8 @@ from kvtui.backends.cpu.linear import multiply as multiply
 from kvtui.backends.cpu.searching import prepare as prepare
 from kvtui.backends.cpu.searching import prepare_tail as prepare_tail
 from kvtui.backends.cpu.threads import Program
-from kvtui.backends.partial import Partial, Picks, empty_partial
+from kvtui.backends.partial import LiveLse, Partial, Picks, empty_partial
+from kvtui.backends.sketch import Rule
 
 SEARCH = "numba 4-bit scan"
 TAIL = "every value weighed"
@@ -128,7 +129,17 @@ def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> 
     return reference.attend_picks(Picks(torch.cat(positions, 1), torch.cat(scores, 1)), values)
 
 
-def search(query: Tensor, sketch: Any, keys: Tensor, values: Tensor, n: int, scale: float, tail: Any) -> Partial:
+def search(
+    query: Tensor,
+    sketch: Any,
+    keys: Tensor,
+    values: Tensor,
+    n: int,
+    scale: float,
+    tail: Any,
+    rule: Rule | None = None,
+    live: LiveLse | None = None,
+) -> Partial:
     query, rows, n = query.float().contiguous(), query.shape[:2], min(n, keys.shape[1])
     picks = Picks(torch.empty(*rows, n, dtype=torch.int64), torch.empty(*rows, n))
     found = Partial(torch.empty(query.shape), torch.empty(rows), picks, torch.empty(rows))

@@ -37,7 +37,7 @@ from kvtui.backends.cpu.simd import (
 from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, operands
 from kvtui.backends.partial import Partial
 from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS, Sketch
+from kvtui.backends.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS, Rule, Sketch
 
 _PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a quad at most so many tasks
 _SCORES_BYTES = 2**18  # for each thread at once, unless one quad takes more
@@ -343,6 +343,8 @@ def phases(
     n: int,
     scale: float,
     tail: Tail | Interleaved | None,
+    rule: Rule | None = None,
+    live: Tensor | None = None,
 ) -> list[Phase]:
     """They fill `into`, which needs `read`, and may lack picks."""
     (scanned, with_ends), (heads, queries, dim), (kv_heads, length, _) = sketch, query.shape, keys.shape

@@ -1,6 +1,5 @@
 """`native`'s search on CUDA: which kernels run, and which of them beside each other."""
 
-import torch
 from torch import Tensor
 
 from kvtui.backends.cuda.dense import merge_parts
@@ -11,9 +10,9 @@ from kvtui.backends.cuda.scan import best_positions, scan
 from kvtui.backends.cuda.select import FAN, largest_in_blocks
 from kvtui.backends.cuda.tailm import add_tail
 from kvtui.backends.cuda.tailq import SampledValues, merge_tail, sample_tail
-from kvtui.backends.partial import Partial, Picks
+from kvtui.backends.partial import LiveLse, Partial, Picks, join_queries
 from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import FIRST_KEYS, TAIL_SAMPLES, Sketch, candidate_count
+from kvtui.backends.sketch import FIRST_KEYS, TAIL_SAMPLES, Rule, Sketch, candidate_count
 
 _SCORES_AT_ONCE = 2**26
 _MIN_ROWS = 16  # of a matrix product: fewer take as long
@@ -24,14 +23,6 @@ def in_chunks(query: Tensor, kv_heads: int, held: int) -> tuple[Tensor, ...]:
     return query.split(max(1, _MIN_ROWS * kv_heads // len(query), _SCORES_AT_ONCE // (len(query) * held)), dim=1)
 
 
-def _joined(parts: list[Partial]) -> Partial:
-    if len(parts) == 1:
-        return parts[0]
-    out, lse, picks, read = zip(*parts, strict=True)
-    joined_picks = Picks(*(torch.cat(each, 1) for each in zip(*picks, strict=True)))
-    return Partial(torch.cat(out, 1), torch.cat(lse, 1), joined_picks, None if read[0] is None else torch.cat(read, 1))
-
-
 def search(
     query: Tensor,
     sketch: tuple[Sketch, bool],
@@ -40,6 +31,8 @@ def search(
     n: int,
     scale: float,
     tail: Tail | SampledValues | None,
+    rule: Rule | None = None,
+    live: LiveLse | None = None,
     stages: int = 4,
 ) -> Partial:
     """Fewer `stages` (scan, select, gather, tail) are for timing: the result is then not filled in."""
@@ -74,4 +67,4 @@ def search(
         return found._replace(picks=picks)
 
     held = (length + 4 * TAIL_SAMPLES if is_sampled else length // FAN) + count * FAN
-    return _joined([chunk_partial(chunk) for chunk in in_chunks(query, kv_heads, held)])
+    return join_queries([chunk_partial(chunk) for chunk in in_chunks(query, kv_heads, held)])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kvtui.backends.partial import Partial, Picks, by_group
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group
 from kvtui.errors import KvtuiError
 from kvtui.kv.context import Context
 from kvtui.kv.manifest import Shape
@@ -90,7 +90,7 @@ class PointRetriever(Retriever):
         self.info = RetrieverInfo(f"{name}, {method}", self._n, 0, capturable=False)
         self._warned = False
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         shape = self._context.shape
         rows = by_group(query.cpu().float(), shape.kv_heads)
         at_once = max(shape.heads // shape.kv_heads, min(_QUERIES_AT_ONCE, _HITS_AT_ONCE // self._n))

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvtui.backends import Tracker, memory, reference
 from kvtui.backends.backend import CPU, Backend
 from kvtui.backends.kv import KV
-from kvtui.backends.partial import Partial, Picks, merge
+from kvtui.backends.partial import LiveLse, Partial, Picks, merge
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS
 from kvtui.kv.manifest import Shape
 from kvtui.kv.residency import DoesNotFit, KVResidency, end_positions
@@ -131,7 +131,7 @@ class Stream(Retriever):
     def traffic(self) -> Traffic:
         return self.streamer.lane.traffic()
 
-    def attend(self, layer: int, query: Tensor, tracker: Tracker | None = None) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None, tracker: Tracker | None = None) -> Partial:
         if not self._packed:
             return self.streamer.attend(layer, query, tracker)
         packed, scale = self._packed[layer], self._residency.shape.scale
@@ -144,9 +144,9 @@ class Stream(Retriever):
         tracker = residency.kernels.tracker(len(residency.layers), residency.shape.heads, min(n, paged), paged_opening)
         queries: list[Tensor] = []
 
-        def attend(layer: int, query: Tensor) -> Partial:
+        def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
             queries.append(query)
-            return self.attend(layer, query, tracker)
+            return self.attend(layer, query, live, tracker)
 
         def result() -> Watched:
             if not self._packed:

@@ -22,7 +22,7 @@ def select_many(selector: Retriever, layer: int, queries: Tensor) -> tuple[Parti
     """The kept keys' partial without its picks, and the weakest kept score [heads, queries]."""
     parts = []
     for chunk in queries.split(_QUERIES_AT_ONCE, dim=1):
-        out, lse, picks, _ = selector.attend(layer, chunk)
+        out, lse, picks, *_ = selector.attend(layer, chunk)
         assert picks is not None
         parts.append((out, lse, picks.scores.amin(-1)))
     out, lse, weakest = (torch.cat(each, dim=1) for each in zip(*parts, strict=True))

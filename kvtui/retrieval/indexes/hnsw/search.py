@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.backend import CPU
-from kvtui.backends.partial import Partial, Picks, by_group
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS
 from kvtui.job import Job
 from kvtui.kv.residency import end_positions, require_room, rows_at
@@ -66,7 +66,7 @@ class Hnsw(Retriever):
     def _read(self, layer: int) -> Tensor:
         return torch.cat([span.values.cpu() for span in self._residency.context.spans(layer)], dim=1)
 
-    def attend(self, layer: int, query: Tensor) -> Partial:
+    def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         scale, asked = self._residency.shape.scale, query.float().cpu()
         groups = by_group(asked, self._residency.shape.kv_heads).numpy()
         found = pool().map(functools.partial(self._search, layer), range(len(groups)), groups)
