@@ -1,50 +1,31 @@
-"""Check that a synthetic cache is no faster than a real one.
+"""Check that a synthetic cache is no kinder than a real one.
 
-For each, it gives the speed, the picks' share of the attention mass, how clustered they are, and how many change at
-each step.
+For each, it gives the rows that a head reads, the rows that are new to a KV head at each step, and the speed.
 """
 
 from statistics import median
 
 import torch
-from torch import Tensor
 
-from benchmarks.common import (
-    Length,
-    Model,
-)
+from benchmarks.common import Length, Model
 from benchmarks.sessions import open_session, tokens_per_s
-from kvtui.backends import reference
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS
-from kvtui.engine.watching import QueryRecorder
+from kvtui.bench.rows import count_rows
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL
 from kvtui.session.session import Session
 
-_TOKENS, _BLOCK, _ROUNDS = 32, 16, 11
-
-
-def pick_statistics(scores: Tensor, n: int) -> list[float]:
-    """The picks' mass, blocks and share that is new, from scores [heads, steps, keys] without the always-read ends."""
-    mass, picks = scores[..., FIRST_KEYS:-LAST_KEYS].softmax(-1).topk(n)
-    blocks = 1 + ((picks.sort().values // _BLOCK).diff() != 0).sum(-1).float()
-    repeated = (picks[:, 1:, :, None] == picks[:, :-1, None, :]).any(-1).float()
-    return [float(mass.sum(-1).median()), float(blocks.mean()), 1 - float(repeated.mean())]
+_TOKENS, _ROUNDS = 49, 7
 
 
 def report(session: Session, rates: tuple[float, ...]) -> None:
-    settings, job = session.settings, Job()
-    cache, tokens = session.cache, session.conversation.sequence.tokens[:-1]
-    recorder, layers = QueryRecorder(len(cache.residency.layers)), []
-    cache.runner.read(cache.new_sequence(), tokens, cache.pool.get(settings, job), job, recorder)
-    for layer, query in enumerate(recorder.queries()):
-        keys = torch.cat([span.keys for span in cache.context.spans(layer)], 1).to(query.device)
-        scores = reference.scores(query[:, 1 - _TOKENS :], keys, cache.model.shape.scale)
-        layers.append(pick_statistics(scores, settings.n_retrieved))
-    mass, blocks, new = torch.tensor(layers).mean(0).tolist()
+    settings, job, cache = session.settings, Job(), session.cache
+    tokens = session.conversation.sequence.tokens[:-1]
+    rows, new = count_rows(cache, cache.pool.get(settings, job), tokens, _TOKENS - 1, settings.tolerance, job)
+    assert rows is not None
     print(
-        f"{'synthetic' if settings.synthetic else 'real'}: the picks hold {mass:.0%} of the mass, lie in {blocks:.0f} "
-        f"blocks of {_BLOCK} keys, and {new:.0%} are new at each step; {median(rates):.1f} tokens/s"
+        f"{'synthetic' if settings.synthetic else 'real'}: a head reads {rows - FIRST_KEYS - LAST_KEYS:.0f} rows and "
+        f"the ends; {new:.0f} are new to a KV head at each step; {median(rates):.1f} tokens/s"
     )
 
 

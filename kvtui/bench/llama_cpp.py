@@ -11,7 +11,8 @@ import msgspec
 import psutil
 import torch
 
-from kvtui.bench.timing import QUESTION, Timing
+from kvtui.bench.timing import Timing
+from kvtui.engine.synthetic import QUESTION
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.messages import Settings

@@ -9,6 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtui.bench.breakdown import Breakdown
+from kvtui.bench.rows import count_rows
+from kvtui.engine.synthetic import QUESTION
 from kvtui.job import Job
 from kvtui.kv.context import Context
 from kvtui.messages import Event, Paging, Settings, Traffic
@@ -16,7 +18,6 @@ from kvtui.model.stock import StockModel
 from kvtui.session.plan import Plan
 from kvtui.session.session import Session
 
-QUESTION = "What is the text about?"
 _WARM_UP_TOKENS = 2
 
 
@@ -39,6 +40,8 @@ class Timing(Struct, frozen=True):
     dtype: str
     weights: str | None
     streamed_bytes: int = 0  # over all the timed runs
+    rows_read: float | None = None  # under +tailq, as in `RowCounts`
+    new_rows: float | None = None
     traffic: Traffic | None = None
     paging: Paging | None = None
     breakdown: Breakdown | None = None  # on CUDA, only of `native` and `full`
@@ -111,7 +114,8 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     session.conversation.reset()
     profile = importlib.import_module(f"kvtui.bench.{cache.model.backend.name}_profile").profile
     step_s = 1 / max(timing.tokens_per_s, 1e-9)
-    return replace(timing, breakdown=profile(cache, retriever, tokens, step_s, job))
+    rows = count_rows(cache, retriever, tokens, answers[-1].new_tokens - 1, settings.tolerance, job)
+    return replace(timing, **rows._asdict(), breakdown=profile(cache, retriever, tokens, step_s, job))
 
 
 def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:

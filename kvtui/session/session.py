@@ -232,7 +232,7 @@ class Session:
         longest = replace(settings, context=settings.context or config.native_window)
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
         runner = self._load_model(plan, settings, job)
-        context = SyntheticContext.for_model(runner, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir))
+        context = SyntheticContext.for_model(runner, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir), fitted=False)
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)
