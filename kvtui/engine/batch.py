@@ -36,6 +36,7 @@ class StepOutput(NamedTuple):
     watched: list[list[Tensor]]  # each kept token's, for `summarise`. It is empty if nobody watches
     picks: Tensor | None  # [keep, layers, heads, n], on the device. The last accepted token's become `last_picks`
     hidden: Tensor | None = None  # [tokens, width], after the final norm, of all the tokens that were pending
+    error_bars: Tensor | None = None  # [keep, 2, layers, heads], as `error_bars` gives; from a graph, in pinned RAM
 
     @property
     def logits(self) -> Tensor:

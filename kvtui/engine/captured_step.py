@@ -103,7 +103,7 @@ class CapturedStep:
                 [[each.clone() for each in watched[0]] if lasting else pinned] if watched else [],
                 None if picks is None else picks.clone(),
             )
-            for (logits, watched, picks, _), pinned in zip(self._outputs, self._pinned, strict=True)
+            for (logits, watched, picks, *_), pinned in zip(self._outputs, self._pinned, strict=True)
         ]
 
 

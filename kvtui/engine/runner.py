@@ -80,7 +80,7 @@ class ModelRunner:
                 sequence.tokens.append(draft)
                 sequence.last_picks = None if outputs[-1].picks is None else outputs[-1].picks[-1]
                 outputs += self.execute(one, lasting=True)
-        logits, watched, picks, _ = zip(*outputs, strict=True)
+        logits, watched, picks, *_ = zip(*outputs, strict=True)
         return StepOutput(
             torch.cat(logits),
             [digest for each in watched for digest in each],
