@@ -160,7 +160,7 @@ class CpuBackend(Backend):
 
         self.activate()
         matrix = torch.randn(1024, 1024)
-        return len(matrix), functools.partial(cpu.apply_linear, matrix, matrix.bfloat16())
+        return len(matrix), functools.partial(cpu.multiply, matrix, matrix.bfloat16())
 
     def step_seconds(self, weight_bytes: int) -> float:
         return 1.7 * weight_bytes / self.ram_bytes_per_s

@@ -31,8 +31,13 @@ def empty_partial(query: Tensor) -> Partial:
 
 def merge(first: Partial, second: Partial) -> Partial:
     """Attention over the union of two disjoint sets of keys. The picks and the count of rows are the first's."""
-    share = torch.sigmoid(second.lse - first.lse).nan_to_num_(0.0)  # two empty sets give nan
-    out, lse = first.out.lerp(second.out, share[..., None]), torch.logaddexp(first.lse, second.lse)
+    if first.out.is_cpu:  # there, sigmoid, logaddexp and lerp round a query by where in the tensor it lies
+        gap = (first.lse - second.lse).nan_to_num_(torch.inf, torch.inf, -torch.inf)  # two empty sets give nan
+        share, lse = 1 / (1 + gap.exp()), torch.maximum(first.lse, second.lse) + (-gap.abs()).exp_().log1p_()
+        out = first.out * (1 - share)[..., None] + second.out * share[..., None]
+    else:
+        share = torch.sigmoid(second.lse - first.lse).nan_to_num_(0.0)
+        out, lse = first.out.lerp(second.out, share[..., None]), torch.logaddexp(first.lse, second.lse)
     error = None if first.error is None else first.error * (1 - share).square()
     if second.error is not None:
         error = second.error * share.square() + (0 if error is None else error)

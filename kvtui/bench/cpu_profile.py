@@ -17,6 +17,7 @@ from kvtui.backends import cpu
 from kvtui.backends.cpu.threads import Callback, Phase, Program
 from kvtui.backends.partial import LiveLse, Partial
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
+from kvtui.engine.batch import BatchEntry
 from kvtui.engine.compiled_step import CompiledStep
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.job import Job
@@ -31,7 +32,7 @@ def memory_bandwidth() -> float:
     """The best of several reads by the matrix-vector kernel, which outruns `torch.sum`."""
     x = torch.ones(1024)
     matrix = torch.ones(PROBE_BYTES // 2048, 1024, dtype=torch.bfloat16)
-    return matrix.nbytes / min(timeit.repeat(lambda: cpu.apply_linear(x, matrix), number=1, repeat=5))
+    return matrix.nbytes / min(timeit.repeat(lambda: cpu.multiply(x, matrix), number=1, repeat=5))
 
 
 class _Clock:
@@ -78,9 +79,9 @@ def _time_weights(model: Model, clock: _Clock, undo: ExitStack) -> None:
         undo.enter_context(module.register_forward_pre_hook(lambda *_: clock.tick("rest")))
         undo.enter_context(module.register_forward_hook(lambda *_: clock.tick("weights")))
     for layer in model.module.modules():
-        if isinstance(layer, PlainLayer) and (alone := layer.alone):
-            undo.callback(setattr, layer, "alone", alone)
-            layer.alone = alone._replace(
+        if isinstance(layer, PlainLayer) and (alone := layer.alone.get(1)):
+            undo.callback(layer.alone.update, {1: alone})
+            layer.alone[1] = alone._replace(
                 before=clock.around("weights", alone.before), after=clock.around("weights", alone.after)
             )
 
@@ -102,7 +103,8 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
     runner.reserve(sequence, len(tokens), retriever)
     compiled = None
     if staged and runner.compiles(staged):
-        compiled = CompiledStep(cache.model, sequence.capacity, staged, None, clock.among)
+        compiled = CompiledStep(cache.model, staged, clock.among)
+        compiled.prepare(1, is_watched=False)
     with ExitStack() as undo:
         if not compiled:
             _time_weights(cache.model, clock, undo)
@@ -111,7 +113,7 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
             sequence.tokens.append(token)
             clock.begin_step()
             if compiled:
-                compiled.run([sequence], lasting=False)
+                compiled.run([BatchEntry(sequence, retriever, job)], lasting=False)
                 sequence.computed += 1
             else:
                 runner.forward(sequence, 1, in_stages if staged else clock.around("attention", retriever.attend))

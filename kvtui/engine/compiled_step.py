@@ -1,88 +1,131 @@
-"""A CPU's step as one compiled call: all layers, `native`'s search, the live tokens and the head.
+"""A CPU's decode pass as one compiled call: all layers, `native`'s search, the live tokens and the head.
 
 It is made of the same phases as the general path, and so gives the same logits to the bit.
 """
 
-import ctypes
+import itertools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from kvtui.backends.cpu import attention, searching
 from kvtui.backends.cpu.threads import Phase, Program
-from kvtui.backends.kv import KV
 from kvtui.backends.partial import Partial, Picks
-from kvtui.engine.batch import StepOutput
-from kvtui.engine.sequence import Sequence
-from kvtui.engine.watching import Attended, WatchOptions, digest
+from kvtui.engine.batch import PASS_TOKENS, BatchEntry, StepOutput
+from kvtui.engine.watching import Attended, digest
 from kvtui.model.fused.cpu import PlainModel
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.native import Native
 
 
-class _PatchableProgram(Program):
-    def field(self, operands: Any, name: str) -> ctypes.c_int64:
-        """The word of memory from which the tasks read this operand."""
-        return ctypes.c_int64.from_address(self._records[id(operands)].ctypes.data + 8 * operands._fields.index(name))
+class _Pass(NamedTuple):
+    """A program for some number of tokens, and what it leaves of every layer."""
+
+    program: Program
+    rows: Tensor  # [layers, all heads of Q, K and V, tokens, dim]
+    context: Partial  # [layers, heads, tokens, ...], without `out`
+    live: Tensor  # the lse
+    merged: Tensor  # [layers, tokens, heads, dim]
 
 
 class CompiledStep:
-    """For one token of any sequence with this capacity. It holds one retriever's tensors, but not the retriever."""
+    """For any tokens of any sequences over one retriever. It holds the retriever's tensors, but not the retriever.
+
+    The programs read each token's slot and place from memory, so only their number tells one from another.
+    """
 
     def __init__(
-        self,
-        model: Model,
-        capacity: int,
-        retriever: Native,
-        watch: WatchOptions | None,
-        instrument: Callable[[list[Phase]], list[Phase]] = list,
+        self, model: Model, retriever: Native, instrument: Callable[[list[Phase]], list[Phase]] = list
     ) -> None:
         """A profiler can `instrument` the phases with its own."""
-        self._watch, self._computed = watch, torch.zeros(1, dtype=torch.int64)
-        self._model: PlainModel = model.module.kvtui_plain
-        layers, shape = self._model.layers, model.shape
-        like = KV(*torch.empty(2, shape.kv_heads, capacity, shape.dim, dtype=model.dtype, device="meta"))
-        self._x, self._angles = (each.contiguous() for each in self._model.inputs(0, 0))
-        _, keys, _, n, _, tail = retriever.operands(0)
-        size, picked = (len(layers), shape.heads), (len(layers), shape.heads, min(n, keys.shape[1]))
-        picks, (context, own, read) = (
-            Picks(torch.empty(picked, dtype=torch.int64), torch.empty(picked)),
-            torch.empty(3, *size),
-        )
-        self._attended = Attended(picks, context, own, read if isinstance(tail, searching.Interleaved) else None)
-        self._rows = torch.empty(len(layers), layers[0].all_heads, 1, shape.dim)
-        from_context, from_live, merged = torch.empty(3, shape.heads, 1, shape.dim)
-        work, phases, live_operands = attention.workspace(shape.heads, shape.dim, capacity), [], []
-        for at, layer in enumerate(layers):
-            fresh, its_picks = layer.split(self._rows[at]), Picks(picks.positions[at], picks.scores[at])
-            found = Partial(from_context, context[at], its_picks if watch else None, read[at])
-            phases += layer.before(self._x, self._angles, self._rows[at])
-            phases += searching.phases(found, fresh[0], *retriever.operands(at))
-            phases += attention.phases(
-                fresh, like, self._computed, layer.scale, found, Partial(from_live, own[at]), merged, work
-            )
-            live_operands.append(phases[-1].operands)
-            phases += layer.after(self._x, merged)
-        head, logits = self._model.head(self._x)
-        self._logits, self._program = logits[None], _PatchableProgram(instrument(phases + head))
-        self._addresses = [self._program.field(each, name) for each in live_operands for name in KV._fields]
+        self._model, self._instrument = model, instrument
+        self._plain: PlainModel = model.module.kvtui_plain
+        self._searches = [retriever.operands(at) for at in range(len(self._plain.layers))]
+        x, (cos, _) = self._plain.inputs([0], [0])
+        self._x, self._angles = torch.empty(PASS_TOKENS, x.shape[2]), torch.empty(PASS_TOKENS, 2, cos.shape[2])
+        self._places = np.zeros((len(self._searches), PASS_TOKENS, attention.PLACE), np.int64)
+        self._logits = self._plain.room_for_logits(PASS_TOKENS)
+        self._memory: dict[str, Tensor] = {}
+        self._passes: dict[tuple[int, bool], _Pass] = {}
 
-    def run(self, sequences: list[Sequence], lasting: bool) -> list[StepOutput]:
-        """Unless they are `lasting`, the next step overwrites the logits and `watched`."""
-        [sequence] = sequences
-        position = sequence.start + sequence.computed
-        x, angles = self._model.inputs(sequence.tokens[sequence.computed], position)
-        self._x.copy_(x)
-        self._angles.copy_(angles)
-        self._computed.fill_(sequence.computed)
-        for field, address in zip(self._addresses, sequence.slot.addresses, strict=True):
-            field.value = address
-        self._program()
-        logits = self._logits.clone() if lasting else self._logits
-        if self._watch is None:
-            return [StepOutput(logits, [], None)]
-        queries = self._rows[:, : sequence.model.shape.heads, 0] if self._watch.indices else None
-        opening, newest = min(self._watch.text_start, sequence.start), torch.tensor([position])
-        watched, picks = digest(sequence, self._attended, queries, sequence.last_picks, opening, newest)
-        return [StepOutput(logits, [[each.clone() for each in watched] if lasting else watched], picks[None].clone())]
+    def prepare(self, tokens: int, is_watched: bool) -> _Pass:
+        if (tokens, is_watched) not in self._passes:
+            self._passes[tokens, is_watched] = self._build(tokens, is_watched)
+        return self._passes[tokens, is_watched]
+
+    def _build(self, tokens: int, is_watched: bool) -> _Pass:
+        def room(name: str, *sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            """The passes of all sizes share their memory."""
+            if name not in self._memory:
+                self._memory[name] = torch.empty(math.prod(sizes) // tokens * PASS_TOKENS, dtype=dtype)
+            return self._memory[name][: math.prod(sizes)].view(sizes)
+
+        layers, shape, (_, keys, _, n, _, _, rule) = self._plain.layers, self._model.shape, self._searches[0]
+        size, n = (len(layers), shape.heads, tokens), min(n, keys.shape[1])
+        context_out, live_out = (room(name, shape.heads, tokens, shape.dim) for name in ("context out", "live out"))
+        lse, live, read, error = (room(name, *size) for name in ("lse", "live", "read", "error"))
+        picks = Picks(room("positions", *size, n, dtype=torch.int64), room("scores", *size, n)) if is_watched else None
+        counts, rows = (
+            room("counts", *size, dtype=torch.int32),
+            room("rows", size[0], layers[0].all_heads, tokens, shape.dim),
+        )
+        merged = room("merged", len(layers), tokens, shape.heads, shape.dim)
+        x, angles, work = self._x[:tokens], self._angles[:tokens], attention.workspace(shape.heads, tokens, shape.dim)
+        phases = []
+        for at, layer in enumerate(layers):
+            fresh, own = layer.split(rows[at]), Partial(live_out, live[at])
+            its_picks = picks and Picks(picks.positions[at], picks.scores[at])
+            found = Partial(context_out, lse[at], its_picks, read[at], *((error[at], counts[at]) if rule else ()))
+            phases += layer.before(x, angles, rows[at])
+            phases += attention.phases(fresh, self._places[at], self._model.dtype, layer.scale, own, work)
+            phases += searching.phases(found, fresh[0], *self._searches[at], own.lse)
+            phases += [attention.merging(own, found, merged[at]), *layer.after(x, merged[at])]
+        program = Program(self._instrument(phases + self._plain.head(x, self._logits[:tokens])))
+        context = Partial(context_out, lse, picks, *((read, error, counts) if rule else ()))
+        return _Pass(program, rows, context, live, merged)
+
+    def run(self, entries: list[BatchEntry], lasting: bool) -> list[StepOutput]:
+        """All pending tokens of the entries. Unless they are `lasting`, the next step overwrites the logits."""
+        ids, positions = list[int](), list[int]()
+        for sequence, *_ in entries:
+            places = self._places[:, len(ids) : len(ids) + sequence.pending]
+            places[..., :2] = np.array(sequence.slot.addresses).reshape(-1, 1, 2)
+            places[..., 2], places[..., 3] = sequence.capacity, range(sequence.computed, len(sequence.tokens))
+            ids += sequence.tokens[sequence.computed :]
+            positions += range(sequence.start + sequence.computed, sequence.start + len(sequence.tokens))
+        done = self.prepare(len(ids), any(entry.watch for entry in entries))
+        x, (cos, sin) = self._plain.inputs(ids, positions)
+        angles = self._angles.numpy()[: len(ids)]
+        self._x.numpy()[: len(ids)], angles[:, 0], angles[:, 1] = x.numpy(), cos.numpy(), sin.numpy()
+        done.program()
+        outputs = []
+        for entry, end in zip(entries, itertools.accumulate(entry.sequence.pending for entry in entries), strict=True):
+            logits = self._logits[end - entry.keep : end, : self._plain.vocabulary]
+            watched = _digests(entry, done, range(end - entry.keep, end), positions)
+            hidden = self._plain.norm(self._x[end - entry.sequence.pending : end]) if entry.hidden else None
+            outputs.append(StepOutput(logits.clone() if lasting else logits, *watched, hidden))
+        return outputs
+
+
+def _digests(
+    entry: BatchEntry, done: _Pass, kept: range, positions: list[int]
+) -> tuple[list[list[Tensor]], Tensor | None]:
+    """A `StepOutput`'s `watched` and `picks`."""
+    sequence, watch, context = entry.sequence, entry.watch, done.context
+    if watch is None or context.picks is None:
+        return [], None
+    watched, picked = [], [sequence.last_picks if sequence.pending == entry.keep else None]
+    for token in kept:
+        parts = *context.picks, context.lse, done.live, context.read
+        places, scores, lse, live, read = (None if each is None else each[:, :, token].clone() for each in parts)
+        queries = done.rows[:, : sequence.model.shape.heads, token].clone() if watch.indices else None
+        opening, newest = min(watch.text_start, sequence.start), torch.tensor([positions[token]])
+        attended = Attended(Picks(places, scores), lse, live, read)
+        summary, picks = digest(sequence, attended, queries, picked[-1], opening, newest)
+        watched.append(summary)
+        picked.append(picks)
+    return watched, torch.stack(picked[1:])

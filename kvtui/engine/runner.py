@@ -103,7 +103,7 @@ class ModelRunner:
             is_decode = all(entry.sequence.pending == 1 and not entry.hidden for entry in entries)
             step = self._prepare(entries) if is_decode else None
             if isinstance(step, CapturedStep) or (step and not entries[0].observe):
-                outputs = step.run(sequences, lasting)
+                outputs = step.run(sequences, lasting) if isinstance(step, CapturedStep) else step.run(entries, lasting)
             else:
                 for entry in entries:
                     self._read_first_chunks(entry)
@@ -206,11 +206,11 @@ class ModelRunner:
         return steps[size]
 
     def _build(self, entries: list[BatchEntry], other: object) -> "CapturedStep | CompiledStep":
-        sequence, retriever = entries[0][:2]
+        retriever = entries[0].retriever
         if self.captures(retriever):
             unobserved = [entry._replace(observe=None) for entry in entries]
             return CapturedStep(unobserved, other if isinstance(other, CapturedStep) else None)
         from kvtui.engine.compiled_step import CompiledStep  # CUDA never waits for numba
 
         assert isinstance(retriever, Native)
-        return CompiledStep(self.model, sequence.capacity, retriever, entries[0].watch)
+        return CompiledStep(self.model, retriever)

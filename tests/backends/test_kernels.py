@@ -249,7 +249,7 @@ def test_16_bit_weights_multiply_as_float32_ones_do(dtype, tokens, rows, dim):
     torch.manual_seed(0)
     x, weight = torch.randn(1, tokens, dim) / dim**0.5, torch.randn(rows, dim).to(dtype)
     expected = (x.double() @ weight.double().T).float()
-    torch.testing.assert_close(cpu.apply_linear(x, weight), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(cpu.multiply(x, weight), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

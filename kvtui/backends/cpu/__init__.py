@@ -12,13 +12,13 @@ from kvtui.backends import reference
 from kvtui.backends.cpu import attention, digesting, flash_decode, flash_prefill, layer, searching, strongest
 from kvtui.backends.cpu.digesting import digest as digest
 from kvtui.backends.cpu.linear import MANY_TOKENS
-from kvtui.backends.cpu.linear import apply_linear as apply_linear
 from kvtui.backends.cpu.linear import fused_moe as fused_moe
 from kvtui.backends.cpu.linear import look_up_packed as look_up_packed
 from kvtui.backends.cpu.linear import multiply as multiply
 from kvtui.backends.cpu.searching import prepare as prepare
 from kvtui.backends.cpu.searching import prepare_tail as prepare_tail
 from kvtui.backends.cpu.threads import Program
+from kvtui.backends.kv import KV
 from kvtui.backends.partial import LiveLse, Partial, Picks, empty_partial
 from kvtui.backends.sketch import Rule
 
@@ -68,6 +68,38 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     )
 
 
+def attend_live(
+    query: Tensor,
+    new: tuple[Tensor, Tensor],
+    spans: list[tuple[KV, int, int]],
+    scale: float,
+    sinks: Tensor | None = None,
+    window: int = 0,
+) -> Partial:
+    """Store a pass's K and V, and attend causally. A span is a slot's rows, its first token's index, and its length.
+
+    Index i lies in row i % rows, so a ring must hold the window and the span.
+    """
+    places = [
+        (rows.keys.data_ptr(), rows.values.data_ptr(), rows.tokens, index)
+        for rows, first, count in spans
+        for index in range(first, first + count)
+    ]
+    query, keys, values = (each.float().contiguous() for each in (query, *new))
+    live, dtype = Partial(torch.empty(query.shape), torch.empty(query.shape[:2])), spans[0][0].keys.dtype
+    work = attention.workspace(*query.shape)
+    Program(attention.phases((query, keys, values), np.array(places), dtype, scale, live, work, sinks, window))()
+    return live
+
+
+def merge_live(live: Partial, context: Partial) -> Tensor:
+    """The output [heads, tokens, dim], rounded as in a compiled step."""
+    heads, tokens, dim = live.out.shape
+    found, out = Partial(context.out.float().contiguous(), context.lse.contiguous()), torch.empty(tokens, heads, dim)
+    Program([attention.merging(live, found, out)])()
+    return out.transpose(0, 1)
+
+
 def decode_attention(
     query: Tensor,
     new: tuple[Tensor, Tensor],
@@ -76,12 +108,8 @@ def decode_attention(
     scale: float,
     find_context: Callable[[], Partial],
 ) -> tuple[Tensor, Partial, Partial]:
-    context = find_context()
-    query, keys, values, *found = (each.float().contiguous() for each in (query, *new, *context[:2]))
-    out, own = torch.empty(query.shape), Partial(torch.empty(query.shape), torch.empty(query.shape[:2]))
-    work = attention.workspace(len(query), query.shape[2], int(count) + 1)
-    Program(attention.phases((query, keys, values), rows, count, scale, Partial(found[0], found[1]), own, out, work))()
-    return out, context, own
+    live, context = attend_live(query, new, [(KV(*rows), int(count), query.shape[1])], scale), find_context()
+    return merge_live(live, context), context, live
 
 
 def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:

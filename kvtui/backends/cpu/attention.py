@@ -1,4 +1,4 @@
-"""Exact attention of one query over chosen rows of K and V, and with it a decode step's attention to the live tokens.
+"""Exact attention of one query over chosen rows of K and V, and with it a decode pass's attention to the live tokens.
 
 `rows` is a pointer to a KV head's first row, the kind that they are stored as, and the bytes of each. `positions`
 points to the numbers of those to read; where it is null, they are the first `count`.
@@ -16,6 +16,7 @@ from kvtui.backends.cpu.simd import (
     KINDS,
     LANES,
     address,
+    as_longs,
     blend,
     exp,
     fill,
@@ -24,19 +25,23 @@ from kvtui.backends.cpu.simd import (
     load,
     load_row,
     maximum,
+    pointer,
     prefetch_far,
+    scratch,
     splat,
     store,
     store_row,
     store_totals,
     total,
 )
-from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, operands
+from kvtui.backends.cpu.threads import Floats, Longs, Phase, operands
 from kvtui.backends.partial import Partial
 
-_PART = 512  # keys that stay in the second-level cache while each head of a group reads them
-
-
+_PART = 256  # keys that stay in the cache while each head of a group reads them
+_SPLITS = (
+    8  # tasks for a token and a KV head, which take the parts in turn. So a position alone decides the sums' order
+)
+_KEYS, _VALUES, _ROWS, _INDEX, PLACE = range(5)  # a token's place: its slot's addresses and rows, and its number there
 _AHEAD = 48  # rows
 
 
@@ -129,88 +134,132 @@ def attend_rows(scores: Any, values: tuple, positions: Any, count: int, dim: int
 
 
 class _Live(NamedTuple):
-    query: Floats  # [heads, dim]
-    new_keys: Floats  # [kv_heads, dim]
+    query: Floats  # [heads, tokens, dim]
+    new_keys: Floats  # [kv_heads, tokens, dim]
     new_values: Floats
-    keys: Bytes
+    places: Longs  # [tokens, PLACE]
     kind: int
     row_bytes: int
-    head_bytes: int
-    values: Bytes
-    earlier: Longs  # [1]: how many rows there are before the new one
+    window: int  # or 0
     scale: float
     group: int
+    tokens: int
     dim: int
-    parts: int
-    work: Floats  # [heads, parts, dim + _PART + 2 * LANES]: a part's out, its lse, and its scores
+    sinks: Floats  # [heads], or None
+    work: Floats  # [heads, tokens, _SPLITS, dim + LANES]: a split's out and its lse
+    out: Floats  # [heads, tokens, dim]
+    lse: Floats
+
+
+class _Merge(NamedTuple):
+    live_out: Floats  # [heads, tokens, dim]
+    live_lse: Floats
     context_out: Floats
     context_lse: Floats
-    live_out: Floats
-    live_lse: Floats
-    out: Floats
-    in_order: Longs  # None, as the positions of rows that are read in order
+    heads: int
+    tokens: int
+    dim: int
+    out: Floats  # [tokens, heads, dim]
 
 
 @inlined
-def _work(at: _Live, head: int, part: int) -> Floats:
-    return at.work + (head * at.parts + part) * (at.dim + _PART + 2 * LANES)
+def _stored(at: _Live, place: Longs, part: int, kv: int) -> tuple:
+    return pointer(place[part]) + kv * place[_ROWS] * at.row_bytes, at.kind, at.row_bytes
+
+
+@inlined
+def _seen(at: _Live, place: Longs) -> range:
+    return range(max(0, place[_INDEX] + 1 - at.window) if at.window else 0, place[_INDEX] + 1)
+
+
+@inlined
+def _work(at: _Live, row: int, split: int) -> Floats:
+    return at.work + (row * _SPLITS + split) * (at.dim + LANES)
 
 
 @kernel
 def _append(given: int, kv: int) -> None:
     at = operands(_Live, given)
-    row = kv * at.head_bytes + at.earlier[0] * at.row_bytes
-    for new, stored in ((at.new_keys, at.keys), (at.new_values, at.values)):
-        for column in range(0, at.dim, LANES):
-            store_row(at.kind, stored + row, column, load(new, kv * at.dim + column))
+    for token in range(at.tokens):
+        place, first = at.places + token * PLACE, (kv * at.tokens + token) * at.dim
+        for new, part in ((at.new_keys, _KEYS), (at.new_values, _VALUES)):
+            row = _stored(at, place, part, kv)[0] + place[_INDEX] % place[_ROWS] * at.row_bytes
+            for column in range(0, at.dim, LANES):
+                store_row(at.kind, row, column, load(new, first + column))
 
 
 @kernel
 def _attend(given: int, task: int) -> None:
+    at, scores, other, positions = operands(_Live, given), scratch(), scratch(), as_longs(scratch())
+    (kv, token), split, dim = divmod(task // _SPLITS, at.tokens), task % _SPLITS, at.dim
+    place = at.places + token * PLACE
+    seen, keys, values = _seen(at, place), _stored(at, place, _KEYS, kv), _stored(at, place, _VALUES, kv)
+    start = seen.start + split * _PART
+    for first in range(start, seen.stop, _SPLITS * _PART):
+        count, oldest = min(_PART, seen.stop - first), first % place[_ROWS]
+        for index in range(count):
+            positions[index] = oldest + index - (place[_ROWS] if oldest + index >= place[_ROWS] else 0)
+        for head in range(kv * at.group, (kv + 1) * at.group):
+            row = head * at.tokens + token
+            out = _work(at, row, split)
+            score_rows(at.query + row * dim, at.scale, dim, keys, positions, count, scores)
+            lse = attend_rows(scores, values, positions, count, dim, out if first == start else other)
+            out[dim] = lse if first == start else merge_partial(out, out[dim], other, lse, dim)
+
+
+@kernel
+def _join_splits(given: int, head: int) -> None:
     at = operands(_Live, given)
-    kv, part = divmod(task // at.group, at.parts)
-    head, count = kv * at.group + task % at.group, min(_PART, at.earlier[0] + 1 - part * _PART)
-    if count > 0:
-        out, first = _work(at, head, part), kv * at.head_bytes + part * _PART * at.row_bytes
-        scores, query = out + (at.dim + LANES), at.query + head * at.dim
-        score_rows(query, at.scale, at.dim, (at.keys + first, at.kind, at.row_bytes), at.in_order, count, scores)
-        out[at.dim] = attend_rows(scores, (at.values + first, at.kind, at.row_bytes), at.in_order, count, at.dim, out)
+    dim = at.dim
+    for token in range(at.tokens):
+        row = head * at.tokens + token
+        live = _work(at, row, 0)
+        for split in range(1, min(_SPLITS, -(-len(_seen(at, at.places + token * PLACE)) // _PART))):
+            other = _work(at, row, split)
+            live[dim] = merge_partial(live, live[dim], other, other[dim], dim)
+        lse = np.logaddexp(live[dim], at.sinks[head]) if address(at.sinks) else live[dim]
+        at.lse[row], share = lse, splat(np.exp(live[dim] - lse))
+        for column in range(0, dim, LANES):
+            store(at.out, row * dim + column, load(live, column) * share)
 
 
 @kernel
 def _merge(given: int, head: int) -> None:
-    at = operands(_Live, given)
-    dim, live = at.dim, _work(at, head, 0)
-    for part in range(1, at.earlier[0] // _PART + 1):
-        other = _work(at, head, part)
-        live[dim] = merge_partial(live, live[dim], other, other[dim], dim)
-    for column in range(0, dim, LANES):
-        store(at.live_out, head * dim + column, load(live, column))
-        store(at.out, head * dim + column, load(live, column))
-    at.live_lse[head] = live[dim]
-    merge_partial(at.out + head * dim, live[dim], at.context_out + head * dim, at.context_lse[head], dim)
+    at = operands(_Merge, given)
+    dim = at.dim
+    for token in range(at.tokens):
+        row, out = head * at.tokens + token, at.out + (token * at.heads + head) * dim
+        for column in range(0, dim, LANES):
+            store(out, column, load(at.live_out, row * dim + column))
+        merge_partial(out, at.live_lse[row], at.context_out + row * dim, at.context_lse[row], dim)
 
 
-def workspace(heads: int, dim: int, capacity: int) -> Tensor:
-    return torch.empty(heads, -(-capacity // _PART), dim + _PART + 2 * LANES)
+def workspace(heads: int, tokens: int, dim: int) -> Tensor:
+    return torch.empty(heads, tokens, _SPLITS, dim + LANES)
 
 
 def phases(
     fresh: tuple[Tensor, Tensor, Tensor],
-    stored: tuple[Tensor, Tensor],
-    count: Tensor,
+    places: Any,
+    dtype: torch.dtype,
     scale: float,
-    context: Partial,
     live: Partial,
-    out: Tensor,
     work: Tensor,
+    sinks: Tensor | None = None,
+    window: int = 0,
 ) -> list[Phase]:
-    """Append a token's K and V, attend to the live tokens, and merge the result with the context's.
+    """Append each token's K and V to its slot, and fill `live` with its attention to the slot's tokens up to itself.
 
-    `fresh` is the query, K and V. `live` and `out` are filled. `count` [1] is read when the phases run.
+    `fresh` is the queries, K and V. `places` is read when the phases run. A slot's rows are contiguous, and a ring.
     """
-    (heads, _, dim), kv_heads, parts = out.shape, len(stored[0]), work.shape[1]
-    sizes, results = (scale, heads // kv_heads, dim, parts), (*context[:2], *live[:2], out)
-    at = _Live(*fresh, *describe_rows(stored[0]), stored[1], count, *sizes, work, *results, None)  # type: ignore[arg-type]
-    counts = (_append, kv_heads), (_attend, heads * parts), (_merge, heads)
+    (heads, tokens, dim), kv_heads = fresh[0].shape, len(fresh[1])
+    sizes = KINDS[dtype], dim * dtype.itemsize, window, scale, heads // kv_heads, tokens, dim
+    at = _Live(*fresh, places, *sizes, sinks, work, live.out, live.lse)
+    counts = (_append, kv_heads), (_attend, kv_heads * tokens * _SPLITS), (_join_splits, heads)
     return [Phase("rest", task, at, range(tasks)) for task, tasks in counts]
+
+
+def merging(live: Partial, context: Partial, out: Tensor) -> Phase:
+    """Into out [tokens, heads, dim]."""
+    heads, tokens, dim = live.out.shape
+    return Phase("rest", _merge, _Merge(*live[:2], *context[:2], heads, tokens, dim, out), range(heads))

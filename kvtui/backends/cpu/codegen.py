@@ -1,6 +1,7 @@
 """Helpers that emit LLVM IR, for writing numba intrinsics. `b` is always the IR builder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -158,6 +159,20 @@ def to_bfloat16(b: Any, vector: Any) -> Any:
     is_nan = b.fcmp_unordered("uno", vector, vector)  # whose carry would make it a number
     rounded = b.select(is_nan, constant(ints, 0x7FC0), b.lshr(b.add(bits, half), sixteen))
     return b.trunc(rounded, ir.VectorType(I16, ints.count))
+
+
+@contextmanager
+def loop(b: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    """Over range(0, stop, step), which must not be empty."""
+    before, body = b.block, b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    index.add_incoming(following := b.add(index, I64(step)), b.block)
+    b.cbranch(b.icmp_signed("<", following, stop), body, after := b.append_basic_block())
+    b.position_at_end(after)
 
 
 def switch(b: Any, value: Any, cases: dict[int, Callable[[], Any]]) -> None:

@@ -3,16 +3,14 @@
 As in flash-decoding, the keys are split into parts for the threads, and the parts' results are merged.
 """
 
-import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
 from kvtui.backends.cpu.attention import describe_rows, merge_partial
-from kvtui.backends.cpu.gemv import QUAD, quad_dots
+from kvtui.backends.cpu.gemv import QUAD
 from kvtui.backends.cpu.jit import inlined, kernel
 from kvtui.backends.cpu.simd import (
     BFLOAT16,
@@ -30,11 +28,13 @@ from kvtui.backends.cpu.simd import (
     start_of,
     store,
     swap_halves,
+    totals,
 )
 from kvtui.backends.cpu.threads import Bytes, Floats, Phase, Program, operands
 
 _BLOCK = 64  # keys whose values stay in the first-level cache
-_MIN_PART = 512
+_MIN_PART, _TASKS = 4096, 32  # the least keys of a part, and the parts of all KV heads that are enough
+MAX_PART = 16384  # keys whose scores stay in the second-level cache, for `strongest`
 
 
 class Operands(NamedTuple):
@@ -58,6 +58,23 @@ class Operands(NamedTuple):
 
 
 @inlined
+def _quad_dots(quad: Floats, kind: int, first: Bytes, second: Bytes, dim: int) -> Vector:
+    """Four consecutive rows of `quad` times the rows at `first` (lanes 0 to 3) and `second`."""
+    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat_narrow(0)
+    for column in range(0, dim, NARROW):
+        a, b = load_row_narrow(kind, first, column, dim), load_row_narrow(kind, second, column, dim)
+        x0, x1, x2, x3 = (
+            load_narrow(quad, column),
+            load_narrow(quad, column + dim),
+            load_narrow(quad, column + 2 * dim),
+            load_narrow(quad, column + 3 * dim),
+        )
+        a0, a1, a2, a3 = fma(a, x0, a0), fma(a, x1, a1), fma(a, x2, a2), fma(a, x3, a3)
+        b0, b1, b2, b3 = fma(b, x0, b0), fma(b, x1, b1), fma(b, x2, b2), fma(b, x3, b3)
+    return totals((a0, a1, a2, a3, b0, b1, b2, b3))
+
+
+@inlined
 def _score_block(
     kind: int, at: Operands, quad: ndarray, keys: Bytes, values: Bytes, count: int, scores: ndarray
 ) -> Vector:
@@ -68,7 +85,7 @@ def _score_block(
         for line in range(0, 2 * width, CACHE_LINE):
             prefetch(keys, (key + 16) * width + line)
             prefetch(values, key * at.value_bytes + line)
-        dots = quad_dots(start_of(quad), kind, keys + key * width, keys + min(key + 1, count - 1) * width, at.dim)
+        dots = _quad_dots(start_of(quad), kind, keys + key * width, keys + min(key + 1, count - 1) * width, at.dim)
         store(scores, key * QUAD, dots)
         peak = maximum(peak, dots)
     store(scores, count * QUAD, splat_narrow(-np.inf))  # an odd count scored its last key twice
@@ -175,10 +192,12 @@ def _merge_parts(given: int, _: int) -> None:
 
 
 def plan(rows: ndarray, scale: float, keys: Tensor, values: Tensor, length: int) -> tuple[Operands, range]:
-    """The operands and the tasks. The keys are split only when the rows alone would leave threads idle."""
-    (kv_heads, count, dim), threads = rows.shape, numba.get_num_threads()
-    tasks = kv_heads * -(-count // QUAD)
-    parts = 1 if tasks >= 8 * threads else max(1, min(threads // math.gcd(tasks, threads), length // _MIN_PART))
+    """The operands and the tasks. The parts depend on neither the rows nor the threads, and so no result does."""
+    kv_heads, count, dim = rows.shape
+    tasks, parts = (
+        kv_heads * -(-count // QUAD),
+        max(-(-length // MAX_PART), min(_TASKS // kv_heads, length // _MIN_PART)),
+    )
     out, lse = np.empty((parts, *rows.shape), np.float32), np.empty((parts, kv_heads, count), np.float32)
     at = Operands(
         rows, float(scale), kv_heads, count, dim, length, parts, *describe_rows(keys), *describe_rows(values), out, lse

@@ -19,6 +19,7 @@ from kvtui.backends.cpu.microkernel import MICRO_ROWS, aligned_empty, make_micro
 from kvtui.backends.cpu.simd import (
     BFLOAT16,
     FLOAT16,
+    FLOAT32,
     LANES,
     WIDE,
     address,
@@ -32,7 +33,7 @@ from kvtui.backends.cpu.simd import (
     store,
 )
 from kvtui.backends.cpu.threads import Floats, Longs, Phase, operands
-from kvtui.backends.cpu.weight_formats import BFLOAT16_ROWS, BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, widen_tile
+from kvtui.backends.cpu.weight_formats import BIAS, CODES, CODING, FIELDS, INTEGER_CODINGS, PLAIN_ROWS, widen_tile
 from kvtui.backends.weight_quant import BLOCK, TILE
 
 _DEPTH = 1024  # floats or words, of a panel of weights, which stays in the second-level cache
@@ -105,21 +106,24 @@ def inputs(x: Tensor, matrices: Tensor, each: int) -> tuple[Inputs, list[Phase]]
 @inlined
 def _widen(matrix: ndarray, first: int, rows: int, left: int, depth: int, dim: int, panel: ndarray) -> None:
     """Lanes past `rows` become zeros: what was left there could be subnormal, and slow."""
-    if matrix[CODING] < BFLOAT16_ROWS:
+    if matrix[CODING] < PLAIN_ROWS:
         for column in range(depth if rows < WIDE else 0):
             store(panel, column * WIDE, splat_wide(0))
         for row in range(0, rows, TILE):
             target = panel.ctypes.data + 4 * row
             widen_tile((matrix.ctypes.data, (first + row) // TILE, left // BLOCK, (left + depth) // BLOCK, target))
         return
-    codes, square = pointer(matrix[CODES]) + 2 * first * dim, aligned_empty(BLOCK * WIDE)
+    kind = matrix[CODING] - PLAIN_ROWS
+    codes, square = pointer(matrix[CODES]) + (4 if kind == FLOAT32 else 2) * first * dim, aligned_empty(BLOCK * WIDE)
     for column in range(BLOCK):
         store(square, column * WIDE, splat_wide(0))
     for column in range(0, depth, BLOCK):
-        if matrix[CODING] == BFLOAT16_ROWS:
+        if kind == BFLOAT16:
             widen_rows((codes, BFLOAT16, 2 * dim), rows, left + column, BLOCK, dim, square)
-        else:
+        elif kind == FLOAT16:
             widen_rows((codes, FLOAT16, 2 * dim), rows, left + column, BLOCK, dim, square)
+        else:
+            widen_rows((codes, FLOAT32, 4 * dim), rows, left + column, BLOCK, dim, square)
         transpose(square, 0, WIDE, BLOCK, panel, column * WIDE)
 
 

@@ -26,7 +26,7 @@ class _Norm(NamedTuple):
 
 class _Rotation(NamedTuple):
     rows: Floats  # [tokens, all heads of Q, K and V, dim]
-    out: Floats  # [all heads, tokens, dim]. For one token it may be `rows`
+    out: Floats  # [all heads, tokens, dim]
     all_heads: int
     tokens: int
     dim: int
@@ -71,17 +71,14 @@ def _rotate(given: int, token: int) -> None:
             first, second = row[low], row[half + low]
             out[low] = first * cos[low] - second * sin[low]
             out[half + low] = second * cos[half + low] + first * sin[half + low]
-        if address(out) != address(row):
-            for column in range(0 if is_value else 2 * half, at.dim):
-                out[column] = row[column]
+        for column in range(0 if is_value else 2 * half, at.dim):
+            out[column] = row[column]
 
 
-def rotation(rows: Tensor, heads: int, norms: Norm, angles: Tensor | None) -> Phase:
-    """In place, of one token's rows [all heads of Q, K and V, 1, dim]. Some layers have no `angles`."""
-    half = 0 if angles is None else angles.shape[1] // 2
-    return Phase(
-        "rest", _rotate, _Rotation(rows, rows, len(rows), 1, rows.shape[2], heads, *norms, angles, half), range(1)
-    )
+def rotation(rows: Tensor, heads: int, norms: Norm, angles: Tensor, out: Tensor) -> Phase:
+    """From rows [tokens, ...], with cos and sin [tokens, 2, rotated], to out [all heads of Q, K and V, tokens, dim]."""
+    at = _Rotation(rows, out, *out.shape, heads, *norms, angles, angles.shape[2] // 2)  # type: ignore[call-arg]
+    return Phase("rest", _rotate, at, range(len(rows)))
 
 
 def _normalised(x: Tensor, norm: Norm) -> tuple[Tensor, Phase]:
@@ -105,8 +102,7 @@ def before_attention(
     tokens, all_heads = len(x), int(projections[:, ROWS].sum()) // dim
     normed, normalise = _normalised(x, norm)
     joined, out = empty(tokens, all_heads * dim), empty(all_heads, tokens, dim)
-    at = _Rotation(joined, out, all_heads, tokens, dim, heads, *head_norms, angles, angles.shape[2] // 2)
-    Program([normalise, *_whole(normed, projections, joined), Phase("rest", _rotate, at, range(tokens))])()
+    Program([normalise, *_whole(normed, projections, joined), rotation(joined, heads, head_norms, angles, out)])()
     return out
 
 

@@ -1,5 +1,6 @@
 """Linear layers and MoE on tensors. Each call goes to `gemv` or to `gemm`, by its number of tokens."""
 
+import threading
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,10 +18,11 @@ from kvtui.backends.weight_quant import TILE, Mixture, Packed
 
 MANY_TOKENS = 32  # from here on, the prefill kernels earn back their widening and transposing
 
-_MANY_QUANTISED = 10  # for each matrix: from here on, a panel earns back its widening
+_MANY_QUANTISED = 10  # for each expert: from here on, a panel earns back its widening
 _TOKENS_AT_ONCE = 512  # through experts, whose activations are several times a dense layer's
-_records: WeakKeyDictionary[Packed | Mixture, ndarray] = WeakKeyDictionary()
-_programs = WeakIdKeyDictionary()  # by matrix. Forward passes take turns, so one thread runs each at a time
+_records: WeakKeyDictionary[Mixture, ndarray] = WeakKeyDictionary()
+_programs = WeakIdKeyDictionary()  # by matrix
+_buffers_lock = threading.Lock()
 
 
 def _products(matrices: ndarray, spans: ndarray, x: ndarray, width: int, is_gemm: bool) -> ndarray:
@@ -36,46 +38,37 @@ def _products(matrices: ndarray, spans: ndarray, x: ndarray, width: int, is_gemm
     return out
 
 
-def _times_token(x: Tensor, weight: Packed | Tensor) -> Tensor:
-    """Each matrix keeps a program and its buffers, as building one takes as long as a small product."""
-    if (kept := _programs.get(weight)) is None:
+def _times_few(x: ndarray, weight: Packed | Tensor) -> ndarray:
+    """A matrix keeps a program for each number of tokens, as building one takes as long as a small product."""
+    if (programs := _programs.get(weight)) is None:
+        programs = _programs[weight] = {}
+    if (kept := programs.get(len(x))) is None:
         rows, columns = weight.shape
-        given, out = (torch.empty(1, size).numpy() for size in (columns, rows + -rows % TILE))  # torch aligns them
-        program = Program(gemv.grouped_product(given, record(weight)[None], np.array([[0, 1, 0]]), out))
-        kept = _programs[weight] = program, given, out[0, :rows]
-    (program, given, out), array = kept, x.numpy()
-    given[0] = array.ravel()
-    program()
-    return torch.from_numpy(out.reshape(*array.shape[:-1], -1).copy())
+        given, out = gemv.buffer("x", len(x), columns), gemv.buffer("out", len(x), rows + -rows % TILE)
+        phases = gemv.product(given, gemv.NO_NORM, torch.from_numpy(record(weight)[None]), gemv.SET, 1.0, out)
+        kept = programs[len(x)] = Program(phases), given.numpy(), out.numpy()[:, :rows]
+    program, inputs, outputs = kept
+    with _buffers_lock:
+        inputs[:] = x
+        program()
+        return outputs.copy()
 
 
-def multiply(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
-    if (matrix := _records.get(weight)) is None:
-        matrix = _records[weight] = record(weight)[None]
+def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None = None) -> Tensor:
+    """The weights may also be plain floats [rows, columns], where columns is a multiple of 32."""
     (rows, columns), array = weight.shape, x.numpy()
-    flat = np.ascontiguousarray(array, np.float32).reshape(-1, array.shape[-1])
+    flat = array.reshape(-1, array.shape[-1])
     if flat.shape[1] != columns:
         raise ValueError(f"Weights of {columns} columns cannot multiply inputs of {flat.shape[1]}.")
-    if len(flat) == 1:
-        return _times_token(x, weight) if bias is None else _times_token(x, weight).add_(bias)
-    is_gemm = len(flat) >= _MANY_QUANTISED
-    width = rows if is_gemm else rows + -rows % TILE
-    out = np.ascontiguousarray(_products(matrix, np.array([[0, len(flat), 0]]), flat, width, is_gemm)[:, :rows])
+    if len(flat) <= gemv.AT_ONCE:
+        out = _times_few(flat, weight)
+    else:
+        is_gemm = isinstance(weight, Packed) or len(flat) >= MANY_TOKENS
+        given = record(weight)[None], np.array([[0, len(flat), 0]]), np.ascontiguousarray(flat, np.float32)
+        out = np.ascontiguousarray(_products(*given, rows if is_gemm else rows + -rows % TILE, is_gemm)[:, :rows])
     if bias is not None:
         out += bias.numpy()
     return torch.from_numpy(out.reshape(*array.shape[:-1], rows))
-
-
-def apply_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """float32 x [..., dim] times 16-bit weights [rows, dim], where rows is even and dim a multiple of 32."""
-    rows, dim = weight.shape
-    if x.numel() == dim:
-        return _times_token(x, weight)
-    flat, shape = x.reshape(-1, dim).contiguous(), (*x.shape[:-1], rows)
-    if len(flat) < MANY_TOKENS:
-        return gemv.times_quads(flat, weight).view(shape)
-    out = _products(record(weight)[None], np.array([[0, len(flat), 0]]), flat.numpy(), rows, is_gemm=True)
-    return torch.from_numpy(out.reshape(shape))
 
 
 def look_up_packed(table: Packed, ids: Tensor) -> Tensor:
@@ -122,7 +115,7 @@ def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Te
     picks = chosen.numpy().ravel()
     order, counts = picks.argsort(kind="stable"), np.bincount(picks)
     used = counts.nonzero()[0]
-    ends, is_gemm = counts[used].cumsum(), len(picks) >= _MANY_QUANTISED * len(used)
+    ends, is_gemm = counts[used].cumsum(), len(x) > gemv.AT_ONCE and len(picks) >= _MANY_QUANTISED * len(used)
     spans = np.zeros((2, len(used), 3), np.int64)
     spans[:, :, 0], spans[:, :, 1], spans[1, :, 2] = ends - counts[used], ends, inner
     inputs = x.float().numpy()[order // chosen.shape[1]]
@@ -130,4 +123,4 @@ def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Te
     opened = _gated(_products(first, spans.reshape(-1, 3), inputs, 2 * inner, is_gemm), inner, *mixture.gating)
     each = _products(np.ascontiguousarray(records[2, used]), spans[0], opened, width, is_gemm)
     by_token = each[order.argsort()].reshape(*chosen.shape, width)
-    return torch.from_numpy(np.einsum("tk,tkw->tw", shares.float().numpy(), by_token))
+    return torch.from_numpy(np.multiply(by_token, shares.float().numpy()[..., None], out=by_token).sum(1))

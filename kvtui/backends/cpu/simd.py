@@ -116,7 +116,12 @@ def as_floats(context: Any, b: Any, given: Any, pointer: Any) -> Any:
     return b.bitcast(pointer, F32.as_pointer())
 
 
-def _read_row(b: Any, lanes: int, kind: int, row: Any, column: Any, dim: Any) -> Any:
+@instruction(types.CPointer(types.int64))
+def as_longs(context: Any, b: Any, given: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, I64.as_pointer())
+
+
+def read_row(b: Any, lanes: int, kind: int, row: Any, column: Any, dim: Any) -> Any:
     floats, ints, halves = (ir.VectorType(element, lanes) for element in (F32, I32, I16))
     if kind == FLOAT32:
         return read(b, row, b.shl(column, I64(2)), floats)
@@ -154,7 +159,7 @@ def _define_width(lanes: int) -> tuple[Any, Any, Any]:
             result = b.alloca(floats)
 
         def case(each: int) -> None:
-            b.store(_read_row(b, lanes, each, row, column, dim), result)
+            b.store(read_row(b, lanes, each, row, column, dim), result)
 
         switch(b, kind, {each: functools.partial(case, each) for each in KINDS.values()})
         return b.load(result)

@@ -1,4 +1,4 @@
-"""Exact attention that also keeps each row's n strongest keys, sifted from its scores a segment at a time."""
+"""Exact attention that also keeps each row's n strongest keys, sifted from its scores a part at a time."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from kvtui.backends.cpu import flash_decode
-from kvtui.backends.cpu.attention import merge_partial
 from kvtui.backends.cpu.flash_decode import Operands, attend_part, locate
 from kvtui.backends.cpu.gemv import QUAD
 from kvtui.backends.cpu.jit import kernel
@@ -18,17 +17,13 @@ from kvtui.backends.cpu.simd import (
     address,
     at_least,
     count_bits,
-    fill,
     load_narrow,
     maximum,
-    scratch,
     splat_narrow,
-    start_of,
     store,
 )
 from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, Program, operands, pack_operands
 
-_SEGMENT = 16384  # keys whose scores stay in the second-level cache
 _FAN = 16  # keys whose comparisons, in four rows, fill a 64-bit mask
 _ABOVE_PADDING = np.finfo(np.float32).min
 
@@ -104,21 +99,13 @@ def _track(given: int, task: int) -> None:
     tracking = operands(_Tracking, given)
     at, n, start = operands(Operands, address(tracking.attention)), tracking.n, tracking.start
     first_row, rows, span, to = locate(at, task)
-    out, lse, dim = at.out + to * at.dim, at.lse + to, at.dim
-    scores = np.empty((min(_SEGMENT, len(span)) + _FAN + 1, QUAD), np.float32)
-    next_out, next_lse = np.empty((QUAD, dim), np.float32), scratch()
-    fill(out, rows * dim, 0)
+    scores, first = np.empty((len(span) + _FAN + 1, QUAD), np.float32), start + span.start
+    attend_part(at, first_row, rows, span, at.out + to * at.dim, at.lse + to, scores)
     for row in range(rows):
-        lse[row] = -np.inf
-    for first in range(span.start, span.stop, _SEGMENT):
-        count = min(_SEGMENT, span.stop - first)
-        attend_part(at, first_row, rows, range(first, first + count), start_of(next_out), next_lse, scores)
-        for row in range(rows):
-            lse[row] = merge_partial(out + row * dim, lse[row], start_of(next_out[row]), next_lse[row], dim)
-            for key in range(min(count, tracking.opening_keys - start - first)):
-                tracking.opening[(first_row + row) * tracking.opening_keys + start + first + key] = scores[key, row]
-        best, places = carray(tracking.best + to * n, (rows, n)), carray(tracking.places + to * n, (rows, n))
-        _sift(scores, count, start + first, best, places)
+        for key in range(min(len(span), tracking.opening_keys - first)):
+            tracking.opening[(first_row + row) * tracking.opening_keys + first + key] = scores[key, row]
+    best, places = carray(tracking.best + to * n, (rows, n)), carray(tracking.places + to * n, (rows, n))
+    _sift(scores, len(span), first, best, places)
 
 
 @kernel

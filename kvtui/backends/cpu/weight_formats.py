@@ -6,11 +6,10 @@ arithmetic of 8 bits, but a step is bound by memory, and 8 bits would show in ev
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -32,13 +31,15 @@ from kvtui.backends.cpu.codegen import (
     dot_int16,
     emit_prefetch,
     from_float16,
+    loop,
     multiply_add,
     reduce_lanes,
     shuffle,
     split,
+    switch,
     x86,
 )
-from kvtui.backends.cpu.simd import WIDE
+from kvtui.backends.cpu.simd import BFLOAT16, FLOAT16, FLOAT32, KINDS, LANES, NARROW, WIDE, read_row
 from kvtui.backends.weight_quant import BLOCK, TILE, Packed
 
 # A record's fields. A matrix without scales, offsets or a bias has 0 for their address. The table takes two fields.
@@ -47,8 +48,9 @@ FIELDS = TABLE + 2
 # The bits of each coding, in the order of their numbers.
 CODINGS = {"4": 4, "5": 5, "6": 6, "8": 8, "table": 4, "float8_e4m3fn": 8, "bfloat16": 16, "float16": 16, "float32": 32}
 INTEGER_CODINGS = 5
-# Two more codings: 16-bit weights as a checkpoint has them, row after row.
-BFLOAT16_ROWS, FLOAT16_ROWS = len(CODINGS), len(CODINGS) + 1
+# From here on, a coding is this plus a kind of `simd`: floats as a checkpoint has them, row after row.
+PLAIN_ROWS = len(CODINGS)
+QUAD = 4  # tokens, queries or rows that share each load
 # Words of a rounded block of activations: 32 levels, their step, and the sums of the block and of its halves.
 ROUNDED, _STEP, _SUM = 20, 16, 17
 
@@ -142,31 +144,32 @@ class _Block:
             )
         return from_float16(b, shuffle(b, pairs, pairs, range(second, 2 * TILE, 2)))
 
-    def integer_dot(self, half: int, rounded: Any) -> Any:
-        """Of sixteen columns. Four-bit codes are masked where they lie, and their sums are shifted instead."""
-        b = self.b
-        by_shift: dict[int, list[tuple[Any, Any]]] = {}
-        for pair in range(8 * half, 8 * half + 8):
-            quad, odd = divmod(pair, 2)
-            if self.coding == "4":
-                codes, at, width = self._word(quad // 2), quad % 2 * 4 + odd * 8, 4
-            else:
-                codes, at, width = self.quad(quad), odd * 8, 8
-            codes, is_top = b.bitcast(codes, _PAIRS), at + width == 16
-            levels = (
-                b.lshr(codes, constant(_PAIRS, at)) if is_top else b.and_(codes, constant(_PAIRS, 2**width - 1 << at))
-            )
-            by_shift.setdefault(0 if is_top else at, []).append((levels, _spread(b, rounded, pair, I32)))
-        return reduce(
-            b.add, (b.ashr(dot_int16(b, pairs), constant(_WORDS, shift)) for shift, pairs in by_shift.items())
-        )
+    def pair(self, number: int, in_place: bool) -> tuple[Any, int]:
+        """Two columns' codes as int16, and by how many bits they are too large, if they may stay `in_place`."""
+        b, (quad, odd) = self.b, divmod(number, 2)
+        if self.coding == "4":
+            codes, at, width = self._word(quad // 2), quad % 2 * 4 + odd * 8, 4
+        else:
+            codes, at, width = self.quad(quad), odd * 8, 8
+        left = at if in_place and at + width < 16 else 0
+        moved = b.lshr(b.bitcast(codes, _PAIRS), constant(_PAIRS, at - left))
+        return b.and_(moved, constant(_PAIRS, 2**width - 1 << left)), left
 
-    def float_dot(self, x: Any) -> Any:
-        b = self.b
-        sums = [b.fmul(self.levels(column), _spread(b, x, column)) for column in range(4)]
-        for column in range(4, BLOCK):
-            sums[column % 4] = multiply_add(b, self.levels(column), _spread(b, x, column), sums[column % 4])
-        return b.fadd(b.fadd(*sums[:2]), b.fadd(*sums[2:]))
+
+def _integer_dot(b: Any, pairs: list[tuple[Any, int]], half: int, rounded: Any) -> Any:
+    """Of sixteen columns. It is exact, wherever the codes were left."""
+    by_shift: dict[int, list[tuple[Any, Any]]] = {}
+    for number in range(8 * half, 8 * half + 8):
+        levels, shift = pairs[number]
+        by_shift.setdefault(shift, []).append((levels, _spread(b, rounded, number, I32)))
+    return reduce(b.add, (b.ashr(dot_int16(b, each), constant(_WORDS, shift)) for shift, each in by_shift.items()))
+
+
+def _float_dot(b: Any, levels: list[Any], x: Any) -> Any:
+    sums = [b.fmul(levels[column], _spread(b, x, column)) for column in range(4)]
+    for column in range(4, BLOCK):
+        sums[column % 4] = multiply_add(b, levels[column], _spread(b, x, column), sums[column % 4])
+    return b.fadd(b.fadd(*sums[:2]), b.fadd(*sums[2:]))
 
 
 class _Matrix:
@@ -186,13 +189,13 @@ class _Matrix:
         before, after = b.block, b.append_basic_block()
         choice = b.switch(self.fields[CODING], after)
         for index, coding in enumerate(CODINGS):
-            choice.add_case(I64(index), loop := b.append_basic_block())
-            b.position_at_end(loop)
+            choice.add_case(I64(index), again := b.append_basic_block())
+            b.position_at_end(again)
             number = b.phi(I64)
             number.add_incoming(start, before)
             body(_Block(b, self, coding, tile, number), number)
             number.add_incoming(following := b.add(number, I64(1)), b.block)
-            b.cbranch(b.icmp_signed("<", following, stop), loop, after)
+            b.cbranch(b.icmp_signed("<", following, stop), again, after)
         b.position_at_end(after)
 
 
@@ -228,40 +231,129 @@ def round_block(b: Any, x: Any, rounded: Any) -> None:
         b.store(value, _at(b, rounded, 4 * word, F32))
 
 
+def _add_block(block: _Block, is_alone: bool, for_tokens: Callable[[Callable[..., None]], None]) -> None:
+    """Decode a block once. `for_tokens` calls back with each token's floats, its rounded block, and its sums."""
+    b, matrix = block.b, block.matrix
+
+    def add(total: Any, first: Any, second: Any) -> None:
+        b.store(multiply_add(b, first, second, b.load(total, align=4)), total, align=4)
+
+    if not block.is_integer:
+        levels = [block.levels(column) for column in range(BLOCK)]
+        scale = block.per_group(SCALES, 0) if block.is_scaled else constant(_FLOATS, 1)
+        for_tokens(lambda x, _, total: add(total, _float_dot(b, levels, x), scale))
+        return
+    pairs = [block.pair(number, in_place=is_alone) for number in range(BLOCK // 2)]
+
+    def add_groups(has_halves: bool, has_offsets: bool) -> None:
+        scales = [block.per_group(SCALES, half) for half in range(1 + has_halves)]
+        offsets = [block.per_group(OFFSETS, half) for half in range(len(scales) * has_offsets)]
+
+        def add_token(_: Any, rounded: Any, total: Any) -> None:
+            dots = [_integer_dot(b, pairs, half, rounded) for half in (0, 1)]
+            for half, dot in enumerate(dots if has_halves else [b.add(*dots)]):
+                x_sum = _spread(b, rounded, _SUM + has_halves + half)
+                product = b.fmul(b.sitofp(dot, _FLOATS), _spread(b, rounded, _STEP))
+                add(total, multiply_add(b, matrix.minus_zero, x_sum, product), scales[half])
+                if has_offsets:
+                    add(total, x_sum, offsets[half])
+
+        for_tokens(add_token)
+
+    with b.if_else(matrix.has_halves) as by_halves:
+        for branch, has_halves in zip(by_halves, (True, False), strict=True):
+            with branch, b.if_else(matrix.has_offsets) as by_offsets:
+                for inner, has_offsets in zip(by_offsets, (True, False), strict=True):
+                    with inner:
+                        add_groups(has_halves, has_offsets)
+
+
 @_on_integers
-def multiply_tile(b: Any, record: Any, tile: Any, x: Any, rounded: Any, out: Any) -> None:
-    """One token's sixteen products. Integer codes read `rounded`, and floats `x`."""
+def multiply_tile(b: Any, record: Any, tile: Any, x: Any, rounded: Any, tokens: Any, out: Any) -> None:
+    """out [tokens, TILE]. Integer codes read `rounded`, and floats `x`. One token keeps its sums in a register."""
     matrix = _Matrix(b, record)
+
+    def inputs(block: Any) -> tuple[Any, Any]:
+        return b.add(x, b.mul(block, I64(4 * BLOCK))), b.add(rounded, b.mul(block, I64(4 * ROUNDED)))
+
+    def each_token(number: Any, add: Callable[..., None]) -> None:
+        with loop(b, tokens) as token:
+            add(*inputs(b.add(number, b.mul(token, matrix.blocks))), _at(b, out, b.mul(token, I64(_LINE)), _FLOATS))
+
     with b.goto_entry_block():
         total = b.alloca(_FLOATS)
-    b.store(constant(_FLOATS, 0), total)
+    with b.if_else(b.icmp_signed("==", tokens, I64(1))) as (alone, together):
+        with alone:
+            b.store(constant(_FLOATS, 0), total)
+            matrix.for_blocks(
+                tile,
+                I64(0),
+                matrix.blocks,
+                lambda block, at: _add_block(block, True, lambda add: add(*inputs(at), total)),
+            )
+            b.store(b.load(total), _at(b, out, 0, _FLOATS), align=1)
+        with together:
+            with loop(b, tokens) as token:
+                b.store(constant(_FLOATS, 0), _at(b, out, b.mul(token, I64(_LINE)), _FLOATS), align=1)
+            matrix.for_blocks(
+                tile, I64(0), matrix.blocks, lambda block, at: _add_block(block, False, partial(each_token, at))
+            )
 
-    def add(first: Any, second: Any) -> None:
-        b.store(multiply_add(b, first, second, b.load(total)), total)
 
-    def add_block(block: _Block, number: Any) -> None:
-        if not block.is_integer:
-            dot = block.float_dot(b.add(x, b.mul(number, I64(4 * BLOCK))))
-            add(dot, block.per_group(SCALES, 0) if block.is_scaled else constant(_FLOATS, 1))
-            return
-        mine = b.add(rounded, b.mul(number, I64(4 * ROUNDED)))
+def _four_totals(b: Any, vectors: list[Any]) -> Any:
+    while vectors[0].type.count > QUAD:
+        vectors = [b.fadd(*split(b, each, 2)) for each in vectors]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [b.fadd(*(shuffle(b, *pair, range(odd, 8, 2)) for odd in (0, 1))) for pair in pairs]
+    return vectors[0]
 
-        def add_group(dot: Any, half: int, sum_at: int) -> None:
-            x_sum, product = _spread(b, mine, sum_at), b.fmul(b.sitofp(dot, _FLOATS), _spread(b, mine, _STEP))
-            add(multiply_add(b, matrix.minus_zero, x_sum, product), block.per_group(SCALES, half))
-            with b.if_then(matrix.has_offsets):
-                add(x_sum, block.per_group(OFFSETS, half))
 
-        dots = [block.integer_dot(half, mine) for half in (0, 1)]
-        with b.if_else(matrix.has_halves) as (apart, together):
-            with apart:
-                for half, dot in enumerate(dots):
-                    add_group(dot, half, _SUM + 1 + half)
-            with together:
-                add_group(b.add(*dots), 0, _SUM)
+@_on_integers
+def multiply_rows(
+    b: Any, kind: Any, weights: Any, last: Any, dim: Any, x: Any, tokens: Any, ahead: Any, pace: Any, out: Any
+) -> None:
+    """Four plain rows, of which none lies past the address `last`, times up to four tokens, into out [tokens, TILE].
 
-    matrix.for_blocks(tile, I64(0), matrix.blocks, add_block)
-    b.store(b.load(total), _at(b, out, 0, _FLOATS), align=1)
+    Each product has one vector of sums, so it is the same for any number of tokens. Meanwhile it prefetches from
+    `ahead` on: with a `pace` of a cache line, as many bytes as it reads.
+    """
+    floats = ir.VectorType(F32, LANES if X86 == "avx512" else NARROW)
+
+    def emit(kind: int, count: int) -> None:
+        size, starts = 4 if kind == FLOAT32 else 2, [weights]
+        for _ in range(QUAD - 1):
+            following = b.add(starts[-1], b.mul(dim, I64(size)))
+            starts.append(b.select(b.icmp_unsigned("<", following, last), following, last))
+        with b.goto_entry_block():
+            sums, coming = [[b.alloca(floats) for _ in starts] for _ in range(count)], b.alloca(I64)
+        b.store(ahead, coming)
+        for total in (total for each in sums for total in each):
+            b.store(constant(floats, 0), total)
+        at_once = QUAD if X86 == "avx512" or count <= 2 else 2  # rows, so that the sums stay in registers
+        for rows in (range(first, first + at_once) for first in range(0, QUAD, at_once)):
+            with loop(b, dim, BLOCK) as left:
+                for _ in range(at_once * size // 2):
+                    emit_prefetch(b, _at(b, b.load(coming), 0, I8), 1)
+                    b.store(b.add(b.load(coming), pace), coming)
+                for column in (b.add(left, I64(each)) for each in range(0, BLOCK, floats.count)):
+                    read = {
+                        row: read_row(b, floats.count, kind, _at(b, starts[row], 0, I8), column, dim) for row in rows
+                    }
+                    for token, totals in enumerate(sums):
+                        given = _read(b, x, b.shl(b.add(column, b.mul(dim, I64(token))), I64(2)), floats)
+                        for row in rows:
+                            b.store(multiply_add(b, read[row], given, b.load(totals[row])), totals[row])
+        for token, totals in enumerate(sums):
+            four = _four_totals(b, [b.load(total) for total in totals])
+            b.store(four, _at(b, out, token * _LINE, four.type), align=1)
+
+    shapes = [(each, count) for each in (FLOAT32, BFLOAT16, FLOAT16) for count in range(1, QUAD + 1)]
+    switch(
+        b,
+        b.add(b.mul(kind, I64(QUAD)), tokens),
+        {each * QUAD + count: partial(emit, each, count) for each, count in shapes},
+    )
 
 
 @_on_integers
@@ -302,8 +394,7 @@ def record(weight: Packed | Tensor, bias: Tensor | None = None) -> ndarray:
     fields = np.zeros(FIELDS, np.int64)
     fields[[ROWS, COLUMNS, BIAS]] = *weight.shape, _address(bias)
     if isinstance(weight, Tensor):
-        coding = {torch.bfloat16: BFLOAT16_ROWS, torch.float16: FLOAT16_ROWS}[weight.dtype]
-        fields[[CODING, CODES]] = coding, _address(weight)
+        fields[[CODING, CODES]] = PLAIN_ROWS + KINDS[weight.dtype], _address(weight)
         return fields
     form = weight.format
     name = "table" if form.table else str(form.floats or form.bits).removeprefix("torch.")

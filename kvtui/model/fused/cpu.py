@@ -1,14 +1,17 @@
 """Fused modules for a CPU, where one token's thirty small operators a layer take a quarter of a step."""
 
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kvtui.backends.cpu import gemv, layer
-from kvtui.backends.cpu.linear import MANY_TOKENS, apply_linear
+from kvtui.backends.cpu.linear import MANY_TOKENS, multiply
 from kvtui.backends.cpu.threads import Phase, Program
 from kvtui.backends.cpu.weight_formats import COLUMNS, record
 from kvtui.backends.weight_quant import TILE, Packed
@@ -24,19 +27,19 @@ _MLPS = (
     ("mlp.gate_up_proj", "mlp.down_proj"),
     ("shared_mlp.input_linear", "shared_mlp.output_linear"),
 )
+_UNTHREADED = 16384  # elements of which torch computes any activation on one thread
 _OUTPUT = "self_attn.o_proj"
 _NORMS, _HEAD_NORMS = ("input_layernorm", "post_attention_layernorm"), ("self_attn.q_norm", "self_attn.k_norm")
 
 
-class HalfLinear(Linear):
-    """16-bit weights halve a step's time, but 16-bit arithmetic is slow and coarse."""
+class FloatLinear(Linear):
+    """Weights of 16 or 32 bits, and float32 arithmetic whose order, unlike torch's, is the same for 1 to 16 tokens."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight.detach().contiguous(), bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = apply_linear(x, self.weight)
-        return product if self.bias is None else product.add_(self.bias)
+        return multiply(x, self.weight, self.bias)
 
 
 def _has_experts(own: Any) -> bool:
@@ -58,7 +61,7 @@ def _records(*linears: Any) -> Tensor:
 
 
 def _is_readable(linear: Any) -> bool:
-    return type(linear) in (HalfLinear, PackedLinear) and getattr(linear, "order", None) is None
+    return type(linear) in (FloatLinear, PackedLinear) and getattr(linear, "order", None) is None
 
 
 class _Alone(NamedTuple):
@@ -73,7 +76,7 @@ class _Alone(NamedTuple):
 
 
 class PlainLayer(nn.Module):
-    """A token or a chunk through a Llama-like layer in two calls. Experts and short prompts use its own modules."""
+    """A decode pass or a chunk through a Llama-like layer in two calls. Experts use their own modules."""
 
     def __init__(self, own: Any, rotates: bool = True) -> None:
         super().__init__()
@@ -93,18 +96,21 @@ class PlainLayer(nn.Module):
         # In tuples, which a module finds faster than its children.
         self._attention = (attention,)
         self._mixture = (own.post_attention_layernorm, own.mlp) if _has_experts(own) else None
-        self.alone: _Alone | None = None
+        self.alone: dict[int, _Alone] = {}  # by the number of tokens
 
     def before(self, x: Tensor, angles: Tensor, rows: Tensor) -> list[Phase]:
-        """From x [width], and cos and sin [2, rotated], to queries, keys and values: rows [all_heads, 1, dim]."""
-        rotation = layer.rotation(rows, self.heads, self.head_norms, angles if self.rotates else None)
-        return [*gemv.product(x, self.norms[0], self.projections, gemv.SET, 1.0, rows), rotation]
+        """From x [tokens, width] and cos and sin [tokens, 2, rotated] to Q, K and V: rows [all_heads, tokens, dim]."""
+        joined = gemv.buffer("joined", len(x), self.all_heads * self.dim)
+        rotation = layer.rotation(
+            joined, self.heads, self.head_norms, angles if self.rotates else angles[..., :0], rows
+        )
+        return [*gemv.product(x, self.norms[0], self.projections, gemv.SET, 1.0, joined), rotation]
 
     def after(self, x: Tensor, attended: Tensor) -> list[Phase]:
-        """Add to x the attention's projection, and then the gated MLP, unless that is a mixture."""
-        phases = gemv.product(attended, gemv.NO_NORM, self.output, gemv.ADD, self.factor, x)
+        """Add to x the projection of attended [tokens, heads, dim], then the gated MLP, unless that is a mixture."""
+        phases = gemv.product(attended.flatten(1), gemv.NO_NORM, self.output, gemv.ADD, self.factor, x)
         if self.gate_up is not None and self.down is not None:
-            inner = torch.empty(int(self.down[0, COLUMNS]))
+            inner = gemv.buffer("inner", len(x), int(self.down[0, COLUMNS]))
             phases += gemv.product(x, self.norms[1], self.gate_up, gemv.GATE, 1.0, inner)
             phases += gemv.product(inner, gemv.NO_NORM, self.down, gemv.ADD, self.factor, x)
         return phases
@@ -113,9 +119,10 @@ class PlainLayer(nn.Module):
         values = (self.all_heads + self.heads) // 2
         return rows[: self.heads], rows[self.heads : values], rows[values:]
 
-    def _programs(self, width: int, rotated: int) -> _Alone:
-        x, angles = torch.empty(1, 1, width), torch.empty(2, rotated)
-        rows, attended = torch.empty(self.all_heads, 1, self.dim), torch.empty(self.heads, 1, self.dim)
+    def _programs(self, tokens: int, width: int, rotated: int) -> _Alone:
+        x, angles = gemv.buffer("residual", tokens, width), torch.empty(tokens, 2, rotated)
+        rows = gemv.buffer("rows", tokens, self.all_heads * self.dim).view(self.all_heads, tokens, self.dim)
+        attended = gemv.buffer("attended", tokens, self.heads * self.dim).view(tokens, self.heads, self.dim)
         programs = Program(self.before(x, angles, rows)), Program(self.after(x, attended))
         return _Alone(*programs, x.numpy(), angles.numpy(), rows.numpy(), attended.numpy())
 
@@ -138,10 +145,10 @@ class PlainLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, *unnamed: Any, **options: Any) -> Tensor:
         (batch, tokens, _), given = hidden_states.shape, options.get("position_embeddings")
-        if batch != 1 or 1 < tokens < MANY_TOKENS or given is None:
+        if batch != 1 or given is None:
             return self.own(hidden_states, *unnamed, **options)
         attend = options["kvtui_attend"]
-        out = self._token(hidden_states, given, attend) if tokens == 1 else self._chunk(hidden_states, given, attend)
+        out = (self._few if tokens < MANY_TOKENS else self._chunk)(hidden_states, given, attend)
         if self._mixture is None:
             return out
         norm, mlp = self._mixture
@@ -156,16 +163,18 @@ class PlainLayer(nn.Module):
             None
         ]
 
-    def _token(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
-        cos, sin = (each.numpy() for each in given)
-        if (alone := self.alone) is None or alone.angles.shape[1] != cos.size:
-            alone = self.alone = self._programs(hidden_states.shape[2], cos.size)
-        alone.x[:], alone.angles[0], alone.angles[1] = hidden_states.numpy(), cos, sin
+    def _few(self, hidden_states: Tensor, given: Tensor, attend: Attend) -> Tensor:
+        (_, tokens, width), (cos, sin) = hidden_states.shape, (each.numpy()[0] for each in given)
+        if (alone := self.alone.get(tokens)) is None or alone.angles.shape[2] != cos.shape[1]:
+            alone = self._programs(tokens, width, cos.shape[1])
+            if tokens <= gemv.AT_ONCE:
+                self.alone[tokens] = alone
+        alone.x[:], alone.angles[:, 0], alone.angles[:, 1] = hidden_states.numpy(), cos, sin
         alone.before()
         parts = map(torch.from_numpy, self.split(alone.rows.copy()))
-        alone.attended[:] = attend(*self._attention, *parts, {"scaling": self.scale}).numpy()  # type: ignore[arg-type, call-arg]
+        alone.attended[:] = attend(*self._attention, *parts, {"scaling": self.scale}).numpy().swapaxes(0, 1)  # type: ignore[arg-type, call-arg]
         alone.after()
-        return torch.from_numpy(alone.x.copy())
+        return torch.from_numpy(alone.x[None].copy())
 
 
 class PlainModel:
@@ -179,7 +188,7 @@ class PlainModel:
             decoder.rotary_emb,
             model.get_output_embeddings(),
         )
-        self._norm = decoder.norm.weight, decoder.norm.epsilon
+        self.norm, self.vocabulary = decoder.norm, self._head.out_features
         self._factors = getattr(config, "embedding_multiplier", 1), 1 / getattr(config, "logits_scaling", 1)
 
     @staticmethod
@@ -191,25 +200,72 @@ class PlainModel:
             and _is_readable(model.get_output_embeddings())
         )
 
-    def inputs(self, token: int, position: int) -> tuple[Tensor, Tensor]:
-        """x [1, 1, width], and cos and sin [2, rotated]."""
-        x = self._table(torch.tensor([[token]])) * self._factors[0]
-        return x, torch.cat(self._rotary(x, torch.tensor([[position]])))[:, 0]
+    def inputs(self, tokens: list[int], positions: list[int]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """x [1, tokens, width], and cos and sin [1, tokens, rotated]."""
+        ids, places = torch.from_numpy(np.array([[tokens], [positions]]))
+        x = self._table(ids) * self._factors[0]
+        return x, self._rotary(x, places)
 
-    def head(self, x: Tensor) -> tuple[list[Phase], Tensor]:
-        """And the logits that they fill."""
-        rows = self._head.out_features
-        logits = torch.empty(rows + -rows % TILE)
-        return gemv.product(x, self._norm, _records(self._head), gemv.SET, self._factors[1], logits), logits[:rows]
+    def head(self, x: Tensor, logits: Tensor) -> list[Phase]:
+        """From x [tokens, width] to logits [tokens, vocabulary], padded to whole tiles."""
+        norm = self.norm.weight, self.norm.epsilon
+        return gemv.product(x, norm, _records(self._head), gemv.SET, self._factors[1], logits)
+
+    def room_for_logits(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self.vocabulary + -self.vocabulary % TILE)
+
+
+def _token_by_token(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """An activation. torch rounds it otherwise at the end of a tensor, and of a thread's share, than in the middle."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > gemv.AT_ONCE or (len(rows) == 1 and x.shape[-1] <= _UNTHREADED):
+        return function(x)
+    return torch.cat([function(part) for row in rows for part in row.split(_UNTHREADED)]).view(x.shape)
+
+
+class _BatchInvariant(TorchFunctionMode):
+    """For the products and sigmoids that a model's code calls as functions, where no module can be replaced."""
+
+    def __torch_function__(self, function: Any, _: Any, given: Any = (), options: Any = None) -> Any:
+        if function is nn.functional.linear and keeps(given[1].shape, given[1].dtype):
+            return multiply(*given, **options or {})
+        if function in (torch.sigmoid, Tensor.sigmoid):
+            return _token_by_token(function, *given)
+        return function(*given, **options or {})
+
+
+def _invariantly(forward: Callable[..., Any], least: int, hidden_states: Tensor, *given: Any, **options: Any) -> Any:
+    with _BatchInvariant() if least <= hidden_states.shape[:-1].numel() <= gemv.AT_ONCE else nullcontext():
+        return forward(hidden_states, *given, **options)
+
+
+def _make_batch_invariant(decoder: nn.Module) -> None:
+    """Of what is left to torch: activations, routers, and Qwen3.5's gates on attention and on the shared expert."""
+    for name, module in decoder.named_modules():
+        kind = type(module).__name__
+        if name.endswith(("act_fn", "activation", "activation_fn")):
+            module.forward = functools.partial(_token_by_token, module.forward)
+        elif type(module) is nn.Linear:  # of a width that the kernels do not take
+            module.forward = functools.partial(_row_by_row, module.forward)
+        elif kind.endswith("Router"):
+            module.forward = functools.partial(_invariantly, module.forward, 1)
+        elif kind.startswith("Qwen3_5") and kind.endswith(("Attention", "SparseMoeBlock")):
+            module.forward = functools.partial(_invariantly, module.forward, 2)
+
+
+def _row_by_row(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if not 1 < len(rows := x.reshape(-1, x.shape[-1])) <= gemv.AT_ONCE:
+        return forward(x)
+    return torch.cat([forward(row[None].clone()) for row in rows]).view(*x.shape[:-1], -1)
 
 
 def keeps(shape: Sequence[int], dtype: torch.dtype) -> bool:
     """Whether a matrix of floats is read as it is. Others are widened to float32."""
-    return dtype != torch.float32 and shape[0] % 2 == 0 and shape[1] % 32 == 0
+    return shape[1] % 32 == 0
 
 
 def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Module | None:
-    return HalfLinear(weight, bias) if keeps(weight.shape, weight.dtype) else None
+    return FloatLinear(weight, bias) if keeps(weight.shape, weight.dtype) else None
 
 
 def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
@@ -218,6 +274,7 @@ def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
 
 def fuse(model: Any, job: Job) -> None:
     decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
+    _make_batch_invariant(decoder)
     frequencies = getattr(getattr(decoder, "rotary_emb", None), "inv_freq", None)
     if frequencies is None:
         return
@@ -238,14 +295,13 @@ def _agrees_whole(plain: PlainModel, model: Any) -> bool:
     token, position = 5, 77
     expected = run_model(model, torch.tensor([token]), torch.tensor([position]), None, kvtui_attend=_trial_attend)[0]
     try:
-        x, angles = plain.inputs(token, position)
+        x, angles = plain.inputs([token], [position])
     except TypeError:  # its rotary embedding takes other arguments
         return False
     for each in plain.layers:
         x = each(x, position_embeddings=angles, kvtui_attend=_trial_attend)
-    phases, found = plain.head(x)
-    Program(phases)()
-    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+    Program(plain.head(x[0], found := plain.room_for_logits(1)))()
+    return bool((found[:, : plain.vocabulary] - expected).norm() <= 1e-4 * expected.norm())
 
 
 def _agrees(fused: PlainLayer, width: int, frequencies: int) -> bool:
