@@ -42,6 +42,7 @@ class Timing(Struct, frozen=True):
     streamed_bytes: int = 0  # over all the timed runs
     rows_read: float | None = None  # under +tailq, as in `RowCounts`
     new_rows: float | None = None
+    bus_bytes: int | None = None  # of rows that cross PCIe for a token; None where they are not counted
     traffic: Traffic | None = None
     paging: Paging | None = None
     breakdown: Breakdown | None = None  # on CUDA, only of `native` and `full`

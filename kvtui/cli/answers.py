@@ -15,6 +15,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Answered, Branch, Event, Settings, Status, TailChecked, Tokens
 from kvtui.messages.citations import READS_AS_ZERO, WEAK_SUPPORT, Citation, is_weak, source_fields
+from kvtui.messages.error_bar import HIGH_ERROR, error_phrase, is_high
 from kvtui.recording.run import RunRecorder
 from kvtui.units import printable
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kvtui.session.session import Session
 
 STALE = "The files are gone or cannot be read, so this answer is from the text as it was prefilled."
+_LOWER_IT = f" {HIGH_ERROR} Lower --tolerance, or ask again with -r full."
 _LEAST_TEXT = 20  # columns for a source's text, however long its place is
 
 
@@ -115,6 +117,8 @@ class Answerer:
             heading = "Sources:" if answered.sources else "Sources: none. The answer read nothing of the text."
             warning = [STALE] * bool(self._stale) + [WEAK_SUPPORT] * is_weak(answered.support)
             print("", *warning, heading, *source_lines(answered.sources, width), sep="\n", flush=True)
+        if not self._as_json and (error := answered.estimated_error) is not None:
+            self._reporter.say(f"This answer is {error_phrase(error)}." + _LOWER_IT * is_high(error))
         return answered
 
     def _fields(self, prompt: str, answered: Answered) -> dict[str, Any]:
@@ -136,6 +140,7 @@ class Answerer:
             "tokens_per_s": answered.tokens_per_s,
             "finish": answered.finish,
             "streamed_bytes": answered.streamed_bytes,
+            "estimated_error": answered.estimated_error,
             "left_out": plan.text.left_out or None,
             "model": plan.config.name,
             "random_weights": plan.config.folder is None,

@@ -150,6 +150,10 @@ def _format_kl(value: float) -> str:
     return f"{value:.6f}" if value >= 1e-5 or value == 0 else f"{value:.1e}"
 
 
+def _optional(value: float | None, spec: str) -> str:
+    return NOT_MEASURED if value is None else format(value, spec)
+
+
 def show_fidelity(results: list[Fidelity]) -> None:
     first = results[0]
     others: dict[str, Callable[[Fidelity], str]] = {
@@ -158,6 +162,9 @@ def show_fidelity(results: list[Fidelity]) -> None:
         "RMS Δp": lambda each: f"{each.rms_delta_p:.3%}",
         f"recall@{first.n_retrieved}": lambda each: NOT_MEASURED if each.recall is None else f"{each.recall:.3f}",
         "attention error": lambda each: f"{each.attention_error:.2%}",
+        "estimated error": lambda each: _optional(each.estimated_error, ".2%"),
+        "rows read": lambda each: f"{each.rows_read:,.0f}",
+        "tolerance": lambda each: _optional(each.tolerance, "g"),
         "streamed": lambda each: format_bytes(each.streamed_bytes),
     }
     rows = [[f"KL {label}", *(_format_kl(each.kl[name]) for each in results)] for name, label in _KL_ROWS.items()]
@@ -237,6 +244,13 @@ def _show_length(results: list[Timing]) -> None:
     header = ["retriever", "tokens/s", "range", "first token", "device", "RAM", "streamed", "kernel"]
     title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
     _table(title, header, rows)
+    if searched := [each for each in results if each.rows_read is not None]:
+        header = ["retriever", "rows a head", "new rows a KV head", "bytes over PCIe"]
+        counts = (
+            [_name(each), f"{each.rows_read:.0f}", _optional(each.new_rows, ".0f"), format_bytes(each.bus_bytes)]
+            for each in searched
+        )
+        _table("For each token", header, counts)
     if steps := {_name(each): each.breakdown for each in results if each.breakdown}:
         _show_steps(steps)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.partial import Partial, merge, relative_error
+from kvtui.engine.error_bar import expected_error
 from kvtui.kv.residency import KVResidency
 
 
@@ -34,12 +35,20 @@ class AttentionProbe:
         self._residency, self._count = residency, 0
         self._error = 0.0
         self._recall: float | None = None
+        self._estimated: float | None = None
+        self._rows: float | None = None
 
     def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
         query = query[:, self._EVERY]
         found, live = (Partial(part.out[:, self._EVERY], part.lse[:, self._EVERY]) for part in (context, live))
         exact = merge(self._residency.exact(layer, query), live)
-        self._error += float(relative_error(merge(found, live).out, exact.out).sum())
+        out = merge(found, live).out
+        self._error += float(relative_error(out, exact.out).sum())
+        if context.error is not None:
+            expected = expected_error(out, context.error[:, self._EVERY], found.lse, live.lse)
+            self._estimated = (self._estimated or 0.0) + float(expected.sum())
+        if context.rows is not None:
+            self._rows = (self._rows or 0.0) + float(context.rows[:, self._EVERY].sum())
         self._count += found.lse.numel()
         if context.picks is not None:
             hits = float(recall(self._residency, layer, query, context.picks.positions[:, self._EVERY]).sum())
@@ -48,6 +57,16 @@ class AttentionProbe:
     @property
     def error(self) -> float:
         return self._error / self._count
+
+    @property
+    def estimated_error(self) -> float | None:
+        """What the error bar says of the same heads and tokens."""
+        return None if self._estimated is None else self._estimated / self._count
+
+    @property
+    def rows_read(self) -> float | None:
+        """For a retriever whose heads read different counts."""
+        return None if self._rows is None else self._rows / self._count
 
     @property
     def recall(self) -> float | None:

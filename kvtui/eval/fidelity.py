@@ -17,7 +17,7 @@ from kvtui.job import Job
 from kvtui.messages import Settings, Traffic
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.pool import with_retriever
-from kvtui.retrieval.registry import parse_spec
+from kvtui.retrieval.registry import TAILQ, parse_spec
 
 DEFAULT_TOKENS = 512
 _WORST_SHOWN = 3
@@ -43,6 +43,9 @@ class Fidelity(Struct, frozen=True):
     rms_delta_p: float
     recall: float | None
     attention_error: float
+    estimated_error: float | None  # the error bar of the same heads and tokens
+    rows_read: float  # exactly: the mean for a head and token, with the ends
+    tolerance: float | None  # under +tailq
     streamed_bytes: int
     worst: list[WorstToken]
     ran_as: str
@@ -168,6 +171,9 @@ def _report(candidate: _Candidate, scored: list[tuple[Sample, int]], full: _Cand
         rms_delta_p=summary.rms_delta_p,
         recall=candidate.probe.recall,
         attention_error=candidate.probe.error,
+        estimated_error=candidate.probe.estimated_error,
+        rows_read=candidate.probe.rows_read or retriever.info.keys_read,
+        tolerance=candidate.settings.tolerance if retriever.spec.tail == TAILQ else None,
         streamed_bytes=(retriever.traffic() or Traffic()).streamed_bytes,
         worst=worst,
         ran_as=str(retriever.spec),

@@ -290,6 +290,7 @@ class Answered(Event, frozen=True):
     streamed_bytes: int = 0
     sources: list[Citation] = []  # strongest first; none unless its steps were watched
     support: float | None = None  # see `is_weak`; None unless its steps were watched
+    estimated_error: float | None = None  # the mean of its heads' expected relative errors, where they are predicted
 
 
 class ShownTurn(Struct, frozen=True):

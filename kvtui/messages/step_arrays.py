@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtui.messages import METRICS, NO_WEIGHT, WEIGHT_CODES_PER_HALVING, Step
+from kvtui.messages.steps import SHOWN_METRICS
 
 EMPTY = -1  # as a position
 WEIGHT_OF_CODE = np.exp2(-np.arange(256) / WEIGHT_CODES_PER_HALVING).astype(np.float32)
@@ -15,7 +16,7 @@ WEIGHT_OF_CODE[NO_WEIGHT] = 0
 class Reading(NamedTuple):
     """What each head read for one token. A pick of weight 0 is an empty slot, and its position means nothing."""
 
-    metrics: dict[str, NDArray[np.float32]]  # by the names in METRICS; [layers, heads]
+    metrics: dict[str, NDArray[np.float32]]  # by the names in SHOWN_METRICS; [layers, heads]
     positions: NDArray[np.int32]  # [layers, heads, k]
     weights: NDArray[np.float32]  # [layers, heads, k]: shares of that head's attention
 
@@ -44,9 +45,11 @@ def unpack(step: Step, layers: int, heads: int) -> Reading | None:
     if not step.metrics:
         return None
     metrics = np.frombuffer(step.metrics, "<f2").astype(np.float32).reshape(len(METRICS), layers, heads)
+    errors = np.frombuffer(step.errors, "<f2") if step.errors else np.full(layers * heads, np.nan)
+    grids = *metrics, errors.astype(np.float32).reshape(layers, heads)
     positions = _by_head(step.positions, "<i4", layers, heads)
     weights = WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)].reshape(positions.shape)
-    return Reading(dict(zip(METRICS, metrics, strict=True)), positions, weights)
+    return Reading(dict(zip(SHOWN_METRICS, grids, strict=True)), positions, weights)
 
 
 def unpack_indices(step: Step, layers: int, heads: int) -> AllPicks | None:

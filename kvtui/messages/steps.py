@@ -16,6 +16,8 @@ METRICS = (
     "distance",  # log2 of the tokens that it looked back: the mean over its picks in the text, weighted by attention
     "new",  # the share of its picks that it did not pick at the step before; nan at an answer's first
 )
+ERROR = "error"  # `Step.errors`, which is shown as one more metric
+SHOWN_METRICS = (*METRICS, ERROR)
 
 
 class Alternative(Struct, frozen=True):
@@ -48,3 +50,4 @@ class Step(Struct, frozen=True):
     positions: bytes = b""  # int32 [layers, heads, up to STRONGEST]: its strongest picks past the sink and the template
     weights: bytes = b""  # uint8 codes, shaped alike: their share of that head's attention, strongest first
     indices: Indices | None = None
+    errors: bytes = b""  # float16 [layers, heads]: each output's expected relative error, if the retriever predicts it

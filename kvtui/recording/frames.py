@@ -22,7 +22,7 @@ HEADER_BYTES = _HEADER.size + 4  # and its CRC-32
 # Deflated bytes may grow by this factor, and by some spare: a few crafted kilobytes cannot ask for gigabytes.
 INFLATION, SPARE_BYTES = 20, 32 * 2**20
 # The bytes in one value of each array
-_PICK_WIDTHS = {"metrics": 2, "positions": 4, "weights": 1}
+_PICK_WIDTHS = {"metrics": 2, "positions": 4, "weights": 1, "errors": 2}
 _INDEX_WIDTHS = {"positions": 4, "scores": 4, "queries": 4}
 _INDEX_WIDTHS_1 = _INDEX_WIDTHS | {"queries": 2, "live_scores": 2}  # in format 1
 _KEY_WIDTHS = {"keys": 4}
@@ -53,7 +53,7 @@ def passage_frame(seconds: float, start: int, text: str, ends: np.ndarray, lines
 
 
 def step_frame(seconds: float, event: Tokens, step: Step) -> bytes:
-    light = replace(event, steps=[replace(step, metrics=b"", positions=b"", weights=b"", indices=None)])
+    light = replace(event, steps=[replace(step, metrics=b"", positions=b"", weights=b"", indices=None, errors=b"")])
     picks = _deflate(asdict(step), _PICK_WIDTHS) if step.metrics else b""
     indices = _deflate(asdict(step.indices), _INDEX_WIDTHS) if step.indices else b""
     return frame(seconds, zlib.compress(_encode(light), 1), picks, indices)

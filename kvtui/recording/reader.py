@@ -301,7 +301,9 @@ def _check_event(event: Event, ready: Ready | None) -> None:
         elif isinstance(event, Examined):
             _require(len(event.mass) == len(event.recall) == 4 * len(ready.layers) * ready.heads, "a grid is misshapen")
         else:
-            bare = not any(step.metrics or step.positions or step.weights or step.indices for step in event.steps)
+            bare = not any(
+                step.metrics or step.positions or step.weights or step.indices or step.errors for step in event.steps
+            )
             _require(len(event.steps) <= 1 and bare, "a frame holds more than one bare step")
 
 

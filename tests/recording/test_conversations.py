@@ -102,6 +102,28 @@ def test_weak_support_is_marked_beside_its_answer(exported):
         assert [WEAK_SUPPORT in turn for turn in turns] == [True, False, False, True]
 
 
+def test_an_error_bar_is_exported_with_its_answer_and_its_heads(exported):
+    def with_errors(turn):
+        for event in asked(turn):
+            if isinstance(event, m.Tokens):
+                heads = len(event.steps[0].metrics) // 2 // len(m.METRICS)
+                errors = np.full(heads, 0.25, "<f2").tobytes()
+                event = replace(event, steps=[replace(step, errors=errors) for step in event.steps])
+            yield replace(event, estimated_error=0.25) if isinstance(event, m.Answered) else event
+
+    events = [*asked("a"), *with_errors("b")]
+    for to, begins in (("md", "### Question"), ("html", "<article>")):
+        turns = exported(events, to).read_text().split(begins)[1:]
+        assert ["Unusually high error" in turn and "from exact attention" in turn for turn in turns] == [False, True]
+    assert [turn["estimated_error"] for turn in json.loads(exported(events, "json").read_text())["turns"]] == [
+        None,
+        0.25,
+    ]
+    with np.load(exported(events, "npz")) as arrays:
+        errors, turns = arrays["errors"], arrays["turns"]
+    assert np.isnan(errors[turns == 0]).all() and (errors[turns == 1] == 0.25).all()
+
+
 def test_a_saved_conversation_exports_while_no_cache_is_open(tmp_path):
     with Recording.of_saved("made/up", "notes", shown("old", note="The model changed.")) as saved:
         for to in ("md", "html", "json", "csv"):

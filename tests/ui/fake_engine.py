@@ -216,14 +216,16 @@ class FakeEngine:
         arrays = metrics.astype("<f2"), positions.astype("<i4"), np.rint(-16 * np.log2(weights)).astype("u1")
         sure = 0.5 if index == 5 else 0.875
         others = [m.Alternative(text, sure), m.Alternative(" 8", 0.0625), m.Alternative("\n", 0.03125)]
-        return m.Step(index, text, retriever, sure, others, *(array.tobytes() for array in arrays))
+        errors = (on_text / 16).astype("<f2").tobytes() if "+tailq" in retriever else b""
+        return m.Step(index, text, retriever, sure, others, *(array.tobytes() for array in arrays), errors=errors)
 
     def stream(self, pieces):
         return m.Tokens([self.step(index, text) for index, text in enumerate(pieces)], 21.4, self.paging and TRAFFIC)
 
     def answered(self, prompt, finish="end"):
         figures = (len(PIECES), 0.31, 21.4, 0.004, finish, TRAFFIC.streamed_bytes if self.paging else 0)
-        return m.Answered(prompt, "".join(PIECES), [self.settings.retriever], *figures)
+        error = 0.0042 if "+tailq" in self.settings.retriever else None
+        return m.Answered(prompt, "".join(PIECES), [self.settings.retriever], *figures, estimated_error=error)
 
 
 def write_caches(cache_dir):

@@ -141,6 +141,23 @@ def test_only_weak_support_is_marked(support, marked):
     assert [row[:14] for row in texts(entry.rows(75))] == ["Paris.", *["! Weak support"] * marked, ""]
 
 
+@pytest.mark.parametrize(
+    ("error", "foot"),
+    [
+        (None, []),
+        (0.0042, ["about 0.4% from exact attention"]),
+        (
+            0.08,
+            ["! Unusually high error. F8 compares this answer with full attention.", "about 8.0% from exact attention"],
+        ),
+    ],
+)
+def test_the_error_bar_is_in_plain_words_and_a_high_one_offers_to_compare(error, foot):
+    entry = entry_of("")
+    entry.finish(m.Answered("?", "Paris.", [], 0, None, None, 0, "end", estimated_error=error))
+    assert texts(entry.rows(75)) == ["Paris.", *foot, ""]
+
+
 def test_the_reply_and_its_code_leave_the_reasoning_out():
     entry = entry_of("")
     entry.finish(m.Answered("?", "<think>\n```\nno\n```\n</think>\n\nUse\n```\nyes\n```", [], 0, None, None, 0, "end"))

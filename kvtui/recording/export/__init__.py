@@ -15,6 +15,7 @@ from kvtui.kv.atomic import appearing
 from kvtui.kv.faults import cannot_write
 from kvtui.messages import Step
 from kvtui.messages.citations import WEAK_SUPPORT, Citation, is_weak
+from kvtui.messages.error_bar import HIGH_ERROR, error_phrase, is_high
 from kvtui.messages.step_arrays import Reading
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.reader import Recording
@@ -48,10 +49,6 @@ class Cited(NamedTuple):
 
     sources: Sequence[Source | Citation]
     support: float | None
-
-    @property
-    def warning(self) -> str:
-        return WEAK_SUPPORT if is_weak(self.support) else ""
 
 
 class ExportedTurns:
@@ -132,6 +129,10 @@ class ExportedTurns:
         left_out = f"Left out, as undone or on another branch: {counted(self._left_out, 'answer')}."
         return [notice for notice in (self.recording.cut_notice, self._left_out and left_out) if notice]
 
+    def warnings(self, turn: RecordedTurn, cited: Cited) -> list[str]:
+        error = turn.answered.estimated_error if turn.answered else None
+        return [WEAK_SUPPORT] * is_weak(cited.support) + [HIGH_ERROR] * is_high(error)
+
     def figures(self, turn: RecordedTurn) -> list[str]:
         answered, retrievers = turn.answered, " → ".join(self.retrievers(turn))
         count = answered.new_tokens if answered and turn.restored else turn.count
@@ -144,7 +145,7 @@ class ExportedTurns:
             if count:
                 what = "the text and earlier turns" if turn.chat else "the text"
                 parts.append(f"each head read {answered.read_share * 100:.3g}% of {what} in full")
-            parts.append(_ENDINGS.get(answered.finish, ""))
+            parts += error_phrase(answered.estimated_error), _ENDINGS.get(answered.finish, "")
         else:
             parts.append("unfinished")
         return [part for part in parts if part]

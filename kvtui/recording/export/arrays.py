@@ -6,8 +6,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from kvtui.messages import METRICS
 from kvtui.messages.step_arrays import EMPTY, AllPicks, Reading
+from kvtui.messages.steps import ERROR, METRICS
 from kvtui.recording.export import ExportedTurns
 
 
@@ -18,10 +18,12 @@ class _PerStep(NamedTuple):
 
 
 _OF_READINGS = {
-    "metrics": _PerStep("<f2", np.nan, lambda reading: np.stack(list(reading.metrics.values()), -1)),
+    "metrics": _PerStep("<f2", np.nan, lambda reading: np.stack([reading.metrics[each] for each in METRICS], -1)),
+    "errors": _PerStep("<f2", np.nan, lambda reading: reading.metrics[ERROR][..., None]),
     "positions": _PerStep("<i4", EMPTY, Reading.picked),
     "weights": _PerStep("<f4", 0, lambda reading: reading.weights),
 }
+_FIXED_WIDTHS = {"metrics": len(METRICS), "errors": 1}
 _OF_INDICES = {
     "all_positions": _PerStep("<i4", EMPTY, AllPicks.picked),
     "all_scores": _PerStep("<f4", -np.inf, lambda picks: picks.scores),
@@ -50,7 +52,7 @@ class _StepArrayWriter:
             if read is not None:
                 widths = {name: max(widths[name], array.take(read).shape[-1]) for name, array in arrays.items()}
         for name, array in arrays.items():
-            shape = (len(self._exported.steps), *self._heads, len(METRICS) if name == "metrics" else widths[name])
+            shape = (len(self._exported.steps), *self._heads, _FIXED_WIDTHS.get(name, widths[name]))
             header = {"descr": array.dtype, "fortran_order": False, "shape": shape}
             with self._archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
@@ -78,6 +80,7 @@ def _small_arrays(exported: ExportedTurns) -> dict[str, np.ndarray]:
         "turns": np.repeat(np.arange(len(turns)), np.array([turn.count for turn in turns], int)),
         "prompts": np.array([turn.prompt for turn in turns], str),
         "answers": np.array([exported.answer(turn) for turn in turns], str),
+        "estimated_errors": np.array([turn.answered and turn.answered.estimated_error for turn in turns], np.float32),
         "conversations": np.array([turn.conversation for turn in turns], np.int64),
         "metric_names": np.array(METRICS),
         "layers": np.array(ready.layers),

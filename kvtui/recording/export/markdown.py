@@ -156,8 +156,8 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn) -> Iterator[str]:
         yield _quoted(rewritten(answer[reasoning]))
     yield rewritten(answer[reply:])
     cited = exported.cited(turn)
-    if cited.warning:
-        yield f"**{_line(cited.warning)}**"
+    for warning in exported.warnings(turn, cited):
+        yield f"**{_line(warning)}**"
     yield f"*{_line(' · '.join(exported.figures(turn)))}*"
     if cited.sources:
         yield "Sources, with their share of the attention that went to the text:"

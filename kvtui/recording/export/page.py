@@ -58,7 +58,7 @@ _TOP_SOURCE = _share("The top source", "How much of each head's attention went t
 
 
 def _scales(context_tokens: int, with_turns: bool) -> dict[str, Scale]:
-    """The colour scale of each metric, by its name in METRICS."""
+    """The colour scale of each metric, by its name in SHOWN_METRICS."""
     bits, back = np.linspace(0, 13, LEVELS), np.linspace(0, math.log2(context_tokens + 4096), LEVELS)
 
     def tokens(log2: float) -> str:
@@ -81,6 +81,7 @@ def _scales(context_tokens: int, with_turns: bool) -> dict[str, Scale]:
         ),
         "distance": Scale("Tokens looked back", "How far each head looked back, on average.", back, tokens, log=True),
         "new": _share("Newly retrieved", "How much of what each head read it had not read for the token before."),
+        "error": _log_share("Estimated error", "How far each head's output is expected to be from exact attention."),
     }
 
 
@@ -249,7 +250,7 @@ def _turn(exported: ExportedTurns, turn: RecordedTurn, data: PageData) -> dict[s
     return {
         "turn": turn,
         "answer": answer,
-        "warning": cited.warning,
+        "warnings": exported.warnings(turn, cited),
         "figures": exported.figures(turn),
         "cited": [
             (each.share, *_split_place(each.file, each.place), exported.excerpt(turn, each)) for each in cited.sources

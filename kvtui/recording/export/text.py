@@ -16,7 +16,7 @@ from kvtui.units import printable
 
 JSON_VERSION = 1
 _OF_THE_CACHE = ("model", "dataset", "context_tokens", "device", "dtype", "layers", "heads", "kv_heads", "files")
-_OF_AN_ANSWER = ("finish", "first_token_s", "tokens_per_s", "read_share")
+_OF_AN_ANSWER = ("finish", "first_token_s", "tokens_per_s", "read_share", "estimated_error")
 _CSV_SOURCES = 3
 _CSV_COLUMNS = (
     *("conversation", "turn", "prompt", "step", "seconds", "token", "text", "retriever", "probability"),

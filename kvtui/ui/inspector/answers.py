@@ -69,7 +69,7 @@ class AnswerTokens:
 
 
 def _size(step: Step) -> int:
-    return len(step.metrics) + len(step.positions) + len(step.weights) + _OVERHEAD
+    return len(step.metrics) + len(step.positions) + len(step.weights) + len(step.errors) + _OVERHEAD
 
 
 class StepStore:

@@ -6,8 +6,9 @@ import numpy as np
 
 from kvtui.chat.citations import Source, by_position, sources
 from kvtui.chat.context_text import ContextText
-from kvtui.messages import METRICS, Examined, Step
+from kvtui.messages import Examined, Step
 from kvtui.messages.step_arrays import Reading, unpack
+from kvtui.messages.steps import SHOWN_METRICS
 from kvtui.ui.inspector.answers import Scope
 from kvtui.ui.inspector.zoom import Zoom
 
@@ -81,7 +82,7 @@ class PooledDigest:
         self._reads: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # of each step: heads, positions, weights
         self._readers: dict[tuple[int, int], list[tuple[Scope, float]]] = {}
         self._squares = np.zeros(text.length, np.float32)
-        self._sum, self._count = (np.zeros((len(METRICS), *shape), np.float32) for _ in range(2))
+        self._sum, self._count = (np.zeros((len(SHOWN_METRICS), *shape), np.float32) for _ in range(2))
         self._peak = np.full_like(self._sum, np.nan)
 
     def add(self, step: Step) -> None:
@@ -111,9 +112,9 @@ class PooledDigest:
     def metric(self, name: str, peak: bool = False, exact: Examined | None = None) -> np.ndarray:
         """[layers, heads], nan where it is not known: the mean over the steps, or the peak."""
         unknown = np.full(self.shape, np.nan, np.float32)
-        if name not in METRICS:
+        if name not in SHOWN_METRICS:
             return np.frombuffer(getattr(exact, name), "<f4").reshape(self.shape) if exact else unknown
-        at = METRICS.index(name)
+        at = SHOWN_METRICS.index(name)
         return self._peak[at] if peak else np.divide(self._sum[at], self._count[at], unknown, where=self._count[at] > 0)
 
     def mean(self, grid: np.ndarray, scope: Scope) -> float:

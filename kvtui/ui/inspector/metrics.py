@@ -69,6 +69,14 @@ METRICS = {
         absent="The first token has none before it to compare with.",
     ),
     "sink": Metric("idle attention", "the share on the first tokens and the chat template, where idle heads look"),
+    "error": Metric(
+        "estimated error",
+        "how far its output is expected to be from exact attention",
+        low=0.001,
+        high=0.1,
+        log=True,
+        absent="Only a retriever with +tailq estimates its error. Press F8 to measure the answer's.",
+    ),
     "mass": Metric(
         "exact share retrieved",
         "the exact share of its attention on the cache in the keys that were retrieved",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from kvtui.messages import Answered, TailChecked
 from kvtui.messages.citations import WEAK_SUPPORT, is_weak
+from kvtui.messages.error_bar import HIGH_ERROR, error_phrase, is_high
 from kvtui.ui.actions import key_of
 from kvtui.ui.inspector.answers import AnswerTokens
 from kvtui.ui.phrases import FAINT, MUTED, keep_end, one_line, percent
@@ -21,6 +22,7 @@ ENDINGS = {
     "length": f"cut at the limit on new tokens ({key_of('settings')} raises it)",
     "window": "the model's window is full (/trim drops the oldest turns)",
 }
+COMPARE = f"{HIGH_ERROR} {key_of('compare')} compares this answer with full attention."
 BAND = "on $primary 15%"
 REASONING, WARNING, QUESTION = f"italic {MUTED}", "$text-warning", f"bold {BAND}"
 MAX_QUESTION = 2000  # characters that are shown
@@ -84,7 +86,7 @@ class AnswerEntry(TranscriptEntry):
     def __init__(self, turn: AnswerTokens, thinking: bool) -> None:
         super().__init__()
         self.turn, self.thinking = turn, thinking
-        self.weak = False
+        self.warnings: list[str] = []
         self.figures: list[str] = []
         self.remarks: list[tuple[str, str]] = []
         self._markdown: GrowingMarkdown | None = None
@@ -124,7 +126,9 @@ class AnswerEntry(TranscriptEntry):
         if self._markdown is None or self._markdown.width != width:
             self._markdown = GrowingMarkdown(width)
         rows += self._markdown.rows(self.text, reply, self.turn.running)
-        foot = prefixed(Row.added(WEAK_SUPPORT, WARNING).wrapped(width - 2), Row.added("! ", WARNING)) * self.weak
+        foot: list[Row] = []
+        for warning in self.warnings:
+            foot += prefixed(Row.added(warning, WARNING).wrapped(width - 2), Row.added("! ", WARNING))
         foot += flowed(self.sources(width), width, DOT) + flowed(
             (Row.added(each, MUTED) for each in self.figures), width, DOT
         )
@@ -178,9 +182,11 @@ class AnswerEntry(TranscriptEntry):
             counted(answered.new_tokens, "token") + rate if answered.new_tokens else "",
             f"first token {format_duration(answered.first_token_s)}" if answered.first_token_s is not None else "",
             f"read {percent(answered.read_share)} of keys" if answered.read_share else "",
+            error_phrase(answered.estimated_error),
             f"streamed {format_bytes(answered.streamed_bytes)}" if answered.streamed_bytes > 0 else "",
         ]
-        self.figures, self.weak = list(filter(None, parts)), is_weak(answered.support)
+        self.figures = list(filter(None, parts))
+        self.warnings = [WEAK_SUPPORT] * is_weak(answered.support) + [COMPARE] * is_high(answered.estimated_error)
         if answered.finish in ENDINGS:
             self.remarks.append((ENDINGS[answered.finish], WARNING))
 
