@@ -53,6 +53,9 @@ class Answer:
     finish: str  # "end", "length" at max_new_tokens, or "window" where the model's window is full
     sources: tuple[Source, ...] = ()  # strongest first
     weak_support: bool = False  # no passage stood out, so the text may not hold the answer
+    rounds: int = 0  # the passes of the model that gave its tokens
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -122,7 +125,10 @@ class Chat:
         timing = found.first_token_s, found.tokens_per_s
         sources = tuple(Source(each.file, each.line, each.share, each.text, each.place) for each in found.sources)
         cited = sources, is_weak(found.support)
-        return Answer(found.answer.strip(), found.retrievers[0], found.new_tokens, *timing, found.finish, *cited)
+        drafts = {name: getattr(found, name) for name in ("rounds", "drafted_tokens", "accepted_tokens")}
+        return Answer(
+            found.answer.strip(), found.retrievers[0], found.new_tokens, *timing, found.finish, *cited, **drafts
+        )
 
     def reset(self) -> None:
         """Start a new conversation on the same text."""
@@ -187,7 +193,7 @@ def open_cache(
 
 CHANGEABLE = (
     *("retriever", "n_retrieved", "max_new_tokens", "thinking", "tailm_dir", *Sampling.__struct_fields__),
-    *("kv_stream", "arena", "resident_tokens", "hnsw_ef", "url", "api_key", "upsert"),
+    *("kv_stream", "arena", "resident_tokens", "hnsw_ef", "url", "api_key", "upsert", "draft", "draft_tokens"),
 )
 FIXED = (
     *("model", "dataset", "encoding", "exclude", "context", "system", "device", "dtype", "weights", "cache_dir"),

@@ -9,6 +9,7 @@ from torch import nn
 
 from kvtui.model.linear import Linear
 from kvtui.model.loading.loader import Model
+from kvtui.model.mtp import mtp_head
 from kvtui.retrieval.baselines import Full
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.native import Native
@@ -26,8 +27,9 @@ class Breakdown(Struct, frozen=True):
 
 
 def linear_layers(model: Model) -> list[Any]:
-    """The linear layers that a decode step runs, which leaves out a vision tower's."""
-    parts = model.module.get_decoder(), model.module.get_output_embeddings()
+    """The linear layers that a decode step runs, which leaves out a vision tower's and the MTP head's."""
+    parts = [each for each in model.module.get_decoder().children() if each is not mtp_head(model.module)]
+    parts.append(model.module.get_output_embeddings())
     return [each for part in parts for each in part.modules() if isinstance(each, nn.Linear | Linear)]
 
 

@@ -20,6 +20,7 @@ _DEFAULT = Settings()
 _AS_GIVEN = (
     *("model", "trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
     *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas", "threads"),
+    *("draft", "draft_tokens"),
 )
 _MODEL_HELP = (
     "A hub name or a folder; a GGUF model as FILE.gguf, owner/repo:Q4_K_M or ollama:NAME; or, for timing, "
@@ -88,6 +89,10 @@ class Options:
     """The system prompt. It stands before the text, so another one means another prefill."""
     thinking: bool | None = None
     """Reasoning, on models that have it. Default: off."""
+    draft: Literal["auto", "off", "lookup", "mtp"] | None = None
+    """Where speculative decoding's drafts come from. They never change an answer. Default: auto, all that pay."""
+    draft_tokens: int | None = None
+    """The most drafts in a round, from 1 to 15. Default: fitted."""
     weights: Literal["int8", "int4"] | None = None
     """Quantise the model's weights while loading."""
     device: str | None = None
@@ -161,6 +166,8 @@ class Options:
             raise UsageError("qdrant has no default address. Give --url, or set QDRANT_URL.")
         if not self.upsert and (self.qdrant_shards, self.qdrant_replicas) != (None, None):
             raise UsageError("--qdrant-shards and --qdrant-replicas apply when collections are made. Add --upsert.")
+        if self.draft == "off" and self.draft_tokens is not None:
+            raise UsageError("--draft-tokens has no effect with --draft off. Leave one of them out.")
         for name in ("top_k", "top_p", "min_p"):
             if name in self.sampling() and not self.temperature:
                 raise UsageError(

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kvtui.engine.batch import BatchEntry
+from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.boundary import Boundary
 from kvtui.engine.decode import step_alone
+from kvtui.engine.drafts.drafter import Drafter
+from kvtui.engine.drafts.mtp import MtpWindow
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.prefix import PromptPrefix
@@ -75,6 +77,7 @@ class ChatSequence:
         self.cache, self.boundary, self._exact = cache, boundary, exact
         self.steps, self.sequence, self.base = StepMaker(cache), cache.new_sequence(), Snapshot()
         self.turns: list[HeldTurn] = []
+        self._mtp_window = MtpWindow()
         self.computed_with: list[Settings] = []  # for each live token after `base`, so that it can be repeated
 
     def begins_with(self, boundary: Boundary, tokens: list[int]) -> bool:
@@ -113,7 +116,15 @@ class ChatSequence:
     def entry(self, settings: Settings, watching: bool, job: Job) -> BatchEntry:
         watched = watching or settings.record is not None or settings.record_indices
         watch = self.cache.watch_options(settings.n_retrieved, settings.record_indices) if watched else None
-        return BatchEntry(self.sequence, self.cache.pool.get(settings, job), job, watch)
+        hidden = self.cache.runner.speculation.uses_mtp(settings)
+        return BatchEntry(self.sequence, self.cache.pool.get(settings, job), job, watch, hidden=hidden)
+
+    def new_drafter(self) -> Drafter:
+        """For the next answer."""
+        cache = self.cache
+        return Drafter(
+            cache.runner.speculation, self.sequence, lambda: cache.lookup_index, self._mtp_window, cache.text.ids
+        )
 
     def is_first_use(self, entry: BatchEntry) -> bool:
         kernels = str(entry.retriever.spec), entry.watch is not None
@@ -135,6 +146,23 @@ class ChatSequence:
             chat.sequence.tokens += [0] * 8
             for _ in ("a prompt", "one token"):
                 step_alone(chat.cache.runner, entry)
+            chat._warm_up_drafts(settings, entry)
+
+    def _warm_up_drafts(self, settings: Settings, entry: BatchEntry) -> None:
+        runner, sequence = self.cache.runner, self.sequence
+        most = min(runner.speculation.most_drafts(settings), runner.pass_tokens(entry.retriever) - 1)
+        if not most:
+            return
+        sizes = runner.speculation.sizes(most) if runner.speculation.has_graphs else [min(3, most)]
+        for drafts in sizes:
+            sequence.tokens += [0] * drafts
+            runner.run(Batch([entry._replace(keep=1 + drafts)]))
+            sequence.reject(drafts)
+            sequence.tokens.append(0)
+        if entry.hidden:
+            runner.speculation.mtp.warm_up(self.cache.text.ids, sizes)
+        if settings.draft != "mtp":
+            self.cache.lookup_index.find(sequence.tokens)
 
     def note_computed(self, settings: Settings) -> None:
         """After a step with these settings."""

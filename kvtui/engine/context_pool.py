@@ -25,6 +25,8 @@ _IDLE_CONTEXTS = 8
 class ContextPool:
     """Idle contexts stay loaded for a chat's next turn, and give way when memory is short."""
 
+    between_layers: Callable[[], None] | None = None  # of a prefill: the scheduler keeps its streams going there
+
     def __init__(self, runner: ModelRunner, text: LoadedContext | None) -> None:
         self.runner, self.text = runner, text
         self.prefixes: list[PromptPrefix] = []  # of the running requests, in the order of their arrival

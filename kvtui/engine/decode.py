@@ -1,16 +1,22 @@
-"""The decode loop. It is a coroutine that asks for steps, so that the scheduler can put many in one batch."""
+"""The decode loop. It is a coroutine that asks for rounds, so that the scheduler can put many in one batch.
 
-from collections.abc import Callable, Collection, Generator
+A round is one pass over each sequence's last token and its drafts, and gives each at least one token.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from kvtui.engine.batch import Batch, BatchEntry, StepOutput
+from kvtui.engine.drafts.drafter import Drafter
 from kvtui.engine.runner import ModelRunner
-from kvtui.engine.sampler import sample
-from kvtui.engine.watching import StepSummary, summarise
+from kvtui.engine.verify import NO_RULES, Rules, Sampled, Verifier
 from kvtui.messages import Finish
+from kvtui.retrieval.contract import Retriever
 
 
 class Pause(Enum):
@@ -18,30 +24,78 @@ class Pause(Enum):
 
     WORKED = auto()  # it has done a piece of work of its own, such as one chunk of a prefill
     WAITING = auto()  # for another request
-    DECODING = auto()  # it will next ask for one token's step
+    DECODING = auto()  # it will next ask for a round
+
+
+class Round(NamedTuple):
+    """One sequence's part of a round."""
+
+    entry: BatchEntry  # without drafts
+    rules: Rules = NO_RULES
+    most: int = 1  # the tokens that it may still add
+    drafter: Drafter | None = None
+
+
+class Outcome(NamedTuple):
+    run: list[Sampled]
+    hidden: Tensor | None  # of the tokens that were computed and kept
 
 
 T = TypeVar("T")
-Steps = Generator[Pause | BatchEntry, Any, T]  # a `BatchEntry` is answered with its `StepOutput`
-Steer = Callable[[Tensor], Tensor]  # sees the logits, and gives those to sample from
+Steps = Generator[Pause | Round, Any, T]  # a `Round` is answered with its `Outcome`
 
 
-class Sampled(NamedTuple):
-    token: int
-    summary: StepSummary | None  # if someone watches; on the host, and good until the next step
-    finish: Literal["end", "length", "window"] | None = None
+def run_round(runner: ModelRunner, rounds: list[Round]) -> list[Outcome | Exception]:
+    """A failure of the pass is raised. One in sampling, as a grammar's can be, is that sequence's alone."""
+    sharing = defaultdict[Retriever, list[Round]](list)
+    for each in rounds:
+        sharing[each.entry.retriever].append(each)
+    is_decode = all(each.entry.sequence.pending == 1 for each in rounds)
+    with runner.model.backend.lock:
+        drafts = {id(each): guess for group in sharing.values() for each, guess in _plan(runner, group)}
+        entries = [_with_drafts(each.entry, drafts.get(id(each), [])) for each in rounds]
+        started, outputs = time.perf_counter(), runner.run(Batch(entries))
+        verifiers = [Verifier(*each) for each in zip(entries, outputs, (each.rules for each in rounds), strict=True)]
+        Verifier.fetch(verifiers)
+        outcomes: list[Outcome | Exception] = []
+        for each, entry, output, verifier in zip(rounds, entries, outputs, verifiers, strict=True):
+            try:
+                verifier.token(0)
+                if each is rounds[0] and is_decode and len(sharing) == 1:  # only now has a GPU surely finished
+                    costs = runner.speculation.costs(entry.retriever, len(rounds))
+                    costs.add(sum(map(len, drafts.values())), time.perf_counter() - started)
+                outcomes.append(_settle(each, entry.keep, output, verifier))
+            except Exception as error:
+                outcomes.append(error)
+        return outcomes
 
 
-def sample_next(entry: BatchEntry, output: StepOutput, steer: Steer | None = None) -> Sampled:
-    """Draw the next token, and add it to the sequence."""
-    sequence = entry.sequence
-    with sequence.model.backend.lock:
-        logits = steer(output.logits) if steer else output.logits
-        token = sample(logits, sequence.sampling, sequence.tokens[sequence.answer_start :], sequence.draw())
-        summary = summarise(sequence, output.logits, token, output.watched[-1]) if entry.watch else None
-        sequence.tokens.append(int(token))
-    sequence.last_picks = None if output.picks is None else output.picks[-1]
-    return Sampled(sequence.tokens[-1], summary)
+def _plan(runner: ModelRunner, group: list[Round]) -> list[tuple[Round, list[int]]]:
+    """The drafts of sequences that share a retriever. The more they are, the less room their pass has for drafts."""
+    retriever, drafting = group[0].entry.retriever, [each for each in group if each.drafter and each.drafter.most]
+    if not drafting:
+        return []
+    room, drafters = max(0, runner.pass_tokens(retriever) - len(group)), [each.drafter for each in drafting]
+    drafts = runner.speculation.plan(list(filter(None, drafters)), retriever, len(group), room)
+    return list(zip(drafting, drafts, strict=True))
+
+
+def _with_drafts(entry: BatchEntry, drafts: list[int]) -> BatchEntry:
+    entry.sequence.tokens += drafts
+    return entry._replace(keep=1 + len(drafts))
+
+
+def _settle(asked: Round, keep: int, output: StepOutput, verifier: Verifier) -> Outcome:
+    set_acceptance = asked.drafter and asked.drafter.set_acceptance
+    run = verifier.settle(asked.most, set_acceptance.draw() if set_acceptance else None)
+    return Outcome(run, None if output.hidden is None else output.hidden[: len(output.hidden) - keep + len(run)])
+
+
+def sample_next(entry: BatchEntry, output: StepOutput) -> Sampled:
+    """Draw the token that follows a step without drafts, and add it to the sequence."""
+    with entry.sequence.model.backend.lock:
+        Verifier.fetch([verifier := Verifier(entry, output)])
+        return verifier.settle()[0]
 
 
 def step_alone(runner: ModelRunner, entry: BatchEntry) -> Sampled:
@@ -51,32 +105,43 @@ def step_alone(runner: ModelRunner, entry: BatchEntry) -> Sampled:
 
 def decode(
     next_step: Callable[[], tuple[BatchEntry, int]],
-    end_tokens: Collection[int],
+    rules: Rules,
     window: int,
-    on_token: Callable[[Sampled], object],
+    on_token: Callable[[Sampled], bool | None],
     should_stop: Callable[[], bool],
-    steer: Steer | None = None,
+    drafter: Drafter | None = None,
 ) -> Steps[Finish]:
-    """`next_step` is asked before every token, so that the retriever and the answer's limit can change between two."""
+    """`next_step` is asked before every round, so that the retriever and the answer's limit can change between two.
+
+    `should_stop` is asked between rounds. `on_token` returns True to end the answer within one, as a stop string does.
+    """
     entry, limit = next_step()
-    sequence = entry.sequence
+    sequence, is_first = entry.sequence, True
     sequence.answer_start, sequence.last_picks = len(sequence.tokens), None
     while True:
-        sampled = sample_next(entry, (yield entry), steer)
+        by_limit = sequence.answer_start + limit - len(sequence.tokens)
+        most = min(by_limit, window - sequence.start - len(sequence.tokens))
+        run, hidden = yield Round(entry, rules, most, None if is_first else drafter)
         del entry  # a change of retriever may need its memory
-        if sampled.token in end_tokens:
-            sampled = sampled._replace(finish="end")
-        elif len(sequence.tokens) - sequence.answer_start >= limit:
-            sampled = sampled._replace(finish="length")
-        elif sequence.start + len(sequence.tokens) >= window:
-            sampled = sampled._replace(finish="window")
-        on_token(sampled)
-        if not (sampled.finish or should_stop()):
+        if run[-1].token in rules.end_tokens:
+            run[-1] = run[-1]._replace(finish="end")
+        elif len(run) >= most:
+            run[-1] = run[-1]._replace(finish="length" if len(run) >= by_limit else "window")
+        if drafter:  # before the tokens are reported, so that a GPU drafts meanwhile
+            wanted = 0 if run[-1].finish else most - len(run) - 1
+            drafter.advance([each.token for each in run], hidden, wanted)
+        finish: Finish | None = run[-1].finish
+        for sampled in run:
+            if on_token(sampled):
+                sequence.trim(sampled.computed + 1)
+                finish = sampled.finish or "stopped"
+                break
+        if not (finish or should_stop()):
             yield Pause.DECODING
-        if sampled.finish or should_stop():
+        if finish or should_stop():
             sequence.last_picks = None
-            return sampled.finish or "stopped"
-        entry, limit = next_step()
+            return finish or "stopped"
+        (entry, limit), is_first = next_step(), False
 
 
 def run_alone(runner: ModelRunner, steps: Steps[T]) -> T:
@@ -84,7 +149,8 @@ def run_alone(runner: ModelRunner, steps: Steps[T]) -> T:
     try:
         asked = next(steps)
         while True:
-            asked = steps.send(runner.run(Batch([asked]))[0] if isinstance(asked, BatchEntry) else None)
+            outcome = run_round(runner, [asked])[0] if isinstance(asked, Round) else None
+            asked = steps.throw(outcome) if isinstance(outcome, Exception) else steps.send(outcome)
     except StopIteration as end:
         return end.value
     finally:

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from kvtui.engine.batch import BatchEntry
 from kvtui.engine.boundary import Boundary, chat_tokens, choose_boundary, last_boundary, tokens_in_context
 from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.context_pool import ContextPool
-from kvtui.engine.decode import Pause, Sampled, Steps, decode
+from kvtui.engine.decode import Pause, Steps, decode
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.prefill import prefill
 from kvtui.engine.prefix import PromptPrefix, message_ends
 from kvtui.engine.report import AnswerReport
 from kvtui.engine.request import Finished, Generated, Request, Started
+from kvtui.engine.verify import Rules, Sampled
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.blocks import common_length
@@ -115,8 +114,12 @@ def _announced(contexts: ContextPool, prefix: PromptPrefix, first: bool = False)
 
 
 def _prefill(contexts: ContextPool, prefix: PromptPrefix, job: Job, shows_progress: bool = False) -> Steps[None]:
+    def between_layers() -> None:
+        if contexts.between_layers:
+            contexts.between_layers()
+
     start = prefix.length
-    for _ in prefill(contexts.runner, prefix, job, contexts.longest_held(prefix)):
+    for _ in prefill(contexts.runner, prefix, job, contexts.longest_held(prefix), between_layers):
         if shows_progress:
             done, total = prefix.length - start, len(prefix.tokens) - start
             job.progress("open", "Moving the conversation into the context", done, total, "tokens")
@@ -142,7 +145,7 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
     if turn:
         sequence.reseed(*turn.random_state)
     report = request.report = AnswerReport(cache, chat.steps, sequence, job, request.submitted, sources)
-    steering, before = _Steering(request), sequence.snapshot()
+    drafter, before = chat.new_drafter(), sequence.snapshot()
 
     def report_reading(*_: object) -> None:
         label = turn.label if turn else "Reading the prompt"
@@ -155,24 +158,28 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
             wanted = with_retriever(wanted, settings.retriever)
         settings = cache.usable(wanted)
         sequence.sampling, entry = settings.sampling, chat.entry(settings, watching, job)
+        drafter.configure(settings)
         report.will_use(entry.retriever)
         if chat.is_first_use(entry) and report.tokens:  # not `job.progress`, which would undo a stopped answer
             job.emit(Progress("open", f"Preparing the kernels of {settings.retriever} (compiled once)"))
         is_long = sequence.pending > _LONG_PROMPT
         return entry._replace(observe=report_reading) if is_long else entry, settings.max_new_tokens
 
-    def on_token(sampled: Sampled) -> None:
+    def on_token(sampled: Sampled) -> bool:
         if request.cancelled.is_set():
             raise Interrupted
         chat.note_computed(settings)
         report.add(sampled, settings, cache.pool.get(settings, job))
-        request.on_event(Generated(sampled.token, *steering.chosen(sampled.token), sampled.finish == "end"))
+        request.on_event(Generated(sampled.token, sampled.logprob, list(sampled.alternatives), sampled.finish == "end"))
+        return request.finishing.is_set()
 
     sequence.tokens += prompt
-    end_tokens = () if request.ignore_end else cache.template.end_tokens
+    if request.timed:
+        drafter.for_timing(*request.timed)
+    rules = Rules(() if request.ignore_end else cache.template.end_tokens, request.allowed, request.logprobs)
     try:
         reason = yield from decode(
-            next_step, end_tokens, cache.window, on_token, lambda: job.stopped or request.finishing.is_set(), steering
+            next_step, rules, cache.window, on_token, lambda: job.stopped or request.finishing.is_set(), drafter
         )
         if request.cancelled.is_set():
             raise Interrupted
@@ -184,9 +191,8 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
         chat.add_turn(before, computation_of(request))
     else:
         job.emit(answered)
-    request.on_event(
-        Finished(reason, len(report.tokens), answered.tokens_per_s, answered.sources, answered.streamed_bytes)
-    )
+    figures = answered.streamed_bytes, answered.rounds, answered.drafted_tokens, answered.accepted_tokens
+    request.on_event(Finished(reason, len(report.tokens), answered.tokens_per_s, answered.sources, *figures))
     return report.tokens[:-1] if reason == "end" else report.tokens
 
 
@@ -237,27 +243,3 @@ def _load_next_context(request: Request, contexts: ContextPool, prefix: PromptPr
             if not is_wanted():
                 return
         ChatSequence(cache).make_ready(request.settings, request.watched, job)
-
-
-class _Steering:
-    """Masks what a grammar forbids, and keeps the model's own log-probabilities."""
-
-    def __init__(self, request: Request) -> None:
-        self._request, self._answer = request, list[int]()
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        if self._request.logprobs is not None:
-            self._logprobs = logits.float().log_softmax(-1)
-        if self._request.allowed is None:
-            return logits
-        allowed = self._request.allowed(self._answer).to(logits.device)
-        if not allowed.any():
-            raise KvtuiError("The grammar allows no token here.")
-        return logits.masked_fill(~allowed, -torch.inf)
-
-    def chosen(self, token: int) -> tuple[float | None, list[tuple[int, float]]]:
-        self._answer.append(token)
-        if self._request.logprobs is None:
-            return None, []
-        best = self._logprobs.topk(self._request.logprobs)
-        return float(self._logprobs[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True))

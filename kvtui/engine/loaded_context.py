@@ -8,12 +8,14 @@ import numpy as np
 from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.corpus.tokens import TokenisedText
 from kvtui.engine.batch import BatchEntry
-from kvtui.engine.decode import Sampled, decode, run_alone
+from kvtui.engine.decode import decode, run_alone
+from kvtui.engine.drafts.lookup import ContextIndex
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.layer_caches import Observer
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.sequence import Sequence, Snapshot
 from kvtui.engine.synthetic import SyntheticContext
+from kvtui.engine.verify import Rules, Sampled
 from kvtui.engine.watching import WatchOptions
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -59,6 +61,10 @@ class LoadedContext:
     def spelling(self) -> tuple[str, np.ndarray]:
         """The context's tokens as text, and where each of them ends in it."""
         return self.template.spelling(self.text.ids.tolist())
+
+    @functools.cached_property
+    def lookup_index(self) -> ContextIndex:
+        return ContextIndex(self.text.ids)
 
     def room(self, live_tokens: int) -> int:
         """How many more tokens the model's window holds."""
@@ -111,7 +117,7 @@ class LoadedContext:
             tokens.append(sampled.token)
             on_token(len(tokens))
 
-        ends, job = self.template.end_tokens, entry.job
-        run_alone(self.runner, decode(lambda: (entry, limit), ends, self.window, add, lambda: job.stopped))
+        rules, job = Rules(self.template.end_tokens), entry.job
+        run_alone(self.runner, decode(lambda: (entry, limit), rules, self.window, add, lambda: job.stopped))
         job.check()
         return tokens

@@ -6,7 +6,7 @@ end, and in how the new blocks are stored.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -61,18 +61,30 @@ class Prefix(ABC):
         """How the rows from `first` on are to reach the device."""
 
 
-def prefill(runner: ModelRunner, prefix: Prefix, job: Job, held: Held | None = None) -> Iterator[None]:
+def prefill(
+    runner: ModelRunner,
+    prefix: Prefix,
+    job: Job,
+    held: Held | None = None,
+    between_layers: Callable[[], None] = lambda: None,
+) -> Iterator[None]:
     """Compute the rest of the prefix's tokens, and yield after each chunk."""
     sequence, earlier = None, _EarlierRows(prefix, held)
     with closing(prefix.chunk_ends()) as ends:
         for stop in ends:
             sequence = sequence or runner.new_sequence(prefix.length, prefix.state)
-            _run_chunk(runner, prefix, sequence, stop, earlier, job)
+            _run_chunk(runner, prefix, sequence, stop, earlier, job, between_layers)
             yield
 
 
 def _run_chunk(
-    runner: ModelRunner, prefix: Prefix, sequence: Sequence, stop: int, earlier: "_EarlierRows", job: Job
+    runner: ModelRunner,
+    prefix: Prefix,
+    sequence: Sequence,
+    stop: int,
+    earlier: "_EarlierRows",
+    job: Job,
+    between_layers: Callable[[], None],
 ) -> None:
     """The chunk is the sequence's live tokens, and all before it is the context."""
     model, count = prefix.model, stop - prefix.length
@@ -81,6 +93,7 @@ def _run_chunk(
 
     def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         job.check()
+        between_layers()
         prefix.observe(layer, query)
         partials = [streamer.attend(layer, query) for streamer in streamers]
         return functools.reduce(merge, partials) if partials else empty_partial(query)

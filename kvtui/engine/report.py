@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from kvtui.backends.digest import KEPT, TAIL
-from kvtui.engine.decode import Sampled
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.sequence import Sequence
+from kvtui.engine.verify import Sampled
 from kvtui.engine.watching import IndicesMaker
 from kvtui.job import Job
 from kvtui.messages import Alternative, Answered, Citation, Finish, Indices, Settings, Step, Tokens, Traffic
@@ -87,6 +87,7 @@ class AnswerReport:
         self._traffic: Traffic | None = None
         self._runs: list[Run] = []
         self._ended, self._random_state = False, sequence.random_state
+        self._rounds = self._drafted = 0
         self.lock = threading.Lock()
         self.tokens: list[int] = []
         self.retrievers: list[str] = []
@@ -98,11 +99,13 @@ class AnswerReport:
     def add(self, sampled: Sampled, settings: Settings, retriever: Retriever) -> None:
         now = time.perf_counter()
         text = "" if sampled.finish == "end" else self._piece(sampled.token)
-        step = self._steps.make(settings, sampled, text, retriever, self._indices(sampled.summary))
+        step = self._steps.make(settings, sampled, text, retriever, self._indices(sampled.summary, sampled.computed))
         paged = [then.since(before) for each, before in self._traffic_before.items() if (then := each.traffic())]
         with self.lock:
             self._times.append(now)
             self.tokens.append(sampled.token)
+            self._rounds += sampled.drafted is not None
+            self._drafted += sampled.drafted or 0
             self._keys_read += retriever.info.keys_read
             self._traffic = Traffic.total(paged)
             self._ended, self._random_state = sampled.finish == "end", self._sequence.random_state
@@ -135,6 +138,9 @@ class AnswerReport:
             streamed_bytes=self._traffic.streamed_bytes if self._traffic else 0,
             sources=self._sources.citations() if self._sources else [],
             support=self._sources.support() if self._sources else None,
+            rounds=self._rounds,
+            drafted_tokens=self._drafted,
+            accepted_tokens=count - self._rounds,
         )
 
     def computation(self, turn_id: str, first: bool, prompt: list[int], context: int, prefilled: int) -> Computation:

@@ -15,7 +15,7 @@ from kvtui.kv.store import BlockStore
 from kvtui.messages import Citation, Finish, Settings
 from kvtui.messages.computation import Computation
 
-# Asked before every token, so that a change takes effect between two: the settings, and whether anyone watches.
+# Asked before every round, so that a change takes effect between two: the settings, and whether anyone watches.
 Current = Callable[[], tuple[Settings, bool]]
 
 
@@ -41,11 +41,21 @@ class Finished(NamedTuple):
     tokens_per_s: float | None
     sources: list[Citation]
     streamed_bytes: int
+    rounds: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class Failed(NamedTuple):
     message: str
     is_the_requests_fault: bool
+
+
+class Timed(NamedTuple):
+    """Makes a request a benchmark's. See `Drafter.for_timing`."""
+
+    accept: float | None = None  # accept drafts at random, for this mean of tokens a round
+    drafts: int = 0  # in every round, with `accept`
 
 
 class ChatTurn(NamedTuple):
@@ -73,7 +83,8 @@ class Request:
     logprobs: int | None = None  # how many alternatives
     allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
     title: str = ""
-    ignore_end: bool = False  # generate `max_new_tokens`, for timing
+    ignore_end: bool = False  # generate `max_new_tokens`
+    timed: Timed | None = None
     turn: ChatTurn | None = None
     follows_text: bool = True  # if the engine has one open
     store: BlockStore | None = None  # for the blocks that it prefills

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvtui.engine.batch import PASS_TOKENS, Batch, BatchEntry, StepOutput
 from kvtui.engine.cache_pool import CachePool
 from kvtui.engine.captured_step import CannotCapture, CapturedStep
+from kvtui.engine.drafts.drafter import Speculation
 from kvtui.engine.forward import ModelInputs, Span, forward, forward_entries
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.sequence import Sequence
@@ -41,6 +42,7 @@ class _Prepared(NamedTuple):
 class ModelRunner:
     def __init__(self, model: Model) -> None:
         self.model, self._backend, self._pool = model, model.backend, CachePool(model)
+        self.speculation = Speculation(model)
         self._prepared = weakref.WeakKeyDictionary[Retriever, _Prepared]()
         self._most_captured = math.inf if self._backend.graphs else 0  # entries in a graph
 

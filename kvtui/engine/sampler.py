@@ -1,24 +1,33 @@
 """Choosing a token on the device. It runs after the captured graph, so a change of settings captures nothing."""
 
-from collections import Counter
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvtui.messages import Sampling
 
 
+def is_plain_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature == 0 and not _has_penalties(sampling)
+
+
+def _has_penalties(sampling: Sampling) -> bool:
+    return (sampling.presence_penalty, sampling.frequency_penalty, sampling.repeat_penalty) != (0, 0, 1)
+
+
 def sample(logits: Tensor, sampling: Sampling, answer: list[int], uniform: float) -> Tensor:
-    """logits [vocabulary], the answer's tokens so far, and a number in [0, 1) -> the next token, [1]."""
-    logits = _penalised(logits, sampling, answer)
+    """logits [vocabulary], the answer's tokens so far, and a number in [0, 1) -> the next token, [1].
+
+    On a GPU it does not wait for the logits.
+    """
+    logits, order = _penalised(logits, sampling, answer), None
     if sampling.temperature == 0:
         return logits.argmax(-1, keepdim=True)
-    shares, order = ((logits.float() - logits.max()) / max(sampling.temperature, 1e-6)).softmax(-1), None
-    if 0 < sampling.top_k < len(shares):
-        shares, order = shares.topk(sampling.top_k)
-        shares = shares / shares.sum()
-    elif sampling.top_p < 1:
-        shares, order = shares.sort(descending=True)
+    if 0 < sampling.top_k < len(logits):
+        logits, order = logits.topk(sampling.top_k)
+    shares = ((logits.float() - logits.max()) / max(sampling.temperature, 1e-6)).softmax(-1)
+    if order is None and sampling.top_p < 1:
+        shares, order = _sorted(shares, sampling.top_p)
     if sampling.top_p < 1:
         shares = shares * (shares.cumsum(-1) - shares < sampling.top_p)
     if sampling.min_p:
@@ -28,12 +37,22 @@ def sample(logits: Tensor, sampling: Sampling, answer: list[int], uniform: float
     return chosen if order is None else order[chosen]
 
 
+def _sorted(shares: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """The largest first. A CPU would take half a step to sort them all, so it leaves out those that top-p must drop."""
+    if shares.device.type != "cpu":
+        return shares.sort(descending=True, stable=True)
+    tokens = (~(shares < (1 - top_p) / len(shares))).nonzero()[:, 0]  # all the others add up to less than 1 - top_p
+    shares, order = shares[tokens].sort(descending=True, stable=True)
+    return shares, tokens[order]
+
+
 def _penalised(logits: Tensor, sampling: Sampling, answer: list[int]) -> Tensor:
     """The context is left out: a long one holds nearly every token, and an answer should be free to quote it."""
     presence, frequency, repeat = sampling.presence_penalty, sampling.frequency_penalty, sampling.repeat_penalty
-    if not answer or (presence, frequency, repeat) == (0, 0, 1):
+    if not answer or not _has_penalties(sampling):
         return logits
-    tokens, counts = torch.tensor(list(Counter(answer).items()), device=logits.device).T
+    counted = np.array(np.unique(answer, return_counts=True), np.int64)
+    tokens, counts = torch.from_numpy(counted).to(logits.device, non_blocking=True)
     seen = logits[tokens].float()
     seen = torch.where(seen > 0, seen / repeat, seen * repeat) - presence - frequency * counts
     return logits.float().index_put((tokens,), seen)

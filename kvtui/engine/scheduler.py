@@ -3,18 +3,18 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.context_pool import ContextPool
-from kvtui.engine.decode import Pause, Steps
+from kvtui.engine.decode import Pause, Round, Steps, run_round
 from kvtui.engine.generate import run_request
 from kvtui.engine.request import Request
 from kvtui.errors import Interrupted
 
 MAX_RUNNING = 8  # each holds live K and V; the others wait in order
+LONGEST_STALL_S = 0.25  # other work holds up the requests that are decoding for this long, and one more layer
 
 
 @dataclass(eq=False)
@@ -31,6 +31,7 @@ class Scheduler:
     def __init__(self, contexts: ContextPool, changed: threading.Condition) -> None:
         self.contexts, self._changed = contexts, changed
         self._waiting, self._running = deque[Request](), list[_Running]()
+        self._last_round = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -66,23 +67,44 @@ class Scheduler:
             self.step()
 
     def step(self) -> None:
-        """Advance the request that has had the least time: by one chunk of a prefill, or by one token.
+        """Advance the request that has had the least time: by one chunk of a prefill, or by one round.
 
-        All the other requests that are decoding get a token from the same batch.
+        All the other requests that are decoding share that round.
         """
         self._admit()
+        self._keep_streaming()
         if not self._running:
             return
-        started, first = time.perf_counter(), min(self._running, key=lambda r: (r.pause is Pause.WAITING, r.seconds))
-        group = [each for each in self._running if each is first or each.pause is first.pause is Pause.DECODING]
-        entries = {each: entry for each in group if (entry := self._resume(each, partial(next, each.steps)))}
-        if entries:
-            self._run_batch(entries)
-        for each in group:
-            each.seconds += time.perf_counter() - started
+        first = min(self._running, key=lambda each: (each.pause is Pause.WAITING, each.seconds))
+        self.contexts.between_layers = self._keep_streaming
+        try:
+            self._advance(self._decoding() if first.pause is Pause.DECODING else [first])
+        finally:
+            self.contexts.between_layers = None
         if first.pause is not Pause.WAITING or first not in self._running:  # what the others wait for may be there now
             for each in self._running:
                 each.pause = Pause.WORKED if each.pause is Pause.WAITING else each.pause
+
+    def _decoding(self) -> list[_Running]:
+        return [each for each in self._running if each.pause is Pause.DECODING]
+
+    def _keep_streaming(self) -> None:
+        """Run a round if one is overdue, even between two layers of a prefill.
+
+        Smaller chunks would do that too, but they round differently, so an answer would depend on the other requests.
+        """
+        if time.perf_counter() - self._last_round > LONGEST_STALL_S and (decoding := self._decoding()):
+            self._advance(decoding)
+
+    def _advance(self, group: list[_Running]) -> None:
+        started = time.perf_counter()
+        if rounds := {each: asked for each in group if (asked := self._resume(each, partial(next, each.steps)))}:
+            self._run_round(rounds)
+        ended = time.perf_counter()
+        for each in group:
+            each.seconds += ended - started
+        if rounds and all(each in rounds for each in self._decoding()):
+            self._last_round = ended
 
     def _admit(self) -> None:
         """A newcomer starts level with the request that has had the least time, and waiting earns nothing."""
@@ -94,18 +116,18 @@ class Scheduler:
         for each in self._running:
             each.seconds = max(each.seconds, least)
 
-    def _run_batch(self, entries: dict[_Running, BatchEntry]) -> None:
+    def _run_round(self, rounds: dict[_Running, Round]) -> None:
+        outcomes: Sequence[object]
         try:
-            outputs = self.contexts.runner.run(Batch(list(entries.values())))
+            outcomes = run_round(self.contexts.runner, list(rounds.values()))
         except BaseException as error:
-            for each in entries:
-                self._resume(each, partial(each.steps.throw, error))
-        else:
-            for each, output in zip(entries, outputs, strict=True):
-                self._resume(each, partial(each.steps.send, output))
+            outcomes = [error] * len(rounds)
+        for each, outcome in zip(rounds, outcomes, strict=True):
+            failed = isinstance(outcome, BaseException)
+            self._resume(each, partial(each.steps.throw if failed else each.steps.send, outcome))
 
-    def _resume(self, running: _Running, resume: Callable[[], Pause | BatchEntry]) -> BatchEntry | None:
-        """Gives the step that the request asks for, if any. A failure ends only this request."""
+    def _resume(self, running: _Running, resume: Callable[[], Pause | Round]) -> Round | None:
+        """Gives the round that the request asks for, if any. A failure ends only this request."""
         job = running.request.job
         try:
             with job.running():
@@ -116,7 +138,7 @@ class Scheduler:
                 self._running.remove(running)
             running.request.on_end(None if isinstance(error, StopIteration) else error)
             return None
-        if isinstance(asked, BatchEntry):
+        if isinstance(asked, Round):
             return asked
         running.pause = asked
         return None

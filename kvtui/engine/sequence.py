@@ -61,6 +61,14 @@ class Sequence:
         self._draws += 1
         return self._random.random()
 
+    def peek(self, count: int) -> list[float]:
+        """The numbers that the next draws will give."""
+        if self._seed != self.sampling.seed:
+            self.reseed(self.sampling.seed, 0)
+        state, numbers = self._random.getstate(), [self._random.random() for _ in range(count)]
+        self._random.setstate(state)
+        return numbers
+
     @property
     def random_state(self) -> tuple[int | None, int]:
         return self._seed, self._draws

@@ -98,10 +98,14 @@ def digest(
     return [*found, *indices], picks.positions
 
 
-def summarise(sequence: Sequence, logits: Tensor, token: Tensor, watched: list[Tensor]) -> StepSummary:
-    """On the host. Fetching the first tensor waits for the step, and so for a graph's copies into `watched`."""
-    likeliest = sequence.model.backend.kernels.likeliest(logits, token, ALTERNATIVES)
-    found = [each.cpu() for each in (*likeliest, *watched)]
+def likeliest(sequence: Sequence, logits: Tensor, token: Tensor) -> list[Tensor]:
+    """The start of a `StepSummary`, still on the device."""
+    return list(sequence.model.backend.kernels.likeliest(logits, token, ALTERNATIVES))
+
+
+def summarise(likeliest: list[Tensor], watched: list[Tensor], lasting: bool = False) -> StepSummary:
+    """On the host, once the step has ended. Unless it is `lasting`, the next step may overwrite it."""
+    found = [each.to("cpu", copy=lasting) for each in (*likeliest, *watched)]
     brief, indices = found[: len(StepSummary._fields) - 1], found[len(StepSummary._fields) - 1 :]
     return StepSummary._make([*brief, tuple(indices)])
 
@@ -112,12 +116,13 @@ class IndicesMaker:
     def __init__(self, sequence: Sequence) -> None:
         self._sequence, self._sent = sequence, 0
 
-    def __call__(self, summary: StepSummary | None) -> Indices | None:
+    def __call__(self, summary: StepSummary | None, computed: int) -> Indices | None:
+        """`computed` counts the live tokens that the step's token followed."""
         if summary is None or not summary.indices:
             return None
-        sequence, first = self._sequence, self._sent
-        self._sent = sequence.computed
-        keys = torch.stack([sequence.kv(at).keys[:, first:] for at in range(len(sequence.model.shape.layers))]).cpu()
+        sequence, first, layers = self._sequence, self._sent, range(len(self._sequence.model.shape.layers))
+        self._sent = computed
+        keys = torch.stack([sequence.kv(at, computed).keys[:, first:] for at in layers]).cpu()
         arrays = (*summary.indices, keys.permute(2, 0, 1, 3).float())
         positions, scores, queries, new_keys = (each.numpy().tobytes() for each in arrays)
         return Indices(positions, scores, queries, new_keys, first, sequence.model.shape.scale)

@@ -291,6 +291,14 @@ class Answered(Event, frozen=True):
     sources: list[Citation] = []  # strongest first; none unless its steps were watched
     support: float | None = None  # see `is_weak`; None unless its steps were watched
     estimated_error: float | None = None  # the mean of its heads' expected relative errors, where they are predicted
+    rounds: int = 0  # the passes that gave its tokens, with the one that read the prompt
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # those of the drafts that are in the answer
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """After the first token, which no draft can hasten. None if nothing was drafted."""
+        return (self.new_tokens - 1) / (self.rounds - 1) if self.drafted_tokens else None
 
 
 class ShownTurn(Struct, frozen=True):

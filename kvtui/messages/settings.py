@@ -18,6 +18,8 @@ INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill o
 MAX_RETRIEVED = 8192
 DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.0003, 0.000001
 MAX_BEAM = 65536
+MAX_DRAFTS = 15  # a decode pass holds 16 tokens
+DRAFT_SOURCES = ("auto", "off", "lookup", "mtp")
 MAX_PROMPT = 1_000_000  # characters
 
 
@@ -96,6 +98,9 @@ class Settings(Sampling, frozen=True, kw_only=True):
     # The answer.
     max_new_tokens: int = 512
     thinking: bool = False
+    # Speculative decoding, which never changes the answer.
+    draft: str = "auto"
+    draft_tokens: int | None = None  # the most in a round; None is fitted
     # Retrieval.
     retriever: str = "native+tailq"
     n_retrieved: int = 128
@@ -132,6 +137,12 @@ class Settings(Sampling, frozen=True, kw_only=True):
             )
         if self.max_new_tokens < 1:
             raise UsageError(f"The limit on new tokens is {self.max_new_tokens}. Give 1 or more.")
+        if self.draft not in DRAFT_SOURCES:
+            raise UsageError(f"Drafts cannot come from {self.draft!r}. Give one of {', '.join(DRAFT_SOURCES)}.")
+        if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFTS:
+            raise UsageError(
+                f"The most drafts in a round is {self.draft_tokens}. Give 1 to {MAX_DRAFTS}, or use --draft off."
+            )
         if self.resident_tokens is not None and self.resident_tokens < 0:
             raise UsageError(f"The number of resident tokens is {self.resident_tokens}. Give 0 or more.")
         if not 1 <= self.hnsw_ef <= MAX_BEAM:

@@ -21,11 +21,12 @@ from kvtui.model.loading.gguf import ollama
 from kvtui.model.loading.gguf.config import read_hf_config
 from kvtui.model.loading.gguf.header import damaged
 from kvtui.model.loading.gguf.source import GgufModel, find_gguf, require_no_gguf
-from kvtui.model.loading.gguf.tensors import find_tensors
+from kvtui.model.loading.gguf.tensors import find_tensors, has_mtp_tensors
 from kvtui.model.loading.gguf.tokenizer import read_tokenizer
 from kvtui.model.loading.random_models import byte_tokenizer, random_config
-from kvtui.model.loading.shards import require_readable
+from kvtui.model.loading.shards import Shards, require_readable
 from kvtui.model.loading.stored import weight_shapes
+from kvtui.model.mtp import MODEL_TYPES, add_mtp_head
 from kvtui.model.window import Window
 
 __all__ = ["FULL", "RECURRENT", "SLIDING", "ModelConfig", "read_config", "unsupported"]
@@ -101,16 +102,29 @@ class ModelConfig:
         self.windows.stretch(hf_config.get_text_config(), yarn_factor)
         return hf_config
 
-    def on_meta(self, yarn_factor: float | None = None, **options: Any) -> Any:
-        """The model, with no memory behind its weights."""
+    def on_meta(self, yarn_factor: float | None = None, mtp: bool = True, **options: Any) -> Any:
+        """The model, with no memory behind its weights. With `mtp`, it has the checkpoint's MTP head, if any."""
         with torch.device("meta"):
             hf_config = self.config_for(yarn_factor)
-            return self.auto_class.from_config(hf_config, trust_remote_code=self.trust_remote_code, **options)
+            model = self.auto_class.from_config(hf_config, trust_remote_code=self.trust_remote_code, **options)
+            if mtp and self._has_mtp_head():
+                add_mtp_head(model)
+            return model
+
+    def _has_mtp_head(self) -> bool:
+        """Many fine-tunes drop its weights but keep it in their configuration, so the files decide."""
+        if self.text_config.model_type not in MODEL_TYPES:
+            return False
+        if self.gguf:
+            return has_mtp_tensors(self.gguf.header(), self.hf_config)
+        if self.folder and not hub.has_weights(self.folder):
+            return bool(getattr(self.text_config, "mtp_num_hidden_layers", 0))
+        return not self.folder or Shards(self.name, self.folder, self.hf_config).has_mtp_head()
 
     @functools.cached_property
     def parameters(self) -> tuple[int, int]:
         """How many a token meets, which is not the experts that it passes over; and those of the input embeddings."""
-        model, chosen = self.on_meta(), getattr(self.text_config, "num_experts_per_tok", None)
+        model, chosen = self.on_meta(mtp=False), getattr(self.text_config, "num_experts_per_tok", None)
         count = sum(
             weight.numel() // len(weight) * chosen
             if chosen and ".experts." in name and weight.dim() == 3

@@ -129,6 +129,9 @@ class Shards:
             return True
         return not torch.equal(head.rows(0, _SAMPLED_ROWS), table.rows(0, _SAMPLED_ROWS))
 
+    def has_mtp_head(self) -> bool:
+        return any(key.startswith("mtp.fc.") for key in self._entries)
+
     def find(self, shapes: Shapes) -> dict[str, Stored]:
         return {name: self._find(_key(name), shape) for name, shape in shapes.items()}
 

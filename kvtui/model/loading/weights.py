@@ -171,7 +171,7 @@ def load_weights(
     config.fetch_weights(job)
     job.progress("load", "Loading the model")
     require_downloaded(_extents(config))
-    layout = _Layout(config, config.on_meta(yarn_factor, **options), dtype, weights)
+    layout = _Layout(config, config.on_meta(yarn_factor, not stock, **options), dtype, weights)
     if config.folder and not _find_in_files(layout, backend, stock):
         layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
     loader, device = _Loader(layout, backend, job), backend.device

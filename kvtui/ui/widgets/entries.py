@@ -180,6 +180,7 @@ class AnswerEntry(TranscriptEntry):
         parts = [
             one_line(" → ".join(answered.retrievers)),
             counted(answered.new_tokens, "token") + rate if answered.new_tokens else "",
+            f"{answered.tokens_per_round:.1f} a round" if answered.tokens_per_round else "",
             f"first token {format_duration(answered.first_token_s)}" if answered.first_token_s is not None else "",
             f"read {percent(answered.read_share)} of keys" if answered.read_share else "",
             error_phrase(answered.estimated_error),

@@ -127,7 +127,7 @@ def _bounded(header: Header, key: str, value: Any, most: int) -> int:
 def _fields(header: Header, usual: Any) -> dict[str, Any]:
     get, tensors = header.get, header.tensors
     most = min(_MOST_LAYERS, len(tensors))
-    # Multi-token prediction (MTP) blocks come last, and are not run.
+    # Multi-token prediction (MTP) blocks come last, and are no part of the model's own pass.
     layers = _bounded(header, "block_count", get("block_count") - get("nextn_predict_layers", 0), most)
     width, heads = get("embedding_length"), get("attention.head_count")
     dim = _bounded(header, "the size of a head", get("attention.key_length") or width // heads, _WIDEST_HEAD)

@@ -20,6 +20,7 @@ _NAMES = {
     r"block_sparse_moe\.router\.weight": "ffn_gate_inp.weight",
     r"shared_mlp\.input_linear\.weight": "ffn_gate_shexp.weight+ffn_up_shexp.weight ffn_gate.weight+ffn_up.weight",
     r"shared_mlp\.output_linear\.weight": "ffn_down_shexp.weight ffn_down.weight",
+    r"nextn\.(\w+)\.weight": r"nextn.\1.weight",
     r"dt_bias": "ssm_dt.bias",
     r"sinks": "attn_sinks.weight",
 }
@@ -31,6 +32,13 @@ _FUSED = {
 }
 # RoPE's factors go into the configuration. Ollama keeps the vision and audio towers in the same file.
 _NOT_RUN = re.compile(r"(rope_freqs|rope_factors_\w+|v|a|mm|mtp)\.")
+# The MTP head's own weights, in the block after the last layer. Its decoder layer has the usual names there.
+_MTP = {
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 
 
@@ -39,7 +47,7 @@ class _Finder:
         self._header, self._config, self._shapes, self._device = header, hf_config, shapes, device
         self._family = gguf_family(header)[1]
         architecture = next(each for each, name in MODEL_ARCH_NAMES.items() if name == header.architecture)
-        self._names = get_tensor_name_map(architecture, hf_config.num_hidden_layers)
+        self._names = get_tensor_name_map(architecture, hf_config.num_hidden_layers + 1)
         self.used: set[str] = set()
 
     def find(self, name: str) -> Stored:
@@ -114,11 +122,22 @@ def _along_first(stored: Stored, shape: tuple[int, ...], source: Tensor) -> Stor
     return Stored((1, len(source)), lambda _start, _stop: (stored.floats()[:, source], None, None))
 
 
+def _as_a_layer(name: str, layers: int) -> str:
+    """Name a weight of the MTP head as the converter does. Other names stay."""
+    if not (found := re.fullmatch(r"model\.mtp\.(?:layers\.0\.(.*)|(\w+)\.weight)", name)):
+        return name
+    return f"model.layers.{layers}.{found[1] or _MTP[found[2]] + '.weight'}"
+
+
+def has_mtp_tensors(header: Header, hf_config: Any) -> bool:
+    return all(f"blk.{hf_config.num_hidden_layers}.{name}.weight" in header.tensors for name in _MTP.values())
+
+
 def find_tensors(header: Header, hf_config: Any, shapes: Shapes, device: torch.device) -> dict[str, Stored]:
     """Find each weight. Refuse a file that lacks one, or has a tensor that the model would not use."""
-    finder = _Finder(header, hf_config, shapes, device)
-    found = {name: finder.find(name) for name in shapes}
     layers = hf_config.num_hidden_layers
+    finder = _Finder(header, hf_config, {_as_a_layer(name, layers): shape for name, shape in shapes.items()}, device)
+    found = {name: finder.find(_as_a_layer(name, layers)) for name in shapes}
     predicting = tuple(f"blk.{number}." for number in range(layers, min(header.get("block_count"), 2 * layers)))
     for name in header.tensors:
         if name not in finder.used and not _NOT_RUN.match(name) and not name.startswith(predicting):

@@ -1,0 +1,170 @@
+"""The drafts of one answer, and what all answers of one model share for drafting."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvtui.engine.drafts.lookup import LONGEST, ContextIndex, Lookup
+from kvtui.engine.drafts.mtp import MtpDrafts, MtpRunner, MtpWindow
+from kvtui.engine.drafts.planning import (
+    GRAPH_DRAFTS,
+    Acceptance,
+    PassCosts,
+    SetAcceptance,
+    best_each,
+    best_uniform,
+    graph_sizes,
+)
+from kvtui.engine.sequence import Sequence
+from kvtui.errors import UsageError
+from kvtui.messages import MAX_DRAFTS, Settings
+from kvtui.model.loading.loader import Model
+from kvtui.model.mtp import mtp_head
+from kvtui.retrieval.contract import Retriever
+
+# Lookup's drafts are told apart by the length of the match before them: each kind's shortest, and its first chance.
+_LOOKUP_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9}
+_KIND_OF_LENGTH = [sum(least <= length for least in _LOOKUP_PRIORS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
+_MTP_PRIOR = 0.7  # only where an answer's estimate starts
+_DRAFT_SHARE = {"cpu": 0.12, "cuda": 0.03}  # see `PassCosts`
+
+
+class Speculation:
+    """One model's MTP head, and what its passes have cost."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self.has_graphs = model, model.backend.graphs is not None
+        self._costs = weakref.WeakKeyDictionary[Retriever, dict[int, PassCosts]]()
+
+    @functools.cached_property
+    def mtp(self) -> MtpRunner:
+        return MtpRunner(self._model)
+
+    def uses_mtp(self, settings: Settings) -> bool:
+        has_head = mtp_head(self._model.module) is not None
+        if settings.draft == "mtp" and not has_head:
+            raise UsageError(f"{self._model.config.name} has no MTP head that kvtui can run. Use --draft auto.")
+        return has_head and settings.draft in ("auto", "mtp")
+
+    def most_drafts(self, settings: Settings) -> int:
+        if settings.draft == "off":
+            return 0
+        return settings.draft_tokens or (GRAPH_DRAFTS[-1] if self.has_graphs else MAX_DRAFTS)
+
+    def sizes(self, most: int) -> list[int]:
+        """The numbers of drafts that a sequence may have."""
+        return graph_sizes(most) if self.has_graphs else list(range(most + 1))
+
+    def costs(self, retriever: Retriever, sequences: int) -> PassCosts:
+        known = self._costs.setdefault(retriever, {})
+        if sequences not in known:
+            known[sequences] = PassCosts(sequences, _DRAFT_SHARE[self._model.backend.name])
+        return known[sequences]
+
+    def plan(self, drafters: "list[Drafter]", retriever: Retriever, sequences: int, room: int) -> list[list[int]]:
+        """Each drafter's drafts for a pass that `sequences` share, and that has `room` for so many drafts."""
+        costs = self.costs(retriever, sequences).seconds(room)
+        for each in drafters:
+            each.last_pass = _Pass(len(drafters), room, costs)
+        most = min(room // len(drafters), *(each.most for each in drafters))
+        if any(each.set_acceptance for each in drafters):
+            counts = [most] * len(drafters)
+        elif costs is None:
+            counts = [0] * len(drafters)
+        elif self.has_graphs:
+            size, _ = best_uniform([each.chances for each in drafters], graph_sizes(most), costs)
+            counts = [size if all(size <= each.spare for each in drafters) else 0] * len(drafters)
+        else:
+            counts = best_each([each.chances[: min(each.most, each.spare)] for each in drafters], costs)
+        return [each.drafts(count) for each, count in zip(drafters, counts, strict=True)]
+
+
+class _Pass(NamedTuple):
+    """The pass that a sequence was last in. The next is taken to be like it."""
+
+    drafters: int = 1
+    room: int = 0
+    costs: list[float] | None = None
+
+
+class Drafter:
+    """It guesses what follows a sequence's tokens, by lookup or by MTP, and learns how good each guess was."""
+
+    def __init__(
+        self,
+        speculation: Speculation,
+        sequence: Sequence,
+        index: Callable[[], ContextIndex],
+        window: MtpWindow,
+        context: np.ndarray,
+    ) -> None:
+        self._speculation, self._sequence, self._index = speculation, sequence, index
+        self._window, self._context, self._searched = window, context, None
+        self._lookup_rates = Acceptance(list(_LOOKUP_PRIORS.values()))
+        self._mtp_rates = Acceptance([_MTP_PRIOR] * MAX_DRAFTS)
+        self._copied, self._kinds = list[int](), list[int]()
+        self._predicted: MtpDrafts | None = None
+        self._uses_lookup = self.uses_mtp = False
+        self.most, self.chances, self.last_pass = 0, list[float](), _Pass()
+        self.set_acceptance: SetAcceptance | None = None
+
+    def for_timing(self, accept: float | None, drafts: int) -> None:
+        """A timed answer may loop, as those of random weights do, so lookup does not copy from the answer itself."""
+        self._searched = len(self._sequence.tokens)
+        self.set_acceptance = None if accept is None else SetAcceptance(accept, drafts)
+
+    def configure(self, settings: Settings) -> None:
+        """Before each round."""
+        self._uses_lookup, self.uses_mtp = settings.draft in ("auto", "lookup"), self._speculation.uses_mtp(settings)
+        self.most = self.set_acceptance.drafts if self.set_acceptance else self._speculation.most_drafts(settings)
+
+    @functools.cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self._index(), self._searched)
+
+    @property
+    def spare(self) -> int:
+        """The drafts that fit in the sequence's slot. It grows only for tokens that are sure to stay."""
+        return max(0, self._sequence.capacity - len(self._sequence.tokens))
+
+    def advance(self, sampled: list[int], hidden: Tensor | None, wanted: int) -> None:
+        """After a round that added the tokens `sampled`: start on the next guess, of at most `wanted` tokens.
+
+        `hidden` has the final hidden states of the tokens that the round computed and kept.
+        """
+        self._lookup_rates.learn(self._kinds, self._copied, sampled)  # whether or not they were drafted
+        if self._predicted:
+            self._mtp_rates.learn(range(MAX_DRAFTS), self._predicted.tokens, sampled)
+        elif self.uses_mtp:
+            self._mtp_rates.rest()
+        if hidden is not None:
+            self._window.add(self._sequence.tokens, hidden)
+        self._copied, self._kinds, self._predicted, wanted = [], [], None, min(wanted, self.most)
+        if self._uses_lookup and wanted:
+            self._copied, length = self._lookup.guess(self._sequence.tokens, wanted)
+            self._kinds = _KIND_OF_LENGTH[length : length + len(self._copied)]
+        self.chances = self._lookup_rates.chances(self._kinds)
+        if self.uses_mtp and wanted and (steps := self._mtp_steps(wanted)):
+            self._predicted = self._speculation.mtp.start(self._window, self._context, self._sequence.tokens, steps)
+            self.chances = self._mtp_rates.chances(range(min(steps, wanted)))
+
+    def _mtp_steps(self, wanted: int) -> int:
+        """0 unless MTP promises more tokens a second than what lookup has found."""
+        drafters, room, costs = self.last_pass
+        if self.set_acceptance:
+            return self.most
+        if costs is None or room < drafters:
+            return 0
+        sizes = self._speculation.sizes(min(self.most, room // drafters))
+        chances, step_s = self._mtp_rates.chances(range(wanted)), self._speculation.mtp.step_s
+        steps, rate = best_uniform([chances] * drafters, sizes, costs, step_s)
+        return steps if rate > best_uniform([self.chances] * drafters, sizes, costs)[1] else 0
+
+    def drafts(self, count: int) -> list[int]:
+        """Exactly so many. A graph's size is made up with any token."""
+        guess = self._predicted.tokens if self._predicted else self._copied
+        return (guess + [0] * count)[:count]

@@ -1,0 +1,123 @@
+"""Sampling from a step's logits, and so verifying its drafts.
+
+A draft is accepted when it is the token that the sampler draws, with the random number and the penalties that it would
+have had without drafts. So drafts never change an answer.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvtui.engine.batch import BatchEntry, StepOutput
+from kvtui.engine.sampler import is_plain_greedy, sample
+from kvtui.engine.watching import StepSummary, likeliest, summarise
+from kvtui.errors import KvtuiError
+
+
+class Sampled(NamedTuple):
+    token: int
+    summary: StepSummary | None  # if someone watches; on the host, and good until the next step
+    computed: int = 0  # the live tokens that it followed
+    drafted: int | None = 0  # the drafts of the round that it opens. None for a round's later tokens
+    logprob: float | None = None  # the model's own, before any grammar
+    alternatives: tuple[tuple[int, float], ...] = ()
+    finish: Literal["end", "length", "window"] | None = None
+
+
+class Rules(NamedTuple):
+    """What a request asks of its tokens, beside the sequence's sampling settings."""
+
+    end_tokens: Collection[int] = ()
+    allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
+    logprobs: int | None = None  # how many alternatives
+
+
+NO_RULES = Rules()
+
+
+class Verifier:
+    """For one entry of a step that has just been launched. Make those of a whole batch before asking any for tokens.
+
+    A GPU draws for all positions at once, as if every draft were right, so the host waits only once. A CPU, where
+    drawing is dear and waiting is free, goes one by one. So does a grammar, which cannot take a token back.
+    """
+
+    def __init__(self, entry: BatchEntry, output: StepOutput, rules: Rules = NO_RULES) -> None:
+        self._entry, self._output, self._rules = entry, output, rules
+        sequence = self._sequence = entry.sequence
+        self._known = len(sequence.tokens) - entry.keep + 1  # the tokens before the drafts
+        self._uniforms = [0.0] * entry.keep if sequence.sampling.temperature == 0 else sequence.peek(entry.keep)
+        self._likeliest: dict[int, list[Tensor]] = {}
+        self._ahead: Tensor | None = None
+        self._drawn: list[int] = []
+        if sequence.model.backend.has_own_memory and rules.allowed is None:
+            self._draw_ahead()
+
+    def _draw_ahead(self) -> None:
+        logits = self._output.kept_logits
+        if is_plain_greedy(self._sequence.sampling):
+            self._ahead = logits.argmax(-1)
+        else:
+            self._ahead = torch.cat([self._sample(at) for at in range(len(logits))])
+        for at in range(len(logits) if self._entry.watch else 0):
+            shown = likeliest(self._sequence, logits[at], self._ahead[at : at + 1])
+            self._likeliest[at] = [each.to("cpu", non_blocking=True) for each in shown]  # `fetch` waits for these too
+
+    def _sample(self, at: int) -> Tensor:
+        sequence, logits = self._sequence, self._output.kept_logits[at]
+        answer = sequence.tokens[sequence.answer_start : self._known + at]
+        if self._rules.allowed:
+            if not (allowed := self._rules.allowed(answer)).any():
+                raise KvtuiError("The grammar allows no token here.")
+            logits = torch.where(allowed.to(logits.device, non_blocking=True), logits, -torch.inf)
+        return sample(logits, sequence.sampling, answer, self._uniforms[at])
+
+    @staticmethod
+    def fetch(verifiers: "list[Verifier]") -> None:
+        """Bring all that was drawn ahead to the host, in one copy."""
+        if ahead := [(each, each._ahead) for each in verifiers if each._ahead is not None]:
+            tokens = (torch.cat([drawn for _, drawn in ahead]) if len(ahead) > 1 else ahead[0][1]).tolist()
+            for each, drawn in ahead:
+                each._drawn, tokens = tokens[: len(drawn)], tokens[len(drawn) :]
+
+    def token(self, at: int) -> int:
+        """The one that is drawn after `at` drafts. Ask for them in order."""
+        while len(self._drawn) <= at:
+            self._drawn.append(int(self._sample(len(self._drawn))))
+        return self._drawn[at]
+
+    def settle(self, most: int = 1, forced: int | None = None) -> list[Sampled]:
+        """The round's tokens, `most` at the most. The sequence then ends with them, and the last is pending.
+
+        For timing, `forced` drafts are accepted whatever they are.
+        """
+        sequence, output, drafts = self._sequence, self._output, self._sequence.tokens[self._known :]
+        count = 0
+        while count < min(len(drafts), most - 1) and drafts[count] not in self._rules.end_tokens:
+            if not (self.token(count) == drafts[count] if forced is None else count < forced):
+                break
+            count += 1
+        run = [self._sampled(at, token) for at, token in enumerate([*drafts[:count], self.token(count)])]
+        sequence.reject(len(drafts) - count)
+        sequence.tokens.append(run[-1].token)
+        sequence.last_picks = None if output.picks is None else output.picks[count]
+        for _ in run:
+            sequence.draw()
+        return run
+
+    def _sampled(self, at: int, token: int) -> Sampled:
+        entry, logits, summary = self._entry, self._output.kept_logits[at], None
+        if entry.watch:
+            shown = self._likeliest.get(at) or likeliest(
+                self._sequence, logits, torch.tensor([token], device=logits.device)
+            )
+            summary = summarise(shown, self._output.watched[at], lasting=at > 0)
+        sampled = Sampled(token, summary, self._known + at, None if at else entry.keep - 1)
+        if self._rules.logprobs is None:
+            return sampled
+        logprobs = logits.float().log_softmax(-1)
+        best = logprobs.topk(self._rules.logprobs)
+        alternatives = tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+        return sampled._replace(logprob=float(logprobs[token]), alternatives=alternatives)
