@@ -1,7 +1,7 @@
 """`kvtui bench`: time the engine with its sampling and events, and stock transformers for comparison."""
 
 import importlib
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import psutil
@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtui.bench.breakdown import Breakdown
+from kvtui.bench.clients import Workload, run_clients
 from kvtui.bench.rows import count_rows
 from kvtui.engine.synthetic import QUESTION
 from kvtui.job import Job
@@ -25,7 +26,7 @@ class Timing(Struct, frozen=True):
     retriever: str
     context_tokens: int
     tokens_per_s: float  # the median of `runs`
-    first_token_s: float
+    first_token_s: float | None
     peak_device_bytes: int | None  # torch's peak reservation, weights included; 0 on a CPU, None if not known
     peak_ram_bytes: int
     synthetic: bool
@@ -39,18 +40,24 @@ class Timing(Struct, frozen=True):
     hardware: str
     dtype: str
     weights: str | None
+    clients: int = 1  # `tokens_per_s` is their sum
+    draft: str = "off"  # as `--draft`
+    accept: float | None = None  # the tokens a round that acceptance was set to; None where it is real
+    round_s: float | None = None  # the mean time of a round, with its drafting and sampling
+    tokens_per_round: float = 1.0  # for each client
     streamed_bytes: int = 0  # over all the timed runs
     rows_read: float | None = None  # under +tailq, as in `RowCounts`
     new_rows: float | None = None
     bus_bytes: int | None = None  # of rows that cross PCIe for a token; None where they are not counted
     traffic: Traffic | None = None
     paging: Paging | None = None
-    breakdown: Breakdown | None = None  # on CUDA, only of `native` and `full`
+    breakdown: Breakdown | None = None  # of one token alone, if any round was so. On CUDA, only of `native` and `full`
 
     @property
     def made_up(self) -> str:
-        """A suffix for the model's name, which says whether the cache or the weights are random."""
-        return ", synthetic cache" * self.synthetic + ", random weights" * self.random_weights
+        """A suffix for the model's name, which says what is random or set, and not real."""
+        made_up = ", synthetic cache" * self.synthetic + ", random weights" * self.random_weights
+        return made_up if self.accept is None else f"{made_up}, acceptance set to {self.accept:g} tokens a round"
 
 
 class _Meter:
@@ -87,7 +94,7 @@ class _Meter:
         )
 
 
-def time_retriever(session: Session, settings: Settings, repeats: int, job: Job) -> Timing:
+def time_retriever(session: Session, settings: Settings, workload: Workload, job: Job) -> Timing:
     """Time a retriever with no other in memory. Its peaks cover opening and answering, but not building tailM."""
     cache = session.cache
     session.build_missing(settings, job)
@@ -95,16 +102,25 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     meter = _Meter(session.plan, job)
     session.prepare(settings, meter.job)
     retriever, answers = cache.pool.get(settings, job), []
+    if workload.clients > 1:  # a pass of so many is captured or compiled on its first use
+        run_clients(session, QUESTION, settings, workload, meter.job)
     before = retriever.traffic()
-    for repeat in range(repeats):
-        job.progress("score", f"Timing {settings.retriever}", repeat, repeats, "runs")
+    for repeat in range(workload.repeats):
+        job.progress("score", f"Timing {settings.retriever}", repeat, workload.repeats, "runs")
         session.conversation.reset()
-        answers.append(session.ask(QUESTION, meter.job, to_the_limit=True))
-    details: dict[str, Any] = {}
+        answers.append(run_clients(session, QUESTION, settings, workload, meter.job))
+    rounds = [each for answer in answers for each in answer.rounds]
+    details: dict[str, Any] = {
+        "clients": workload.clients,
+        "draft": settings.draft,
+        "accept": workload.accept,
+        "round_s": median(fmean(each.seconds for each in answer.rounds) for answer in answers),
+        "tokens_per_round": fmean(each.tokens for each in rounds) / workload.clients,
+    }
     if before and (after := retriever.traffic()):
         traffic = after.since(before)
-        details = {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging()}
-    rates, first = [each.tokens_per_s or 0.0 for each in answers], [each.first_token_s or 0.0 for each in answers]
+        details |= {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging()}
+    rates, first = [each.tokens_per_s for each in answers], [each.first_token_s for each in answers]
     kernel = cache.kernel_name(retriever)
     timing = meter.timing(
         settings.retriever, settings, rates, first, kernel=kernel, ran_as=str(retriever.spec), **details
@@ -114,9 +130,10 @@ def time_retriever(session: Session, settings: Settings, repeats: int, job: Job)
     tokens = sequence.tokens[: sequence.computed]
     session.conversation.reset()
     profile = importlib.import_module(f"kvtui.bench.{cache.model.backend.name}_profile").profile
-    step_s = 1 / max(timing.tokens_per_s, 1e-9)
+    plain = [each.seconds for each in rounds if workload.clients == 1 and not each.drafts]
     rows = count_rows(cache, retriever, tokens, answers[-1].new_tokens - 1, settings.tolerance, job)
-    return replace(timing, **rows._asdict(), breakdown=profile(cache, retriever, tokens, step_s, job))
+    breakdown = profile(cache, retriever, tokens, median(plain), job) if plain else None
+    return replace(timing, **rows._asdict(), breakdown=breakdown)
 
 
 def time_transformers(plan: Plan, context: Context, settings: Settings, repeats: int, job: Job) -> Timing:
@@ -127,6 +144,5 @@ def time_transformers(plan: Plan, context: Context, settings: Settings, repeats:
     model.generate(prompt[:2], _WARM_UP_TOKENS, meter.job)
     runs = [model.generate(prompt, settings.max_new_tokens, meter.job)[1] for _ in range(repeats)]
     rates = [(len(times) - 1) / (times[-1] - times[0]) for times in runs]
-    return meter.timing(
-        "transformers", settings, rates, [times[0] for times in runs], kernel="stock SDPA", ran_as="transformers"
-    )
+    details = {"kernel": "stock SDPA", "ran_as": "transformers", "round_s": 1 / median(rates)}
+    return meter.timing("transformers", settings, rates, [times[0] for times in runs], **details)

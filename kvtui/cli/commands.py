@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -239,7 +240,10 @@ def bench(
     options: Options | None = None,
     synthetic: Switch = False,
     repeats: int = 3,
+    clients: int = 1,
+    accept: float | None = None,
     gguf: Path | None = None,
+    llama_args: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
     plot: Path | None = None,
 ) -> None:
     """Time each retriever, and the peers `transformers` and `llama.cpp`, in one run. --context may be a list.
@@ -250,8 +254,14 @@ def bench(
         Use a random cache of --context tokens, with no prefill.
     repeats
         Timed answers for each; the median is reported.
+    clients
+        So many sequences decode at once, and their speeds are added up.
+    accept
+        Accept drafts at random, for this mean of tokens a round. Default: real acceptance.
     gguf
-        The model for llama.cpp, whose llama-bench must be on the PATH.
+        The model for llama.cpp, whose programs must be on the PATH.
+    llama_args
+        More flags for llama.cpp, such as "-ctk q4_0 -ctv q4_0".
     plot
         Draw tokens a second against context length into this new .png or .svg file.
     """
@@ -266,7 +276,15 @@ def bench(
         raise UsageError("A --synthetic cache has no text and no files. Leave out -d, --system and --tailm-dir.")
     if options.tailm_check:
         raise UsageError("--tailm-check has no effect on a benchmark. Leave it out.")
-    _require_at_least(1, repeats=repeats)
+    if llama_args and not gguf:
+        raise UsageError("--llama-args has no effect without --gguf. Leave it out, or name llama.cpp's model.")
+    if "transformers" in peers and (clients, accept) != (1, None):
+        raise UsageError("transformers is timed with one client and no drafts. Leave out --clients and --accept.")
+    try:
+        llama_arguments = shlex.split(llama_args)
+    except ValueError as error:
+        raise UsageError(f"--llama-args cannot be split into words: {error}.") from error
+    _require_at_least(1, repeats=repeats, clients=clients)
     _require_at_least(2, max_new_tokens=options.max_new_tokens)
     lengths = [None] if options.context is None else options.context.split(",")
     by_length = [
@@ -276,7 +294,8 @@ def bench(
     check_text(by_length[0][0], options)
     from kvtui.cli import measuring
 
-    measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, repeats)
+    workload = measuring.Workload(repeats, clients, accept)
+    measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, workload, llama_arguments)
 
 
 @commands.command

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from kvtui.bench import llama_cpp, plot
 from kvtui.bench.breakdown import PARTS, Breakdown
+from kvtui.bench.clients import Workload
 from kvtui.bench.timing import Timing, time_retriever, time_transformers
 from kvtui.cli.console import Reporter, headless, print_json
 from kvtui.corpus.files import read_text
@@ -101,10 +102,12 @@ def run_bench(
     gguf: Path | None,
     image: Path | None,
     as_json: bool,
-    repeats: int,
+    workload: Workload,
+    llama_arguments: Sequence[str] = (),
 ) -> None:
     """`by_length` has a list for each context length: the settings that open its cache, then each retriever's."""
-    program, results = gguf and llama_cpp.find_program(gguf), []
+    workload.check(by_length[0][0])
+    program, results = gguf and llama_cpp.find_program(gguf, by_length[0][0], workload, llama_arguments), []
     try:
         with headless(Reporter()) as (session, job):
             for base, *each in by_length:
@@ -114,14 +117,14 @@ def run_bench(
                 else:
                     plan = session.make_plan(base, job)
                 for settings in each:
-                    results.append(time_retriever(session, settings, repeats, job))
+                    results.append(time_retriever(session, settings, workload, job))
                 if transformers:
                     context = session.cache.context
                     session.close()
-                    results.append(time_transformers(plan, context, base, repeats, job))
+                    results.append(time_transformers(plan, context, base, workload.repeats, job))
                 if program:
                     session.close()
-                    results.append(llama_cpp.time_llama_cpp(program, plan, base, repeats, job))
+                    results.append(llama_cpp.time_llama_cpp(program, plan, base, workload, job))
     finally:  # print what was measured, even if a later retriever does not fit
         _print(results, as_json, show_timings)
         if image and results:
@@ -233,7 +236,11 @@ def _show_length(results: list[Timing]) -> None:
             _name(each),
             f"{each.tokens_per_s:.2f}",
             f"{min(each.runs):.2f} to {max(each.runs):.2f}",
-            f"{each.first_token_s:.2f} s",
+            NOT_MEASURED if each.round_s is None else f"{each.round_s * 1e3:.1f} ms",
+            f"{each.tokens_per_round:.2f}" + " (set)" * (each.accept is not None)
+            if each.draft != "off"
+            else "no drafts",
+            NOT_MEASURED if each.first_token_s is None else f"{each.first_token_s:.2f} s",
             format_bytes(each.peak_device_bytes or None),
             format_bytes(each.peak_ram_bytes),
             format_bytes(each.streamed_bytes),
@@ -241,9 +248,20 @@ def _show_length(results: list[Timing]) -> None:
         ]
         for each in results
     )
-    header = ["retriever", "tokens/s", "range", "first token", "device", "RAM", "streamed", "kernel"]
+    header = [
+        "retriever",
+        "tokens/s",
+        "range",
+        "round",
+        "tokens a round",
+        "first token",
+        "device",
+        "RAM",
+        "streamed",
+        "kernel",
+    ]
     title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
-    _table(title, header, rows)
+    _table(title + f"; {first.clients} clients in all" * (first.clients > 1), header, rows)
     if searched := [each for each in results if each.rows_read is not None]:
         header = ["retriever", "rows a head", "new rows a KV head", "bytes over PCIe"]
         counts = (

@@ -87,7 +87,7 @@ class AnswerReport:
         self._traffic: Traffic | None = None
         self._runs: list[Run] = []
         self._ended, self._random_state = False, sequence.random_state
-        self._rounds = self._drafted = 0
+        self._rounds = self.drafted = 0
         self.lock = threading.Lock()
         self.tokens: list[int] = []
         self.retrievers: list[str] = []
@@ -105,7 +105,7 @@ class AnswerReport:
             self._times.append(now)
             self.tokens.append(sampled.token)
             self._rounds += sampled.drafted is not None
-            self._drafted += sampled.drafted or 0
+            self.drafted += sampled.drafted or 0
             self._keys_read += retriever.info.keys_read
             self._traffic = Traffic.total(paged)
             self._ended, self._random_state = sampled.finish == "end", self._sequence.random_state
@@ -139,7 +139,7 @@ class AnswerReport:
             sources=self._sources.citations() if self._sources else [],
             support=self._sources.support() if self._sources else None,
             rounds=self._rounds,
-            drafted_tokens=self._drafted,
+            drafted_tokens=self.drafted,
             accepted_tokens=count - self._rounds,
         )
 

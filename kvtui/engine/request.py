@@ -41,9 +41,9 @@ class Finished(NamedTuple):
     tokens_per_s: float | None
     sources: list[Citation]
     streamed_bytes: int
-    rounds: int
-    drafted_tokens: int
-    accepted_tokens: int
+    rounds: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Failed(NamedTuple):

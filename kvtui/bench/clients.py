@@ -1,0 +1,100 @@
+"""One timed run: several clients ask at once, and the rounds that they all share are timed."""
+
+import itertools
+import operator
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvtui.engine.chat_sequence import ChatSequence
+from kvtui.engine.drafts.planning import GRAPH_DRAFTS
+from kvtui.engine.request import ChatTurn, Request, Timed
+from kvtui.errors import UsageError
+from kvtui.job import Job
+from kvtui.messages import MAX_DRAFTS, Settings
+from kvtui.session.session import Session
+
+
+@dataclass(frozen=True)
+class Workload:
+    repeats: int = 3
+    clients: int = 1
+    accept: float | None = None  # accept drafts at random, for this mean of tokens a round
+
+    def drafts(self, settings: Settings) -> int:
+        """In every round, where acceptance is set."""
+        return settings.draft_tokens or GRAPH_DRAFTS[0]
+
+    def check(self, settings: Settings) -> None:
+        if self.clients > MAX_DRAFTS + 1:
+            raise UsageError(f"--clients is {self.clients}, and a pass holds {MAX_DRAFTS + 1} tokens. Give fewer.")
+        if self.accept is None:
+            return
+        drafts = self.drafts(settings)
+        if settings.draft == "off":
+            raise UsageError("--accept has no effect with --draft off. Leave one of them out.")
+        if not 1 <= self.accept <= drafts + 1:
+            raise UsageError(
+                f"--accept is {self.accept:g}, and with {drafts} drafts a round has from 1 to {drafts + 1} tokens. "
+                "Give a number in that range, or change --draft-tokens."
+            )
+        if self.clients * (drafts + 1) > MAX_DRAFTS + 1:
+            raise UsageError(
+                f"{self.clients} clients with {drafts} drafts each need {self.clients * (drafts + 1)} tokens in a "
+                f"pass, which holds {MAX_DRAFTS + 1}. Lower --clients or --draft-tokens."
+            )
+
+
+class TimedRound(NamedTuple):
+    seconds: float
+    tokens: int  # of all clients
+    drafts: int
+
+
+class TimedRun(NamedTuple):
+    rounds: list[TimedRound]  # from when every client had its first token, until one had its last
+    first_token_s: float  # the first client's
+    new_tokens: int  # the first client's
+
+    @property
+    def tokens_per_s(self) -> float:
+        return sum(each.tokens for each in self.rounds) / sum(each.seconds for each in self.rounds)
+
+
+def run_clients(session: Session, question: str, settings: Settings, workload: Workload, job: Job) -> TimedRun:
+    """The first client's answer stays in the session's conversation."""
+    cache, scheduler, ends = session.cache, session.scheduler, list[BaseException | None]()
+    requests = []
+    for client in range(workload.clients):
+        chat = ChatSequence(cache) if client else session.conversation
+        # Equal questions would get equal answers, which read the same rows and experts.
+        prompt = cache.template.turn(f"{client + 1}. {question}" if client else question, True, settings.thinking)
+        cache.require_room(0, len(prompt))
+        turn = ChatTurn(str(client), chat, [], (None, 0), "Reading the question", lambda: (settings, session.watching))
+        timed = Timed(workload.accept, workload.drafts(settings))
+        requests.append(Request(prompt, settings, ignore_end=True, timed=timed, turn=turn, job=job, on_end=ends.append))
+    for request in reversed(requests):
+        scheduler.submit(request)
+    marks: list[TimedRound] = []  # running totals
+    try:
+        while not ends:
+            scheduler.step()
+            if len(reports := [each.report for each in requests if each.report and each.report.tokens]) == len(
+                requests
+            ):
+                tokens, drafts = sum(len(each.tokens) for each in reports), sum(each.drafted for each in reports)
+                marks.append(TimedRound(time.perf_counter(), tokens, drafts))
+    finally:
+        for request in requests:
+            request.finish()
+        while scheduler.has_work:
+            scheduler.step()
+    if failure := next(filter(None, ends), None):
+        raise failure
+    job.check()
+    if len(marks) < 2:
+        raise UsageError(f"An answer of {settings.max_new_tokens} tokens ended before all clients had begun. Raise -g.")
+    rounds = [TimedRound._make(map(operator.sub, now, then)) for then, now in itertools.pairwise(marks)]
+    assert requests[0].report is not None
+    first = requests[0].report.result(question, "length")
+    return TimedRun(rounds, first.first_token_s or 0.0, first.new_tokens)
