@@ -100,6 +100,7 @@ def settings_for(tiny, tmp_path, inference):
         text = tmp_path / f"prose{length}.txt"
         text.write_text(prose(length))
         defaults = {"dtype": "float32", "device": "cpu", "retriever": "full", "max_new_tokens": 12}
+        defaults["draft"] = "off"  # or what a round holds would depend on the clock
         paths = {"model": str(tiny[architecture]), "dataset": str(text), "cache_dir": str(tmp_path / "cache")}
         return Settings(**defaults | paths | changes)
 

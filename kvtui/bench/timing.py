@@ -127,7 +127,7 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
     )
     job.progress("score", f"Profiling {settings.retriever}")
     sequence = session.conversation.sequence
-    tokens = sequence.tokens[: sequence.computed]
+    tokens = sequence.tokens[:-1]
     session.conversation.reset()
     profile = importlib.import_module(f"kvtui.bench.{cache.model.backend.name}_profile").profile
     plain = [each.seconds for each in rounds if workload.clients == 1 and not each.drafts]

@@ -142,7 +142,7 @@ def test_a_conversation_with_drafts_goes_on_exactly_when_it_is_restored(architec
 
 def test_lookup_drafts_a_quotation_of_the_text(settings_for, monkeypatch):
     monkeypatch.setattr(drafter.PassCosts, "seconds", lambda self, most: [1 + 0.05 * at for at in range(most + 1)])
-    driven = Driven(settings := settings_for(max_new_tokens=80))
+    driven = Driven(settings := settings_for(max_new_tokens=80, draft="auto"))
     quoted = driven.session.cache.text.ids[200:280].tolist()
     reply = submit(driven, "Quote.", settings, allowed=lambda answer: torch.arange(VOCABULARY) == quoted[len(answer)])
     assert tokens_of(*drain(driven, reply)) == quoted
@@ -152,7 +152,7 @@ def test_lookup_drafts_a_quotation_of_the_text(settings_for, monkeypatch):
 def test_a_pass_holds_at_most_sixteen_tokens(settings_for, monkeypatch):
     monkeypatch.setattr(drafter.PassCosts, "seconds", lambda self, most: [1.0] * (most + 1))
     driven, sizes, run = (
-        Driven(settings := settings_for(max_new_tokens=30, retriever="native+tailq")),
+        Driven(settings := settings_for(max_new_tokens=30, retriever="native+tailq", draft="auto")),
         [],
         ModelRunner.run,
     )
