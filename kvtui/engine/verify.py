@@ -24,6 +24,7 @@ class Sampled(NamedTuple):
     logprob: float | None = None  # the model's own, before any grammar
     alternatives: tuple[tuple[int, float], ...] = ()
     finish: Literal["end", "length", "window"] | None = None
+    error_bar: Tensor | None = None  # its part of `StepOutput.error_bars`, on the host
 
 
 class Rules(NamedTuple):
@@ -114,7 +115,8 @@ class Verifier:
                 self._sequence, logits, torch.tensor([token], device=logits.device)
             )
             summary = summarise(shown, self._output.watched[at], lasting=at > 0)
-        sampled = Sampled(token, summary, self._known + at, None if at else entry.keep - 1)
+        bar = None if (bars := self._output.error_bars) is None else bars[at].to("cpu", copy=at > 0)
+        sampled = Sampled(token, summary, self._known + at, None if at else entry.keep - 1, error_bar=bar)
         if self._rules.logprobs is None:
             return sampled
         logprobs = logits.float().log_softmax(-1)
