@@ -70,7 +70,7 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
 
     def run(attend: Attend) -> None:
         for held in retriever.row_caches if isinstance(retriever, Native) else ():
-            held.positions.fill_(-1)
+            held.clear()
         for step in steps:
             for layer, query in enumerate(step):
                 attend(layer, query)

@@ -114,6 +114,14 @@ class Native(Retriever):
     def row_caches(self) -> list[Any]:
         return [tail.row_cache for tail in self._tailq or () if self._crosses_bus]
 
+    def bus_bytes(self) -> int | None:
+        """The bytes of all rows that it has read over PCIe so far. Only a row cache counts them. Waits for the GPU."""
+        if not self._crosses_bus:
+            return 0
+        kv_heads, length, _ = self._rows[0].keys.shape
+        fetched = sum(int(cache.fetched) for cache in self.row_caches)
+        return fetched * self._rows[0].nbytes // (kv_heads * length) if self._tailq else None
+
     @property
     def is_packed(self) -> bool:
         return bool(self._packed)

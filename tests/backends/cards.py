@@ -21,7 +21,7 @@ from kvtui.backends.cuda import delta, dense, layers, overlap, rows, slots
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import BLOCK_ROWS, Sketch
+from kvtui.backends.sketch import BLOCK_ROWS, Rule, Sketch
 from kvtui.backends.weight_quant import FORMATS, Packed
 
 HEADS, KV_HEADS, DIM, LENGTH, N = 16, 4, 256, 2**14, 128
@@ -56,7 +56,8 @@ def search(dtype):
     cache = RowCache.for_rows(kv, kv, 1024, kv.device)
     with in_turn(cuda.searching):
         for tokens in (1, 16):
-            cuda.search(tensor(HEADS, tokens, DIM), (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache))
+            given = (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache), Rule(3e-4)
+            cuda.search(tensor(HEADS, tokens, DIM), *given)
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))
     rows.score_rows(query, kv, picks.positions, 1.0)
     tail = Tail(tensor(KV_HEADS, DIM), tensor(KV_HEADS, DIM, DIM), tensor(HEADS, DIM + 1, DIM), tensor(HEADS))

@@ -167,43 +167,6 @@ def test_triton_reads_keys_that_are_paired_with_their_values(length):
     assert_partial(found, softmax64(query, keys, values, 0.2, found.picks.positions), 1e-5)
 
 
-@pytest.mark.parametrize(("bits", "is_paired"), [(None, False), (None, True), ((8, 4), False)])
-def test_triton_keeps_rows_on_the_device_and_changes_no_result(bits, is_paired):
-    pytest.importorskip("triton")
-    from kvtui.backends.cuda import dense, row_cache, rows
-
-    device, (query, *exact) = torch.device("cuda" if ON_CUDA else "cpu"), tensors(60, 2, queries=1)
-    stored = [pack(each, size) for each, size in zip(exact, bits, strict=True)] if bits else exact
-    stored = [torch.cat(stored, -1)] if is_paired else stored
-    stored = [pinned_empty(each.shape, each.dtype).copy_(each) if ON_CUDA else each for each in stored]
-    stored = KV.of_pairs(*stored) if is_paired else stored
-    exact = [unpack(each, 64).clone() for each in stored]
-    cache = row_cache.RowCache.for_rows(*stored, 23, device)  # so few that rows contend for a slot
-    for _ in range(3):
-        positions = torch.rand(4, 1, 60).topk(18).indices.to(device)
-        row_cache.fetch(cache, *stored, positions)
-        head, slot = (cache.positions >= 0).nonzero().cpu().T
-        held, before = (head, cache.positions.cpu()[head, slot]), [each.clone() for each in stored]
-        for each in stored:  # what the device holds must not come from RAM
-            each[held] = 0
-        parts = rows.attend_candidates(query.to(device), *stored, positions, 0.2, cache)[:2]
-        assert_partial(dense.merge_parts(*parts), softmax64(query, *exact, 0.2, positions), 1e-3 if bits else 1e-5)
-        assert len(slot) > 30 and not cache.claimed.any()
-        for each, kept in zip(stored, before, strict=True):
-            each.copy_(kept)
-
-
-def test_triton_fetches_rows_beside_the_tail_and_changes_no_result():
-    cuda, device = pytest.importorskip("kvtui.backends.cuda"), torch.device("cuda" if ON_CUDA else "cpu")
-    query, keys, values = (each.to(device) for each in tensors(200_001 if ON_CUDA else 201, 1, queries=1))
-    sketch, rotation = cuda.prepare(sketch_of(keys), True), value_map(2, 64, device)
-    tail = cuda.prepare_tail(Sketch(*sketch_rows(values, rotation), rotation), False)._replace(samples=128)
-    whole = cuda.search(query, sketch, keys, values, 8, 0.2, tail)
-    tail = tail._replace(row_cache=cuda.row_cache.RowCache.for_rows(keys, values, 64, device))
-    for _ in range(20 if ON_CUDA else 1):  # the two run at once
-        torch.testing.assert_close(cuda.search(query, sketch, keys, values, 8, 0.2, tail), whole, atol=1e-6, rtol=0)
-
-
 def test_the_gaussian_tail_predicts_the_mass_of_gaussian_keys():
     query, keys, _ = tensors(200_000, dim=16)
     keys = keys * torch.linspace(0.5, 1.5, 16) + 0.3

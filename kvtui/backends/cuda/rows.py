@@ -5,13 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends.cuda.choose import Chosen
 from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts, row_stride
 from kvtui.backends.cuda.overlap import await_inputs, early
-from kvtui.backends.cuda.row_cache import RowCache
+from kvtui.backends.cuda.row_cache import RowCache, fetch
+from kvtui.backends.cuda.scan import NOTHING
 from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial, Picks
 
 _ROWS_PER_PROGRAM = 16
+_PARTS = 16  # of one query's chosen rows, however many those are
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -40,47 +43,56 @@ def _weigh_rows(
     position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
     v = load_rows(values, (row // rows * length + position) * STRIDE, pick < count, DIM, PADDED, BITS)
     score = tl.load(scores + row * count + pick, mask=pick < count, other=float("-inf"))
-    _store_part(out, lse, row, score, v, DIM, PADDED)
+    peak = tl.max(score, 0)
+    weights = tl.exp(score - peak)
+    _store_part(out, lse, row, peak, tl.sum(weights, 0), tl.sum(v.to(tl.float32) * weights[:, None], 0), DIM, PADDED)
 
 
-@triton.jit(do_not_specialize=["rows", "length", "slots"])
+@triton.jit(do_not_specialize=["rows", "length", "room"])
 def _attend_rows(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, scores: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, cache: tl.tensor, slots: tl.tensor, scale: tl.tensor, KEY_STRIDE: tl.constexpr,
-    KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, counts: tl.tensor, scores: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, cache: tl.tensor, slots: tl.tensor, scale: tl.tensor, KEY_STRIDE: tl.constexpr,
+    KEY_BITS: tl.constexpr, rows: tl.tensor, length: tl.tensor, room: tl.tensor, STRIDE: tl.constexpr,
     BITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PICKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, pick = tl.program_id(0).to(tl.int64), tl.program_id(1) * PICKS + tl.arange(0, PICKS)
-    column, absent = tl.arange(0, PADDED), pick < count
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     await_inputs(EARLY)
-    position = tl.load(positions + row * count + pick, mask=pick < count, other=0)
-    if cache is not None:
-        slot = row // rows * slots + position.to(tl.int32) % slots
-        is_held = tl.load(cache[2] + slot) == position
-        tl.store(cache[3] + slot, 0)
-        absent &= ~is_held
-    k = load_rows(keys, (row // rows * length + position) * KEY_STRIDE, absent, DIM, PADDED, KEY_BITS)
-    v = load_rows(values, (row // rows * length + position) * STRIDE, absent, DIM, PADDED, BITS)
-    if cache is not None:
-        k = tl.where(is_held[:, None], load_rows(cache[0], slot * KEY_STRIDE, is_held, DIM, PADDED, KEY_BITS), k)
-        v = tl.where(is_held[:, None], load_rows(cache[1], slot * STRIDE, is_held, DIM, PADDED, BITS), v)
-    q = tl.load(query + row * DIM + column, mask=column < DIM, other=0.0)
-    score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q.to(tl.float32), 1) * scale, float("-inf"))
-    tl.store(scores + row * count + pick, score, mask=pick < count)
-    _store_part(out, lse, row, score, v, DIM, PADDED)
+    if cache is not None:  # noqa: SIM102 (the first is decided when it is compiled)
+        if row + tl.program_id(1) == 0:
+            tl.atomic_add(cache[2], 1, sem="relaxed")
+    q, count = tl.load(query + row * DIM + column, mask=column < DIM, other=0.0).to(tl.float32), tl.load(counts + row)
+    peak, mass, sums = tl.full([], NOTHING, tl.float32), tl.zeros([], tl.float32), tl.zeros([PADDED], tl.float32)
+    for first in tl.range(tl.program_id(1) * PICKS, count, tl.num_programs(1) * PICKS, num_stages=1):
+        pick = first + tl.arange(0, PICKS)
+        source = row // rows * length + tl.load(positions + row * room + pick, mask=pick < count, other=0)
+        absent = pick < count
+        if cache is not None:
+            slot = tl.load(slots + row * room + pick, mask=pick < count, other=-1).to(tl.int64)
+            absent &= slot < 0
+        k = load_rows(keys, source * KEY_STRIDE, absent, DIM, PADDED, KEY_BITS)
+        v = load_rows(values, source * STRIDE, absent, DIM, PADDED, BITS)
+        if cache is not None:
+            k = tl.where(absent[:, None], k, load_rows(cache[0], slot * KEY_STRIDE, slot >= 0, DIM, PADDED, KEY_BITS))
+            v = tl.where(absent[:, None], v, load_rows(cache[1], slot * STRIDE, slot >= 0, DIM, PADDED, BITS))
+        score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q, 1) * scale, float("-inf"))
+        if scores is not None:
+            tl.store(scores + row * room + pick, score, mask=pick < count)
+        higher = tl.maximum(peak, tl.max(score, 0))
+        decay, weights = tl.exp(peak - higher), tl.exp(score - higher)
+        peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 0))
+        sums = tl.fma(sums, decay, tl.sum(v.to(tl.float32) * weights[:, None], 0))
+    _store_part(out, lse, row, peak, mass, sums, DIM, PADDED)
 
 
 @triton.jit
 def _store_part(
-    out: tl.tensor, lse: tl.tensor, row: tl.tensor, score: tl.tensor, v: tl.tensor, DIM: tl.constexpr,
-    PADDED: tl.constexpr,
+    out: tl.tensor, lse: tl.tensor, row: tl.tensor, peak: tl.tensor, mass: tl.tensor, sums: tl.tensor,
+    DIM: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.max(score, 0)
-    weights = tl.exp(score - peak)
-    mass = tl.sum(weights, 0)
+    """The mass is 0 in a part with no rows, and at least 1 otherwise."""
     slot, column = row * tl.num_programs(1) + tl.program_id(1), tl.arange(0, PADDED)
-    tl.store(out + slot * DIM + column, tl.sum(v.to(tl.float32) * weights[:, None], 0) / mass, mask=column < DIM)
-    tl.store(lse + slot, peak + tl.log(mass))
+    tl.store(out + slot * DIM + column, sums / tl.maximum(mass, 1.0), mask=column < DIM)
+    tl.store(lse + slot, tl.where(mass == 0, float("-inf"), peak + tl.log(tl.maximum(mass, 1.0))))
 
 
 def _row_arguments(query: Tensor, rows: Tensor, count: int) -> tuple[int, ...]:
@@ -108,19 +120,23 @@ def attend_picks(query: Tensor, picks: Picks, values: Tensor) -> Partial:
     return merge_parts(out, lse)._replace(picks=picks)
 
 
-def attend_candidates(
-    query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float, cache: RowCache | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts of attention over all these rows, as `merge_parts` takes them, and the rows' scores.
+def attend_chosen(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    chosen: Chosen,
+    scale: float,
+    cache: RowCache | None,
+    scores: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The parts of attention over these rows, as `merge_parts` takes them. `scores` gets those of the rows.
 
     It follows the fetch or begins a branch, so it does not start early.
     """
-    heads, queries, count = positions.shape
-    parts, scores = triton.cdiv(count, _ROWS_PER_PROGRAM), torch.empty_like(positions, dtype=torch.float32)
-    out, lse = new_parts(query, parts)
-    held = (None, 0) if cache is None else (tuple(cache), cache.keys.shape[1])
-    _attend_rows[heads * queries, parts](
-        query.contiguous(), keys, values, positions, scores, out, lse, *held, scale, row_stride(keys), bits_of(keys),
-        *_row_arguments(query, values, count), EARLY=False,
+    (heads, queries, room), (out, lse) = chosen.positions.shape, new_parts(query, _PARTS)
+    held = (None, None) if cache is None else ((*cache[:2], cache.clock), fetch(cache, keys, values, chosen))
+    _attend_rows[heads * queries, _PARTS](
+        query.contiguous(), keys, values, *chosen, scores, out, lse, *held, scale, row_stride(keys), bits_of(keys),
+        *_row_arguments(query, values, room), EARLY=False,
     )  # fmt: skip
-    return out, lse, scores
+    return out, lse

@@ -1,12 +1,12 @@
 """`native`'s search on CUDA: which kernels run, and which of them beside each other."""
 
+import torch
 from torch import Tensor
 
-from kvtui.backends.cuda.dense import merge_parts
+from kvtui.backends.cuda.choose import choose, room_for, strongest
 from kvtui.backends.cuda.overlap import meanwhile
-from kvtui.backends.cuda.row_cache import fetch
-from kvtui.backends.cuda.rows import attend_candidates, attend_picks, score_rows
-from kvtui.backends.cuda.scan import best_positions, scan
+from kvtui.backends.cuda.rows import attend_chosen, attend_picks, score_rows
+from kvtui.backends.cuda.scan import best_keys, scan
 from kvtui.backends.cuda.select import FAN, largest_in_blocks
 from kvtui.backends.cuda.tailm import add_tail
 from kvtui.backends.cuda.tailq import SampledValues, merge_tail, sample_tail
@@ -36,35 +36,60 @@ def search(
     stages: int = 4,
 ) -> Partial:
     """Fewer `stages` (scan, select, gather, tail) are for timing: the result is then not filled in."""
-    (scanning, with_ends), (kv_heads, length, _) = sketch, keys.shape
-    count, is_sampled = candidate_count(n, length, with_ends), isinstance(tail, SampledValues)
+    kv_heads, length, _ = keys.shape
+    held = length // FAN + candidate_count(max(n, rule.least if rule else 0), length) * FAN
+    if not isinstance(tail, SampledValues):
+        chunks = in_chunks(query, kv_heads, held)
+        return join_queries([_best_n(chunk, *sketch, keys, values, n, scale, tail, stages) for chunk in chunks])
+    assert rule is not None
+    found, first = [], 0
+    for chunk in in_chunks(query, kv_heads, held + length // 2 + 2 * TAIL_SAMPLES + 4 * room_for(rule, length)):
+        own, first = slice(first, first + chunk.shape[1]), first + chunk.shape[1]
+        beside = live and (lambda own=own: live()[:, own].contiguous())
+        found.append(_by_weight(chunk, *sketch, keys, values, n, scale, tail, rule, beside, stages))
+    return join_queries(found)
 
-    def chunk_partial(query: Tensor) -> Partial:
-        scanned = scan(query, scanning, scale, with_ends, is_sampled)
-        if stages == 1:
-            return Partial(query, query)
-        in_sketch = candidates = best_positions(scanned, scanning, with_ends, count)
-        if not with_ends:
-            candidates = (in_sketch - FIRST_KEYS).clamp_(0, length - 1)
-        if stages == 2:
-            return Partial(query, query)
-        if not isinstance(tail, SampledValues):
-            picks = largest_in_blocks(score_rows(query, keys, candidates, scale), candidates, min(n, length))
-            kept = attend_picks(query, picks, values)
-            return add_tail(kept, query, tail, scale) if isinstance(tail, Tail) and stages == 4 else kept
-        assert scanned.estimates is not None
-        cache = tail.row_cache
 
-        def read() -> tuple[Tensor, Tensor, Picks]:
-            if cache:
-                fetch(cache, keys, values, candidates)
-            out, lse, scores = attend_candidates(query, keys, values, candidates, scale, cache)
-            return out, lse, largest_in_blocks(scores, candidates, min(n, length))
+def _best_n(
+    query: Tensor, sketch: Sketch, with_ends: bool, keys: Tensor, values: Tensor, n: int, scale: float,
+    tail: Tail | None, stages: int,
+) -> Partial:  # fmt: skip
+    scanned, length = scan(query, sketch, scale, maxima=True, ends_win=with_ends), keys.shape[1]
+    if stages == 1:
+        return Partial(query, query)
+    candidates = best_keys(scanned, sketch, with_ends, candidate_count(n, length, with_ends)).positions
+    if not with_ends:
+        candidates = (candidates - FIRST_KEYS).clamp_(0, length - 1)
+    if stages == 2:
+        return Partial(query, query)
+    picks = largest_in_blocks(score_rows(query, keys, candidates, scale), candidates, min(n, length))
+    kept = attend_picks(query, picks, values)
+    return add_tail(kept, query, tail, scale) if tail and stages == 4 else kept
 
-        with meanwhile(read, query.device) as (out, lse, picks):
-            sampled = sample_tail(scanned.estimates, in_sketch, tail) if stages == 4 else None
-        found = merge_tail(out, lse, sampled, scanned, tail) if sampled else merge_parts(out, lse)
-        return found._replace(picks=picks)
 
-    held = (length + 4 * TAIL_SAMPLES if is_sampled else length // FAN) + count * FAN
-    return join_queries([chunk_partial(chunk) for chunk in in_chunks(query, kv_heads, held)])
+def _by_weight(
+    query: Tensor, sketch: Sketch, with_ends: bool, keys: Tensor, values: Tensor, n: int, scale: float,
+    tail: SampledValues, rule: Rule, live: LiveLse | None, stages: int,
+) -> Partial:  # fmt: skip
+    cache, (n, least) = tail.row_cache, (min(count, keys.shape[1]) for count in (n, rule.least))
+    end_keys = None if not with_ends else cache.end_keys if cache else keys
+    scanned = scan(query, sketch, scale, maxima=bool(n or least), estimates=True, end_keys=end_keys)
+    assert scanned.estimates is not None
+    if stages == 1:
+        return Partial(query, query)
+    best = {count: best_keys(scanned, sketch, False, count) for count in {n, least} if count}
+    weakest = best[least].scores.amin(-1) if least else None
+    chosen, masses = choose(scanned.estimates, tail.sketch, rule, with_ends, live and live(), weakest)
+    if stages == 2:
+        return Partial(query, query)
+
+    def read() -> tuple[Tensor, Tensor, Picks | None]:
+        scores = torch.empty_like(chosen.positions, dtype=torch.float32) if n else None
+        out, lse = attend_chosen(query, keys, values, chosen, scale, cache, scores)
+        return out, lse, strongest(chosen, scores, best[n], scanned.estimates.gaps, with_ends) if n else None
+
+    with meanwhile(read, query.device) as (out, lse, picks):
+        sampled = sample_tail(scanned.estimates, masses, sketch, tail) if stages == 4 else None
+    if sampled is None:
+        return Partial(query, query)
+    return merge_tail(out, lse, masses, sampled, scanned.mapped, tail)._replace(picks=picks, rows=chosen.counts)
