@@ -56,6 +56,7 @@ class Answer:
     rounds: int = 0  # the passes of the model that gave its tokens
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    estimated_error: float | None = None  # how far its attention is from exact, under +tailq
 
     def __str__(self) -> str:
         return self.text
@@ -125,9 +126,11 @@ class Chat:
         timing = found.first_token_s, found.tokens_per_s
         sources = tuple(Source(each.file, each.line, each.share, each.text, each.place) for each in found.sources)
         cited = sources, is_weak(found.support)
-        drafts = {name: getattr(found, name) for name in ("rounds", "drafted_tokens", "accepted_tokens")}
+        more = {
+            name: getattr(found, name) for name in ("rounds", "drafted_tokens", "accepted_tokens", "estimated_error")
+        }
         return Answer(
-            found.answer.strip(), found.retrievers[0], found.new_tokens, *timing, found.finish, *cited, **drafts
+            found.answer.strip(), found.retrievers[0], found.new_tokens, *timing, found.finish, *cited, **more
         )
 
     def reset(self) -> None:

@@ -192,7 +192,11 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
     else:
         job.emit(answered)
     figures = answered.streamed_bytes, answered.rounds, answered.drafted_tokens, answered.accepted_tokens
-    request.on_event(Finished(reason, len(report.tokens), answered.tokens_per_s, answered.sources, *figures))
+    request.on_event(
+        Finished(
+            reason, len(report.tokens), answered.tokens_per_s, answered.sources, *figures, answered.estimated_error
+        )
+    )
     return report.tokens[:-1] if reason == "end" else report.tokens
 
 

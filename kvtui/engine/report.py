@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 import weakref
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -56,6 +57,7 @@ class StepMaker:
             positions=seen.positions.numpy().tobytes(),
             weights=seen.weights.numpy().tobytes(),
             indices=indices,
+            errors=b"" if sampled.error_bar is None else sampled.error_bar[0].half().numpy().tobytes(),
         )
 
     def _heads_without_tail(self, settings: Settings, retriever: Retriever) -> np.ndarray:
@@ -82,7 +84,8 @@ class AnswerReport:
         self._cache, self._steps, self._sequence, self._job, self._sources = cache, steps, sequence, job, sources
         self._indices = IndicesMaker(sequence)
         self._piece = cache.template.piecewise_decoder()
-        self._asked, self._times, self._keys_read = asked, list[float](), 0
+        self._asked, self._times, self._keys_read = asked, list[float](), 0.0
+        self._errors: list[float] = []  # of the tokens that have an error bar
         self._traffic_before: dict[Retriever, Traffic] = {}
         self._traffic: Traffic | None = None
         self._runs: list[Run] = []
@@ -101,12 +104,17 @@ class AnswerReport:
         text = "" if sampled.finish == "end" else self._piece(sampled.token)
         step = self._steps.make(settings, sampled, text, retriever, self._indices(sampled.summary, sampled.computed))
         paged = [then.since(before) for each, before in self._traffic_before.items() if (then := each.traffic())]
+        error, rows = None, retriever.info.keys_read
+        if sampled.error_bar is not None:
+            error, rows = sampled.error_bar.numpy().mean((1, 2)).tolist()
         with self.lock:
             self._times.append(now)
             self.tokens.append(sampled.token)
             self._rounds += sampled.drafted is not None
             self.drafted += sampled.drafted or 0
-            self._keys_read += retriever.info.keys_read
+            self._keys_read += rows
+            if error is not None:
+                self._errors.append(error)
             self._traffic = Traffic.total(paged)
             self._ended, self._random_state = sampled.finish == "end", self._sequence.random_state
             self._count_step(Retrieval.of(settings), sampled.summary is not None)
@@ -141,6 +149,7 @@ class AnswerReport:
             rounds=self._rounds,
             drafted_tokens=self.drafted,
             accepted_tokens=count - self._rounds,
+            estimated_error=fmean(self._errors) if self._errors else None,
         )
 
     def computation(self, turn_id: str, first: bool, prompt: list[int], context: int, prefilled: int) -> Computation:

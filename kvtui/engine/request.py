@@ -44,6 +44,7 @@ class Finished(NamedTuple):
     rounds: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    estimated_error: float | None = None
 
 
 class Failed(NamedTuple):

@@ -235,6 +235,7 @@ class Completion:
             "rounds": event.rounds,
             "drafted_tokens": event.drafted_tokens,
             "accepted_tokens": event.accepted_tokens,
+            "estimated_error": event.estimated_error,
             "finish": "stopped" if self._is_over else event.reason,
             "streamed_bytes": event.streamed_bytes,
             "left_out": self._shared.endpoint.left_out or None,
