@@ -55,6 +55,7 @@ class TimedRun(NamedTuple):
     rounds: list[TimedRound]  # from when every client had its first token, until one had its last
     first_token_s: float  # the first client's
     new_tokens: int  # the first client's
+    bus_bytes: float | None = None  # of rows, for each token of those rounds
 
     @property
     def tokens_per_s(self) -> float:
@@ -76,6 +77,8 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
     for request in reversed(requests):
         scheduler.submit(request)
     marks: list[TimedRound] = []  # running totals
+    retriever, crossed = cache.pool.get(settings, job), list[int | None]()
+    retriever.forget_rows()
     try:
         while not ends:
             scheduler.step()
@@ -83,7 +86,10 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
                 requests
             ):
                 tokens, drafts = sum(len(each.tokens) for each in reports), sum(each.drafted for each in reports)
+                if not marks:
+                    crossed.append(retriever.bus_bytes())
                 marks.append(TimedRound(time.perf_counter(), tokens, drafts))
+        crossed.append(retriever.bus_bytes())
     finally:
         for request in requests:
             request.finish()
@@ -97,4 +103,6 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
     rounds = [TimedRound._make(map(operator.sub, now, then)) for then, now in itertools.pairwise(marks)]
     assert requests[0].report is not None
     first = requests[0].report.result(question, "length")
-    return TimedRun(rounds, first.first_token_s or 0.0, first.new_tokens)
+    before, after = crossed
+    bus_bytes = None if before is None or after is None else (after - before) / (marks[-1].tokens - marks[0].tokens)
+    return TimedRun(rounds, first.first_token_s or 0.0, first.new_tokens, bus_bytes)

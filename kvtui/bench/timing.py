@@ -117,6 +117,8 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
         "round_s": median(fmean(each.seconds for each in answer.rounds) for answer in answers),
         "tokens_per_round": fmean(each.tokens for each in rounds) / workload.clients,
     }
+    if crossed := [each.bus_bytes for each in answers if each.bus_bytes is not None]:
+        details["bus_bytes"] = round(fmean(crossed))
     if before and (after := retriever.traffic()):
         traffic = after.since(before)
         details |= {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging()}

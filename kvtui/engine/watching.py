@@ -140,7 +140,7 @@ def _count_unpicked_keys(metrics: Tensor, attended: Attended) -> None:
     elif read is not None:
         total = torch.logaddexp(context, live)
         tail = ((context - total).exp_() - (read - total).exp_()).clamp_(min=0)
-        metrics[TEXT].add_((metrics[TAIL] - tail).clamp_(min=0))
+        metrics[TEXT].add_(metrics[TAIL] - tail).clamp_(min=0)  # a pick may be a key of the tail
         metrics[TAIL].copy_(tail)
 
 

@@ -92,6 +92,13 @@ class Retriever(ABC):
     def make_room(self, live_tokens: int) -> None:  # noqa: B027
         """Give up device memory, so that this many live tokens fit beside it."""
 
+    def bus_bytes(self) -> int | None:
+        """The bytes of all rows that a search has read over PCIe so far, or None if it does not count them."""
+        return None
+
+    def forget_rows(self) -> None:  # noqa: B027
+        """Empty its cache of rows, which a benchmark's repeated answer would otherwise find warm."""
+
     def paging(self) -> Paging | None:
         return None
 
