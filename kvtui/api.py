@@ -141,7 +141,7 @@ class Chat:
     def configure(self, **options: Any) -> None:
         """Change the retriever or the sampling, and build what that needs. If it fails, nothing has changed."""
         if fixed := [name for name in options if name in FIXED]:
-            why = "is set as the model loads" if fixed[0] == "threads" else "chooses the cache"
+            why = "is set as the model loads" if fixed[0] in ("threads", "device_memory") else "chooses the cache"
             raise UsageError(f"{fixed[0]} {why}, so it cannot change in a chat. Give it to open_cache.")
         with self._using() as session:
             session.prepare(with_options(session.settings, options), Job(_Listener()), build=True)
@@ -200,9 +200,14 @@ CHANGEABLE = (
 )
 FIXED = (
     *("model", "dataset", "encoding", "exclude", "context", "system", "device", "dtype", "weights", "cache_dir"),
-    *("trust_remote_code", "threads"),
+    *("trust_remote_code", "threads", "device_memory"),
 )
-_PARSERS = {"context": parse_tokens, "resident_tokens": parse_tokens, "arena": parse_bytes}
+_PARSERS = {
+    "context": parse_tokens,
+    "resident_tokens": parse_tokens,
+    "arena": parse_bytes,
+    "device_memory": parse_bytes,
+}
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)} | {"api_key": str | None}
 
 

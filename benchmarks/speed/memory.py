@@ -1,6 +1,5 @@
-"""Check that the arena and a VRAM limit bound kvtui's memory."""
+"""Check that the arena bounds kvtui's memory, and measure PCIe."""
 
-import sys
 import tempfile
 import time
 
@@ -16,7 +15,6 @@ from benchmarks.sessions import (
     QUESTION,
 )
 from kvtui.backends.memory import pinned_empty
-from kvtui.cli import run
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.session.session import Session
@@ -57,15 +55,3 @@ def pcie() -> None:
         torch.cuda.synchronize()
         best = max(best, source.nbytes / (time.perf_counter() - started))
     print(f"PCIe: {format_bytes(best)}/s")
-
-
-@main.command
-def capped(size: str, /, *arguments: str) -> None:
-    """Run kvtui as on a GPU with SIZE of VRAM. Its arguments follow `--`: capped 16G -- bench --synthetic"""
-    # CUDA's own context counts too. It grows as kernels and graphs load, so some room is left for that.
-    free, total = torch.cuda.mem_get_info()
-    torch.cuda.set_per_process_memory_fraction((parse_bytes(size) - (total - free) - 448 * 2**20) / total)
-    status = run(list(arguments))
-    context = total - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
-    print(f"CUDA's context took {context / 2**20:.0f} MiB beside that.", file=sys.stderr)
-    sys.exit(status)

@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import platform
+import sys
 import threading
 import timeit
 import warnings
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -39,6 +41,10 @@ class Backend(ABC):
         self.device = device
         # Forward passes take turns: numba's default thread pool aborts on two callers, and a capture must be alone.
         self.lock = threading.RLock()
+        # A memory plan sets these two: what is kept for the steps, and a prefill's chunk between steps.
+        self.kept_bytes: int | None = None
+        self.served_chunk: int | None = None
+        self._limit: int | None = None
 
     @functools.cached_property
     def kernels(self) -> Kernels:
@@ -66,14 +72,40 @@ class Backend(ABC):
     def free_bytes(self) -> int:
         """What tensors could still take."""
 
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """What this process holds, and could give back."""
+
+    def limit(self, most: int | None) -> None:
+        """Take at most this much of the device, as `--device-memory` says."""
+        self._limit = most
+
+    @property
+    def context_bytes(self) -> int:
+        """What the process takes of the device beside its tensors."""
+        return 0
+
+    def stranded_bytes(self) -> int:
+        """The part of the free memory that lies in gaps between tensors."""
+        return 0
+
     def spare_bytes(self) -> int:
-        """What K and V may take: free memory, less room for activations and, on a CPU, for other programs."""
+        """What a context may take: free memory, less what the plan keeps for steps, or else for other programs."""
         free = self.free_bytes()
-        return free - min(free // 2, 2 * 2**30)
+        return free - (min(free // 2, 2 * 2**30) if self.kept_bytes is None else min(free, self.kept_bytes))
+
+    @property
+    def bus_bytes_per_s(self) -> float:
+        """How fast it reads pinned RAM."""
+        return self.ram_bytes_per_s
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Give back the memory that the allocator keeps for later tensors."""
 
     def release(self) -> None:
         """Give back the memory of tensors that nothing refers to."""
         gc.collect()
+        self.empty_cache()
 
     @abstractmethod
     def reset_peak(self) -> Callable[[], int]:
@@ -139,10 +171,14 @@ class CpuBackend(Backend):
         return 8192 if cores.TORCH_THREADS > 4 else 4096
 
     def total_bytes(self) -> int:
-        return ram().total
+        return min(ram().total, self._limit or sys.maxsize)
 
     def free_bytes(self) -> int:
-        return ram().free
+        return ram().free if self._limit is None else max(0, min(ram().free, self._limit - self.held_bytes()))
+
+    def held_bytes(self) -> int:
+        own = psutil.Process().memory_info()  # the pages of mapped files can be dropped, so they do not count
+        return own.rss - getattr(own, "shared", 0)
 
     def reset_peak(self) -> Callable[[], int]:
         return lambda: 0
@@ -189,12 +225,43 @@ class CudaBackend(Backend):
         allowed = torch.cuda.get_per_process_memory_fraction(self.device)
         return int(torch.cuda.get_device_properties(self.device).total_memory * allowed)
 
+    def limit(self, most: int | None) -> None:
+        if most is not None and most <= self.context_bytes:
+            sizes = f"{format_bytes(most)}, and CUDA itself takes about {format_bytes(self.context_bytes)}"
+            raise UsageError(f"--device-memory is {sizes}. Give more, such as 8GiB.")
+        if most != self._limit:
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            share = 1.0 if most is None else min(1.0, (most - self.context_bytes) / total)
+            torch.cuda.set_per_process_memory_fraction(share, self.device)
+        self._limit = most
+
+    @property
+    def context_bytes(self) -> int:
+        """Kernels, graphs and each multiprocessor's stacks. CUDA does not say how much, so this follows an H100's."""
+        return (320 + 5 * torch.cuda.get_device_properties(self.device).multi_processor_count) * 2**20
+
     def free_bytes(self) -> int:
-        room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        growth = self.context_bytes // 4  # CUDA's context grows as kernels and graphs load
+        room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device) - growth
         return min(room, self.total_bytes()) - torch.cuda.memory_allocated(self.device)
 
-    def release(self) -> None:
-        super().release()
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def stranded_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+
+    @functools.cached_property
+    def bus_bytes_per_s(self) -> float:
+        """From a short trial, since a laptop's four lanes and a server's sixteen differ tenfold."""
+        try:
+            source = memory.pinned_empty([2**26], torch.uint8)
+        except memory.CannotPin:
+            return self.ram_bytes_per_s
+        target = source.to(self.device)
+        return source.nbytes / min(timeit.repeat(lambda: target.copy_(source), number=1, repeat=4))
+
+    def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
     def reset_peak(self) -> Callable[[], int]:

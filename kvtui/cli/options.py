@@ -99,6 +99,8 @@ class Options:
     """cpu, cuda or cuda:1. Default: the best there is."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """Of the weights and the cache. A CPU always computes in float32."""
+    device_memory: str | None = None
+    """The most VRAM to take, with CUDA's context, such as 12GiB. The rest stays in RAM. Default: what is free."""
     threads: int | None = None
     """CPU threads. Default: the physical cores that this process may use."""
     cache_dir: PathText | None = None
@@ -221,6 +223,7 @@ class Options:
             retriever=str(spec or "full"),
             max_new_tokens=max_new_tokens if self.max_new_tokens is None else self.max_new_tokens,
             arena=None if self.arena is None else parse_bytes(self.arena),
+            device_memory=None if self.device_memory is None else parse_bytes(self.device_memory),
             resident_tokens=None if resident is None else 0 if resident.strip() == "0" else parse_tokens(resident),
             **self._server(),
             **self.sampling(),

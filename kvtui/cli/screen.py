@@ -30,7 +30,7 @@ class _RecordedEngine(Engine):
     def __init__(
         self, settings: Settings, recorder: RunRecorder, store: ConversationStore | None, host: Host | None
     ) -> None:
-        super().__init__(settings.device, log_path(), store, settings.threads, host)
+        super().__init__(settings.device, log_path(), store, settings.threads, host, settings.device_memory)
         self._recorder = recorder
         self._recording = True
         self.tracebacks: list[str] = []

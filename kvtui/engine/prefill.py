@@ -24,10 +24,9 @@ from kvtui.job import Job
 from kvtui.kv.blocks import Blocks
 from kvtui.kv.residency import KVResidency
 from kvtui.model.loading.loader import Model
-from kvtui.retrieval.streaming.streamer import MIN_SLOTS, KVStreamer, Split, split_arena
+from kvtui.retrieval.streaming.streamer import MIN_SLOTS, KVStreamer, Split
 
 QUERY_REACH = 256  # calibration queries stand up to this far past the context, as questions and answers will
-_MIN_CHUNK_TOKENS = 256
 
 
 class Held(NamedTuple):
@@ -159,14 +158,6 @@ def paged_split(model: Model, tokens: int, resident: int = 0) -> Split:
     if resident >= tokens:
         return Split(tokens)
     return Split(resident, min(tokens - resident, model.backend.page_bytes // row_bytes(model)), MIN_SLOTS)
-
-
-def plan_prefill(model: Model, length: int, arena: int) -> tuple[int, Split]:
-    """The size of a chunk, whose own K and V count against the arena, and the split of the rest."""
-    layers, row, chunk = len(model.shape.layers), row_bytes(model), model.backend.prefill_chunk
-    while chunk > _MIN_CHUNK_TOKENS and 4 * chunk * layers * row > arena:
-        chunk //= 2
-    return chunk, split_arena(arena, chunk * layers * row, length, layers, row, model.backend)
 
 
 def prefill_work(tokens: int, parameters: int, attention_width: int) -> float:

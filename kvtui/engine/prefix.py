@@ -103,7 +103,9 @@ class PromptPrefix(Prefix):
     def chunk_ends(self) -> Generator[int, None, None]:
         """Each chunk reads the whole prefix, so a turn that fits in one is not cut."""
         start, total, backend = self.length, len(self.tokens), self.model.backend
-        chunk = backend.prefill_chunk if backend.has_own_memory else BLOCK  # other requests wait for each
+        chunk = (
+            (backend.served_chunk or backend.prefill_chunk) if backend.has_own_memory else BLOCK
+        )  # other requests wait for each
         self._state_ends = self._places_of_state()
         ends = {*range(whole_blocks(start) + chunk, total if total - start > chunk else 0, chunk), total}
         yield from sorted(end for end in ends | self._state_ends if end > start)
@@ -120,9 +122,9 @@ class PromptPrefix(Prefix):
         return {*ends[:1], *last, len(self.tokens)}
 
     def split(self, first: int) -> Split:
-        """A GPU keeps the rows for later chunks, but leaves a quarter of its memory free."""
+        """A GPU keeps the rows for later chunks, in half of the memory that the plan leaves spare."""
         model, backend = self.model, self.model.backend
-        room = max(0, backend.free_bytes() - backend.total_bytes() // 4) if backend.has_own_memory else 0
+        room = backend.spare_bytes() // 2 if backend.has_own_memory else 0
         return paged_split(model, len(self.tokens) - first, room // (len(model.shape.layers) * row_bytes(model)))
 
     def observe(self, layer: int, query: Tensor) -> None:

@@ -96,7 +96,7 @@ class ModelRunner:
         The next step may overwrite the outputs, unless they are `lasting`.
         """
         entries, sequences = batch.entries, [entry.sequence for entry in batch.entries]
-        with self._backend.lock, ExitStack() as jobs:
+        with self._backend.lock, self.model.offload.one_pass(), ExitStack() as jobs:
             for entry in entries:
                 jobs.enter_context(entry.job.running())
                 if not 1 <= entry.keep <= entry.sequence.pending:
@@ -154,7 +154,7 @@ class ModelRunner:
         job: Job | None = None,
     ) -> Tensor:
         """Compute the next `count` pending tokens. Gives the logits [keep, vocabulary] of the last ones."""
-        with self._backend.lock:
+        with self._backend.lock, self.model.offload.one_pass():
             if sequence.computed + count > sequence.capacity:
                 self.reserve(sequence, sequence.computed + count)
             span = Span(sequence, count, context, observe, keep, job)
@@ -194,8 +194,9 @@ class ModelRunner:
             return None
         if not self.captures(retriever, len(entries)) and not (len(entries) == 1 and self.compiles(retriever)):
             return None
-        if retriever not in self._prepared or self._prepared[retriever].layout_version != retriever.layout_version:
-            self._prepared[retriever] = _Prepared(retriever.layout_version, {})
+        version = retriever.layout_version + self.model.offload.version  # both only grow
+        if retriever not in self._prepared or self._prepared[retriever].layout_version != version:
+            self._prepared[retriever] = _Prepared(version, {})
         steps = self._prepared[retriever].steps
         size = tuple((entry.sequence.capacity, entry.watch) for entry in entries)
         try:

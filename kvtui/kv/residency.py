@@ -18,7 +18,9 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.context import Context
 from kvtui.kv.manifest import SEGMENT_TOKENS
-from kvtui.kv.sketches import ContextSketches
+from kvtui.kv.placement import ContextBytes, ContextPlacement
+from kvtui.kv.sketches import ContextSketches, sketch_bytes
+from kvtui.kv.tensors import mapped_empty
 from kvtui.units import format_bytes
 
 HOLD_LESS = "Use `stream` or `native+q8`, which hold less. With --kv-stream, `stream` also serves `full`."
@@ -38,11 +40,6 @@ class DoesNotFit(KvtuiError):
 def require_room(what: str, needed: int, device: torch.device, way_out: str) -> None:
     if needed > backend_for(device).spare_bytes():
         raise DoesNotFit(what, needed, device, way_out)
-
-
-def leaves_room(kv_bytes: int, spare: int) -> bool:
-    """Whether K and V may take device memory only for speed. Sketches, live tokens and other programs need some too."""
-    return 4 * kv_bytes <= spare
 
 
 class PerLayer(list[Any]):
@@ -158,10 +155,33 @@ class KVResidency:
         check = functools.partial(require_room, "The whole cache", self.nbytes, CPU, "Add +q8, which halves it.")
         return self.shared("ram", job, "Pinning the cache", self._pin, check, copies=True)
 
-    def nearest(self, job: Job) -> list[KV]:
-        """For kernels that read single rows: on the device if it has them or room to spare, and else in RAM."""
-        is_small = "device" in self._shared or leaves_room(self.nbytes, self.backend.spare_bytes())
-        return self.on_device(job) if is_small else self.in_ram(job)
+    def place(self, sizes: ContextBytes, packing: str | None) -> ContextPlacement:
+        """Where a search's sketches and rows go. What another retriever holds of them is VRAM that it need not find."""
+        held = sum(f"{name} {packing}" in self._shared for name in ("sketch", "values")[: 1 + bool(sizes.value_codes)])
+        placed = sizes.place(self.backend.spare_bytes() + held * sketch_bytes(self.shape, self.context.length))
+        return placed._replace(has_all_rows=placed.has_all_rows or "device" in self._shared)
+
+    def nearest(self, job: Job, on_device: bool) -> list[KV]:
+        """For kernels that read single rows. A CPU reads them from a mapped file if RAM cannot hold them."""
+        if self.backend.has_own_memory:
+            return self.on_device(job) if on_device else self.in_ram(job)
+        spare, sketches = self.backend.spare_bytes(), 2 * sketch_bytes(self.shape, self.context.length)
+        if "device" in self._shared or self.nbytes + sketches <= spare:
+            return self.on_device(job)
+
+        def check() -> None:
+            sizes = f"K and V take {format_bytes(self.nbytes)}, and {format_bytes(spare)} of RAM is free"
+            job.notice(f"{sizes}, so rows are read from a mapped file in the cache's folder.", warning=True)
+
+        return self.shared("mapped", job, "Mapping the cache", self._map, check)
+
+    def is_mapped(self, rows: list[KV]) -> bool:
+        return rows is self._shared.get("mapped")
+
+    def _map(self, layer: int) -> KV:
+        """The kernels need each head's rows in one piece, which the cache's segments are not."""
+        size = (2, self.shape.kv_heads, self.context.length, self.shape.dim)
+        return concatenate(self.context.spans(layer), KV(*mapped_empty(size, self.context.dtype, self.context.folder)))
 
     def calibration(self, layer: int) -> Tensor:
         """[kv_heads, samples, dim] on the device."""

@@ -257,6 +257,7 @@ class Status(Event, frozen=True):
     tail_builds: list[int]  # every n that has one
     paging: Paging | None = None  # set while `stream` runs, also when it serves a `full` that does not fit
     window: Usage | None = None  # the conversation's tokens, against those that the model's window has beside the text
+    weights: list[str] = []  # where they lie, on a GPU
 
 
 class AnswerStarted(Event, frozen=True):

@@ -71,7 +71,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 # The settings that are fixed while a cache is open: a change takes an `Open`. The others change by `Configure`.
 FIXED_WHILE_OPEN = (
     *("model", "dataset", "saved", "trust_remote_code", "context", "system", "device", "dtype", "weights"),
-    *("encoding", "exclude", "cache_dir", "synthetic", "record", "record_indices", "threads"),
+    *("encoding", "exclude", "cache_dir", "synthetic", "record", "record_indices", "threads", "device_memory"),
 )
 
 
@@ -88,6 +88,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     context: int | None = None
     system: str | None = None
     device: str | None = None
+    device_memory: int | None = None  # bytes, with CUDA's context; None is what is free
     dtype: str | None = None
     weights: str | None = None
     cache_dir: str = "cache"
@@ -151,6 +152,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
             ("shards", self.qdrant_shards),
             ("replicas", self.qdrant_replicas),
             ("threads", self.threads),
+            ("bytes of device memory", self.device_memory),
         ):
             if count is not None and count < 1:
                 raise UsageError(f"The number of {what} is {count}. Give 1 or more.")

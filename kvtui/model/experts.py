@@ -1,5 +1,6 @@
 """The packed experts of an MoE layer. The model's own router chooses, and only the chosen experts are read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,11 +23,12 @@ class Experts(nn.Module):
         super().__init__()
         gating = Gating(float(own.alpha), float(own.limit), 1.0) if _is_gpt_oss(own) else Gating()
         self.mixture = Mixture(own.num_experts, gate, up, down, biases and _contiguous(*biases), gating)
-        self._fused_moe = backend_for(gate.device).kernels.fused_moe
+        self.fused_moe = backend_for(gate.device).kernels.fused_moe
+        self.cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # runs them while they lie in RAM
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """x [tokens, width], each token's experts [tokens, k] and their weights -> [tokens, width]."""
-        return self._fused_moe(x, chosen, shares, self.mixture)
+        return self.cached(x, chosen, shares) if self.cached else self.fused_moe(x, chosen, shares, self.mixture)
 
 
 def _contiguous(gate: Tensor, up: Tensor, down: Tensor) -> Biases:

@@ -1,7 +1,6 @@
 """The tuned path: scan a 4-bit sketch on the device, then read only the candidates' rows, which may be in RAM."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -13,14 +12,21 @@ from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, merge
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, candidate_count, sketch_width
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
+from kvtui.kv.manifest import Shape
+from kvtui.kv.placement import ContextBytes
 from kvtui.kv.residency import end_positions, require_room
 from kvtui.kv.sketches import sketch_bytes
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
-from kvtui.retrieval.quantised import middle_length, packed_layers
+from kvtui.retrieval.quantised import middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.registry import TAILQ
 
-_FOR_STEPS = 768 * 2**20  # device memory that the values' sketch leaves for scores, activations and live tokens
-_CACHED_ROWS, _CACHED_BYTES = 8192, 2**29  # the most that the device keeps of rows in RAM: for a KV head, and in all
+
+def search_bytes(shape: Shape, dtype: torch.dtype, length: int, packing: str | None, has_tailq: bool) -> ContextBytes:
+    row = packed_row_bytes(shape, packing) if packing else 2 * shape.kv_heads * shape.dim * dtype.itemsize
+    layers, codes = len(shape.layers), shape.kv_heads * length * sketch_width(shape.dim) // 2
+    return ContextBytes.for_search(
+        layers * length * row, sketch_bytes(shape, length), codes * has_tailq, layers, bool(packing)
+    )
 
 
 class Native(Retriever):
@@ -34,13 +40,19 @@ class Native(Retriever):
         packing = build.spec.packing if middle_length(length) > build.n else None
         if build.spec.packing and not packing:
             job.notice(f"This context is too short for +{build.spec.packing} to save anything; its rows stay exact.")
+        size, has_tailq = sketch_bytes(residency.shape, length), build.spec.tail == TAILQ
+        sizes = search_bytes(residency.shape, residency.context.dtype, length, packing, has_tailq)
+        self._placed = placed = residency.place(sizes, packing)
         try:
             self._packed = packed_layers(residency, packing, job) if packing else None
-            self._rows = [layer.middle for layer in self._packed] if self._packed else residency.nearest(job)
+            self._rows = (
+                [layer.middle for layer in self._packed]
+                if self._packed
+                else residency.nearest(job, placed.has_all_rows)
+            )
         except CannotPin as error:
             way_out = "Lower --context" if packing else "Add +q8, which halves them"
             raise KvtuiError(f"{error} `native` reads its rows from pinned RAM. {way_out}, or use `stream`.") from error
-        size, has_tailq = sketch_bytes(residency.shape, length), build.spec.tail == TAILQ
         check = functools.partial(
             require_room, "The sketch", size, residency.device, "Use `stream`, or lower --context."
         )
@@ -50,6 +62,8 @@ class Native(Retriever):
         self._end_positions = end_positions(length, FIRST_KEYS, LAST_KEYS).to(residency.device)
         self.info = RetrieverInfo(residency.kernels.SEARCH, self._n, size, sum(rows.nbytes for rows in self._rows))
         self._crosses_bus = self._rows[0].keys.device.type != residency.device.type
+        if residency.is_mapped(self._rows):
+            self.info = self.info._replace(kernel=f"{self.info.kernel}, rows in a mapped file", ram_bytes=0)
         if residency.backend.has_own_memory and not self._crosses_bus:
             kernel = f"{self.info.kernel}, rows on the device"
             self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
@@ -81,13 +95,8 @@ class Native(Retriever):
             )
 
         token_bytes = info.ram_bytes // self._rows[0].tokens
-        slots = min(self._rows[0].tokens, _CACHED_ROWS, _CACHED_BYTES // token_bytes) if self._crosses_bus else 0
-        short = (
-            size + slots * token_bytes + _FOR_STEPS - residency.backend.free_bytes()
-            if residency.backend.has_own_memory
-            else 0
-        )
-        moved = min(layers, max(0, math.ceil(short / codes)))
+        slots = min(self._rows[0].tokens, self._placed.rows // token_bytes) if self._crosses_bus else 0
+        moved = self._placed.value_layers_in_ram if residency.backend.has_own_memory else 0
         fits = residency.backend.has_own_memory and moved < layers
         try:
             label, guard = "Reading the values' sketch", (lambda: None) if fits else check

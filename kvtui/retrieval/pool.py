@@ -141,8 +141,8 @@ class RetrieverPool:
 
     def _choice(self, spec: Spec, settings: Settings) -> RetrieverChoice:
         choice = RetrieverChoice(str(spec), spec.summary)
-        on_cpu, size = not self.residency.backend.has_own_memory, self.residency.nbytes
-        holds_all = {"topk": True, "full": not settings.kv_stream, "native": on_cpu and not spec.packing}
+        size = self.residency.nbytes
+        holds_all = {"topk": True, "full": not settings.kv_stream}
         if holds_all.get(spec.name, spec.entry.selector is not None) and size > self._room:
             sizes = f"{format_bytes(size)}, and there is room for {format_bytes(self._room)}"
             return replace(choice, obstacle="does not fit", remedy=f"{spec} needs {sizes}. {HOLD_LESS}")

@@ -1,33 +1,31 @@
 """What a prefill will take in memory, disk and time, said before it starts."""
 
 import contextlib
-import math
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from kvtui.backends.backend import CPU, HOST
 from kvtui.backends.sketch import sketch_width
+from kvtui.engine.memory_plan import Needs, plan_memory, state_bytes
 from kvtui.engine.prefill import prefill_work
 from kvtui.engine.text_prefix import CALIBRATION_POSITIONS, KEEP_STATE_EVERY
 from kvtui.errors import IndexRefused, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.context import SavedContext, is_whole
 from kvtui.kv.manifest import SEGMENT_TOKENS, read_manifest
-from kvtui.kv.residency import leaves_room
 from kvtui.kv.reuse import PrefixHit, prefix_hits
 from kvtui.kv.sketches import Sketcher, sketch_bytes
 from kvtui.messages import INDEXES, Estimated, FilePreview, IndexOffer, Settings, Usage
-from kvtui.model.families import RECURRENT, SLIDING, layer_heads
 from kvtui.model.loading.weights import Footprint, footprint
 from kvtui.retrieval.indexes.contract import index_type
-from kvtui.retrieval.quantised import packed_row_bytes
-from kvtui.retrieval.registry import SERVER, TAILQ, parse_spec
+from kvtui.retrieval.registry import SERVER, parse_spec
+from kvtui.session.fitting import describe, needs_of, packing_offer, shortfall, ways_out
 from kvtui.session.plan import Plan, program_bytes
 from kvtui.session.tail_build import FIT_TOKENS, GATE_TOKENS
 from kvtui.units import format_bytes
 
 _KERNEL_BYTES = 150_000_000  # the compiler and what it loads
-_ALLOCATOR_SLACK = 1.2
 
 
 def disk_usage(folder: Path) -> tuple[int, int]:
@@ -75,101 +73,85 @@ def disk_bytes(plan: Plan) -> int:
         + samples * shape.heads * _head_bytes(plan)
         + (4 * layers * shape.dim**2 if hit.calibration else 0)  # what moves the queries
         + (2 * sketch_bytes(shape, tokens) if has_maps else 2 * sketch_bytes(shape, length) + maps_bytes)
-        + states * _state_bytes(plan)
+        + states * state_bytes(plan.config, plan.dtype)
         + 8 * length  # each token's id and line
     )
 
 
-def _state_bytes(plan: Plan) -> int:
-    """Of the sliding windows and the recurrent layers, which are saved at a segment's end."""
-    text, total = plan.config.text_config, 0
-    for number, kind in enumerate(plan.config.layer_kinds):
-        if kind == SLIDING:
-            total += 2 * math.prod(layer_heads(text, number)[1:]) * text.sliding_window * plan.dtype.itemsize
-        elif kind == RECURRENT and hasattr(text, "mamba_n_heads"):
-            inner, size = text.mamba_n_heads * text.mamba_d_head, text.mamba_d_state
-            total += 4 * (inner * size + (inner + 2 * text.mamba_n_groups * size) * text.mamba_d_conv)
-        elif kind == RECURRENT:
-            inner, size = text.linear_num_value_heads * text.linear_value_head_dim, text.linear_key_head_dim
-            total += 4 * (inner * size + (inner + 2 * text.linear_num_key_heads * size) * text.linear_conv_kernel_dim)
-    return total
-
-
-def _activation_floats(plan: Plan) -> int:
-    """For each token of a chunk, in the layer that needs the most."""
-    text, (heads, _, dim) = plan.config.text_config, plan.config.heads
-
-    def size(*names: str) -> int:
-        return next((value for name in names if isinstance(value := getattr(text, name, None), int) and value), 0)
-
-    inner, chosen = size("moe_intermediate_size", "intermediate_size"), size("num_experts_per_tok")
-    if chosen:  # experts take half a chunk at a time
-        mlp = (
-            chosen
-            * (text.hidden_size + 4 * inner if plan.backend.has_own_memory else 4 * text.hidden_size + 3 * inner)
-            // 2
-        )
-    else:
-        mlp = 3 * size("shared_intermediate_size", "intermediate_size")
-    delta = 16 * size("linear_num_value_heads") * size("linear_value_head_dim")
-    mamba = 4 * size("mamba_n_heads") * (size("mamba_chunk_size") + size("mamba_d_state") + 2 * size("mamba_d_head"))
-    recurrent = delta + mamba if RECURRENT in plan.config.layer_kinds else 0
-    return int(6 * text.hidden_size + 4 * heads * dim + max(mlp, recurrent))
-
-
-def prefill_bytes(plan: Plan) -> tuple[int, int]:
-    """What a prefill takes beside the weights and the cache: on the device, and in RAM."""
-    chunk, queries = min(plan.length, plan.backend.prefill_chunk), plan.config.heads[0] * _head_bytes(plan)
-    activations = int(4 * chunk * _activation_floats(plan) * _ALLOCATOR_SLACK)
-    for_maps = SEGMENT_TOKENS // 8 * queries * 4 // plan.dtype.itemsize  # the sketches are fitted to these, in float32
+def _staged_bytes(plan: Plan) -> int:
+    """The calibration queries that a prefill holds in RAM."""
     samples = min(plan.length, CALIBRATION_POSITIONS) * min(plan.length, SEGMENT_TOKENS) // plan.length
-    return activations + for_maps + kv_bytes(plan) * chunk // plan.length, 2 * samples * queries
+    return 2 * samples * plan.config.heads[0] * _head_bytes(plan)
+
+
+class _Memory(NamedTuple):
+    device: Usage | None
+    ram: Usage
+    warnings: list[str]
+    notes: list[str]
+
+
+def _on_gpu(plan: Plan, needs: Needs, settings: Settings, prefills: bool, program: int, ram: int) -> _Memory:
+    backend, left = plan.backend, HOST.spare_bytes() + HOST.held_bytes() - program
+    vram, beside = (
+        backend.free_bytes() + backend.held_bytes() - needs.weights.gaps,
+        needs.weights.gaps + backend.context_bytes,
+    )
+    memory = plan_memory(needs, vram, left)
+    problem, placed = shortfall(plan, needs, memory, vram, left, prefills), describe(plan, needs.weights, memory.decode)
+    is_slow = memory.decode.streamed_layers > 0
+    warnings = (
+        [f"{problem} {ways_out(needs, settings)}"]
+        if problem
+        else [placed * is_slow, packing_offer(plan, memory, settings, left)]
+    )
+    device = Usage(memory.vram(prefills) + beside, max(0, vram + beside))
+    in_ram = Usage(program + memory.pinned + memory.context.ram, ram)
+    return _Memory(device, in_ram, warnings, [placed] if placed and not (problem or is_slow) else [])
+
+
+def _on_cpu(needs: Needs, settings: Settings, prefills: bool, program: int, ram: int) -> _Memory:
+    weights, context, spec = needs.weights.total, needs.context, parse_spec(settings.retriever)
+    used = program + weights + needs.prefill_bytes(needs.chunk) * prefills + context.sketches
+    is_mapped = spec.name == "native" and not spec.packing and used + context.rows > ram
+    is_streamed = spec.name == "stream" or (spec.name == "full" and settings.kv_stream and used + context.rows > ram)
+    used += 0 if is_mapped or is_streamed else context.rows
+    too_heavy = f"The weights alone take {format_bytes(weights)}: choose a smaller model, or one in fewer bits."
+    warnings = {
+        f"It needs {format_bytes(used)} of RAM, of {format_bytes(ram)}. "
+        + (too_heavy if weights > ram else "Lower the context."): used > ram,
+        f"RAM cannot hold K and V ({format_bytes(context.rows)}), so rows are read from the disk.": is_mapped
+        and used <= ram,
+    }
+    return _Memory(None, Usage(used, ram), [text for text, applies in warnings.items() if applies], [])
 
 
 def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     config, backend, shape, spec = plan.config, plan.backend, plan.shape, parse_spec(settings.retriever)
     loaded = footprint(config, plan.dtype, plan.identity.weights, job)
-    weights, table = loaded.total, loaded.in_ram
-    kv = len(shape.layers) * plan.length * packed_row_bytes(shape, spec.packing) if spec.packing else kv_bytes(plan)
-    sketch = sketch_bytes(shape, plan.length) if spec.name == "native" else 0
-    values = sketch if spec.tail == TAILQ else 0
-    too_large = weights + kv > backend.total_bytes()
-    streams = spec.name == "stream" or (spec.name == "full" and settings.kv_stream and too_large)
-    ram, disk = HOST.total_bytes(), Usage(disk_bytes(plan), disk_usage(plan.folder)[1])
-    saved = saved_tokens(plan)
-    working, staged = prefill_bytes(plan) if saved < plan.length else (0, 0)
-    program = program_bytes() + _KERNEL_BYTES + staged
-    if not backend.has_own_memory:
-        on_device, in_ram = None, Usage(program + weights + working + sketch + values + (0 if streams else kv), ram)
+    needs, saved = needs_of(plan, loaded, settings), saved_tokens(plan)
+    prefills = saved < plan.length and not settings.synthetic
+    program = program_bytes() + _KERNEL_BYTES + _staged_bytes(plan) * prefills
+    ram = min(HOST.total_bytes(), HOST.free_bytes() + HOST.held_bytes())  # what is open now would be closed first
+    if backend.has_own_memory:
+        memory = _on_gpu(plan, needs, settings, prefills, program, ram)
     else:
-        is_near = (
-            spec.name == "native" and not spec.packing and leaves_room(kv, backend.total_bytes() - weights + table)
-        )
-        resident = is_near or (spec.name in ("full", "topk") and not streams)
-        held = weights - table + sketch + (kv if resident else 0)
-        fitting = min(values, max(0, backend.total_bytes() - held))  # the rest of the values' sketch stays in RAM
-        on_device = Usage(max(held + fitting, weights - table + working), backend.total_bytes())
-        in_ram = Usage(program + table + (0 if resident else kv) + values - fitting, ram)
-    too_heavy = f"The weights alone take {format_bytes(weights)}: choose a smaller model, or one in fewer bits."
-    places = (("device memory", on_device), ("RAM", in_ram), ("disk", disk))
-    warnings = [
-        f"It needs {format_bytes(usage.used)} of {place}, of {format_bytes(usage.available)}. "
-        + (too_heavy if place != "disk" and weights - table > usage.available else "Lower the context.")
-        for place, usage in places
-        if usage and usage.used > usage.available
-    ]
-    warnings += filter(None, [yarn_notice(plan), *weight_notices(loaded, plan)])
+        memory = _on_cpu(needs, settings, prefills, program, ram)
+    disk = Usage(disk_bytes(plan), disk_usage(plan.folder)[1])
+    too_long = f"It needs {format_bytes(disk.used)} of disk, of {format_bytes(disk.available)}. Lower the context."
+    said = [*memory.warnings, too_long * (disk.used > disk.available), yarn_notice(plan), *weight_notices(loaded, plan)]
+    warnings = [text for text in said if text]
     width, rate = len(shape.layers) * shape.heads * shape.dim, backend.operations_per_s
     sizes = config.parameters[0] - config.parameters[1], width
     prefill_s = (prefill_work(plan.length, *sizes) - prefill_work(saved, *sizes)) / rate
     build_s = 0.0
     if spec.has_tailm and not any(plan.folder.glob("tailm/n*.safetensors")):
-        step_s = backend.step_seconds(weights)
+        step_s = backend.step_seconds(loaded.total)
         build_s = (FIT_TOKENS + GATE_TOKENS) * step_s + 4 * CALIBRATION_POSITIONS * width * plan.length / rate
     return Estimated(
         settings, plan.length, saved, len(plan.text.files), plan.text.left_out, config.missing_bytes(job),
-        on_device, in_ram, disk, prefill_s, build_s, warnings, index_offers(plan, settings),
-        plan.skipped, list(plan.notes), plan.older, preview(plan),
+        memory.device, memory.ram, disk, prefill_s, build_s, warnings, index_offers(plan, settings),
+        plan.skipped, [*plan.notes, *memory.notes], plan.older, preview(plan),
     )  # fmt: skip
 
 

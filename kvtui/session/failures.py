@@ -17,10 +17,7 @@ def explain(error: BaseException, log: Path | None = None) -> str:
         return str(error)
     text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
     if isinstance(error, MemoryError) or re.search("out of memory|can('t|not) allocate memory", text.lower()):
-        return (
-            "Out of memory. Lower --arena or --context, shrink the model with --weights int4, "
-            "or choose `native+q8` or `stream`, which hold less."
-        )
+        return "Out of memory. Lower --arena or --context, close other programs, or choose a smaller model."
     return f"Unexpected {type(error).__name__}: {text.splitlines()[0].rstrip('.') if text else 'no message'}. {where}"
 
 

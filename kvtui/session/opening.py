@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from kvtui.corpus.private import HASHED, claim
-from kvtui.engine.prefill import plan_prefill, prefill
+from kvtui.engine.prefill import prefill, row_bytes
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.synthetic import SyntheticContext
 from kvtui.engine.text_prefix import TextPrefix
@@ -33,14 +33,17 @@ from kvtui.kv.reuse import PrefixHit, prefix_hits
 from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Settings
 from kvtui.model.loading.loader import Model
-from kvtui.retrieval.streaming.streamer import Split
+from kvtui.retrieval.streaming.streamer import Split, split_arena
 from kvtui.session import migrate
 from kvtui.session.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
+from kvtui.session.fitting import Fitting
 from kvtui.session.plan import Plan
 from kvtui.units import format_bytes
 
 
-def open_context(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> tuple[Context, int]:
+def open_context(
+    plan: Plan, runner: ModelRunner, fitting: Fitting, settings: Settings, job: Job
+) -> tuple[Context, int]:
     """The context, and how many of its tokens had to be computed."""
     if settings.synthetic:
         return SyntheticContext.for_model(runner, plan.length, plan.folder.parents[2]), 0
@@ -50,17 +53,16 @@ def open_context(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) 
     while (context := saved_context(plan)) is None:
         with sole_writer(plan.folder, job, "prefill", "Waiting for another kvtui that is prefilling this text"):
             if not is_whole(plan.folder, plan.segments):  # another process may have finished it meanwhile
-                computed += _prefill(plan, runner, settings, job)
+                computed += fitting.retrying(partial(_prefill, plan, runner, fitting, settings, job), job)
     context.check(job, just_prefilled=computed > 0)
     migrate.upgrade(plan.folder, plan.identity, [each.name for each in context.manifest.segments], plan.config)
     context.mark_used()
     return context, computed
 
 
-def _fit_arena(plan: Plan, model: Model, settings: Settings) -> tuple[int, Split]:
-    spare = model.backend.spare_bytes()
-    arena = spare if settings.arena is None else min(settings.arena, spare)
-    chunk, split = plan_prefill(model, plan.length, arena)
+def _fit_arena(plan: Plan, model: Model, fitting: Fitting, settings: Settings) -> tuple[int, Split]:
+    (chunk, arena), layers, row = fitting.for_prefill(), len(model.shape.layers), row_bytes(model)
+    split = split_arena(arena, chunk * layers * row, plan.length, layers, row, model.backend)
     if split.slots and not settings.kv_stream:
         needed = kv_bytes(plan) * (plan.length + chunk) // plan.length
         raise KvtuiError(
@@ -70,7 +72,7 @@ def _fit_arena(plan: Plan, model: Model, settings: Settings) -> tuple[int, Split
     return chunk, split
 
 
-def _prefill(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> int:
+def _prefill(plan: Plan, runner: ModelRunner, fitting: Fitting, settings: Settings, job: Job) -> int:
     folder, started = plan.folder, time.perf_counter()
     if (needed := disk_bytes(plan)) > (free := disk_usage(folder)[1]):
         raise KvtuiError(
@@ -82,7 +84,9 @@ def _prefill(plan: Plan, runner: ModelRunner, settings: Settings, job: Job) -> i
     _describe(plan, own)
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
     migrate.stamp(folder, plan.identity, plan.config)
-    hit = own if own.tokens == plan.length else _compute(plan, runner, others, own, settings, job)
+    hit = own
+    if own.tokens < plan.length:
+        hit = _compute(plan, runner, others, own, _fit_arena(plan, runner.model, fitting, settings), job)
     runner.model.backend.release()
     save_tensors(
         folder / TEXT_FILE, {"ids": torch.from_numpy(plan.text.ids), "lines": torch.from_numpy(plan.text.lines)}
@@ -118,13 +122,11 @@ def _describe(plan: Plan, hit: PrefixHit) -> None:
 
 
 def _compute(
-    plan: Plan, runner: ModelRunner, others: list[PrefixHit], own: PrefixHit, settings: Settings, job: Job
+    plan: Plan, runner: ModelRunner, others: list[PrefixHit], own: PrefixHit, arena: tuple[int, Split], job: Job
 ) -> PrefixHit:
     """From the longest cached prefix that is not damaged, which is returned."""
     model = runner.model
-    text = partial(
-        TextPrefix, model, plan.text.ids, plan.folder, plan.segments, arena=_fit_arena(plan, model, settings), job=job
-    )
+    text = partial(TextPrefix, model, plan.text.ids, plan.folder, plan.segments, arena=arena, job=job)
     with ExitStack() as stack:
         for hit in others:
             try:

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvtui.backends.backend import HOST
+from kvtui.backends.backend import HOST, choose_backend
 from kvtui.backends.cores import choose_threads
 from kvtui.chat.history import ConversationStore
 from kvtui.chat.tree import Place
@@ -51,14 +52,14 @@ from kvtui.messages import (
     Watch,
 )
 from kvtui.model.config import ModelConfig, read_config
-from kvtui.model.loading.loader import load_model
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import TAILM, Spec, parse_spec
 from kvtui.retrieval.streaming.stream import require_workable_arena
 from kvtui.retrieval.tail.files import TailRefused
 from kvtui.session import builds, status
 from kvtui.session.chat import ChatSession
-from kvtui.session.estimate import estimate
+from kvtui.session.estimate import estimate, saved_context
+from kvtui.session.fitting import Fitting, Result
 from kvtui.session.opening import open_context
 from kvtui.session.plan import Plan, plan_tokens
 from kvtui.session.tail_build import build_tail, describe_heads
@@ -70,6 +71,7 @@ class _Opened(NamedTuple):
     cache: LoadedContext
     scheduler: Scheduler
     conversation: ChatSequence
+    fitting: Fitting
 
 
 class Session:
@@ -83,6 +85,7 @@ class Session:
     ) -> None:
         """Without `history`, no conversation is saved. `changed` is notified when another thread submits a request."""
         self.settings, self.watching, self.prefilled = Settings(), False, 0
+        self.is_serving = False  # the memory plan then leaves room for the prefills of served prompts
         self._between_tokens, self._chat = between_tokens, ChatSession(history)
         self._config: tuple[tuple[str, bool], ModelConfig] | None = None
         self._changed = changed or threading.Condition()
@@ -108,6 +111,10 @@ class Session:
     @property
     def conversation(self) -> ChatSequence:
         return self._opened().conversation
+
+    @property
+    def fitting(self) -> Fitting:
+        return self._opened().fitting
 
     def _opened(self) -> _Opened:
         if self._open is None:
@@ -191,6 +198,7 @@ class Session:
 
     def config(self, settings: Settings, job: Job) -> ModelConfig:
         choose_threads(settings.threads)  # every estimate and every load begins here
+        choose_backend(settings.device).limit(settings.device_memory)
         wanted = settings.model, settings.trust_remote_code
         if self._config is None or self._config[0] != wanted or not self._config[1].is_current():
             self._config = wanted, read_config(settings.model, job, settings.trust_remote_code)
@@ -216,12 +224,14 @@ class Session:
             job.progress("load", "Freeing the memory of the last cache")
             self._unload_context()
             job.emit(Closed())
-        runner = self._load_model(plan, settings, job)
-        context, self.prefilled = open_context(plan, runner, settings, job)
+        fitting = Fitting(plan, settings, not (settings.synthetic or saved_context(plan)), self.is_serving)
+        runner = self._load_model(plan, fitting, settings, job)
+        context, self.prefilled = open_context(plan, runner, fitting, settings, job)
+        fitting.retrying(partial(fitting.for_answers, settings), job)
         cache = LoadedContext(runner, context, plan.text)
         scheduler, place = Scheduler(ContextPool(runner, cache), self._changed), Place(str(plan.folder), plan.origin)
         conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
-        self._open, self.settings = _Opened(plan, cache, scheduler, conversation), settings
+        self._open, self.settings = _Opened(plan, cache, scheduler, conversation, fitting), settings
 
     def load_without_text(self, settings: Settings, job: Job) -> tuple[Scheduler, Plan]:
         """Load the model for a server without a text.
@@ -231,21 +241,23 @@ class Session:
         config = self.config(settings, job)
         longest = replace(settings, context=settings.context or config.native_window)
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
-        runner = self._load_model(plan, settings, job)
+        runner = self._load_model(plan, fitting := Fitting(plan, settings, False, is_serving=True), settings, job)
+        fitting.for_answers(settings)
         context = SyntheticContext.for_model(runner, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir), fitted=False)
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)
         return Scheduler(ContextPool(runner, None), self._changed), plan
 
-    def _load_model(self, plan: Plan, settings: Settings, job: Job) -> ModelRunner:
+    def _load_model(self, plan: Plan, fitting: Fitting, settings: Settings, job: Job) -> ModelRunner:
         """Load the plan's model, unless it is already loaded."""
         if self._runner and (self._runner.model.identity, self._runner.model.device) != (plan.identity, plan.device):
             self._runner = None
         choose_threads(settings.threads)
         plan.backend.activate()
         plan.backend.release()
-        self._runner = self._runner or ModelRunner(load_model(plan.config, plan.identity, plan.backend, job))
+        model = fitting.load(self._runner and self._runner.model, job)
+        self._runner = self._runner or ModelRunner(model)
         return self._runner
 
     def _unload_context(self) -> None:
@@ -256,7 +268,7 @@ class Session:
         backend = self._runner.model.backend if self._runner else HOST
         self._unload_context()
         self._chat.wait_for_files()
-        self._runner = None
+        self._runner = backend.kept_bytes = backend.served_chunk = None
         backend.release()
 
     def open(
@@ -312,9 +324,25 @@ class Session:
         """Make these settings the current ones, once their retriever is ready to run."""
         if build or settings.upsert:
             self.build_missing(settings, job)
-        self.conversation.warm_up(settings, self.watching, job)
+        self._fitted(settings, job, lambda: self.conversation.warm_up(settings, self.watching, job))
         before, self.settings = self.settings, replace(settings, upsert=False)  # --upsert covers this text only
         self._warn_of_thinking(before, job)
+
+    def _fitted(self, settings: Settings, job: Job, work: Callable[[], Result]) -> Result:
+        """Run `work` with the weights where the plan has them for this retriever, and again if VRAM runs out."""
+
+        def arranged() -> Result:
+            self.fitting.for_answers(settings, self.cache.pool.clear)
+            return work()
+
+        return self._retrying(settings, job, arranged)
+
+    def _retrying(self, settings: Settings, job: Job, work: Callable[[], Result]) -> Result:
+        def adapt() -> None:
+            self.cache.pool.clear()
+            self.fitting.for_answers(settings)
+
+        return self.fitting.retrying(work, job, adapt)
 
     def announce(self, job: Job, start_up: bool = True) -> None:
         window = self._chat.window()
@@ -335,7 +363,7 @@ class Session:
                 note = Notice(f"{error} Running {spec} without it.", True, error.action)
         wanted = with_retriever(wanted, spec)
         try:
-            self.conversation.make_ready(wanted, self.watching, job)
+            self._fitted(wanted, job, lambda: self.conversation.make_ready(wanted, self.watching, job))
         except IndexRefused:
             self.announce(job, start_up=False)  # the list of retrievers now shows the refusal
             raise
@@ -363,7 +391,8 @@ class Session:
             unchanged = self.settings.retriever == usual  # a switch in mid-answer still counts
             return with_retriever(self.settings, spec) if spec and unchanged else self.settings, self.watching
 
-        answered = self._chat.ask(command, current, self._between_tokens, job, to_the_limit)
+        answer = partial(self._chat.ask, command, current, self._between_tokens, job, to_the_limit)
+        answered = self._retrying(self.settings, job, answer) if self._open else answer()
         self.announce(job, start_up=False)
         if answered.finish == "stopped":
             raise Interrupted

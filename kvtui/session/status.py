@@ -16,6 +16,7 @@ from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.indexes.edge.shard import allocated_bytes
 from kvtui.retrieval.registry import parse_spec, refused_plugins
 from kvtui.session.estimate import disk_usage, yarn_notice
+from kvtui.session.fitting import summary
 from kvtui.session.plan import Plan
 from kvtui.session.tail_build import describe_heads
 from kvtui.session.texts import opens_with_thinking, thinking_notice
@@ -86,6 +87,7 @@ def status(chat: ChatSequence, settings: Settings, window: Usage, job: Job) -> S
         tail_builds=cache.pool.tails.folder(settings).built(),
         paging=retriever.paging(),
         window=window,
+        weights=summary(cache.model.weights, cache.model.offload.placement),
     )
 
 

@@ -71,9 +71,11 @@ class Engine:
         history: "ConversationStore | None" = None,
         threads: int | None = None,
         host: Host | None = None,
+        device_memory: int | None = None,
     ) -> None:
         """The tracebacks of unforeseen failures go to `log`."""
         self._device, self._log, self._history, self._threads = device, log, history, threads
+        self._device_memory = device_memory
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
         self._changed = threading.Condition()
         self._stop = threading.Event()  # shared by all commands sent since the last stop
@@ -129,7 +131,8 @@ class Engine:
                 from kvtui.session.survey import survey
 
             self._session = Session(self._between_tokens, self._history, self._changed)
-            self._emit(survey(self._device, self._threads))
+            self._session.is_serving = self._host is not None
+            self._emit(survey(self._device, self._threads, self._device_memory))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next_command():
                 self._emit(self._failure(item[0], error))
@@ -150,6 +153,7 @@ class Engine:
 
             check_retriever(host.defaults, host.with_text)
             session = self._session = Session(changed=self._changed)
+            session.is_serving = True
             with torch.inference_mode():
                 if host.with_text:
                     session.open(host.defaults, job, strict=True)

@@ -218,7 +218,7 @@ def test_flags_stand_for_modifiers(kvtui):
 def test_indexes_are_built_checked_and_repaired_without_the_model(kvtui, tmp_path, monkeypatch):
     assert "no saved cache" in kvtui("-r", "hnsw", "--skip-prefill")[2]
     kvtui("--tailm")  # its gate records the answers that a graph's recall is measured on
-    monkeypatch.setattr("kvtui.session.session.load_model", None)
+    monkeypatch.setattr("kvtui.session.fitting.load_model", None)
     graphs, shards = lines(kvtui("-r", "hnsw+proj,edge", "--skip-prefill", "--json")[1])
     assert ("after projection edges" in graphs["report"], "Built 4 of 4" in shards["report"]) == (True, True)
     assert kvtui("--edge-check")[:2] == (0, "Every shard is whole.\n")

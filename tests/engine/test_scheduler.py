@@ -100,7 +100,7 @@ def test_a_chat_computes_only_what_is_new_across_edits_and_a_restart(architectur
 
 
 def test_a_chat_that_grew_answers_as_that_prompt_sent_at_once(settings_for, tmp_path, device, monkeypatch):
-    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)  # on CUDA, prefills read pinned rows
+    monkeypatch.setattr("kvtui.kv.placement._ROWS_SHARE", 0)  # on CUDA, prefills read pinned rows
     settings = settings_for(max_new_tokens=NEW, retriever="native+tailq", device=str(device))
     with serving(settings) as server:
         for length in (200, 1100, 1500, 2400):

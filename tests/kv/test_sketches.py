@@ -8,12 +8,11 @@ import torch
 from msgspec.structs import replace
 
 from kvtui.backends import reference
-from kvtui.backends.backend import backend_for
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv import sketches
+from kvtui.kv.placement import ContextBytes
 from kvtui.messages import Notice, Progress, Status
-from kvtui.retrieval import native
 from tests.tiny import Driven, prose
 
 SEGMENT = 512
@@ -123,8 +122,8 @@ def test_where_they_cannot_be_saved_they_stay_in_ram_and_it_is_said(settings_for
 def test_values_that_do_not_fit_the_device_give_the_same_from_ram(settings_for, monkeypatch):
     settings = settings_for(length=1400, device="cuda:0", retriever="native+tailq", n_retrieved=8)
     expected = Driven(settings).answer("Why?")
-    monkeypatch.setattr(backend_for(torch.device("cuda", 0)), "free_bytes", lambda: 2**33)
-    monkeypatch.setattr(native, "_FOR_STEPS", 2**33 - 150_000)
+    place = ContextBytes.place
+    monkeypatch.setattr(ContextBytes, "place", lambda sizes, _: place(sizes, sizes.least + sizes.value_codes))
     short = Driven(settings)
     assert "from RAM in 1 of 2 layers" in short.of(Status)[-1].kernel
     assert short.answer("Why?") == expected

@@ -147,7 +147,7 @@ def test_the_race_test_fails_without_the_events(slowed, sabotage, tmp_path, monk
 def test_native_gives_the_same_from_pinned_rows_as_from_the_device(spec, tmp_path, monkeypatch):
     context = random_context(tmp_path, 9000)
     near = retriever_for(spec, context, CUDA)
-    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)
+    monkeypatch.setattr("kvtui.kv.placement._ROWS_SHARE", 0)
     far = retriever_for(spec, context, CUDA)
     assert (near.info.ram_bytes, far.info.ram_bytes) == (0, 9000 * TOKEN_BYTES)
     for layer, queries in ((0, 1), (1, 1), (0, 5)):
@@ -172,6 +172,6 @@ def test_memory_that_cannot_be_pinned_is_reported_with_its_cost(tmp_path, monkey
     one_pass(stream, context, CUDA)
     assert any(re.search("could not be pinned.*more slowly", getattr(event, "text", "")) for event in events)
     assert not stream.info.capturable
-    monkeypatch.setattr("kvtui.kv.residency.leaves_room", lambda *_: False)
+    monkeypatch.setattr("kvtui.kv.placement._ROWS_SHARE", 0)
     with pytest.raises(KvtuiError, match=r"could not be pinned.*use `stream`"):
         retriever_for("native", context, CUDA)

@@ -156,7 +156,7 @@ def test_a_retriever_that_can_never_fit_says_so_and_costs_the_running_one_nothin
     driven = Driven(settings)
     running = driven.session.cache.pool.get(settings, driven.job)
     blocked = {choice.spec for choice in driven.of(Status)[-1].choices if choice.obstacle == "does not fit"}
-    assert blocked == {"native+tailq", "native+tailm", "native", "topk+tailm", "topk"}
+    assert blocked == {"topk+tailm", "topk"}
     with pytest.raises(KvtuiError, match="is free"):
         driven.session.configure(replace(settings, retriever="topk"), driven.job)
     assert driven.session.cache.pool.get(settings, driven.job) is running

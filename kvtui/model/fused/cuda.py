@@ -249,14 +249,15 @@ def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
     return EmbeddingInRam(table.to(CPU), job.notice)
 
 
-def fuse(model: Any, job: Job) -> None:
+def fuse(model: Any, job: Job, within: str = "") -> None:
+    """Replace the decoder's modules, or those whose names begin with `within`."""
     decoder, differing = model.get_decoder(), set()
     width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
     device = model.get_output_embeddings().weight.device
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(device) for tokens, size in _TRIALS]
     for kind in (GatedMLP, GatedDelta, HybridLayer):  # the last is made of the others
         for name, block in list(decoder.named_modules()):
-            if not kind.fits(block):
+            if not f"{name}.".startswith(within) or not kind.fits(block):
                 continue
             if _agrees(fused := kind(block), block, trials, decoder):
                 decoder.set_submodule(name, fused)

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,10 @@ from kvtui.model.loading.random_models import random_type
 from kvtui.model.loading.shards import NotFound, Shards, quantisation, shard_extents
 from kvtui.model.loading.stored import ROLES, Stored, is_tied, own_shapes, weight_shapes
 from kvtui.model.loading.zeros import Extent, require_downloaded
+from kvtui.model.offload import LayerBytes, Offload, Placement
 
 _WEIGHTS_AT_ONCE = 2**22
+_SEGMENT_BYTES = 2**21  # torch takes VRAM in multiples of this
 _CPU = torch.device("cpu")
 
 
@@ -41,6 +43,32 @@ class Footprint:
     in_ram: int = 0  # the part that stays in RAM on CUDA, which is untied input embeddings
     widened: set[str] = field(default_factory=set)  # types that take more memory once loaded than in the file
     rounded_again: bool = False  # whether --weights quantises already quantised weights again
+    layers: list[LayerBytes] = field(default_factory=list)
+    experts: int = 0  # in a layer
+    is_quantised: bool = True
+
+    @property
+    def gaps(self) -> int:
+        """A bound on the VRAM that loading leaves unusable between them. Once they are loaded, it is measured."""
+        return min(self.total // 40, 2**28) + 2**26
+
+    def _last(self, count: int) -> list[LayerBytes]:
+        return self.layers[len(self.layers) - count :]
+
+    def pinned(self, placement: Placement) -> int:
+        """What this placement moves to RAM."""
+        experts = sum(each.experts for each in self._last(placement.expert_layers))
+        return experts + sum(each.dense for each in self._last(placement.streamed_layers))
+
+    def vram(self, placement: Placement) -> int:
+        held = self.total - self.in_ram - self.pinned(placement)
+        if placement.expert_layers:
+            caches = (
+                each.experts // self.experts * placement.cached_experts for each in self._last(placement.expert_layers)
+            )
+            held += sum(size + -size % _SEGMENT_BYTES for size in caches)
+            held += placement.expert_buffers * max(each.experts for each in self.layers)
+        return held + (2 * max(each.dense for each in self.layers) if placement.streamed_layers else 0)
 
 
 def fused_modules(backend: Backend) -> Any:
@@ -59,6 +87,14 @@ class _Layout:
         self.table: Stored | None = None  # tied input embeddings, once they have been found
         self._input = next(name for name, each in model.named_modules() if each is model.get_input_embeddings())
         self._head = next((name for name, each in model.named_modules() if each is model.get_output_embeddings()), None)
+        layers = getattr(model.get_decoder(), "layers", None)
+        self.layers: Any = layers or []
+        self._in_layers = next((f"{name}." for name, each in model.named_modules() if each is layers), None)
+
+    def layer_of(self, name: str) -> int | None:
+        """The number of the decoder layer that holds this module."""
+        is_inside = self._in_layers and name.startswith(self._in_layers)
+        return int(name.removeprefix(self._in_layers or "").partition(".")[0]) if is_inside else None
 
     def find(self, device: torch.device) -> None:
         config, model = self.config, self.model
@@ -132,7 +168,13 @@ def footprint(config: ModelConfig, dtype: torch.dtype, weights: str | None, job:
     if config.folder and quantisation(config.hf_config) and not hub.has_weights(config.folder):
         # Which layers are quantised is known only from the files, whose size is close to what they will take.
         table = 0 if config.text_config.tie_word_embeddings else config.parameters[1] * dtype.itemsize
-        return Footprint(hub.weight_bytes(config.name, config.folder, job), table)
+        total, plain = (
+            hub.weight_bytes(config.name, config.folder, job),
+            _measure(_Layout(config, config.on_meta(dtype=dtype), dtype, None)),
+        )
+        share = min(1, (total - 2 * table) / (plain.total - 2 * table))
+        layers = [LayerBytes(int(dense * share), int(experts * share)) for dense, experts in plain.layers]
+        return Footprint(total, table, layers=layers, experts=plain.experts)
     layout = _Layout(config, config.on_meta(dtype=dtype), dtype, weights)
     if _is_quantised(config):
         layout.find(_CPU)
@@ -140,7 +182,8 @@ def footprint(config: ModelConfig, dtype: torch.dtype, weights: str | None, job:
 
 
 def _measure(layout: _Layout) -> Footprint:
-    found, table_form = Footprint(), None
+    found, table_form = Footprint(layers=[LayerBytes()] * len(layout.layers)), None
+    found.is_quantised = bool(layout.weights or _is_quantised(layout.config))
     for name, module, _ in layout.modules():
         for leaf, stored in layout.own(name, module).items():
             form, (rows, columns) = layout.form(name, module, leaf, stored), stored.shape
@@ -152,6 +195,11 @@ def _measure(layout: _Layout) -> Footprint:
                 continue
             found.total += size + (8 * columns if stored.order and form == stored.form else 0)
             found.in_ram += size * layout.is_untied_table(module)
+            if (number := layout.layer_of(name)) is not None:
+                dense, experts = found.layers[number]
+                if is_experts(module):
+                    found.experts, experts = module.num_experts, experts + size
+                found.layers[number] = LayerBytes(dense + size * (is_narrow and type(module) is nn.Linear), experts)
             found.rounded_again |= bool(stored.form and form and form.group and form != stored.form)
             found.widened |= {stored.widened} if stored.widened and form == stored.form else set()
     return found
@@ -167,6 +215,20 @@ def load_weights(
     stock: bool = False,
 ) -> Any:
     """Load the model. With `stock` it keeps transformers' own attention and layers, unpacked, for comparisons."""
+    return load_placed(config, backend, dtype, job, weights, yarn_factor, None, stock)[0]
+
+
+def load_placed(
+    config: ModelConfig,
+    backend: Backend,
+    dtype: torch.dtype,
+    job: Job,
+    weights: str | None,
+    yarn_factor: float | None,
+    place: Callable[[Footprint], Placement] | None,
+    stock: bool = False,
+) -> tuple[Any, Footprint, Offload]:
+    """`place` chooses, before any weight is read, which stay in RAM. Those leave the GPU as each layer is complete."""
     options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None means SDPA, if there is one
     config.fetch_weights(job)
     job.progress("load", "Loading the model")
@@ -174,11 +236,17 @@ def load_weights(
     layout = _Layout(config, config.on_meta(yarn_factor, not stock, **options), dtype, weights)
     if config.folder and not _find_in_files(layout, backend, stock):
         layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
-    loader, device = _Loader(layout, backend, job), backend.device
+    sizes = _measure(layout) if place else Footprint()
+    offload = Offload(backend, sizes.layers, place(sizes) if place else Placement())
+    loader, device, last = _Loader(layout, backend, job), backend.device, None
     with backend.lock, torch.random.fork_rng([device] if backend.has_own_memory else []):
         torch.manual_seed(0)
         for name, module, owner in layout.modules():
             job.progress("load", "Loading the model")
+            if place and (number := layout.layer_of(name)) != last:
+                if last is not None:
+                    offload.add(last, layout.layers[last])
+                last = number
             if config.folder is None:
                 layout.model._init_weights(module.to_empty(device=device, recurse=False))
             elif layout.stored is not None and (buffers := dict(module.named_buffers(recurse=False))):
@@ -191,7 +259,9 @@ def load_weights(
                 raise KvtuiError(f"{config.name} is damaged in {name}: {error}. Download it again.") from error
             if replacement is not None:
                 layout.model.set_submodule(name, replacement)
-    return layout.model.eval().requires_grad_(False)
+        if last is not None:
+            offload.add(last, layout.layers[last])
+    return layout.model.eval().requires_grad_(False), sizes, offload
 
 
 def _extents(config: ModelConfig) -> list[Extent]:

@@ -178,6 +178,7 @@ class CachePane(Widget):
             *([place("GPU", status.device, width)] if status.device else ()),
             place("RAM", status.ram, width),
             place("disk", status.disk, width),
+            *(labelled("weights", map(one_line, status.weights), width) if status.weights else ()),
             *(self.paging_rows(status.paging, width) if status.paging else ()),
             *fact("runs on", f"{ready.device}, {ready.dtype}, {status.attention}", width),
             *fact("search", status.kernel, width),
