@@ -195,7 +195,7 @@ def open_cache(
 
 
 CHANGEABLE = (
-    *("retriever", "n_retrieved", "max_new_tokens", "thinking", "tailm_dir", *Sampling.__struct_fields__),
+    *("retriever", "n_retrieved", "tolerance", "max_new_tokens", "thinking", "tailm_dir", *Sampling.__struct_fields__),
     *("kv_stream", "arena", "resident_tokens", "hnsw_ef", "url", "api_key", "upsert", "draft", "draft_tokens"),
 )
 FIXED = (
@@ -248,6 +248,7 @@ def with_options(settings: Settings, options: dict[str, Any]) -> Settings:
     if options.get("tailm_dir") and settings.retriever == Settings().retriever:
         options = {"retriever": TAILM_RETRIEVER} | options
     settings = replace(settings, **{name: _checked(name, value) for name, value in options.items()})
+    settings = replace(settings, n_given=settings.n_given or "n_retrieved" in options)
     require_utf8(settings)
     return settings
 

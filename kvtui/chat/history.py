@@ -21,7 +21,7 @@ from kvtui.kv.atomic import remove_leftovers
 from kvtui.kv.manifest import Origin
 from kvtui.units import counted, format_bytes, printable
 
-# Format 2 added `context` and `prefilled` to a turn's computation. A turn of format 1 reads as one with both at 0.
+# Format 2 added `context`, `prefilled` and the tolerance to a turn's computation. A turn of format 1 gets the defaults.
 VERSION = 2
 MAX_BYTES = 10**9
 SAVE_EVERY_S = 0.5  # while an answer runs

@@ -11,7 +11,7 @@ from kvtui.corpus.decoding import encoding_named
 from kvtui.corpus.names import join_sources
 from kvtui.errors import UsageError
 from kvtui.messages import TAILM_RETRIEVER, Sampling, Secret, Settings
-from kvtui.retrieval.registry import GRAPH, LISTED, RETRIEVERS, SERVER, TAILM, Spec, parse_spec
+from kvtui.retrieval.registry import GRAPH, LISTED, RETRIEVERS, SERVER, TAILM, TAILQ, Spec, parse_spec
 from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.units import parse_bytes, parse_tokens
 
@@ -20,7 +20,7 @@ _DEFAULT = Settings()
 _AS_GIVEN = (
     *("model", "trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
     *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas", "threads"),
-    *("draft", "draft_tokens"),
+    *("draft", "draft_tokens", "tolerance", "n_given"),
 )
 _MODEL_HELP = (
     "A hub name or a folder; a GGUF model as FILE.gguf, owner/repo:Q4_K_M or ollama:NAME; or, for timing, "
@@ -66,7 +66,9 @@ class Options:
     retriever: Annotated[str | None, Parameter(alias="-r", completer=_retrievers)] = None
     """A spec such as full, window, topk+tailm or stream+q8; for eval and bench, a list. Default: native+tailq."""
     n_retrieved: Annotated[int | None, Parameter(alias="-n")] = None
-    """Keys kept per query head. Default: 128."""
+    """Keys kept per query head. Default: 128. +tailq shows so many, and if this is given, reads at least so many."""
+    tolerance: float | None = None
+    """+tailq reads a key exactly if its share of a head's attention is above this. Default: 0.0003."""
     max_new_tokens: Annotated[int | None, Parameter(alias="-g")] = None
     """The longest answer. Default: 512; eval and bench use shorter ones."""
     temperature: float | None = None
@@ -138,6 +140,11 @@ class Options:
     debug: Switch = False
     """Show a traceback on failure."""
 
+    @property
+    def n_given(self) -> bool | None:
+        """None without -n, like the value of any flag that was left out."""
+        return None if self.n_retrieved is None else True
+
     def specs(self, default: str, peers: tuple[str, ...] = ()) -> tuple[list[Spec], list[str]]:
         """Return the retrievers and the peers that -r names, and refuse options that none of them would use.
 
@@ -152,6 +159,7 @@ class Options:
         for flag, given, used, fix in (
             ("--tailm", self.tailm, has_tail, "a retriever that selects and has no tail, such as native"),
             ("-n", self.n_retrieved is not None, any(not spec.entry.exact for spec in specs), "native, topk or hnsw"),
+            ("--tolerance", self.tolerance is not None, any(spec.tail == TAILQ for spec in specs), "native+tailq"),
             ("--tailm-dir", self.tailm_dir is not None, has_tail, "a retriever with +tailm"),
             ("--tailm-check", self.tailm_check, has_tail, "a retriever with +tailm"),
             ("--resident-tokens", self.resident_tokens is not None, "stream" in named, "stream"),
@@ -199,7 +207,7 @@ class Options:
         named = {name for name in Settings.__struct_fields__ if getattr(self, name, None) is not None}
         named -= set() if self.tailm_check else {"tailm_check"}
         # These flags were validated against this command line's retriever, so a saved one must not replace it.
-        tied = {"n_retrieved", "tailm_dir", "tailm_check", "resident_tokens", "hnsw_ef", "url", "api_key"}
+        tied = {"n_retrieved", "tolerance", "tailm_dir", "tailm_check", "resident_tokens", "hnsw_ef", "url", "api_key"}
         modified = self.tailm or self.proj or self.upsert or not self.exact
         return named | ({"retriever"} if named & tied or modified else set())
 

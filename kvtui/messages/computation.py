@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from kvtui.messages.settings import Settings
+from kvtui.messages.settings import DEFAULT_TOLERANCE, Settings
 
 
 class Retrieval(Struct, frozen=True):
@@ -16,6 +16,9 @@ class Retrieval(Struct, frozen=True):
     kv_stream: bool
     arena: int | None
     resident_tokens: int | None
+    # A turn that was saved without these is computed again with their defaults.
+    tolerance: float = DEFAULT_TOLERANCE
+    n_given: bool = False
 
     @staticmethod
     def of(settings: Settings) -> "Retrieval":

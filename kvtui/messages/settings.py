@@ -15,7 +15,7 @@ BUILT_IN_DATASETS = {
     "qdrant": "The Rust source of Qdrant (a download)",
 }
 INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill offers them
-MAX_RETRIEVED = 8192
+DEFAULT_RETRIEVED, MAX_RETRIEVED = 128, 8192
 DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.0003, 0.000001
 MAX_BEAM = 65536
 MAX_DRAFTS = 15  # a decode pass holds 16 tokens
@@ -104,8 +104,8 @@ class Settings(Sampling, frozen=True, kw_only=True):
     draft_tokens: int | None = None  # the most in a round; None is fitted
     # Retrieval.
     retriever: str = "native+tailq"
-    n_retrieved: int = 128
-    n_given: bool = False  # the user chose n, so under +tailq it is also the least that a head reads
+    n_retrieved: int = DEFAULT_RETRIEVED
+    n_given: bool = False  # the user chose n, even if it is the default
     tolerance: float = DEFAULT_TOLERANCE  # +tailq reads a key exactly if its share of a head's attention is above this
     tailm_dir: str | None = None
     tailm_check: bool = False
@@ -122,6 +122,11 @@ class Settings(Sampling, frozen=True, kw_only=True):
     @property
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__})
+
+    @property
+    def least_rows(self) -> int:
+        """The least that a head reads under +tailq, beside the ends: n if the user chose it."""
+        return self.n_retrieved if self.n_given or self.n_retrieved != DEFAULT_RETRIEVED else 0
 
     def trusts(self, model: str) -> bool:
         """`--trust-remote-code` applies only to the model that it was given with."""

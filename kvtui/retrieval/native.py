@@ -67,7 +67,7 @@ class Native(Retriever):
         if residency.backend.has_own_memory and not self._crosses_bus:
             kernel = f"{self.info.kernel}, rows on the device"
             self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
-        self._rule = Rule(build.settings.tolerance, self._n * build.settings.n_given) if has_tailq else None
+        self._rule = Rule(build.settings.tolerance, min(build.settings.least_rows, length)) if has_tailq else None
         self.step_bytes = size * (2 if has_tailq and not residency.backend.has_own_memory else 1)  # CUDA samples values
         self._tailq = self._read_tailq(packing, job) if has_tailq else None
 

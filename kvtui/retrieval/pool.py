@@ -24,7 +24,7 @@ class _Key(NamedTuple):
 
     spec: Spec
     n: int | None
-    rule: tuple[float, bool] | None
+    rule: tuple[float, int] | None
     tailm_dir: str | None
     paging: tuple[bool, int | None, int | None] | None
     beam: int | None
@@ -41,7 +41,7 @@ def _key(settings: Settings) -> _Key:
     return _Key(
         spec,
         None if spec.entry.exact else settings.n_retrieved,
-        (settings.tolerance, settings.n_given) if spec.tail == TAILQ else None,
+        (settings.tolerance, settings.least_rows) if spec.tail == TAILQ else None,
         settings.tailm_dir if spec.has_tailm else None,
         paging,
         settings.hnsw_ef if spec.has_beam else None,

@@ -246,6 +246,7 @@ class StreamOptions(Struct):
 
 class Extension(Struct, forbid_unknown_fields=True):
     retriever: Annotated[str, Meta(max_length=100)] | None = None
+    tolerance: float | None = None
     sources: bool | None = None
 
 
@@ -343,6 +344,7 @@ class ChatRequest(Struct):
             ("seed", "seed", self.seed and self.seed % 2**63),
             ("max_tokens", "max_new_tokens", self.max_completion_tokens or self.max_tokens),
             ("kvtui.retriever", "retriever", self.kvtui and self.kvtui.retriever),
+            ("kvtui.tolerance", "tolerance", self.kvtui and self.kvtui.tolerance),
         ]
         for param, name, value in chosen:
             try:

@@ -289,7 +289,7 @@ class KvtuiApp(Shell):
         if not number:
             self.do_settings("#n")
         elif number.isdecimal() and len(number) < 20:
-            self.link.configure(n_retrieved=int(number))
+            self.link.configure(n_retrieved=int(number), n_given=True)
         else:
             raise UsageError(f"{number[:40]!r} is not a number of keys. Write it like /n 256.")
 

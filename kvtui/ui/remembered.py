@@ -23,7 +23,7 @@ _LOCK_S = 2
 Fields = dict[str, Any]
 KEPT = (
     *Sampling.__struct_fields__,
-    *("retriever", "n_retrieved", "hnsw_ef", "max_new_tokens", "thinking", "tailm_check"),
+    *("retriever", "n_retrieved", "n_given", "tolerance", "hnsw_ef", "max_new_tokens", "thinking", "tailm_check"),
     *("kv_stream", "arena", "resident_tokens", "url"),
 )
 MAX_PROMPTS = 500

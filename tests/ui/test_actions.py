@@ -81,7 +81,9 @@ def test_slash_commands_complete_and_configure():
         await send(pilot, "/tailm-check")
         await send(pilot, "/ef 256")
         await until(pilot, "ef applies to graph search")
-        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, tailm_check=True, hnsw_ef=256)
+        assert engine.settings == m.Settings(
+            retriever="topk", n_retrieved=64, n_given=True, tailm_check=True, hnsw_ef=256
+        )
         for typed, error in (
             ("/annoy", "no retriever 'annoy'"),
             ("/ef 0", "ef is 0"),

@@ -91,7 +91,7 @@ def test_settings_stay_open_until_the_engine_accepts_them():
         app.screen.field("retriever").fill("topk")
         await pilot.press("enter")
         await until(pilot, lambda: app.screen is app.main)
-        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, top_p=0.9)
+        assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, n_given=True, top_p=0.9)
 
 
 def test_a_new_system_prompt_leads_to_the_prefill_screen():

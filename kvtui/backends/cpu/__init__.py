@@ -169,7 +169,10 @@ def search(
     live: LiveLse | None = None,
 ) -> Partial:
     query, rows, n = query.float().contiguous(), query.shape[:2], min(n, keys.shape[1])
-    picks = Picks(torch.empty(*rows, n, dtype=torch.int64), torch.empty(*rows, n))
+    picks = Picks(torch.empty(*rows, n, dtype=torch.int64), torch.empty(*rows, n)) if n else None
     found = Partial(torch.empty(query.shape), torch.empty(rows), picks, torch.empty(rows))
-    Program(searching.phases(found, query, sketch, keys, values, n, scale, tail))()
-    return found if isinstance(tail, searching.Interleaved) else found._replace(read=None)
+    if rule:
+        found = found._replace(error=torch.empty(rows), rows=torch.empty(rows, dtype=torch.int32))
+    beside = live().float().contiguous() if rule and live else None
+    Program(searching.phases(found, query, sketch, keys, values, n, scale, tail, rule, beside))()
+    return found if rule else found._replace(read=None)

@@ -1,4 +1,4 @@
-"""The two passes over the 4-bit sketches, in integers, for four queries at once.
+"""The two passes over the 4-bit sketches, in integers. Each reads a span's codes once, for all its quads of queries.
 
 The scan estimates every key's score, sixteen keys side by side. The tail's pass is its transpose: it weighs the values,
 sixteen columns side by side. Both take pointers, and run inside a task of `searching`.
@@ -32,14 +32,15 @@ from kvtui.backends.cpu.simd import (
     LANES,
     LOG2_E,
     Vector,
+    address,
     as_bytes,
     blend,
+    dot,
     fill,
     fma,
     largest,
     load,
     maximum,
-    minimum,
     prefetch,
     prefetch_far,
     rough_exp2,
@@ -52,13 +53,17 @@ from kvtui.backends.cpu.simd import (
     times_matrix,
     total,
 )
-from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, QUERY_LEVELS
+from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, CODE_ENERGY, QUERY_LEVELS
 
 WORDS = 8  # cache lines of codes whose products an int16 can sum
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 SPAN = 128  # keys that share one line of maxima; a sketch is padded to whole spans
-_REACH = 86.0  # a weight stays within this power of two either way, so that none is infinite or subnormal
+QUAD = 4  # rows that go through a product together
+# A quad's notes hold these for each of its rows. `searching` has the fields that follow them.
+ZEROS, UNITS, BOUNDS, NOISES = range(0, LANES, QUAD)
+NOTES = 2 * LANES
+_REACH = 86.0  # a weight stays above this power of a half, so that none is subnormal
 _AHEAD = 4096  # bytes
 
 
@@ -123,8 +128,8 @@ def nibble_products(context: Any, b: Any, given: Any, codes: Any, levels: Any, w
 
 
 @inlined
-def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, levels: Any) -> tuple[float, float]:
-    """Fill levels [width]. Gives an all-zero code's sum, and a level's worth."""
+def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, levels: Any, notes: Any) -> None:
+    """Fill levels [width]. Note an all-zero code's sum, a level's worth, and the factor of the scores' error."""
     times_matrix(query, unmap, dim, width, mapped)
     peaks, sums = splat(1e-20), splat(0)
     for column in range(0, width, LANES):
@@ -133,7 +138,8 @@ def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, leve
     factor = np.float32(QUERY_LEVELS) / largest(peaks)
     for column in range(0, width, LANES):
         sums = sums + store_levels(levels + column, load(mapped, column) * splat(factor))
-    return -CODE_CENTRE * total(sums), 1 / factor
+    notes[ZEROS], notes[UNITS] = -CODE_CENTRE * total(sums), 1 / factor
+    notes[NOISES] = CODE_ENERGY * width * dot(mapped, mapped, width)
 
 
 @inlined
@@ -145,13 +151,13 @@ def _fetch(ahead: Any, lines: int) -> Any:
 
 @inlined
 def _products(codes: Any, levels: Any, width: int, zeros: Any, ahead: Any, lines: int) -> tuple:
-    """Of sixteen rows of `width` centred codes with four rows of levels. Fetches `lines` for each WORDS it reads."""
+    """Of sixteen rows of `width` centred codes with four rows of levels. Moves `ahead` by `lines` for each WORDS."""
     t0, t1, t2, t3 = splat(zeros[0]), splat(zeros[1]), splat(zeros[2]), splat(zeros[3])
     for byte in range(0, width // 2, 4 * WORDS):
         ahead = _fetch(ahead, lines)
         s0, s1, s2, s3 = nibble_products(codes + byte * LANES, levels + byte, width)
         t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
-    return t0, t1, t2, t3
+    return t0, t1, t2, t3, ahead
 
 
 @inlined
@@ -162,37 +168,68 @@ def _store_score(scores: Any, sums: Any, unit: float, bias: float, peak: Any) ->
 
 
 @inlined
-def scan_spans(sketch: tuple, queries: tuple, sizes: tuple, spans: range, scores: Any, maxima: Any) -> None:
-    """One KV head's codes against four queries -> scores [4, keys] and maxima [4, keys / 8].
+def _share(score: Any, bound: Any) -> Any:
+    """exp(score - bound), and next to nothing for nan."""
+    return rough_exp2(maximum((score - bound) * splat(LOG2_E), splat(-_REACH)))
 
-    A key whose scale is nan scores nan, which no maximum or comparison takes.
+
+@inlined
+def _add_mass(scores: Any, maxima: Any, mass: Any) -> None:
+    """Add a span to mass [2, LANES]: each lane's largest score so far, and its sum of exp(score - that)."""
+    peak = maximum(load(maxima, 0), load(mass, 0))
+    sums = load(mass, LANES) * _share(load(mass, 0), peak)
+    for key in range(0, SPAN, LANES):
+        sums = sums + _share(load(scores, key), peak)
+    store(mass, 0, peak)
+    store(mass, LANES, sums)
+
+
+@inlined
+def scan_spans(
+    sketch: tuple, queries: tuple, sizes: tuple, spans: range, scores: Any, maxima: Any, masses: Any
+) -> None:
+    """One KV head's codes against its rows -> scores [rows, stride] and maxima [rows, stride / 8].
+
+    `masses` [rows, 2, LANES] gets the rows' softmax mass as in `_add_mass`, unless it is null. A key whose scale is
+    nan scores nan, which no maximum, comparison or mass takes. All stages share the fetching of the next codes, or the
+    memory would stand idle in some.
     """
-    (codes, scales, means), (scaled, levels, zeros, units), (keys, dim, width) = sketch, queries, sizes
-    biases = scratch()
+    (codes, scales, means), (scaled, levels, notes), (rows, stride, dim, width) = sketch, queries, sizes
+    biases, quads, each, has_mass = scratch(), -(-rows // QUAD), stride // SPAN * LANES, address(masses) != 0
+    lines, row_lines = -(-(WORDS - 2 * has_mass) // quads), -(-width // (4 * rows))
+    for row in range(rows * has_mass):
+        store(masses, 2 * row * LANES, splat(-1e30))
+        store(masses, (2 * row + 1) * LANES, splat(0))
     for span in spans:
-        mean = means + span * SPAN // BLOCK_ROWS * dim
-        m0 = m1 = m2 = m3 = splat(0)
-        for column in range(0, dim, LANES):
-            prefetch(mean, dim + column)
-            some, at = load(mean, column), scaled + column
-            m0, m1 = fma(some, load(at, 0), m0), fma(some, load(at, dim), m1)
-            m2, m3 = fma(some, load(at, 2 * dim), m2), fma(some, load(at, 3 * dim), m3)
-        store_totals(biases, (m0, m1, m2, m3))
-        m0 = m1 = m2 = m3 = splat(-np.inf)
-        for first in range(span * SPAN, (span + 1) * SPAN, LANES):
-            prefetch(scales, first + 2 * SPAN)
-            sixteen = codes + first * (width // 2)
-            t0, t1, t2, t3 = _products(sixteen, levels, width, zeros, sixteen + _AHEAD, WORDS)
-            scale, at = load(scales, first), scores + first
-            m0 = _store_score(at, t0 * scale, units[0], biases[0], m0)
-            m1 = _store_score(at + keys, t1 * scale, units[1], biases[1], m1)
-            m2 = _store_score(at + 2 * keys, t2 * scale, units[2], biases[2], m2)
-            m3 = _store_score(at + 3 * keys, t3 * scale, units[3], biases[3], m3)
-        at, each = maxima + span * LANES, keys // SPAN * LANES
-        store(at, 0, m0)
-        store(at, each, m1)
-        store(at, 2 * each, m2)
-        store(at, 3 * each, m3)
+        start, mean = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim
+        ahead = codes + (start * (width // 2) + max(_AHEAD, SPAN * width // 2))
+        for row in range(0, rows, QUAD):
+            own, m0 = notes + row // QUAD * NOTES, splat(0)
+            m1 = m2 = m3 = m0
+            for column in range(0, dim, LANES):
+                prefetch(mean, dim + column)
+                some, at = load(mean, column), scaled + (row * dim + column)
+                m0, m1 = fma(some, load(at, 0), m0), fma(some, load(at, dim), m1)
+                m2, m3 = fma(some, load(at, 2 * dim), m2), fma(some, load(at, 3 * dim), m3)
+            store_totals(biases, (m0, m1, m2, m3))
+            m0 = m1 = m2 = m3 = splat(-np.inf)
+            for first in range(start, start + SPAN, LANES):
+                prefetch(scales, first + 2 * SPAN)
+                sixteen = codes + first * (width // 2)
+                t0, t1, t2, t3, ahead = _products(sixteen, levels + row * width, width, own + ZEROS, ahead, lines)
+                scale, at = load(scales, first), scores + (row * stride + first)
+                m0 = _store_score(at, t0 * scale, own[UNITS], biases[0], m0)
+                m1 = _store_score(at + stride, t1 * scale, own[UNITS + 1], biases[1], m1)
+                m2 = _store_score(at + 2 * stride, t2 * scale, own[UNITS + 2], biases[2], m2)
+                m3 = _store_score(at + 3 * stride, t3 * scale, own[UNITS + 3], biases[3], m3)
+            at = maxima + (row * each + span * LANES)
+            store(at, 0, m0)
+            store(at, each, m1)
+            store(at, 2 * each, m2)
+            store(at, 3 * each, m3)
+            for one in range(row, min(rows, row + QUAD) * has_mass):
+                ahead = _fetch(ahead, row_lines)
+                _add_mass(scores + (one * stride + start), at + (one - row) * each, masses + 2 * one * LANES)
 
 
 @inlined
@@ -201,8 +238,7 @@ def _weigh_row(scores: Any, bound: float, scales: Any, weights: Any, masses: Any
     mass, peak = splat(0), splat(0)
     for key in range(0, SPAN, LANES):
         prefetch(scores, key + SPAN)
-        relative = maximum((load(scores, key) - splat(bound)) * splat(LOG2_E), splat(-_REACH))  # also for nan
-        share = rough_exp2(minimum(relative, splat(_REACH)))
+        share = _share(load(scores, key), splat(bound))
         weight = share * load(scales, key)
         store(weights, key, weight)
         mass, peak = mass + share, maximum(weight, peak)
@@ -211,11 +247,14 @@ def _weigh_row(scores: Any, bound: float, scales: Any, weights: Any, masses: Any
 
 
 @inlined
-def _round_row(weights: Any, factor: float, levels: Any, sums: Any) -> None:
-    some = splat(0)
+def _round_row(weights: Any, factor: float, levels: Any, sums: Any, key_squares: Any, noise: float, dim: int) -> Any:
+    """Gives the span's terms of `reference.tail_error`, in squared levels and without its two constants."""
+    some, error = splat(0), splat(0)
     for key in range(0, SPAN, LANES):
-        some = some + store_levels(levels + key, load(weights, key) * splat(factor))
+        level = store_levels(levels + key, load(weights, key) * splat(factor))
+        some, error = some + level, fma(level * level, fma(load(key_squares, key), splat(noise), splat(dim)), error)
     store(sums, 0, some * splat(-CODE_CENTRE))
+    return error
 
 
 @inlined
@@ -229,47 +268,62 @@ def _add_scaled(sums: Any, some: Any, unit: float) -> None:
 
 
 @inlined
-def weigh_spans(sketch: tuple, scores: Any, bounds: Any, rows: int, sizes: tuple, spans: range, sums: Any) -> None:
-    """One KV head's values, times exp(scores [4, keys] - bounds [rows]), added to sums [4, width + dim + LANES].
+def sums_width(dim: int, width: int) -> int:
+    """A row's sums are those of the codes and of the means, a line that begins with the mass, and a line of errors."""
+    return width + dim + 2 * LANES
 
-    Those are the sum of the codes, that of the means, and the mass. A span's weights are rounded to levels of its
-    largest. That touches only the codes: the mass and the means take them as they are.
 
-    The rows go through each stage together: one row's sums across lanes would wait for each other. Half of the next
-    codes are asked for while the weights are made, or the memory would stand idle meanwhile.
+@inlined
+def weigh_spans(sketch: tuple, key_scales: Any, scores: Any, notes: Any, sizes: tuple, spans: range, sums: Any) -> None:
+    """One KV head's values, times exp(scores [rows, stride] - each row's bound), added to its rows' sums.
+
+    No score is above its bound. A span's weights are rounded to levels of its largest. That touches only the codes and
+    the error: the mass and the means take them as they are.
+
+    A quad's rows go through each stage together: one row's sums across lanes would wait for each other. Half of the
+    next codes are asked for while the weights are made, or the memory would stand idle meanwhile.
     """
-    (codes, scales, means), (keys, dim, width) = sketch, sizes
-    weights, levels, notes, each = scratch(), as_bytes(scratch()), scratch(), width + dim + LANES
-    masses, zeros, units, factors = notes, notes + LANES, notes + 2 * LANES, notes + 3 * LANES
-    lanes, peaks = notes + 4 * LANES, notes + 8 * LANES
-    fill(notes, 12 * LANES, 0)
-    half, lines = width * SPAN // 4, width // (2 * rows)  # bytes of a span's codes; lines that a row asks for
+    (codes, scales, means), (rows, stride, dim, width) = sketch, sizes
+    weights, levels, work, each = scratch(), as_bytes(scratch()), scratch(), sums_width(dim, width)
+    masses, zeros, units, factors = work, work + LANES, work + 2 * LANES, work + 3 * LANES
+    lanes, peaks, key_squares = work + 4 * LANES, work + 8 * LANES, work + 12 * LANES
+    fill(work, 12 * LANES, 0)
+    size, quads = width * SPAN // 2, -(-rows // QUAD)  # bytes of a span's codes
+    lines, row_lines = -(-(WORDS // 2) // quads), -(-width // (2 * rows))
     for span in spans:
-        first, mean, own = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim, codes + span * 2 * half
-        ahead = own + max(_AHEAD, 2 * half)
+        first, mean, own = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim, codes + span * size
+        ahead = own + max(_AHEAD, size)
         for column in range(0, dim, LANES):
             prefetch(mean, dim + column)
         for key in range(0, SPAN, LANES):
             prefetch(scales, first + 2 * SPAN + key)
-        for row in range(rows):
-            _fetch(ahead + row * lines * CACHE_LINE, lines)
-            mine, at = scores + (row * keys + first), row * LANES
-            _weigh_row(mine, bounds[row], scales + first, weights + row * SPAN, lanes + at, peaks + at)
-        store_totals(masses, _four(lanes))
-        store_largest(units, _four(peaks))
-        for row in range(rows):
-            units[row] = max(units[row], np.float32(1e-35)) * np.float32(1 / QUERY_LEVELS)
-            factors[row] = np.float32(1) / units[row]
-        for row in range(rows):
-            blend(sums + (row * each + width), 1, mean, masses[row], dim)
-            sums[row * each + width + dim] += masses[row]
-        for row in range(rows):
-            _round_row(weights + row * SPAN, factors[row], levels + row * SPAN, lanes + row * LANES)
-        store_totals(zeros, _four(lanes))
-        for column in range(0, width, LANES):
-            sixteen, wanted = own + column * (SPAN // 2), ahead + (half + column * (SPAN // 4))
-            t0, t1, t2, t3 = _products(sixteen, levels, SPAN, zeros, wanted, WORDS // 2)
-            _add_scaled(sums + column, t0, units[0])
-            _add_scaled(sums + (column + each), t1, units[1])
-            _add_scaled(sums + (column + 2 * each), t2, units[2])
-            _add_scaled(sums + (column + 3 * each), t3, units[3])
+            prefetch(key_scales, first + 2 * SPAN + key)
+            scale = maximum(load(key_scales, first + key), splat(0))  # the ends' are nan
+            store(key_squares, key, scale * scale)
+        for quad in range(quads):
+            count, noted, into = min(QUAD, rows - quad * QUAD), notes + quad * NOTES, sums + quad * QUAD * each
+            for row in range(count):
+                ahead = _fetch(ahead, row_lines)
+                mine, at = scores + ((quad * QUAD + row) * stride + first), row * LANES
+                _weigh_row(mine, noted[BOUNDS + row], scales + first, weights + row * SPAN, lanes + at, peaks + at)
+            store_totals(masses, _four(lanes))
+            store_largest(units, _four(peaks))
+            for row in range(count):
+                units[row] = max(units[row], np.float32(1e-35)) * np.float32(1 / QUERY_LEVELS)
+                factors[row] = np.float32(1) / units[row]
+            for row in range(count):
+                blend(into + (row * each + width), 1, mean, masses[row], dim)
+                into[row * each + width + dim] += masses[row]
+            for row in range(count):
+                at, noise, unit = row * SPAN, noted[NOISES + row], max(units[row], np.float32(1e-18))
+                error = _round_row(
+                    weights + at, factors[row], levels + at, lanes + row * LANES, key_squares, noise, dim
+                )
+                _add_scaled(into + ((row + 1) * each - LANES), error, unit * unit)
+            store_totals(zeros, _four(lanes))
+            for column in range(0, width, LANES):
+                t0, t1, t2, t3, ahead = _products(own + column * (SPAN // 2), levels, SPAN, zeros, ahead, lines)
+                _add_scaled(into + column, t0, units[0])
+                _add_scaled(into + (column + each), t1, units[1])
+                _add_scaled(into + (column + 2 * each), t2, units[2])
+                _add_scaled(into + (column + 3 * each), t3, units[3])

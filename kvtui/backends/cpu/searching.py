@@ -1,7 +1,8 @@
 """The `native` retriever's search, as phases of a program: scan, select, score exactly and attend, and add a tail.
 
-A *row* is one query of one head, and a *quad* is up to four rows of one KV head. A few quads go through all the phases
-before the next begin, so that their scores stay in the cache of the core that made them.
+A *row* is one query of one head, and a *quad* is up to four rows of one KV head. A few KV heads go through all the
+phases before the next begin, so that their scores stay in the cache of the core that made them. The order of a row's
+sums depends on the context's length alone, so its result is the same beside any other rows and on any threads.
 """
 
 import math
@@ -17,32 +18,47 @@ from torch.nn.functional import pad
 
 from kvtui.backends import memory
 from kvtui.backends.cpu.attention import attend_rows, describe_rows, merge_partial, score_rows
-from kvtui.backends.cpu.gemv import QUAD
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.scan import SPAN, encode_query, scan_spans, weigh_spans
-from kvtui.backends.cpu.select import keep_best, threshold
+from kvtui.backends.cpu.scan import BOUNDS, NOTES, QUAD, SPAN, encode_query, scan_spans, sums_width, weigh_spans
+from kvtui.backends.cpu.select import collect_above, collect_best, keep_best
 from kvtui.backends.cpu.simd import (
     LANES,
     address,
-    at_least,
     blend,
-    count_bits,
     dot,
+    exp,
     fill,
+    largest,
     load,
+    maximum,
     splat,
     store,
     times_matrix,
+    total,
 )
-from kvtui.backends.cpu.threads import Bytes, Floats, Longs, Phase, operands
+from kvtui.backends.cpu.threads import Bytes, Floats, Ints, Longs, Phase, operands
 from kvtui.backends.partial import Partial
 from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import CANDIDATES_PER_PICK, FIRST_KEYS, LAST_KEYS, Rule, Sketch
+from kvtui.backends.sketch import (
+    CANDIDATES_PER_PICK,
+    CODE_ENERGY,
+    DOUBLINGS,
+    FIRST_KEYS,
+    LAST_KEYS,
+    ROUNDING_NOISE,
+    Rule,
+    Sketch,
+)
 
-_PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a quad at most so many tasks
-_SCORES_BYTES = 2**18  # for each thread at once, unless one quad takes more
-_SPARE = FIRST_KEYS + LAST_KEYS + 28  # candidates beyond the keys, and room for a last vector: whole lines
-_ZEROS, _UNITS, _BOUNDS, _COUNTS = range(0, LANES, QUAD)  # a quad's notes
+_PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a KV head at most so many tasks
+_MOST_TOKENS = 16  # that share one reading of the codes
+_SCORES_BYTES = 2**18  # for each thread at once, unless one KV head takes more
+_MOST_BYTES = 2**29  # of scores at once, unless one token's take more
+_SPARE = FIRST_KEYS + LAST_KEYS + SPAN // 2 + 44  # the ends, what collecting overruns by, and last vectors: whole lines
+# More of a row's notes: how many candidates it has beside the ends, the least estimate that the rule reads, and how
+# many keys pass the tolerance before each of its doublings.
+_COUNTS, _CUTS, _PASSING = range(LANES, LANES + 3 * QUAD, QUAD)
+assert _PASSING + DOUBLINGS * QUAD <= NOTES
 _per_thread = threading.local()
 
 
@@ -82,19 +98,27 @@ def prepare_tail(values: Sketch, in_ram: bool) -> Interleaved:
 
 
 class _Search(NamedTuple):
-    query: Floats  # [rows, dim]
+    query: Floats  # [heads, queries, dim]
+    live: Floats  # [heads, queries]: the live tokens' lse, or None
     scale: float
     n: int
-    with_ends: int
-    group: int  # rows of a KV head
-    queries: int  # rows of a head
+    log_tolerance: float  # tailq's rule
+    least: int
+    budget: int
+    ends: int  # how many keys they are; 0 if they are the caller's
+    group: int  # heads of a KV head
+    queries: int
+    first: int  # of the queries in hand
+    tokens: int  # how many those are
     dim: int
     width: int
     length: int  # rows of K and V
     padded: int  # keys of a sketch
     blocks: int  # its means
     parts: int
-    at_once: int  # quads
+    slots: int  # of a KV head: its rows in hand, in whole quads
+    at_once: int  # KV heads
+    most: int  # candidates of a row, beside the ends
     key_codes: Bytes
     key_scales: Floats
     key_means: Floats
@@ -118,48 +142,75 @@ class _Search(NamedTuple):
     out: Floats
     lse: Floats
     read: Floats
-    picked: Longs  # or None
+    error: Floats  # or None, like the next three
+    rows_read: Ints
+    picked: Longs
     picked_scores: Floats
-    # The workspace, with a *slot* for each row of the quads in hand.
+    # The workspace, with a *slot* for each row in hand. A token's heads are neighbours there.
     scaled: Floats  # [slots, dim]
     mapped: Floats  # [slots, 2 * width]
     levels: Bytes  # [slots, width]
-    notes: Floats  # [quads, LANES]
-    scores: Floats  # [slots, padded]
-    maxima: Floats  # [slots, padded / 8]
-    best: Floats  # [slots, 2, padded + _SPARE]
-    positions: Longs  # [slots, padded + _SPARE]
-    sums: Floats  # [quads, parts, 4, width + dim + LANES]
+    notes: Floats  # [quads, NOTES]
+    scores: Floats  # [slots, stride]
+    maxima: Floats  # [slots, stride / 8]
+    best: Floats  # [slots, 2, room]
+    positions: Longs  # [slots, room]
+    masses: Floats  # [KV heads, parts, their slots, 2, LANES]
+    sums: Floats  # [KV heads, parts, their slots, sums_width]
 
 
 @inlined
-def _quad(at: _Search, quad: int) -> tuple[int, int, int, int]:
-    """Its KV head, its first row, how many rows it has, and its first slot."""
-    kv, first = divmod(quad * QUAD, at.group + -at.group % QUAD)
-    return kv, kv * at.group + first, min(QUAD, at.group - first), quad % at.at_once * QUAD
+def _stride(padded: int) -> int:
+    """From one row's scores to the next. Without the gap, rows would often compete for the same sets of the cache."""
+    return padded + SPAN
+
+
+@inlined
+def _room(most: int) -> int:
+    return 2 * (most + -most % LANES) + _SPARE
+
+
+@inlined
+def _notes(at: _Search, slot: int) -> Any:
+    return at.notes + (slot // QUAD * NOTES + slot % QUAD)
 
 
 @inlined
 def _row(at: _Search, task: int) -> tuple[int, int, int, Any]:
     """Its KV head; its row, or -1 where its quad is short; its slot; and its notes."""
-    (kv, first, count, slot), member = _quad(at, task // QUAD), task % QUAD
-    return kv, first + member if member < count else -1, slot + member, at.notes + (slot * QUAD + member)
+    kv, index = divmod(task, at.slots)
+    (token, head), slot = divmod(index, at.group), kv % at.at_once * at.slots + index
+    row = (kv * at.group + head) * at.queries + at.first + token
+    return kv, row if token < at.tokens else -1, slot, _notes(at, slot)
 
 
 @inlined
-def _spans(at: _Search, part: int) -> range:
-    spans = at.padded // SPAN
-    return range(spans * part // at.parts, spans * (part + 1) // at.parts)
+def _part(at: _Search, task: int) -> tuple[int, int, int, range]:
+    """Its KV head, that head's first slot, its number and its spans."""
+    (kv, part), spans = divmod(task, at.parts), at.padded // SPAN
+    return kv, kv % at.at_once * at.slots, part, range(spans * part // at.parts, spans * (part + 1) // at.parts)
+
+
+@inlined
+def _of_part(at: _Search, slot: int, part: int) -> int:
+    """Where a slot's results of one part are, in `masses` and `sums`."""
+    return (slot // at.slots * at.parts + part) * at.slots + slot % at.slots
+
+
+@inlined
+def _scanned(at: _Search, slot: int) -> tuple[Any, Any]:
+    return at.scores + slot * _stride(at.padded), at.maxima + slot * (_stride(at.padded) // SPAN * LANES)
 
 
 @inlined
 def _candidates(at: _Search, slot: int) -> tuple[Any, Any]:
-    return at.best + 2 * slot * (at.padded + _SPARE), at.positions + slot * (at.padded + _SPARE)
+    """Their scores and positions. The ends come first."""
+    return at.best + 2 * slot * _room(at.most), at.positions + slot * _room(at.most)
 
 
 @inlined
 def _sums(at: _Search, slot: int, part: int) -> Any:
-    return at.sums + ((slot // QUAD * at.parts + part) * QUAD + slot % QUAD) * (at.width + at.dim + LANES)
+    return at.sums + _of_part(at, slot, part) * sums_width(at.dim, at.width)
 
 
 @kernel
@@ -167,87 +218,141 @@ def _encode(given: int, task: int) -> None:
     at = operands(_Search, given)
     (kv, row, slot, notes), dim, width = _row(at, task), at.dim, at.width
     scaled, unmap = at.scaled + slot * dim, at.key_unmap + kv * dim * width
-    if row >= 0:
-        for column in range(0, dim, LANES):
-            store(scaled, column, load(at.query, row * dim + column) * splat(at.scale))
-        mapped, levels = at.mapped + 2 * slot * width, at.levels + slot * width
-        notes[_ZEROS], notes[_UNITS] = encode_query(scaled, unmap, dim, width, mapped, levels)
+    for column in range(0, dim, LANES):
+        store(scaled, column, load(at.query, row * dim + column) * splat(at.scale) if row >= 0 else splat(0))
+    encode_query(scaled, unmap, dim, width, at.mapped + 2 * slot * width, at.levels + slot * width, notes)
 
 
 @kernel
 def _scan(given: int, task: int) -> None:
     at = operands(_Search, given)
-    (kv, _, _, slot), keys, dim, width = _quad(at, task // at.parts), at.padded, at.dim, at.width
+    (kv, slot, part, spans), keys, dim, width = _part(at, task), at.padded, at.dim, at.width
     sketch = at.key_codes + kv * keys * (width // 2), at.key_scales + kv * keys, at.key_means + kv * at.blocks * dim
-    notes, scores, maxima = at.notes + slot * QUAD, at.scores + slot * keys, at.maxima + slot * (keys // SPAN * LANES)
-    queries = at.scaled + slot * dim, at.levels + slot * width, notes + _ZEROS, notes + _UNITS
-    scan_spans(sketch, queries, (keys, dim, width), _spans(at, task % at.parts), scores, maxima)
+    queries, (scores, maxima) = (at.scaled + slot * dim, at.levels + slot * width, _notes(at, slot)), _scanned(at, slot)
+    masses = at.masses + (2 * LANES * _of_part(at, slot, part) if address(at.masses) else 0)
+    scan_spans(sketch, queries, (at.group * at.tokens, _stride(keys), dim, width), spans, scores, maxima, masses)
+
+
+@kernel
+def _score(given: int, kv: int, row: int, positions: Any, count: int, scores: Any) -> None:
+    at = operands(_Search, given)
+    if count:
+        keys = at.keys + kv * at.key_head_bytes, at.key_kind, at.key_bytes
+        score_rows(at.query + row * at.dim, at.scale, at.dim, keys, positions, count, scores)
 
 
 @inlined
-def _keep_at_least(scores: Any, maxima: Any, keys: int, bound: float, best: Any, positions: Any) -> int:
-    kept = 0
-    for first in range(0, keys, SPAN // 2):
-        if at_least(load(maxima, first // SPAN * LANES), splat(bound)):
-            bits = 0
-            for part in range(0, SPAN // 2, LANES):
-                bits |= at_least(load(scores, first + part), splat(bound)) << part
-            while bits:
-                position = first + count_bits((bits & -bits) - 1)
-                best[kept], positions[kept] = scores[position], position
-                kept += 1
-                bits &= bits - 1
-    return kept
+def _scanned_lse(at: _Search, slot: int) -> float:
+    masses, step = at.masses + 2 * LANES * _of_part(at, slot, 0), 2 * LANES * at.slots
+    peaks, sums = splat(-np.inf), splat(0)
+    for part in range(at.parts):
+        peaks = maximum(load(masses, part * step), peaks)
+    peak = largest(peaks)
+    for part in range(at.parts):
+        sums = sums + load(masses, part * step + LANES) * exp(load(masses, part * step) - splat(peak))
+    return peak + np.log(total(sums))
+
+
+@inlined
+def _lse(scores: Any, count: int) -> float:
+    """`scores` has room for sixteen more."""
+    peaks, sums = splat(-np.inf), splat(0)
+    store(scores, count, peaks)
+    for index in range(0, count, LANES):
+        peaks = maximum(load(scores, index), peaks)
+    peak = largest(peaks)
+    for index in range(0, count, LANES):
+        sums = sums + exp(load(scores, index) - splat(peak))
+    return peak + np.log(total(sums))
 
 
 @kernel
 def _select(given: int, task: int) -> None:
-    """Leave a row's candidates at the front of its positions, and note their count. They leave the scanned scores."""
+    """Score the ends, and put the row's other candidates after them: by weight under tailq, and otherwise by rank."""
     at = operands(_Search, given)
-    (_, row, slot, notes), keys, wanted = _row(at, task), at.padded, CANDIDATES_PER_PICK * at.n
+    (kv, row, slot, notes), ends = _row(at, task), at.ends
     if row < 0:
         return
-    (best, positions), groups = _candidates(at, slot), keys // SPAN * LANES
-    scores, maxima = at.scores + slot * keys, at.maxima + slot * groups
-    # At least `wanted` keys reach the `wanted`th largest maximum, and where maxima are many, few more do.
-    sifted, size = (maxima, groups) if groups >= 2 * wanted else (scores, keys)
-    count = _keep_at_least(scores, maxima, keys, threshold(carray(sifted, size), size, wanted), best, positions)
-    if count > wanted:
-        count = keep_best(carray(best, count), carray(positions, count), count, wanted)
-    for index in range(count):
-        scores[positions[index]] = -np.inf
-        positions[index] -= 0 if at.with_ends else FIRST_KEYS
-    if at.with_ends:
-        for start, stop in ((0, min(FIRST_KEYS, at.length)), (max(FIRST_KEYS, at.length - LAST_KEYS), at.length)):
-            for position in range(start, stop):
-                positions[count] = position
-                count += 1
+    (best, positions), (scores, maxima) = _candidates(at, slot), _scanned(at, slot)
+    for index in range(ends):
+        positions[index] = index if index < FIRST_KEYS else at.length - ends + index
+    _score(given, kv, row, positions, ends, best)
+    if not address(at.value_codes):
+        notes[_COUNTS] = collect_best(scores, maxima, at.padded, best + ends, positions + ends, at.most)
+        return
+    notes[BOUNDS] = _scanned_lse(at, slot)
+    whole = np.logaddexp(notes[BOUNDS], _lse(best, ends))
+    notes[_CUTS] = (np.logaddexp(whole, at.live[row]) if address(at.live) else whole) + at.log_tolerance
+    count = collect_above(scores, maxima, at.padded, notes[_CUTS], best + ends, positions + ends, at.most)
     notes[_COUNTS] = count
+    for doubling in range(DOUBLINGS):
+        cut, passing = notes[_CUTS] + np.float32(doubling * math.log(2)), 0
+        for index in range(ends, ends + count):
+            passing += best[index] >= cut
+        notes[_PASSING + doubling * QUAD] = passing
+
+
+@inlined
+def _within_budget(at: _Search, slot: int, notes: Any) -> int:
+    """Double the tolerance as `reference.chosen_by_weight` does. Gives how many candidates are left."""
+    (best, positions), first, count = _candidates(at, slot), slot - slot % at.slots % at.group, int(notes[_COUNTS])
+    doublings = 0
+    for doubling in range(DOUBLINGS):
+        wanted = 0
+        for other in range(first, first + at.group):
+            wanted += int(_notes(at, other)[_PASSING + doubling * QUAD])
+        doublings += wanted > at.group * at.budget
+    if not doublings:
+        return count
+    notes[_CUTS] += np.float32(doublings * math.log(2))
+    kept = at.ends
+    for index in range(at.ends, at.ends + count):
+        positions[kept] = positions[index]
+        kept += best[index] >= notes[_CUTS]
+    return kept - at.ends
 
 
 @kernel
 def _gather(given: int, task: int) -> None:
-    """Under tailq all candidates count. Otherwise only the picks do, and the weakest is noted for tailM."""
+    """Under tailq all candidates count, and leave the scanned scores. Otherwise only the picks count."""
     at = operands(_Search, given)
-    (kv, row, slot, notes), dim, n = _row(at, task), at.dim, at.n
+    (kv, row, slot, notes), dim, n, ends = _row(at, task), at.dim, at.n, at.ends
     if row < 0:
         return
-    (best, positions), count, out = _candidates(at, slot), int(notes[_COUNTS]), at.out + row * dim
-    if count:  # only a query that is not finite leaves fewer than n
-        keys = at.keys + kv * at.key_head_bytes, at.key_kind, at.key_bytes
-        score_rows(at.query + row * dim, at.scale, dim, keys, positions, count, best)
-    if not address(at.value_codes):
+    (best, positions), (scores, maxima), out = _candidates(at, slot), _scanned(at, slot), at.out + row * dim
+    has_tailq, shift = address(at.value_codes) != 0, 0 if ends else FIRST_KEYS
+    count = ends + (_within_budget(at, slot, notes) if has_tailq else int(notes[_COUNTS]))
+    if count - ends < at.least:
+        count = ends + collect_best(scores, maxima, at.padded, best + ends, positions + ends, at.least)
+    spare, spares = count + LANES, 0  # the best estimates, for a row that reads fewer keys than it must pick
+    if has_tailq and address(at.picked) and count - ends < n:
+        spares = collect_best(scores, maxima, at.padded, best + spare, positions + spare, n)
+    for index in range(ends, count):
+        scores[positions[index]] = -np.inf
+        positions[index] -= shift
+    _score(given, kv, row, positions + ends, count - ends, best + ends)
+    if not has_tailq:
         count = keep_best(carray(best, count), carray(positions, count), count, n)
-    weights, lse = best + (at.padded + _SPARE), np.float32(np.nan)
+    weights, lse = best + _room(at.most), np.float32(-np.inf if has_tailq else np.nan)
     for index in range(0, count, LANES):
         store(weights, index, load(best, index))
     if count:
         values = at.values + kv * at.value_head_bytes, at.value_kind, at.value_bytes
         lse = attend_rows(weights, values, positions, count, dim, out)
+    else:  # without tailq, only a query that is not finite has no candidates
+        fill(out, dim, 0 if has_tailq else np.nan)
+    at.lse[row] = at.read[row] = lse
+    if has_tailq:
+        notes[BOUNDS] = max(lse, min(notes[BOUNDS], notes[_CUTS]))  # no estimate in the tail is above either
     else:
-        fill(out, dim, np.nan)
-    at.lse[row] = at.read[row] = notes[_BOUNDS] = lse
+        notes[_COUNTS] = count
+    if address(at.rows_read):
+        at.rows_read[row] = count
     if address(at.picked):
+        for index in range(spare, spare + spares):
+            position = positions[index]
+            best[count], positions[count] = best[index], position - shift
+            count += scores[position] > -np.inf
         count = keep_best(carray(best, count), carray(positions, count), count, n)
         for pick in range(n):
             at.picked[row * n + pick] = positions[pick] if pick < count else 0
@@ -257,32 +362,31 @@ def _gather(given: int, task: int) -> None:
 @kernel
 def _weigh(given: int, task: int) -> None:
     at = operands(_Search, given)
-    (kv, _, count, slot), keys, dim, width = _quad(at, task // at.parts), at.padded, at.dim, at.width
-    means, part = at.value_means + kv * at.blocks * dim, task % at.parts
-    sketch, sums = (
-        (at.value_codes + kv * keys * (width // 2), at.value_scales + kv * keys, means),
-        _sums(at, slot, part),
-    )
-    fill(sums, QUAD * (width + dim + LANES), 0)
-    bounds = at.notes + (slot * QUAD + _BOUNDS)
-    weigh_spans(sketch, at.scores + slot * keys, bounds, count, (keys, dim, width), _spans(at, part), sums)
+    (kv, slot, part, spans), keys, dim, width = _part(at, task), at.padded, at.dim, at.width
+    codes, means = at.value_codes + kv * keys * (width // 2), at.value_means + kv * at.blocks * dim
+    sketch, sums = (codes, at.value_scales + kv * keys, means), _sums(at, slot, part)
+    fill(sums, at.slots * sums_width(dim, width), 0)
+    sizes = at.group * at.tokens, _stride(keys), dim, width
+    weigh_spans(sketch, at.key_scales + kv * keys, _scanned(at, slot)[0], _notes(at, slot), sizes, spans, sums)
 
 
 @kernel
 def _add_tailq(given: int, task: int) -> None:
-    """Weights were taken relative to the candidates' whole mass, which therefore counts as one."""
     at = operands(_Search, given)
-    (kv, row, slot, _), dim, width = _row(at, task), at.dim, at.width
+    (kv, row, slot, notes), dim, width = _row(at, task), at.dim, at.width
     if row < 0:
         return
     sums, unmapped, out = _sums(at, slot, 0), at.mapped + 2 * slot * width, at.out + row * dim
     for part in range(1, at.parts):
-        blend(sums, 1, _sums(at, slot, part), 1, width + dim + LANES)
+        blend(sums, 1, _sums(at, slot, part), 1, sums_width(dim, width))
     times_matrix(sums, at.value_unmap + kv * width * dim, width, dim, unmapped)
-    whole = 1 + sums[width + dim]
-    for column in range(0, dim, LANES):
-        store(out, column, (load(out, column) + load(unmapped, column) + load(sums, width + column)) / splat(whole))
-    at.lse[row] += np.log(whole)
+    blend(unmapped, 1, sums + width, 1, dim)
+    kept = np.exp(at.lse[row] - notes[BOUNDS])
+    whole = kept + sums[width + dim]
+    blend(out, kept / whole, unmapped, 1 / whole, dim)
+    at.lse[row] = notes[BOUNDS] + np.log(whole)
+    if address(at.error):
+        at.error[row] = ROUNDING_NOISE * CODE_ENERGY * total(load(sums, width + dim + LANES)) / whole / whole
 
 
 @inlined
@@ -300,7 +404,7 @@ def _add_tailm(given: int, task: int) -> None:
         return
     query, mapped, best = at.query + row * dim, at.mapped + 2 * slot * at.width, _candidates(at, slot)[0]
     weakest = np.float32(np.inf)
-    for pick in range(min(at.n, int(notes[_COUNTS]))):
+    for pick in range(int(notes[_COUNTS])):
         weakest = min(weakest, best[pick])
     times_matrix(query, at.tailm_covariance + kv * dim * dim, dim, dim, mapped)
     variance = max(scale * scale * dot(query, mapped, dim), 1e-12)
@@ -313,25 +417,14 @@ def _add_tailm(given: int, task: int) -> None:
     at.lse[row] = merge_partial(at.out + row * dim, np.float64(at.lse[row]), mapped, log_mass, dim)
 
 
-def _workspace(quads: int, parts: int, keys: int, dim: int, width: int) -> tuple[Tensor, ...]:
-    """A thread keeps its own: fresh pages cost as much as a scan."""
-    sizes, slots = (quads, parts, keys, dim, width), quads * QUAD
-    if getattr(_per_thread, "sizes", None) != sizes:
-        _per_thread.sizes, _per_thread.workspace = (
-            sizes,
-            (
-                torch.zeros(slots, dim),
-                torch.zeros(slots, 2 * width),
-                torch.zeros(slots, width, dtype=torch.int8),
-                torch.zeros(quads, LANES),
-                memory.huge_empty([slots, keys], torch.float32),
-                torch.empty(slots, keys // SPAN * LANES),
-                torch.empty(slots, 2, keys + _SPARE),
-                torch.empty(slots, keys + _SPARE, dtype=torch.int64),
-                torch.empty(quads, parts, QUAD, width + dim + LANES),
-            ),
-        )
-    return _per_thread.workspace
+def _workspace(slots: int, parts: int, padded: int, most: int, dim: int, width: int) -> list[Tensor]:
+    """A thread keeps the largest that it has needed: fresh pages cost as much as a scan."""
+    stride, room, sums = _stride.py_func(padded), _room.py_func(most), sums_width.py_func(dim, width)
+    floats = dim, 2 * width, width // 4, NOTES // QUAD, stride, stride // SPAN * LANES, 2 * room, 2 * room
+    sizes = [slots * each for each in (*floats, parts * 2 * LANES, parts * sums)]
+    if len(getattr(_per_thread, "workspace", ())) < sum(sizes):
+        _per_thread.workspace = memory.huge_empty([sum(sizes)], torch.float32)
+    return list(_per_thread.workspace[: sum(sizes)].split(sizes))
 
 
 def phases(
@@ -346,26 +439,38 @@ def phases(
     rule: Rule | None = None,
     live: Tensor | None = None,
 ) -> list[Phase]:
-    """They fill `into`, which needs `read`, and may lack picks."""
+    """They fill `into`, which needs `read`, and may lack picks, the error and the count of rows.
+
+    `live` [heads, queries] is the live tokens' lse, which is read when the phases run.
+    """
     (scanned, with_ends), (heads, queries, dim), (kv_heads, length, _) = sketch, query.shape, keys.shape
-    group, padded, width = heads // kv_heads * queries, scanned.scales.shape[1], scanned.unmap.shape[2]
-    quads, parts = kv_heads * -(-group // QUAD), min(_MOST_PARTS, -(-padded // (SPAN * _PART_SPANS)))
-    at_once = min(quads, numba.get_num_threads() * max(1, _SCORES_BYTES // (4 * QUAD * padded)))
+    group, padded, width, n = heads // kv_heads, scanned.scales.shape[1], scanned.unmap.shape[2], min(n, length)
+    ends, parts = min(length, FIRST_KEYS + LAST_KEYS) * with_ends, min(_MOST_PARTS, -(-padded // (SPAN * _PART_SPANS)))
     tailq, tailm = (tail if isinstance(tail, kind) else (None,) * 4 for kind in (Interleaved, Tail))
     tailm = tuple(part if part is None else part.contiguous() for part in tailm)  # type: ignore[assignment]
-    at = _Search(
-        *(query, scale, min(n, length), with_ends, group, queries, dim, width, length, padded, scanned.means.shape[1]),
-        *(parts, at_once, *scanned, *tailq, *tailm, *describe_rows(keys), *describe_rows(values)),  # type: ignore[arg-type]
-        *(into.out, into.lse, into.read, *(into.picks or (None, None))),
-        *_workspace(at_once, parts, padded, dim, width),
-    )
-    stages = [("scan", _encode, QUAD), ("scan", _scan, parts), ("select", _select, QUAD), ("gather", _gather, QUAD)]
+    most, ruled, last = CANDIDATES_PER_PICK * n, (0.0, 0, 0), [] if tail is None else [(_add_tailm, False)]
     if isinstance(tail, Interleaved):
-        stages += [("tail", _weigh, parts), ("tail", _add_tailq, QUAD)]
-    elif tail is not None:
-        stages.append(("tail", _add_tailm, QUAD))
-    return [
-        Phase(name, task, at, range(first * each, min(quads, first + at_once) * each))
-        for first in range(0, quads, at_once)
-        for name, task, each in stages
-    ]
+        assert rule is not None
+        most = max(2 * n, rule.least, min(padded, math.ceil(1 / rule.tolerance)))
+        ruled, last = (math.log(rule.tolerance), rule.least, rule.budget), [(_weigh, True), (_add_tailq, False)]
+    stages = [("scan", _encode, False), ("scan", _scan, True), ("select", _select, False), ("gather", _gather, False)]
+    stages += [("tail", *stage) for stage in last]
+    together, found = min(_MOST_TOKENS, max(1, _MOST_BYTES // (4 * group * padded))), []
+    for first in range(0, queries, together):
+        tokens = min(together, queries - first)
+        slots = group * tokens + -(group * tokens) % QUAD
+        in_cache, in_all = (max(1, limit // (4 * slots * padded)) for limit in (_SCORES_BYTES, _MOST_BYTES))
+        at_once = min(kv_heads, numba.get_num_threads() * in_cache, in_all)
+        at = _Search(
+            *(query, live, scale, n, *ruled, ends, group, queries, first, tokens, dim, width, length, padded),
+            *(scanned.means.shape[1], parts, slots, at_once, most, *scanned, *tailq, *tailm),  # type: ignore[arg-type]
+            *(*describe_rows(keys), *describe_rows(values), into.out, into.lse, into.read, into.error, into.rows),
+            *(into.picks or (None, None)),
+            *_workspace(at_once * slots, parts, padded, most, dim, width),
+        )
+        at = at if isinstance(tail, Interleaved) else at._replace(masses=None)
+        for kv in range(0, kv_heads, at_once):
+            for name, task, by_part in stages:
+                each = parts if by_part else slots
+                found.append(Phase(name, task, at, range(kv * each, min(kv_heads, kv + at_once) * each)))
+    return found

@@ -1,11 +1,13 @@
-"""The n largest of many scores, by bisection on vector counts: no sort, and few branches to mispredict."""
+"""The scores that reach a bound, or the n largest by bisection on vector counts: no sort, and few branches."""
 
 from typing import Any
 
 import numpy as np
+from numba import carray
 from numpy import ndarray
 
 from kvtui.backends.cpu.jit import inlined, kernel
+from kvtui.backends.cpu.scan import SPAN
 from kvtui.backends.cpu.simd import (
     LANES,
     at_least,
@@ -47,8 +49,8 @@ def _count_at_least(scores: Any, count: int, bound: float) -> int:
 
 
 @kernel
-def threshold(scores: ndarray, count: int, n: int) -> float:
-    """A bound that exactly n of the first `count` scores reach, or the nth largest where ties prevent that."""
+def threshold(scores: ndarray, count: int, n: int, slack: int) -> float:
+    """A bound that n to n + slack of the first `count` scores reach, or the nth largest where ties prevent that."""
     if count <= n:
         return np.float32(-np.inf)  # type: ignore[return-value]
     first, lows, highs = start_of(scores), splat(np.inf), splat(-np.inf)
@@ -63,7 +65,7 @@ def threshold(scores: ndarray, count: int, n: int) -> float:
             middle = (low + high) // 2
         bound = _float_of_rank(middle)
         found = _count_at_least(first, count, bound)
-        if found == n:
+        if n <= found <= n + slack:
             return bound
         low, high, below, above = (middle, high, bound, above) if found > n else (low, middle, below, bound)
     return _float_of_rank(low)
@@ -72,7 +74,7 @@ def threshold(scores: ndarray, count: int, n: int) -> float:
 @kernel
 def keep_best(scores: ndarray, positions: ndarray, count: int, n: int) -> int:
     """Move the n best of the first `count` entries to the front, in their order, and return how many that is."""
-    bound, first, places = threshold(scores, count, n), start_of(scores), start_of(positions)
+    bound, first, places = threshold(scores, count, n, 0), start_of(scores), start_of(positions)
     surplus = _count_at_least(first, count, bound) - n  # ties at the bound
     kept = 0
     for at in range(count):
@@ -83,3 +85,33 @@ def keep_best(scores: ndarray, positions: ndarray, count: int, n: int) -> int:
         first[kept], places[kept] = score, places[at]
         kept += score >= bound
     return kept
+
+
+@kernel
+def collect_above(scores: Any, maxima: Any, keys: int, bound: float, best: Any, positions: Any, most: int) -> int:
+    """Copy the scanned scores that reach the bound, or the `most` best of them, and return how many that is.
+
+    `best` and `positions` need room for twice that, and half a span.
+    """
+    kept = 0
+    for first in range(0, keys, SPAN // 2):
+        if at_least(load(maxima, first // SPAN * LANES), splat(bound)):
+            bits = 0
+            for part in range(0, SPAN // 2, LANES):
+                bits |= at_least(load(scores, first + part), splat(bound)) << part
+            while bits:
+                position = first + count_bits((bits & -bits) - 1)
+                best[kept], positions[kept] = scores[position], position
+                kept += 1
+                bits &= bits - 1
+            if kept > 2 * most:
+                kept = keep_best(carray(best, kept), carray(positions, kept), kept, most)
+    return keep_best(carray(best, kept), carray(positions, kept), kept, most) if kept > most else kept
+
+
+@kernel
+def collect_best(scores: Any, maxima: Any, keys: int, best: Any, positions: Any, n: int) -> int:
+    """The same for the n best. At least n keys reach the nth largest maximum, and few more if maxima are many."""
+    groups = keys // SPAN * LANES
+    sifted, size = (maxima, groups) if groups >= 2 * n else (scores, keys)
+    return collect_above(scores, maxima, keys, threshold(carray(sifted, size), size, n, n // 4), best, positions, n)

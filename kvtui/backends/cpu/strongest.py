@@ -63,7 +63,7 @@ def _bounds(scores: ndarray, count: int, best: ndarray) -> ndarray:
         weakest = np.float32(np.inf)
         for at in range(n):
             weakest = min(weakest, best[row, at])
-        bounds[row] = bounds[row + QUAD] = max(weakest, threshold(maxima, groups, n), _ABOVE_PADDING)
+        bounds[row] = bounds[row + QUAD] = max(weakest, threshold(maxima, groups, n, 0), _ABOVE_PADDING)
     return bounds
 
 

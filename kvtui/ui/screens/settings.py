@@ -12,6 +12,7 @@ from textual.widgets import Button, Input
 
 from kvtui.errors import UsageError
 from kvtui.messages import Done, Sampling, Secret, Settings
+from kvtui.messages.settings import DEFAULT_RETRIEVED
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
 from kvtui.ui.screens.dialog import Dialog
@@ -53,6 +54,8 @@ class SettingsScreen(Dialog[None]):
             with VerticalScroll(can_focus=False):
                 yield labelled("Retriever", retriever, hint="how the text is searched")
                 yield labelled("Keys kept (n)", Field(given.n_retrieved, id="n"), hint="that each head reads per token")
+                tolerance = Field(given.tolerance, id="tolerance")
+                yield labelled("Tolerance", tolerance, hint="+tailq reads keys above this share")
                 yield labelled("Graph beam (ef)", Field(given.hnsw_ef, id="ef"), hint="wider finds more, more slowly")
                 yield labelled("KV streaming", Tick("Stream a cache that does not fit", given.kv_stream, id="stream"))
                 yield labelled("Arena", arena, hint="streaming's memory: 512MiB, 8G")
@@ -95,7 +98,9 @@ class SettingsScreen(Dialog[None]):
     def entered(self) -> dict[str, Any]:
         return {
             "retriever": self.field("retriever").entered.lower(),
-            "n_retrieved": self.field("n").number("n"),
+            "n_retrieved": (n := self.field("n").number("n") if self.field("n").entered else DEFAULT_RETRIEVED),
+            "n_given": bool(self.field("n").entered) and (self.given.n_given or n != self.given.n_retrieved),
+            "tolerance": self.field("tolerance").number("The tolerance", float),
             "hnsw_ef": self.field("ef").number("ef"),
             "url": self.field("url").entered or None,
             "api_key": Secret(key) if (key := self.field("key").entered) else self.given.api_key,
