@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvtui.engine.chat_sequence import ChatSequence
-from kvtui.engine.drafts.planning import GRAPH_DRAFTS
 from kvtui.engine.request import ChatTurn, Request, Timed
 from kvtui.errors import UsageError
 from kvtui.job import Job
 from kvtui.messages import MAX_DRAFTS, Settings
 from kvtui.session.session import Session
+
+_SET_DRAFTS = 3  # as in llama.cpp
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Workload:
 
     def drafts(self, settings: Settings) -> int:
         """In every round, where acceptance is set."""
-        return settings.draft_tokens or GRAPH_DRAFTS[0]
+        return settings.draft_tokens or _SET_DRAFTS
 
     def check(self, settings: Settings) -> None:
         if self.clients > MAX_DRAFTS + 1:

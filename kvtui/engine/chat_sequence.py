@@ -9,7 +9,7 @@ from torch import Tensor
 from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.boundary import Boundary
 from kvtui.engine.decode import step_alone
-from kvtui.engine.drafts.drafter import Drafter
+from kvtui.engine.drafts.drafter import Drafter, most_drafts
 from kvtui.engine.drafts.mtp import MtpWindow
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.loaded_context import LoadedContext
@@ -150,17 +150,17 @@ class ChatSequence:
 
     def _warm_up_drafts(self, settings: Settings, entry: BatchEntry) -> None:
         runner, sequence = self.cache.runner, self.sequence
-        most = min(runner.speculation.most_drafts(settings), runner.pass_tokens(entry.retriever) - 1)
+        most = min(most_drafts(settings), runner.pass_tokens(entry.retriever) - 1)
         if not most:
             return
-        sizes = runner.speculation.sizes(most) if runner.speculation.has_graphs else [min(3, most)]
+        sizes = sorted({min(size, most) for size in ((1, 3, 7, 15) if runner.speculation.has_graphs else (3,))})
         for drafts in sizes:
             sequence.tokens += [0] * drafts
             runner.run(Batch([entry._replace(keep=1 + drafts)]))
             sequence.reject(drafts)
             sequence.tokens.append(0)
         if entry.hidden:
-            runner.speculation.mtp.warm_up(self.cache.text.ids, sizes)
+            runner.speculation.mtp.warm_up(self.cache.text.ids, runner.speculation.mtp_sizes(sizes[-1]))
         if settings.draft != "mtp":
             self.cache.lookup_index.find(sequence.tokens)
 

@@ -10,15 +10,7 @@ from torch import Tensor
 
 from kvtui.engine.drafts.lookup import LONGEST, ContextIndex, Lookup
 from kvtui.engine.drafts.mtp import MtpDrafts, MtpRunner, MtpWindow
-from kvtui.engine.drafts.planning import (
-    GRAPH_DRAFTS,
-    Acceptance,
-    PassCosts,
-    SetAcceptance,
-    best_each,
-    best_uniform,
-    graph_sizes,
-)
+from kvtui.engine.drafts.planning import Acceptance, PassCosts, SetAcceptance, best_each, best_uniform
 from kvtui.engine.sequence import Sequence
 from kvtui.errors import UsageError
 from kvtui.messages import MAX_DRAFTS, Settings
@@ -30,7 +22,12 @@ from kvtui.retrieval.contract import Retriever
 _LOOKUP_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9}
 _KIND_OF_LENGTH = [sum(least <= length for least in _LOOKUP_PRIORS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
 _MTP_PRIOR = 0.7  # only where an answer's estimate starts
+_MTP_GRAPHS = (1, 3, 7)  # with the sampled token, they fill the sizes of a pass
 _DRAFT_SHARE = {"cpu": 0.12, "cuda": 0.03}  # see `PassCosts`
+
+
+def most_drafts(settings: Settings) -> int:
+    return 0 if settings.draft == "off" else settings.draft_tokens or MAX_DRAFTS
 
 
 class Speculation:
@@ -50,19 +47,14 @@ class Speculation:
             raise UsageError(f"{self._model.config.name} has no MTP head that kvtui can run. Use --draft auto.")
         return has_head and settings.draft in ("auto", "mtp")
 
-    def most_drafts(self, settings: Settings) -> int:
-        if settings.draft == "off":
-            return 0
-        return settings.draft_tokens or (GRAPH_DRAFTS[-1] if self.has_graphs else MAX_DRAFTS)
-
-    def sizes(self, most: int) -> list[int]:
-        """The numbers of drafts that a sequence may have."""
-        return graph_sizes(most) if self.has_graphs else list(range(most + 1))
+    def mtp_sizes(self, most: int) -> list[int]:
+        """The numbers of drafts that MTP may make. On CUDA each is a graph, and capturing one holds up an answer."""
+        return sorted({min(size, most) for size in (_MTP_GRAPHS if self.has_graphs else range(1, MAX_DRAFTS + 1))})
 
     def costs(self, retriever: Retriever, sequences: int) -> PassCosts:
         known = self._costs.setdefault(retriever, {})
         if sequences not in known:
-            known[sequences] = PassCosts(sequences, _DRAFT_SHARE[self._model.backend.name])
+            known[sequences] = PassCosts(sequences, _DRAFT_SHARE[self._model.backend.name], self.has_graphs)
         return known[sequences]
 
     def plan(self, drafters: "list[Drafter]", retriever: Retriever, sequences: int, room: int) -> list[list[int]]:
@@ -70,14 +62,10 @@ class Speculation:
         costs = self.costs(retriever, sequences).seconds(room)
         for each in drafters:
             each.last_pass = _Pass(len(drafters), room, costs)
-        most = min(room // len(drafters), *(each.most for each in drafters))
         if any(each.set_acceptance for each in drafters):
-            counts = [most] * len(drafters)
+            counts = [each.most for each in drafters]
         elif costs is None:
             counts = [0] * len(drafters)
-        elif self.has_graphs:
-            size, _ = best_uniform([each.chances for each in drafters], graph_sizes(most), costs)
-            counts = [size if all(size <= each.spare for each in drafters) else 0] * len(drafters)
         else:
             counts = best_each([each.chances[: min(each.most, each.spare)] for each in drafters], costs)
         return [each.drafts(count) for each, count in zip(drafters, counts, strict=True)]
@@ -120,7 +108,7 @@ class Drafter:
     def configure(self, settings: Settings) -> None:
         """Before each round."""
         self._uses_lookup, self.uses_mtp = settings.draft in ("auto", "lookup"), self._speculation.uses_mtp(settings)
-        self.most = self.set_acceptance.drafts if self.set_acceptance else self._speculation.most_drafts(settings)
+        self.most = self.set_acceptance.drafts if self.set_acceptance else most_drafts(settings)
 
     @functools.cached_property
     def _lookup(self) -> Lookup:
@@ -159,12 +147,13 @@ class Drafter:
             return self.most
         if costs is None or room < drafters:
             return 0
-        sizes = self._speculation.sizes(min(self.most, room // drafters))
-        chances, step_s = self._mtp_rates.chances(range(wanted)), self._speculation.mtp.step_s
-        steps, rate = best_uniform([chances] * drafters, sizes, costs, step_s)
-        return steps if rate > best_uniform([self.chances] * drafters, sizes, costs)[1] else 0
+        most, speculation = min(self.most, room // drafters), self._speculation
+        chances, sizes = self._mtp_rates.chances(range(min(wanted, most))), speculation.mtp_sizes(most)
+        steps, rate = best_uniform(chances, drafters, sizes, costs, speculation.mtp.step_s)
+        _, by_lookup = best_uniform(self.chances, drafters, range(1, min(most, len(self.chances)) + 1), costs)
+        return steps if rate > by_lookup else 0
 
     def drafts(self, count: int) -> list[int]:
-        """Exactly so many. A graph's size is made up with any token."""
+        """Exactly so many. Only set acceptance asks for more than were guessed, and any token will do for it."""
         guess = self._predicted.tokens if self._predicted else self._copied
         return (guess + [0] * count)[:count]

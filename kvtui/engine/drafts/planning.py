@@ -6,7 +6,6 @@ import random
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-GRAPH_DRAFTS = (3, 7)  # each size of a pass is a CUDA graph of its own, and capturing one holds up an answer
 _PRIOR_WEIGHT, _KEPT_PER_TRIAL, _KEPT_PER_REST = 3.0, 0.96, 0.997
 _TIMES_KEPT, _STALE_ROUNDS = 8, 512
 _MARGIN = 1.03  # drafts must promise this much more than a plain step, as both estimates are rough
@@ -41,14 +40,23 @@ class Acceptance:
 class PassCosts:
     """The measured time of a pass over one number of sequences, by the number of drafts in it."""
 
-    def __init__(self, sequences: int, draft_share: float) -> None:
-        """Until a size has been timed, each further token is taken to add `draft_share` of a one-token pass."""
+    def __init__(self, sequences: int, draft_share: float, is_padded: bool = False) -> None:
+        """Until a size has been timed, each further token is taken to add `draft_share` of a one-token pass.
+
+        A pass that `is_padded` has a power of two of tokens, as in a CUDA graph.
+        """
+        self._sequences, self._is_padded = sequences, is_padded
         self._slope = draft_share / (1 + draft_share * (sequences - 1))
         self._times: dict[int, deque[float]] = {}
         self._last_used: dict[int, int] = {}
         self._rounds = 0
 
+    def _size(self, drafts: int) -> int:
+        """With the padding."""
+        return (1 << (self._sequences + drafts - 1).bit_length()) - self._sequences if self._is_padded else drafts
+
     def add(self, drafts: int, seconds: float) -> None:
+        drafts = self._size(drafts)
         self._rounds += 1
         self._times.setdefault(drafts, deque(maxlen=_TIMES_KEPT)).append(seconds)
         self._last_used[drafts] = self._rounds
@@ -59,27 +67,25 @@ class PassCosts:
         """For 0 to `most` drafts. None until a plain pass has been timed, as nothing can be compared with it."""
         # A size's first pass may have compiled or captured, and other programs only ever make one slower.
         timed = {size: min(times) for size, times in self._times.items() if len(times) > 1}
-        if 0 not in timed:
+        if (plain := timed.get(self._size(0))) is None:
             return None
-        costs = [timed[0]]
-        for size in range(1, max(most, *timed) + 1):
-            costs.append(timed.get(size, costs[-1] + self._slope * timed[0]))
-        return list(itertools.accumulate(reversed(costs), min))[::-1][: most + 1]  # more drafts never cost less
-
-
-def graph_sizes(most: int) -> list[int]:
-    """The numbers of drafts that a sequence may have in a CUDA graph."""
-    return sorted({min(size, most) for size in GRAPH_DRAFTS} | {most})
+        costs = [plain] * (1 + self._size(0))
+        for size in range(len(costs), max(self._size(most), *timed) + 1):
+            costs.append(timed.get(size, costs[-1] + self._slope * plain))
+        costs = list(itertools.accumulate(reversed(costs), min))[::-1]  # more drafts never cost less
+        return [costs[self._size(drafts)] for drafts in range(most + 1)]
 
 
 def best_uniform(
-    chances: list[list[float]], sizes: Iterable[int], costs: list[float], draft_s: float = 0.0
+    chances: list[float], count: int, sizes: Iterable[int], costs: list[float], draft_s: float = 0.0
 ) -> tuple[int, float]:
-    """The best number of drafts for every sequence, and its tokens a second. Making a draft takes `draft_s`."""
-    count = len(chances)
+    """The best number of drafts for `count` sequences that are alike, and their tokens a second.
+
+    Making a draft takes `draft_s`.
+    """
     best = 0, _MARGIN * count / costs[0]
     for size in sizes:
-        rate = (count + sum(sum(each[:size]) for each in chances)) / (costs[count * size] + count * size * draft_s)
+        rate = count * (1 + sum(chances[:size])) / (costs[count * size] + count * size * draft_s)
         best = (size, rate) if rate > best[1] else best
     return best
 
