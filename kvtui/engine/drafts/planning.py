@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-_PRIOR_WEIGHT, _KEPT_PER_TRIAL, _KEPT_PER_REST = 3.0, 0.96, 0.997
+_PRIOR_WEIGHT, _KEPT_PER_TRIAL, _RETURN_PER_REST = 3.0, 0.96, 0.003
 _TIMES_KEPT, _STALE_ROUNDS = 8, 512
 _MARGIN = 1.03  # drafts must promise this much more than a plain step, as both estimates are rough
 
@@ -15,13 +15,14 @@ class Acceptance:
     """The chance that a draft of each kind is accepted, given that those before it were. Recent ones count most."""
 
     def __init__(self, priors: Sequence[float]) -> None:
-        self._priors, self._hits, self._trials = priors, [0.0] * len(priors), [0.0] * len(priors)
+        self._priors, self._trials = priors, [_PRIOR_WEIGHT] * len(priors)
+        self._hits = [_PRIOR_WEIGHT * prior for prior in priors]
 
     def chances(self, kinds: Iterable[int]) -> list[float]:
         """For a run of drafts: the chance that each is reached and accepted."""
         chances, reached = [], 1.0
         for kind in kinds:
-            reached *= (self._hits[kind] + _PRIOR_WEIGHT * self._priors[kind]) / (self._trials[kind] + _PRIOR_WEIGHT)
+            reached *= self._hits[kind] / self._trials[kind]
             chances.append(reached)
         return chances
 
@@ -34,7 +35,9 @@ class Acceptance:
 
     def rest(self) -> None:
         """After a round without such drafts. The priors slowly return, so that they are tried again."""
-        self._hits, self._trials = ([n * _KEPT_PER_REST for n in each] for each in (self._hits, self._trials))
+        for kind, prior in enumerate(self._priors):
+            self._hits[kind] += (_PRIOR_WEIGHT * prior - self._hits[kind]) * _RETURN_PER_REST
+            self._trials[kind] += (_PRIOR_WEIGHT - self._trials[kind]) * _RETURN_PER_REST
 
 
 class PassCosts:

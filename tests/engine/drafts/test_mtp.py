@@ -78,7 +78,8 @@ class Stock:
 
 
 @pytest.mark.parametrize(("architecture", "form", "window"), [
-    ("qwen3.5", "save", None), ("qwen3.5", "save_gguf", 30), ("qwen3.5-moe", "save", 30), ("qwen3.5-moe", "save_gguf", None),
+    ("qwen3.5", "save", None), ("qwen3.5", "save_gguf", 30), ("qwen3.5-moe", "save", 30),
+    ("qwen3.5-moe", "save_gguf", None),
 ])  # fmt: skip
 def test_drafts_are_those_of_the_heads_formula(architecture, form, window, settings_for, tmp_path, monkeypatch, device):
     if window:
