@@ -123,6 +123,10 @@ class Native(Retriever):
     def row_caches(self) -> list[Any]:
         return [tail.row_cache for tail in self._tailq or () if self._crosses_bus]
 
+    def forget_rows(self) -> None:
+        for cache in self.row_caches:
+            cache.clear()
+
     def bus_bytes(self) -> int | None:
         """The bytes of all rows that it has read over PCIe so far. Only a row cache counts them. Waits for the GPU."""
         if not self._crosses_bus:
