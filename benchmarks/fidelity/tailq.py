@@ -6,7 +6,7 @@ from statistics import mean
 from typing import Annotated
 
 import torch
-from cyclopts import App, Parameter
+from cyclopts import App
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -26,7 +26,6 @@ from kvtui.backends.sketch import (
     TAIL_SAMPLES,
     Rule,
     Sketch,
-    candidate_count,
     sketch_rows,
 )
 from kvtui.engine.watching import QueryRecorder
@@ -34,6 +33,7 @@ from kvtui.eval.fidelity import DEFAULT_TOKENS, evaluate
 from kvtui.eval.questions import SCORING, built_in_questions
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL
+from kvtui.messages.settings import DEFAULT_TOLERANCE
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
 from kvtui.retrieval.registry import RETRIEVERS, Entry
 
@@ -64,33 +64,36 @@ class Sampled(Retriever):
 def kl(
     context: Length,
     *,
-    n: Annotated[tuple[int, ...], Several, Parameter(name="-n")] = (128,),
+    tolerance: Annotated[tuple[float, ...], Several] = (DEFAULT_TOLERANCE,),
+    best: Annotated[tuple[int, ...], Several] = (),
     also: Annotated[tuple[str, ...], Several] = (),
     dataset: str = "niah",
     tokens: int = DEFAULT_TOKENS,
     model: Model = DEFAULT_MODEL,
 ) -> None:
-    """Give the KL that `kvtui eval` gives, for several n at once.
+    """Give the KL that `kvtui eval` gives, for several tolerances at once.
 
     Parameters
     ----------
-    n
-        Keys kept per query head.
+    tolerance
+        Shares of a head's attention, above which a key is read exactly.
+    best
+        Fixed numbers of rows for each head, to compare with.
     also
-        Other retrievers, at the default n. `sampled` is the tail as CUDA computes it.
+        Other retrievers, at their defaults. `sampled` is the tail as CUDA computes it.
     tokens
         Score at least this many tokens of answers.
     """
     RETRIEVERS["sampled"] = Entry(f"{__name__}:Sampled", "the tail from a sample of the values")
     session = open_session(model=model, context=context, dataset=dataset, dtype="float32", max_new_tokens=96)
-    each = [replace(session.settings, n_retrieved=count) for count in n]
+    each = [replace(session.settings, tolerance=share) for share in tolerance]
+    each += [replace(session.settings, tolerance=1.0, n_retrieved=count, n_given=True) for count in best]
     each += [replace(session.settings, retriever=spec) for spec in also]
     for chosen in each:
         session.build_missing(chosen, Job())
     for result, chosen in zip(evaluate(session.cache, each, Job(), tokens), each, strict=True):
-        print(
-            f"{chosen.retriever}, n={chosen.n_retrieved}: mean KL {result.kl['mean']:.7f} ± {result.kl['stderr']:.7f}"
-        )
+        kl = f"mean KL {result.kl['mean']:.7f} ± {result.kl['stderr']:.7f}"
+        print(f"{chosen.retriever}, tolerance {chosen.tolerance:g}: {kl}, {result.rows_read:.0f} rows with the ends")
 
 
 def _with_one_mean(rows: Tensor, sketch: Sketch) -> Tensor:
@@ -128,12 +131,18 @@ def error(context: Length, *, dataset: str = "niah", model: Model = DEFAULT_MODE
             "exact mass": (estimates, rounded),
             "one mean for all keys": one_mean,
         }
+        is_end = torch.zeros(keys.shape[1], dtype=torch.bool, device=keys.device)
+        is_end[:FIRST_KEYS] = is_end[-LAST_KEYS:] = True
         for name, (guess, rows) in cases.items():
-            ranks = guess.clone()
-            ranks[..., :FIRST_KEYS] = ranks[..., -LAST_KEYS:] = torch.inf
-            best = ranks.topk(candidate_count(settings.n_retrieved, keys.shape[1])).indices
-            kept = reference.attend_picks(reference.Picks(best, scores.gather(-1, best)), values)
-            rest, true_mass = guess.scatter(-1, best, -torch.inf), scores.scatter(-1, best, -torch.inf).logsumexp(-1)
+            total = torch.logaddexp(torch.where(is_end, scores, guess).logsumexp(-1), live.lse)
+            middle = guess.masked_fill(is_end, -torch.inf)
+            is_read = is_end | reference.chosen_by_weight(middle, total, Rule(settings.tolerance), len(keys))
+            read = scores.masked_fill(~is_read, -torch.inf)
+            kept = Partial((by_group(read.softmax(-1), len(values)) @ values).view_as(query), read.logsumexp(-1))
+            rest, true_mass = (
+                guess.masked_fill(is_read, -torch.inf),
+                scores.masked_fill(is_read, -torch.inf).logsumexp(-1),
+            )
             out = (by_group(rest.softmax(-1), len(rows)) @ rows).view_as(query)
             found = merge(merge(kept, Partial(out, true_mass if name == "exact mass" else rest.logsumexp(-1))), live)
             results[name].append(1e6 * float((found.out - exact).square().sum() / exact.square().sum()))

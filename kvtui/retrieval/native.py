@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kvtui.backends import reference
 from kvtui.backends.memory import CannotPin
-from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, merge
-from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, candidate_count, sketch_width
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, join_queries, merge, split_queries
+from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, sketch_width
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.manifest import Shape
@@ -17,8 +17,14 @@ from kvtui.kv.placement import ContextBytes
 from kvtui.kv.residency import end_positions, require_room
 from kvtui.kv.sketches import sketch_bytes
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
-from kvtui.retrieval.quantised import middle_length, packed_layers, packed_row_bytes
+from kvtui.retrieval.quantised import PackedLayer, middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.registry import TAILQ
+
+_ONE_BY_ONE = 16  # the most tokens of a decode pass
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def search_bytes(shape: Shape, dtype: torch.dtype, length: int, packing: str | None, has_tailq: bool) -> ContextBytes:
@@ -69,7 +75,7 @@ class Native(Retriever):
             self.info = self.info._replace(kernel=kernel, device_bytes=size + self.info.ram_bytes, ram_bytes=0)
         self._rule = Rule(build.settings.tolerance, min(build.settings.least_rows, length)) if has_tailq else None
         self.step_bytes = size * (2 if has_tailq and not residency.backend.has_own_memory else 1)  # CUDA samples values
-        self._tailq = self._read_tailq(packing, job) if has_tailq else None
+        self._tailq = self._read_tailq(self._rule, packing, job) if self._rule else None
 
     def _prepare_keys(self, job: Job, layer: int) -> Any:
         sketch = self._residency.sketches.layer(layer, "keys", job)
@@ -77,7 +83,7 @@ class Native(Retriever):
             sketch = sketch.rebased(self._packed[layer].key_mean, self._packed[layer].key_map)
         return self._residency.kernels.prepare(sketch, with_ends=not self._packed)
 
-    def _read_tailq(self, packing: str | None, job: Job) -> list[Any]:
+    def _read_tailq(self, rule: Rule, packing: str | None, job: Job) -> list[Any]:
         """The codes of the layers that do not fit the device stay in RAM. They come first, while there is room."""
         residency, info, layers = self._residency, self.info, len(self._residency.layers)
         size = sketch_bytes(residency.shape, residency.context.length)
@@ -107,7 +113,7 @@ class Native(Retriever):
         self.info = info._replace(
             kernel=f"{info.kernel}, {residency.kernels.TAIL}"
             + f" (from RAM in {moved} of {layers} layers)" * bool(moved),
-            keys_read=candidate_count(self._n, residency.context.length),
+            keys_read=min(residency.context.length, FIRST_KEYS + LAST_KEYS + rule.least),  # at least
             device_bytes=info.device_bytes + size - moved * codes + slots * token_bytes,
             ram_bytes=info.ram_bytes + moved * codes,
         )
@@ -146,22 +152,38 @@ class Native(Retriever):
         return self._sketches[layer], keys, values, self._n, scale, tails and tails[layer], self._rule
 
     def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
-        kernels = self._residency.kernels
-        if not self._packed:
-            return kernels.search(query, *self.operands(layer), live)
-        packed, (sketch, keys, values, n, scale, tail, rule) = self._packed[layer], self.operands(layer)
-        end_scores = reference.scores(query, packed.ends.keys, scale)
+        if self._packed:
+            return self._attend_packed(self._packed[layer], layer, query, live)
+        return self._residency.kernels.search(query, *self.operands(layer), live)
+
+    def attend_only(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
+        if self._packed or not self._rule:
+            return self.attend(layer, query, live)
+        sketch, keys, values, _, scale, tail, rule = self.operands(layer)
+        return self._residency.kernels.search(query, sketch, keys, values, 0, scale, tail, rule, live)
+
+    def _attend_packed(self, packed: PackedLayer, layer: int, query: Tensor, live: LiveLse | None) -> Partial:
+        """A decode pass's tokens share the search, and go through the rest one by one: torch's sums vary with shape."""
+        kernels, (sketch, keys, values, n, scale, tail, rule) = self._residency.kernels, self.operands(layer)
+        counts = [1] * query.shape[1] if query.shape[1] <= _ONE_BY_ONE else [query.shape[1]]
+        queries = [each.contiguous() for each in query.split(counts, 1)]
+        end_scores = [reference.scores(each, packed.ends.keys, scale) for each in queries]
 
         def beside() -> Tensor:
             """The lse of all but the middle, less what centring the keys took from the middle's scores."""
-            lse = end_scores.logsumexp(-1)
-            return (torch.logaddexp(lse, live()) if live else lse) - packed.shift(query, scale)
+            lse = [scores.logsumexp(-1) for scores in end_scores]
+            if live:
+                lse = [torch.logaddexp(a, b.contiguous()) for a, b in zip(lse, live().split(counts, 1), strict=True)]
+            return _join([each - packed.shift(own, scale) for each, own in zip(lse, queries, strict=True)])
 
-        given = (tail, rule, beside) if rule else (None,)
-        found = kernels.search(packed.map_query(query), sketch, keys, values, n, scale, *given)
-        kept, picks = self._with_ends(packed.restore(found, query, scale), end_scores, packed.ends.values)
-        whole = kernels.add_tail(kept, query, tail, scale) if self._tails else kept
-        return whole._replace(picks=picks, read=kept.read)
+        def finish(middle: Partial, query: Tensor, scores: Tensor) -> Partial:
+            kept, picks = self._with_ends(packed.restore(middle, query, scale), scores, packed.ends.values)
+            whole = kernels.add_tail(kept, query, tail, scale) if self._tails else kept
+            return whole._replace(picks=picks, read=kept.read)
+
+        mapped, given = _join([packed.map_query(each) for each in queries]), (tail, rule, beside) if rule else (None,)
+        found = kernels.search(mapped, sketch, keys, values, n, scale, *given)
+        return join_queries(list(map(finish, split_queries(found, counts), queries, end_scores)))
 
     def _with_ends(self, middle: Partial, scores: Tensor, values: Tensor) -> tuple[Partial, Picks]:
         """Add the ends. Without tailq, only those that beat the weakest pick: tailM stands for all below that one.

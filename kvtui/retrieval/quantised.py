@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvtui.backends.backend import CPU
 from kvtui.backends.kv import KV
-from kvtui.backends.kv_quant import BLOCK, PACKED_TYPES, pack, packed_width
+from kvtui.backends.kv_quant import BLOCK, PACKED_TYPES, pack, packed_width, unpack
 from kvtui.backends.partial import Partial, Picks, by_group
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, key_and_query_maps, mean_row, rotation
 from kvtui.errors import KvtuiError
@@ -18,6 +18,8 @@ from kvtui.kv.manifest import Shape
 from kvtui.kv.residency import Allocate, KVResidency, concatenate, end_positions, require_room, rows_at
 from kvtui.kv.tensors import mapped_empty
 from kvtui.retrieval.registry import PACKINGS
+
+_NOISE_ROWS = 256  # on which the error of packing is measured
 
 
 class PackedLayer(NamedTuple):
@@ -28,6 +30,7 @@ class PackedLayer(NamedTuple):
     query_map: Tensor
     value_mean: Tensor
     value_map: Tensor  # [dim, dim], a rotation
+    noise: Tensor  # [heads, 1]: the squared error that a packed row adds to the output, over its squared weight
 
     def map_query(self, query: Tensor) -> Tensor:
         return (by_group(query, len(self.query_map)).float() @ self.query_map).view(query.shape)
@@ -37,7 +40,13 @@ class PackedLayer(NamedTuple):
         return (by_group(query, len(self.key_mean)).float() * self.key_mean).sum(-1).view(query.shape[:2]) * scale
 
     def restore(self, found: Partial, query: Tensor, scale: float) -> Partial:
-        """A partial over the packed rows -> the same partial in the model's coordinates and positions."""
+        """A partial over the packed rows -> the same partial in the model's coordinates and positions.
+
+        A predicted error gains that of the packed rows themselves. The picks hold nearly all of their squared weights.
+        """
+        if found.error is not None and found.picks:
+            weights = torch.linalg.vector_norm((found.picks.scores - found.lse[..., None]).exp_(), dim=-1)
+            found = found._replace(error=found.error + weights.square_() * self.noise)
         kv_heads, shift = len(self.key_mean), self.shift(query, scale)
         out = (by_group(found.out, kv_heads) @ self.value_map.T + self.value_mean).view(query.shape)
         picks = found.picks and Picks(found.picks.positions + FIRST_KEYS, found.picks.scores + shift[..., None])
@@ -61,6 +70,16 @@ def _middle_spans(residency: KVResidency, layer: int) -> Iterator[KV]:
         start += span.tokens
 
 
+def _row_noise(sample: KV, bits: tuple[int, int], scaled_queries: Tensor) -> Tensor:
+    """As `reference.tail_error`, for mapped rows and queries [kv_heads, samples, dim] -> [kv_heads]."""
+    dim = sample.keys.shape[-1]
+    of_keys, of_values = (
+        (unpack(pack(rows, each), dim) - rows).square().mean((1, 2)) for rows, each in zip(sample, bits, strict=True)
+    )
+    query_energy, value_energy = (each.square().sum(-1).mean(-1) for each in (scaled_queries, sample.values))
+    return of_values * dim + of_keys * query_energy * value_energy
+
+
 def _pack_layer(residency: KVResidency, bits: tuple[int, int], allocate: Allocate, layer: int) -> PackedLayer:
     context, shape, device = residency.context, residency.shape, residency.device
     key_mean, covariance = residency.key_statistics(layer)
@@ -72,13 +91,18 @@ def _pack_layer(residency: KVResidency, bits: tuple[int, int], allocate: Allocat
     value_map = rotation(shape.dim, shape.dim).to(device, torch.float32)
     sizes = ((shape.kv_heads, middle_length(context.length), packed_width(shape.dim, each)) for each in bits)
     middle = KV(*(allocate(size, PACKED_TYPES[each]) for size, each in zip(sizes, bits, strict=True)))
-    packed = (
-        KV(pack((span.keys - key_mean) @ key_map, bits[0]), pack((span.values - value_mean) @ value_map, bits[1]))
-        for span in _middle_spans(residency, layer)
-        if span.tokens
-    )
+
+    def mapped(rows: KV) -> KV:
+        return KV((rows.keys - key_mean) @ key_map, (rows.values - value_mean) @ value_map)
+
+    packed = (KV(*map(pack, mapped(span), bits)) for span in _middle_spans(residency, layer) if span.tokens)
     ends = rows_at(residency, layer, end_positions(context.length, FIRST_KEYS, LAST_KEYS))
-    return PackedLayer(concatenate(packed, middle), ends, key_mean, key_map, query_map, value_mean, value_map)
+    sample = mapped(rows_at(residency, layer, torch.arange(0, context.length, -(-context.length // _NOISE_ROWS))))
+    noise = _row_noise(sample, bits, residency.calibration(layer).float() @ query_map * shape.scale)
+    maps = key_mean, key_map, query_map, value_mean, value_map
+    return PackedLayer(
+        concatenate(packed, middle), ends, *maps, noise.repeat_interleave(shape.heads // shape.kv_heads)[:, None]
+    )
 
 
 def packed_layers(residency: KVResidency, packing: str, job: Job, in_file: bool = False) -> list[PackedLayer]:
