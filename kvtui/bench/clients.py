@@ -83,9 +83,8 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
     try:
         while not ends:
             scheduler.step()
-            if len(reports := [each.report for each in requests if each.report and each.report.tokens]) == len(
-                requests
-            ):
+            reports = [each.report for each in requests if each.report and each.report.tokens]
+            if len(reports) == len(requests):
                 tokens, drafts = sum(len(each.tokens) for each in reports), sum(each.drafted for each in reports)
                 if not marks:
                     crossed.append(retriever.bus_bytes())

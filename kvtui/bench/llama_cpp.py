@@ -220,7 +220,7 @@ def _with_server(runner: _Runner, plan: Plan, settings: Settings, workload: Work
         ThreadPoolExecutor(1) as thread,
         runner.started(options, "-kvu", "--offline", LLAMA_API_KEY=key),
     ):
-        runner.wait(lambda: _is_ready(client))
+        runner.wait(lambda: is_ready(client))
         for _ in range(workload.repeats):
             runner.wait((reply := thread.submit(client.post, "/completion", json=body)).done)
             if reply.exception() or reply.result().is_error:
@@ -235,7 +235,7 @@ def _with_server(runner: _Runner, plan: Plan, settings: Settings, workload: Work
     return _Measured(rates, f"{runner.name}, {drafts} MTP drafts", fmean(lengths))
 
 
-def _is_ready(client: httpx.Client) -> bool:
+def is_ready(client: httpx.Client) -> bool:
     try:
         return client.get("/health").is_success
     except httpx.TransportError:
