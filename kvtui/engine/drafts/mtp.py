@@ -267,7 +267,8 @@ class MtpRunner:
         given = torch.tensor([[ids := tokens[positions].tolist()], [positions]], device=model.device)
         cache = RecurrentStates(model.config.layer_kinds, model.device, torch.float32).cache
         options = {cache_keyword(type(self._decoder).forward, "past_key_values"): cache}
-        hidden = self._decoder(given[0], position_ids=given[1], kvtui_attend=self._attend_causally, **options)[0][0]
+        with model.offload.one_pass():
+            hidden = self._decoder(given[0], position_ids=given[1], kvtui_attend=self._attend_causally, **options)[0][0]
         self._store(window, ids, positions, pad(hidden[:-1], (0, 0, 1, 0)))  # zeros precede token 0, as in llama.cpp
         return [hidden[-1].clone()]
 
