@@ -102,6 +102,9 @@ class Backend(ABC):
     def empty_cache(self) -> None:  # noqa: B027
         """Give back the memory that the allocator keeps for later tensors."""
 
+    def wait(self) -> None:  # noqa: B027 (a CPU has nothing queued)
+        """Until the work that this thread has queued is done."""
+
     def release(self) -> None:
         """Give back the memory of tensors that nothing refers to."""
         gc.collect()
@@ -211,6 +214,9 @@ class CudaBackend(Backend):
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self.device)}, {format_bytes(self.total_bytes())}"

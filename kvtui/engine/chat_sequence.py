@@ -227,18 +227,22 @@ class ChatSequence:
         return self._saved.get_turn(turn.computation.id, kind) if self._saved else None
 
     def _repeat(self, turn: HeldTurn, total: int, settings: Settings, job: Job) -> None:
-        """With the passes and retrievers that it had: in chunks, rounding would differ, and a pick with it."""
+        """In decode passes, with the retrievers that it had: in chunks, rounding would differ, and a pick with it."""
         sequence, own, before = self.sequence, turn.computation, self.sequence.snapshot()
         sequence.tokens += turn.prompt
-        tokens = iter(own.answer)
+        tokens, runner = iter(own.answer), self.cache.runner
         try:
             for run in own.runs:
                 then = self._as_in(run, settings, job)
-                for token in itertools.islice(tokens, run.steps):
+                retriever, steps = self.cache.pool.get(then, job), list(itertools.islice(tokens, run.steps))
+                watch = self.cache.watch_options(then.n_retrieved) if run.watched else None
+                for start in range(0, len(steps), width := runner.pass_tokens(retriever)):
                     job.progress("open", "Computing the earlier turns again", sequence.computed, total, "tokens")
-                    watch = self.cache.watch_options(then.n_retrieved) if run.watched else None
-                    step_alone(self.cache.runner, BatchEntry(sequence, self.cache.pool.get(then, job), job, watch))
-                    sequence.tokens[-1] = token
+                    *drafts, last = steps[start : start + width]
+                    sequence.tokens += drafts
+                    runner.run(Batch([BatchEntry(sequence, retriever, job, watch, keep=1 + len(drafts))]))
+                    sequence.reject(0)
+                    sequence.tokens.append(last)
                     self.note_computed(then)
         except BaseException:
             self.rewind(before)

@@ -76,7 +76,7 @@ class Scheduler:
         if not self._running:
             return
         first = min(self._running, key=lambda each: (each.pause is Pause.WAITING, each.seconds))
-        self.contexts.between_layers = self._keep_streaming
+        self.contexts.between_layers = self._between_layers
         try:
             self._advance(self._decoding() if first.pause is Pause.DECODING else [first])
         finally:
@@ -93,8 +93,13 @@ class Scheduler:
 
         Smaller chunks would do that too, but they round differently, so an answer would depend on the other requests.
         """
-        if time.perf_counter() - self._last_round > LONGEST_STALL_S and (decoding := self._decoding()):
+        if (decoding := self._decoding()) and time.perf_counter() - self._last_round > LONGEST_STALL_S:
             self._advance(decoding)
+
+    def _between_layers(self) -> None:
+        if self._decoding():
+            self.contexts.runner.model.backend.wait()  # or a GPU's queue could hold seconds of the prefill
+            self._keep_streaming()
 
     def _advance(self, group: list[_Running]) -> None:
         started = time.perf_counter()

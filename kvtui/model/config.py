@@ -107,11 +107,11 @@ class ModelConfig:
         with torch.device("meta"):
             hf_config = self.config_for(yarn_factor)
             model = self.auto_class.from_config(hf_config, trust_remote_code=self.trust_remote_code, **options)
-            if mtp and self._has_mtp_head():
+            if mtp and self.has_mtp_head():
                 add_mtp_head(model)
             return model
 
-    def _has_mtp_head(self) -> bool:
+    def has_mtp_head(self) -> bool:
         """Many fine-tunes drop its weights but keep it in their configuration, so the files decide."""
         if self.text_config.model_type not in MODEL_TYPES:
             return False

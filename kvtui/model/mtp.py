@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvtui.errors import UsageError
 from kvtui.model.families import FULL
 from kvtui.model.hook import Attend
 
@@ -40,3 +41,7 @@ def add_mtp_head(model: Any) -> None:
 def mtp_head(model: Any) -> Any:
     """None if the model was loaded without one."""
     return getattr(model.get_decoder(), "mtp", None)
+
+
+def no_mtp_head(name: str) -> UsageError:
+    return UsageError(f"{name} has no MTP head that kvtui can run. Use --draft auto, which then drafts by lookup.")

@@ -248,6 +248,8 @@ class Extension(Struct, forbid_unknown_fields=True):
     retriever: Annotated[str, Meta(max_length=100)] | None = None
     tolerance: float | None = None
     sources: bool | None = None
+    draft: Annotated[str, Meta(max_length=100)] | None = None
+    draft_tokens: int | None = None
 
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -345,6 +347,8 @@ class ChatRequest(Struct):
             ("max_tokens", "max_new_tokens", self.max_completion_tokens or self.max_tokens),
             ("kvtui.retriever", "retriever", self.kvtui and self.kvtui.retriever),
             ("kvtui.tolerance", "tolerance", self.kvtui and self.kvtui.tolerance),
+            ("kvtui.draft", "draft", self.kvtui and self.kvtui.draft),
+            ("kvtui.draft_tokens", "draft_tokens", self.kvtui and self.kvtui.draft_tokens),
         ]
         for param, name, value in chosen:
             try:

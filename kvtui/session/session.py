@@ -52,6 +52,7 @@ from kvtui.messages import (
     Watch,
 )
 from kvtui.model.config import ModelConfig, read_config
+from kvtui.model.mtp import no_mtp_head
 from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import TAILM, Spec, parse_spec
 from kvtui.retrieval.streaming.stream import require_workable_arena
@@ -202,6 +203,8 @@ class Session:
         wanted = settings.model, settings.trust_remote_code
         if self._config is None or self._config[0] != wanted or not self._config[1].is_current():
             self._config = wanted, read_config(settings.model, job, settings.trust_remote_code)
+        if settings.draft == "mtp" and not self._config[1].has_mtp_head():  # before a prefill that may take minutes
+            raise no_mtp_head(self._config[1].name)
         return self._config[1]
 
     def load(self, settings: Settings, job: Job, build: bool = True, plan: Plan | None = None) -> bool:

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,7 @@ def test_a_pipe_prefills_once_and_answers_each_line_on_its_own(kvtui):
     first, second, third = lines(out)
     assert (status, second["prompt"], first["retriever"], first["new_tokens"]) == (0, "Two?", "native+tailq", 6)
     assert first["answer"] == third["answer"]
+    assert first["rounds"] + first["accepted_tokens"] == 6 and first["accepted_tokens"] <= first["drafted_tokens"]
     assert first["prefilled_tokens"] == first["context_tokens"] > 700
     assert min(first["first_token_s"], first["tokens_per_s"]) > 0
     assert lines(kvtui("--json", stdin=b"One?")[1])[0]["prefilled_tokens"] == 0
@@ -197,6 +199,44 @@ def test_bench_reports_llama_cpp_at_its_better_setting_and_passes_on_its_errors(
     assert found["kernel"] == "llama 1B F16 on CPU, flash attention on"
     gguf.write_text("something else")
     assert "status 1: llama_bench: error: failed to load model" in bench("--gguf", gguf)[2]
+
+
+LLAMA_SERVER = """
+import http.server, json, os, sys
+def given(flag):
+    return sys.argv[sys.argv.index(flag) + 1]
+assert [given(each) for each in ("--spec-type", "--spec-draft-n-max", "--spec-synth-len", "-np", "-ctk")] == [
+    "draft-mtp", "3", "2.5", "2", "q4_0"
+]
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, reply=None):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer " + os.environ["LLAMA_API_KEY"] else 401)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        assert len(body["prompt"]) == 512
+        self.do_GET([{"timings": {"predicted_n": 101, "predicted_ms": 2000, "draft_n_accepted": 60}}] * body["n_cmpl"])
+http.server.HTTPServer((given("--host"), int(given("--port"))), Handler).serve_forever()
+"""
+
+
+def test_bench_gives_both_programs_the_same_clients_and_set_acceptance_and_says_so(kvtui, tmp_path, monkeypatch):
+    (gguf := tmp_path / "model.gguf").write_text("GGUF")
+    (program := tmp_path / "llama-server").write_text(f"#!{sys.executable}{LLAMA_SERVER}")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    arguments = "bench", "--context", 512, "--repeats", 1, "-g", 100, "--accept", 2.5, "--clients", 2
+    peer = "-r", "full,llama.cpp", "--gguf", gguf, "--llama-args", "-ctk q4_0"
+    ours, theirs = lines(kvtui(*arguments, *peer, "--json")[1])
+    assert [(each["accept"], each["clients"]) for each in (ours, theirs)] == [(2.5, 2)] * 2
+    assert (theirs["tokens_per_s"], theirs["round_s"], theirs["tokens_per_round"]) == (100, 0.05, 2.5)
+    assert ours["tokens_per_round"] == pytest.approx(2.5, abs=0.2)
+    assert ours["tokens_per_s"] == pytest.approx(2 * ours["tokens_per_round"] / ours["round_s"])
+    assert "acceptance set to 2.5 tokens a round" in kvtui(*arguments, "-r", "full")[1]
+    for wrong, why in ((("--draft-tokens", 1), "from 1 to 2 tokens"), (("--draft-tokens", 9), "need 20 tokens")):
+        status, _, err = kvtui(*arguments, *wrong)
+        assert (status, why in err) == (2, True)
 
 
 def test_sampling_flags_become_settings(kvtui, monkeypatch):

@@ -176,6 +176,8 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
         ({"tools": [{"type": "function"}]}, "tools[0].function", "missing"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "among"),
         ({"response_format": schema}, "response_format", "uniqueItems"),
+        ({"kvtui": {"draft": "eagle"}}, "kvtui.draft", "auto, off, lookup, mtp"),
+        ({"kvtui": {"draft_tokens": 16}}, "kvtui.draft_tokens", "1 to 15"),
         ({"kvtui": {"retriever": "os:system"}}, "kvtui.retriever", "no retriever"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, None, "cannot set chat_template"),
     ]:

@@ -12,10 +12,9 @@ from kvtui.engine.drafts.lookup import LONGEST, ContextIndex, Lookup
 from kvtui.engine.drafts.mtp import MtpDrafts, MtpRunner, MtpWindow
 from kvtui.engine.drafts.planning import Acceptance, PassCosts, SetAcceptance, best_each, best_uniform
 from kvtui.engine.sequence import Sequence
-from kvtui.errors import UsageError
 from kvtui.messages import MAX_DRAFTS, Settings
 from kvtui.model.loading.loader import Model
-from kvtui.model.mtp import mtp_head
+from kvtui.model.mtp import mtp_head, no_mtp_head
 from kvtui.retrieval.contract import Retriever
 
 # Lookup's drafts are told apart by the length of the match before them: each kind's shortest, and its first chance.
@@ -44,7 +43,7 @@ class Speculation:
     def uses_mtp(self, settings: Settings) -> bool:
         has_head = mtp_head(self._model.module) is not None
         if settings.draft == "mtp" and not has_head:
-            raise UsageError(f"{self._model.config.name} has no MTP head that kvtui can run. Use --draft auto.")
+            raise no_mtp_head(self._model.config.name)
         return has_head and settings.draft in ("auto", "mtp")
 
     def mtp_sizes(self, most: int) -> list[int]:
