@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 class Tracker(Protocol):
-    """Exact attention over each layer's keys, one run after another, which remembers the last query's strongest."""
+    """Exact attention over each layer's keys, one run after another, which remembers the last queries' strongest."""
 
     def attend(
         self, layer: int, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: int
     ) -> "Partial": ...
 
     def result(self) -> "tuple[Picks, Tensor]":
-        """The picks [layers, heads, n], and the scores [layers, heads, opening] of the first keys."""
+        """The picks [layers, heads * queries, n], and likewise the scores of the `opening` keys."""
 
 
 class Kernels(Protocol):
@@ -49,12 +49,17 @@ class Kernels(Protocol):
         self,
         query: "Tensor",
         new: "tuple[Tensor, Tensor]",
-        rows: "tuple[Tensor, Tensor]",
-        count: "Tensor",
+        rows: Any,
         scale: float,
-        find_context: "Callable[[], Partial]",
-    ) -> "tuple[Tensor, Partial, Partial]":
-        """Store one token's K and V after `count` [1] live rows. Gives its output, then both partials."""
+        find_context: "Callable[[LiveLse], Partial] | None",
+        sink: "Tensor | None" = None,
+        window: int = 0,
+    ) -> "tuple[Tensor, Partial | None, Partial]":
+        """Store a decode pass's K and V, and attend. Gives the output, the context's partial and the live tokens'.
+
+        `rows` are `TableRows` on CUDA. On a CPU they list each span's rows, its first token's index, and its tokens.
+        With a `window` they are rings, and there is no context. A learned `sink` [heads, 1] counts as live.
+        """
 
     def normalise(self, x: "Tensor", gain: "Tensor", epsilon: float) -> "Tensor":
         """RMS norm over the last dimension, with a float32 gain."""
@@ -68,8 +73,8 @@ class Kernels(Protocol):
     def fused_moe(self, x: "Tensor", chosen: "Tensor", shares: "Tensor", mixture: "Mixture") -> "Tensor":
         """x [tokens, width] through each token's chosen experts [tokens, k], summed by their shares."""
 
-    def tracker(self, layers: int, heads: int, n: int, opening: int) -> Tracker:
-        """Each layer must be given at least n keys, and at least `opening`."""
+    def tracker(self, layers: int, heads: int, n: int, opening: int, queries: int = 1) -> Tracker:
+        """Of the last `queries`. Each layer must be given at least n keys, and at least `opening`."""
 
     def likeliest(self, logits: "Tensor", token: "Tensor", count: int) -> "tuple[Tensor, Tensor, Tensor]":
         """The probability [1] of the token [1], then the likeliest tokens [count] in order, and theirs."""

@@ -30,6 +30,7 @@ class Backend(ABC):
     name: str  # of its packages in `backends` and `model.fused`
     compiler: str
     has_own_memory: bool  # if not, "on the device" means in RAM
+    reads_pass_table = False  # whether its kernels find a decode pass's slots through a `PassTable`
     prefill_chunk: int  # tokens
     copies_at_once: int  # layers that are read, or segments that are saved, side by side
     min_live_capacity: int  # tokens
@@ -208,7 +209,7 @@ class CpuBackend(Backend):
 class CudaBackend(Backend):
     name, compiler, has_own_memory = "cuda", "Triton", True
     prefill_chunk, copies_at_once = 4096, 4
-    min_live_capacity = 1024  # each capacity has a graph of its own
+    reads_pass_table, min_live_capacity = True, 1024
     page_bytes = 64 * 2**20  # so that a copy dwarfs its launch
     ram_bytes_per_s, prefill_efficiency = 20e9, 0.65
 
@@ -322,10 +323,14 @@ class CudaGraphs:
 
         It shares the memory pool of the graph `beside`, so a replay of either may overwrite the other's results.
         """
-        gc.collect()  # unpinning by the garbage collector would spoil a capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, beside.pool() if beside else None, capture_error_mode="thread_local"):
-            work()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # unpinning by the garbage collector would spoil a capture
+        try:
+            with torch.cuda.graph(graph, beside.pool() if beside else None, capture_error_mode="thread_local"):
+                work()
+        finally:
+            if collects:
+                gc.enable()
         return graph
 
 

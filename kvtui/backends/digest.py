@@ -36,7 +36,7 @@ def _share_of_new(positions: Tensor, previous: Tensor) -> Tensor:
 
 
 def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_start: int, position: Tensor) -> Digest:
-    """Picks and `previous` positions are [layers, heads, n], the two lse [layers, heads], the query's position [1]."""
+    """Picks and `previous` positions are [layers, heads, n], the two lse [layers, heads], and `position` [layers]."""
     positions, scores = picks
     total, in_opening = torch.logaddexp(context, live), positions < text_start
     among_picks, of_context = scores.softmax(-1), (context - total).exp()
@@ -48,7 +48,7 @@ def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_s
         KEPT: kept,
         TAIL: of_context * (1 - kept),
         ENTROPY: -(among_picks * among_picks.clamp(min=1e-30).log2()).sum(-1),
-        DISTANCE: ((among_text * (position - positions)).sum(-1) / text).log2(),
+        DISTANCE: ((among_text * (position.view(-1, 1, 1) - positions)).sum(-1) / text).log2(),
         NEW: _share_of_new(positions, previous),
     }
     best, slots = scores.masked_fill(in_opening, -math.inf).topk(min(STRONGEST, scores.shape[-1]))

@@ -44,6 +44,13 @@ def merge(first: Partial, second: Partial) -> Partial:
     return Partial(out, lse, first.picks, None, error, first.rows)
 
 
+def with_sink(partial: Partial, sink: Tensor | None) -> Partial:
+    """Merge in a learned sink [heads, 1]: the partial of one key whose score is fixed and whose value is zero."""
+    if sink is None:
+        return partial
+    return Partial(partial.out * torch.sigmoid(partial.lse - sink)[..., None], torch.logaddexp(partial.lse, sink))
+
+
 def join_queries(parts: list[Partial]) -> Partial:
     """Partials of some queries each -> the partial of all those queries."""
     if len(parts) == 1:

@@ -17,8 +17,8 @@ from kvtui.backends import cpu
 from kvtui.backends.cpu.threads import Callback, Phase, Program
 from kvtui.backends.partial import LiveLse, Partial
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, linear_layers, with_floor
-from kvtui.engine.batch import BatchEntry
 from kvtui.engine.compiled_step import CompiledStep
+from kvtui.engine.decode_pass import Part
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.job import Job
 from kvtui.model.fused.cpu import PlainLayer
@@ -113,7 +113,7 @@ def profile(cache: LoadedContext, retriever: Retriever, tokens: list[int], step_
             sequence.tokens.append(token)
             clock.begin_step()
             if compiled:
-                compiled.run([BatchEntry(sequence, retriever, job)], lasting=False)
+                compiled.run([Part(sequence)], None, lasting=False)
                 sequence.computed += 1
             else:
                 runner.forward(sequence, 1, in_stages if staged else clock.around("attention", retriever.attend))

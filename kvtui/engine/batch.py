@@ -10,8 +10,6 @@ from kvtui.engine.watching import WatchOptions
 from kvtui.job import Job
 from kvtui.retrieval.contract import Retriever
 
-PASS_TOKENS = 16  # the most tokens in a decode pass
-
 
 class BatchEntry(NamedTuple):
     """One sequence's part of a step."""
@@ -20,7 +18,7 @@ class BatchEntry(NamedTuple):
     retriever: Retriever
     job: Job  # can stop a pass that reads a prompt
     watch: WatchOptions | None = None
-    observe: Observer | None = None  # not called in a step that is captured or watched
+    observe: Observer | None = None  # unless it is watched. Its passes then go layer by layer
     keep: int = 1  # how many of its last pending tokens get logits. All but the first of those are drafts
     hidden: bool = False  # whether the final hidden states are wanted
 

@@ -1,18 +1,17 @@
-"""A decode step as one CUDA graph. It reads its tokens, positions and slots on the GPU, so it serves any sequences."""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+"""A decode pass as one CUDA graph. It reads its tokens, spans and slots on the GPU, so only its size is fixed."""
 
 import torch
 from torch import Tensor
 
 from kvtui.backends.digest import UNKNOWN
 from kvtui.backends.memory import CannotPin
-from kvtui.engine.batch import BatchEntry, StepOutput
-from kvtui.engine.forward import ModelInputs, forward_entries
+from kvtui.backends.pass_table import PassTable
+from kvtui.engine import decode_pass
+from kvtui.engine.decode_pass import Part, PassOutput
 from kvtui.engine.sequence import Sequence
-from kvtui.model.families import RECURRENT
-from kvtui.model.hook import RecurrentStates, SequenceStates
+from kvtui.engine.watching import WatchOptions
+from kvtui.model.hook import RecurrentStates
+from kvtui.retrieval.contract import Retriever
 
 
 class CannotCapture(Exception):
@@ -26,92 +25,81 @@ class _StagedStates:
         model, kinds = sequence.model, sequence.model.config.layer_kinds
         states = RecurrentStates(kinds, model.device, torch.float32)
         states.restore(sequence.slot.recurrent.state(), sequence.start + sequence.computed)
-        self.cache, pairs = states.cache, states.tensors()
-        rows = [(2 * at + kind, each.data_ptr(), each.nbytes) for at in pairs for kind, each in enumerate(pairs[at])]
-        self._table, self._largest = torch.tensor(rows, device=model.device), max(size for *_, size in rows)
+        self.layers, pairs = states.cache.layers, states.tensors()
+        rows = [(at, kind, each.data_ptr(), each.nbytes) for at in pairs for kind, each in enumerate(pairs[at])]
+        self._copies, self._largest = torch.tensor(rows, device=model.device), max(size for *_, size in rows)
 
-    def copy(self, addresses: Tensor, back: bool) -> None:
+    def copy(self, spans: Tensor, back: bool) -> None:
         from kvtui.backends.cuda.slots import copy_states  # a CPU never needs Triton
 
-        copy_states(addresses, self._table, self._largest, back)
+        copy_states(spans, self._copies, self._largest, back)
+
+
+def _for_host(output: PassOutput) -> list[Tensor]:
+    return [each for each in (output.error_bars, *(output.watched or ())) if each is not None]
 
 
 class CapturedStep:
-    """For one token of each entry. It holds the addresses of their retriever's tensors, but none of a sequence's."""
+    """For up to `size` tokens. It holds the addresses of a retriever's tensors, but none of a sequence's."""
 
-    def __init__(self, entries: list[BatchEntry], beside: "CapturedStep | None") -> None:
-        """It shares the memory of its activations with the graph `beside`."""
-        sequences, self._counts = [entry.sequence for entry in entries], [1] * len(entries)
-        model, graphs = sequences[0].model, sequences[0].model.backend.graphs
+    def __init__(
+        self,
+        sequence: Sequence,
+        retriever: Retriever,
+        size: int,
+        watch: WatchOptions | None,
+        beside: "CapturedStep | None",
+    ) -> None:
+        """It is tried on a sequence, which stays as it is. Its activations share the memory of the graph `beside`."""
+        model, graphs, parts = sequence.model, sequence.model.backend.graphs, [Part(sequence)]
         assert graphs is not None
         if pin := getattr(model.module.get_input_embeddings(), "pin", None):
             pin()  # only now, as the context's rows have first claim on pinned RAM
-        fused = sum(hasattr(each, "follows_addresses") for each in model.module.modules())
-        is_staged = fused < model.config.layer_kinds.count(RECURRENT)
-        self._staged = [_StagedStates(sequence) for sequence in sequences if is_staged]
-        self._last_picks: list[Tensor | None] = [None] * len(entries)
-        with _trial(sequences):
-            self._inputs = ModelInputs.pack(sequences, self._counts, with_addresses=True).to(model.device)
-            like = self._forward(entries)  # compiles the kernels
-            if graphs.waits_for_host(lambda: self._forward(entries)):
+        self._staged = None if sequence.slot.can_replay else _StagedStates(sequence)
+        self._size = size
+        self._previous: Tensor | None = None
+        with sequence.trial():
+            sequence.tokens.append(0)
+            self._inputs = decode_pass.pack(parts, size).to(model.device)
+            like = self._forward(parts, retriever, watch)  # compiles the kernels
+            if beside is None and graphs.waits_for_host(lambda: self._forward(parts, retriever, watch)):
                 raise CannotCapture
-            digests = [each.watched[0] if each.watched else [] for each in like]
             try:
-                self._pinned = [[model.backend.empty_in_ram(t.shape, t.dtype) for t in each] for each in digests]
+                self._pinned = [model.backend.empty_in_ram(each.shape, each.dtype) for each in _for_host(like)]
             except CannotPin:  # they are then fetched from the GPU, as in a step that is not captured
-                self._pinned = [[torch.empty_like(tensor) for tensor in each] for each in digests]
-            self._last_picks = [
-                None if each.picks is None else torch.full_like(each.picks[0], UNKNOWN) for each in like
-            ]
+                self._pinned = [each.new_empty(each.shape) for each in _for_host(like)]
 
             def work() -> None:
-                self._outputs = self._forward(entries)
-                for pinned, output in zip(self._pinned, self._outputs, strict=True):
-                    for target, source in zip(pinned, output.watched[0] if pinned else [], strict=True):
-                        target.copy_(source, non_blocking=True)
+                self._output = self._forward(parts, retriever, watch)
+                for target, source in zip(self._pinned, _for_host(self._output), strict=True):
+                    target.copy_(source, non_blocking=True)
 
+            self._previous = None if like.picks is None else torch.full_like(like.picks, UNKNOWN)
             self._graph: torch.cuda.CUDAGraph = graphs.capture(work, beside._graph if beside else None)
 
-    def _forward(self, entries: list[BatchEntry]) -> list[StepOutput]:
-        inputs = ModelInputs.unpack(self._inputs, self._counts)
-        assert inputs.addresses is not None
-        states = [SequenceStates(1, staged.cache) for staged in self._staged] or [
-            SequenceStates(1, entry.sequence.slot.recurrent.cache, addresses)
-            for entry, addresses in zip(entries, inputs.addresses, strict=True)
-        ]
-        for staged, addresses in zip(self._staged, inputs.addresses, strict=False):
-            staged.copy(addresses, back=False)
-        outputs = forward_entries(entries, self._counts, inputs, self._last_picks, states)
-        for staged, addresses in zip(self._staged, inputs.addresses, strict=False):
-            staged.copy(addresses, back=True)
-        return outputs
+    def _forward(self, parts: list[Part], retriever: Retriever, watch: WatchOptions | None) -> PassOutput:
+        table, staged = PassTable.unpack(self._inputs), self._staged
+        layers = staged and staged.layers
+        if staged:
+            staged.copy(table.spans, back=False)
+        if watch:
+            output = decode_pass.forward_watched(parts, table, retriever, watch, self._previous, layers)
+        else:
+            output = decode_pass.forward(parts, table, retriever.attend_only, None, layers)
+        if staged:
+            staged.copy(table.spans, back=True)
+        return output
 
-    def run(self, sequences: list[Sequence], lasting: bool) -> list[StepOutput]:
-        """Unless they are `lasting`, the logits and `watched` are overwritten by the next step."""
-        self._inputs.copy_(ModelInputs.pack(sequences, self._counts, with_addresses=True), non_blocking=True)
-        for sequence, last_picks in zip(sequences, self._last_picks, strict=True):
-            if last_picks is None:
-                continue
-            if sequence.last_picks is not None and sequence.last_picks.shape == last_picks.shape:
-                last_picks.copy_(sequence.last_picks)
-            else:
-                last_picks.fill_(UNKNOWN)
+    def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
+        """Unless it is `lasting`, all of it but the picks is overwritten by the next pass."""
+        self._inputs.copy_(decode_pass.pack(parts, self._size), non_blocking=True)
+        if self._previous is not None:
+            decode_pass.write_previous(parts, self._previous)
         self._graph.replay()
-        return [
-            StepOutput(
-                logits.clone() if lasting else logits,
-                [[each.clone() for each in watched[0]] if lasting else pinned] if watched else [],
-                None if picks is None else picks.clone(),
-            )
-            for (logits, watched, picks, *_), pinned in zip(self._outputs, self._pinned, strict=True)
-        ]
-
-
-@contextmanager
-def _trial(sequences: list[Sequence]) -> Iterator[None]:
-    """Each sequence has a pending token meanwhile, and what passes do to its state is undone."""
-    with ExitStack() as stack:
-        for sequence in sequences:
-            stack.enter_context(sequence.trial())
-            sequence.tokens.append(0)
-        yield
+        logits, hidden, bars, _, picks = self._output
+        fetched = self._pinned
+        if lasting:
+            fetched, logits = [each.clone() for each in _for_host(self._output)], logits.clone()
+            hidden = hidden.clone() if hidden is not None and any(part.hidden for part in parts) else None
+        bars, *watched = [None, *fetched] if bars is None else fetched
+        return PassOutput(logits, hidden, bars, watched, None if picks is None else picks.clone())

@@ -142,6 +142,7 @@ class ChatSequence:
         chat = self if self.reader(settings) is self.cache else ChatSequence(self.text)
         entry = chat.entry(settings, watching, job)
         job.progress("open", "Preparing the kernels (compiled once, on the first run)")
+        chat.cache.runner.prepare(entry, every_size=True)
         with chat.sequence.trial():
             chat.sequence.tokens += [0] * 8
             for _ in ("a prompt", "one token"):

@@ -3,7 +3,6 @@
 It is made of the same phases as the general path, and so gives the same logits to the bit.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,8 +14,10 @@ from torch import Tensor
 from kvtui.backends.cpu import attention, searching
 from kvtui.backends.cpu.threads import Phase, Program
 from kvtui.backends.partial import Partial, Picks
-from kvtui.engine.batch import PASS_TOKENS, BatchEntry, StepOutput
-from kvtui.engine.watching import Attended, digest
+from kvtui.backends.pass_table import PASS_TOKENS
+from kvtui.engine.decode_pass import Part, PassOutput, write_previous
+from kvtui.engine.error_bar import error_bars
+from kvtui.engine.watching import Attended, WatchOptions, by_token, digest
 from kvtui.model.fused.cpu import PlainModel
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.native import Native
@@ -88,44 +89,38 @@ class CompiledStep:
         context = Partial(context_out, lse, picks, *((read, error, counts) if rule else ()))
         return _Pass(program, rows, context, live, merged)
 
-    def run(self, entries: list[BatchEntry], lasting: bool) -> list[StepOutput]:
-        """All pending tokens of the entries. Unless they are `lasting`, the next step overwrites the logits."""
+    def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
+        """Unless they are `lasting`, the next pass overwrites the logits."""
         ids, positions = list[int](), list[int]()
-        for sequence, *_ in entries:
-            places = self._places[:, len(ids) : len(ids) + sequence.pending]
+        for sequence, tokens, *_ in parts:
+            places, live = self._places[:, len(ids) : len(ids) + tokens], sequence.computed
             places[..., :2] = np.array(sequence.slot.addresses).reshape(-1, 1, 2)
-            places[..., 2], places[..., 3] = sequence.capacity, range(sequence.computed, len(sequence.tokens))
-            ids += sequence.tokens[sequence.computed :]
-            positions += range(sequence.start + sequence.computed, sequence.start + len(sequence.tokens))
-        done = self.prepare(len(ids), any(entry.watch for entry in entries))
+            places[..., 2], places[..., 3] = sequence.capacity, range(live, live + tokens)
+            ids += sequence.tokens[live : live + tokens]
+            positions += range(sequence.start + live, sequence.start + live + tokens)
+        done = self.prepare(len(ids), watch is not None)
         x, (cos, sin) = self._plain.inputs(ids, positions)
         angles = self._angles.numpy()[: len(ids)]
         self._x.numpy()[: len(ids)], angles[:, 0], angles[:, 1] = x.numpy(), cos.numpy(), sin.numpy()
         done.program()
-        outputs = []
-        for entry, end in zip(entries, itertools.accumulate(entry.sequence.pending for entry in entries), strict=True):
-            logits = self._logits[end - entry.keep : end, : self._plain.vocabulary]
-            watched = _digests(entry, done, range(end - entry.keep, end), positions)
-            hidden = self._plain.norm(self._x[end - entry.sequence.pending : end]) if entry.hidden else None
-            outputs.append(StepOutput(logits.clone() if lasting else logits, *watched, hidden))
-        return outputs
+        logits, context, bars = self._logits[: len(ids), : self._plain.vocabulary], done.context, None
+        hidden = self._plain.norm(self._x[: len(ids)]) if any(part.hidden for part in parts) else None
+        if context.error is not None and context.rows is not None:
+            bars = error_bars(done.merged.transpose(1, 2), context.error, context.rows, context.lse, done.live)
+        output = PassOutput(logits.clone() if lasting else logits, hidden, bars)
+        return output if watch is None else _watched(output, parts, watch, done, positions)
 
 
-def _digests(
-    entry: BatchEntry, done: _Pass, kept: range, positions: list[int]
-) -> tuple[list[list[Tensor]], Tensor | None]:
-    """A `StepOutput`'s `watched` and `picks`."""
-    sequence, watch, context = entry.sequence, entry.watch, done.context
-    if watch is None or context.picks is None:
-        return [], None
-    watched, picked = [], [sequence.last_picks if sequence.pending == entry.keep else None]
-    for token in kept:
-        parts = *context.picks, context.lse, done.live, context.read
-        places, scores, lse, live, read = (None if each is None else each[:, :, token].clone() for each in parts)
-        queries = done.rows[:, : sequence.model.shape.heads, token].clone() if watch.indices else None
-        opening, newest = min(watch.text_start, sequence.start), torch.tensor([positions[token]])
-        attended = Attended(Picks(places, scores), lse, live, read)
-        summary, picks = digest(sequence, attended, queries, picked[-1], opening, newest)
-        watched.append(summary)
-        picked.append(picks)
-    return watched, torch.stack(picked[1:])
+def _watched(
+    output: PassOutput, parts: list[Part], watch: WatchOptions, done: _Pass, positions: list[int]
+) -> PassOutput:
+    sequence, context = parts[0].sequence, done.context
+    assert context.picks is not None
+    found = *context.picks, context.lse, done.live, context.read
+    places, scores, lse, live, read = (None if each is None else by_token(each).clone() for each in found)
+    queries = by_token(done.rows[:, : sequence.model.shape.heads]).clone() if watch.indices else None
+    picks, attended = places.unflatten(0, (len(positions), -1)), Attended(Picks(places, scores), lse, live, read)
+    write_previous(parts, previous := picks.roll(1, 0))
+    opening = min(watch.text_start, sequence.start)
+    watched = digest(sequence, attended, queries, previous, opening, torch.tensor(positions))
+    return output._replace(watched=watched, picks=picks)

@@ -38,7 +38,8 @@ class Sequence:
         self.last_picks: Tensor | None = None  # so that the inspector can tell which picks are new
         self.has_state = len(self.slot.full) < len(self.model.config.layer_kinds)
         self._states = {0: state or {}}  # by the count of tokens computed
-        self.before_drafts: list[State] = []  # the state before each draft of the last step
+        self._drafts = 0  # of the last step, while they can be rejected
+        self._before_drafts: list[State] = []  # the recurrent state before each piece of them that is not logged
         self.rewind(Snapshot())
 
     @property
@@ -80,7 +81,7 @@ class Sequence:
 
     def state(self) -> State:
         """A copy of the recurrent and sliding-window state."""
-        return self.slot.state()
+        return self.slot.state(self.start + self.computed)
 
     def _restore(self, computed: int, state: State) -> None:
         self.slot.restore(state, self.start + computed)
@@ -132,14 +133,32 @@ class Sequence:
         self._restore(place.computed, state)
         self.reseed(place.seed, place.draws)
 
+    def expect_drafts(self, count: int) -> None:
+        """The last pending tokens are drafts. Those of the step before stay for good."""
+        self._drafts, self._before_drafts = count, []
+
+    def keep_state(self) -> None:
+        """Before a draft that starts a pass, which no log then holds."""
+        self.slot.commit()
+        self._before_drafts.append(self.slot.recurrent.state())
+
+    def advance(self, tokens: int, drafts: int = 0) -> None:
+        """A pass has computed these tokens. The recurrent layers only logged the last `drafts`."""
+        self.computed += tokens
+        self.slot.recurrent.logged = drafts
+
     def reject(self, count: int) -> None:
         """Drop the last tokens, which were drafts in the step that just ran. Call it before anything else is done."""
-        states, self.before_drafts = self.before_drafts, []
-        if count > len(states) or self.pending:
-            raise ValueError(f"{count} tokens cannot be rejected: the last step had {len(states)} drafts.")
-        if count:
-            del self.tokens[-count:]
-            self._restore(len(self.tokens), states[-count])
+        recurrent, copies = self.slot.recurrent, self._before_drafts
+        if count > (most := 0 if self.pending else min(self._drafts, recurrent.logged + len(copies))):
+            raise ValueError(f"{count} tokens cannot be rejected: only the last {most} are open drafts.")
+        self.computed -= count
+        del self.tokens[len(self.tokens) - count :]
+        if count <= recurrent.logged:
+            recurrent.logged -= count
+        else:
+            recurrent.restore(copies[recurrent.logged - count], self.start + self.computed)
+        self.expect_drafts(0)
 
     def trim(self, length: int) -> None:
         """Keep the first tokens."""
@@ -174,8 +193,8 @@ class Sequence:
     def hand_over(self) -> None:
         """The computed tokens have become part of the context, so the live tokens start after them."""
         del self.tokens[: self.computed]
-        self.start += self.computed
         self._states = {0: self.state()}
+        self.start += self.computed
         self.computed = 0
 
     def fork(self) -> "Sequence":

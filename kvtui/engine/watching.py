@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT, UNKNOWN
+from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.engine.sequence import Sequence
@@ -35,7 +35,7 @@ class StepSummary(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """What one token's heads read in all layers. The picks are [layers, heads, n], and each lse [layers, heads]."""
+    """What some tokens' heads read. Each lse is [tokens * layers, heads], and there are n picks for each of those."""
 
     picks: Picks
     context: Tensor
@@ -44,58 +44,63 @@ class Attended(NamedTuple):
     opening: Tensor | None = None  # as in `Watched`
 
 
-def _last(parts: Iterable[Tensor]) -> Tensor:
-    """[heads, queries, ...] for each layer -> the last query's, [layers, heads, ...]."""
-    return torch.stack(list(parts))[:, :, -1].contiguous()
+def by_token(layers: Tensor) -> Tensor:
+    """[layers, heads, tokens, ...] -> [tokens * layers, heads, ...]."""
+    return layers.movedim(2, 0).flatten(0, 1).contiguous()
 
 
 class Watcher:
-    """Stands between one sequence's span of a pass and the retriever, and reports on its last token."""
+    """Stands between a pass and the retriever, and reports on its last `tokens`."""
 
-    def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions) -> None:
-        self._sequence, self._with_indices = sequence, options.indices
+    def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions, tokens: int = 1) -> None:
+        self._sequence, self._with_indices, self._tokens = sequence, options.indices, tokens
         self._opening = min(options.text_start, sequence.start)
-        self.attend, self._result = retriever.watch(options.n, self._opening)
+        self.attend, self._result = retriever.watch(options.n, self._opening, tokens)
         self._layers: list[tuple[Tensor, Tensor, Tensor, Picks | None, Tensor | None]] = []
 
     def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
         picks = context.picks
-        if picks and query.shape[1] > 1:  # a prompt's picks in all layers can take gigabytes
-            picks = Picks(*(part[:, -1:].clone() for part in picks))
+        if picks and query.shape[1] > self._tokens:  # a prompt's picks in all layers can take gigabytes
+            picks = Picks(*(part[:, -self._tokens :].clone() for part in picks))
         self._layers.append((query, context.lse, live.lse, picks, context.read))
 
-    def digest(self, previous: Tensor | None, newest: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Tensors for `summarise`, and the positions picked [layers, heads, n]: the next step's `previous`.
+    def _last(self, parts: Iterable[Tensor]) -> Tensor:
+        return by_token(torch.stack(list(parts))[:, :, -self._tokens :])
 
-        `newest` [1] is the position of the last token.
-        """
-        queries, *lse, picked, read = zip(*self._layers, strict=True)
-        seen, (context, live) = self._result(), map(_last, lse)
-        picks = seen.picks or Picks(*map(_last, zip(*picked, strict=True)))
-        attended = Attended(picks, context, live, None if read[0] is None else _last(read), seen.opening)
-        kept = _last(queries).float() if self._with_indices else None
-        return digest(self._sequence, attended, kept, previous, self._opening, newest)
+    def _tracked(self, tracked: Tensor) -> Tensor:
+        return by_token(tracked.unflatten(1, (-1, self._tokens)))
+
+    def attended(self) -> Attended:
+        """After the pass."""
+        _, *lse, picked, read = zip(*self._layers, strict=True)
+        seen, (context, live) = self._result(), map(self._last, lse)
+        picks = Picks(*map(self._tracked, seen.picks) if seen.picks else map(self._last, zip(*picked, strict=True)))
+        opening = None if seen.opening is None else self._tracked(seen.opening)
+        return Attended(picks, context, live, None if read[0] is None else self._last(read), opening)
+
+    def digest(self, attended: Attended, previous: Tensor, positions: Tensor) -> list[Tensor]:
+        queries = self._last(each[0] for each in self._layers).float() if self._with_indices else None
+        return digest(self._sequence, attended, queries, previous, self._opening, positions)
 
 
 def digest(
-    sequence: Sequence,
-    attended: Attended,
-    queries: Tensor | None,
-    previous: Tensor | None,
-    opening: int,
-    newest: Tensor,
-) -> tuple[list[Tensor], Tensor]:
-    """As `Watcher.digest`, of the newest token. With queries [layers, heads, dim], the indices are sent too."""
-    picks, context, live = attended[:3]
-    if previous is None or previous.shape != picks.positions.shape:
-        previous = torch.full_like(picks.positions, UNKNOWN)
-    found = sequence.model.backend.kernels.digest(picks, context, live, previous, opening, newest)
+    sequence: Sequence, attended: Attended, queries: Tensor | None, previous: Tensor, opening: int, positions: Tensor
+) -> list[Tensor]:
+    """Tensors [tokens, ...] for `summarise`, of the tokens at `positions`. With queries, the indices are sent too.
+
+    `previous` [tokens, layers, heads, n] are the positions that the token before each one picked, or UNKNOWN.
+    """
+    (picks, context, live), size = attended[:3], previous.shape[:2]
+    newest = positions[:, None].expand(size).flatten()
+    found = sequence.model.backend.kernels.digest(picks, context, live, previous.flatten(0, 1), opening, newest)
     _count_unpicked_keys(found.metrics, attended)
     for layer, cache in enumerate(sequence.slot.full):
         if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
-            found.metrics[SINK, layer] += (cache.sink[:, 0] - torch.logaddexp(context[layer], live[layer])).exp_()
+            rows = slice(layer, None, size[1])
+            found.metrics[SINK, rows] += (cache.sink[:, 0] - torch.logaddexp(context[rows], live[rows])).exp_()
     indices = () if queries is None else (picks.positions.int(), picks.scores, queries)
-    return [*found, *indices], picks.positions
+    metrics = found.metrics.unflatten(1, size).transpose(0, 1).contiguous()
+    return [metrics, *(each.unflatten(0, size) for each in (*found[1:], *indices))]
 
 
 def likeliest(sequence: Sequence, logits: Tensor, token: Tensor) -> list[Tensor]:

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
@@ -41,11 +42,14 @@ class RecurrentStates:
         self._layers = {
             number: self.cache.layers[number] for number, kind in enumerate(layer_kinds) if kind == RECURRENT
         }
+        self.logs: dict[int, Tensor] = {}  # each layer's inputs [tokens, width] for the drafts of the last pass
+        self.logged = 0  # how many of those stand. The states do not hold them yet
 
     @property
     def is_set(self) -> bool:
         """False before a hybrid's first token, when the states may not even have memory."""
-        return all(layer.has_previous_state[0] for layer in self._layers.values())
+        last = next(reversed(self._layers.values()), None)
+        return last is None or last.has_previous_state[0]
 
     def tensors(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Each layer's two states themselves, contiguous. They must be set."""
@@ -63,6 +67,7 @@ class RecurrentStates:
 
     def restore(self, saved: dict[str, Tensor], position: int) -> None:
         """Into the same tensors each time, because a slot's addresses must stay right."""
+        self.logged = 0
         for number, layer in self._layers.items():
             layer.reset()
             if f"conv.{number}" not in saved:
@@ -74,50 +79,31 @@ class RecurrentStates:
             set_state(layer, conv, recurrent, position)
 
 
-class SequenceStates(NamedTuple):
-    """One sequence's part of a pass, as a recurrent layer sees it."""
+class RecurrentSpan(NamedTuple):
+    """One sequence's part of a decode pass, as a recurrent layer sees it."""
 
+    states: RecurrentStates
     tokens: int
-    cache: Cache
-    addresses: Tensor | None = None  # [layers, 2]. In a CUDA graph, kernels follow these in place of the cache's own
+    drafts: int  # its last tokens, which are logged and leave the states alone
 
 
-class BatchCache(Cache):
-    """The cache of a pass over flat tokens. To transformers it looks like the first sequence's."""
+class DecodeCache(Cache):
+    """The cache of a decode pass. To transformers it looks like the first sequence's, or like one of these `layers`.
 
-    def __init__(self, sequences: list[SequenceStates]) -> None:
-        super().__init__(layers=sequences[0].cache.layers)
-        self.sequences = sequences
+    A recurrent module that takes several spans has a `log_width`, and `replay(cache)` for spans with no tokens.
+    """
 
-
-def sequences_of(cache: Cache, tokens: int) -> list[SequenceStates]:
-    return cache.sequences if isinstance(cache, BatchCache) else [SequenceStates(tokens, cache)]
-
-
-class PerSequence(nn.Module):
-    """transformers' own recurrent layer takes its input for one sequence, so this runs it once for each."""
-
-    def __init__(self, own: nn.Module) -> None:
-        super().__init__()
-        self.own = own
-
-    def forward(self, hidden_states: Tensor, *given: Any, **options: Any) -> Tensor:
-        whole = next(each for each in (*given, *options.values()) if isinstance(each, Cache))
-        if len(sequences := sequences_of(whole, hidden_states.shape[1])) == 1:
-            return self.own(hidden_states, *given, **options)
-        out = []
-        for x, sequence in zip(hidden_states.split([each.tokens for each in sequences], 1), sequences, strict=True):
-            named = {name: sequence.cache if each is whole else each for name, each in options.items()}
-            out.append(self.own(x, *(sequence.cache if each is whole else each for each in given), **named))
-        return torch.cat(out, 1)
+    def __init__(self, spans: list[RecurrentSpan], table: Tensor, layers: Any = None) -> None:
+        super().__init__(layers=layers or spans[0].states.cache.layers)
+        self.spans, self.table = spans, table  # the table is `PassTable.spans`
 
 
-def separate_sequences(module: nn.Module) -> None:
-    """Wrap the recurrent layers in `PerSequence`. A fused module, whose `own` is the original, does that job itself."""
-    for name, layer in list(module.named_modules()):
-        is_recurrent = hasattr(layer, "layer_idx") and any(isinstance(each, nn.Conv1d) for each in layer.children())
-        if is_recurrent and not name.endswith(".own"):
-            module.set_submodule(name, PerSequence(layer))
+@contextmanager
+def final_states(module: Any, wanted: bool = True) -> Iterator[list[Tensor]]:
+    """Collects the hidden states [tokens, width] after the final norm, of each pass meanwhile."""
+    found: list[Tensor] = []
+    with module.get_decoder().register_forward_hook(lambda _, __, out: found.append(out[0][0]) if wanted else None):
+        yield found
 
 
 def set_state(layer: Any, conv: Tensor, recurrent: Tensor, position: int) -> None:

@@ -12,6 +12,8 @@ from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo, Wat
 class Full(Retriever):
     """Exact attention over the whole context, held on the device."""
 
+    is_invariant = True
+
     def __init__(self, build: BuildContext) -> None:
         self._residency = residency = build.residency
         self._rows = residency.on_device(build.job)
@@ -22,9 +24,9 @@ class Full(Retriever):
     def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         return self._residency.kernels.attend(query, *self._rows[layer], self._residency.shape.scale)
 
-    def watch(self, n: int, opening: int) -> WatchedPass:
+    def watch(self, n: int, opening: int, queries: int = 1) -> WatchedPass:
         shape, length = self._residency.shape, self._residency.context.length
-        tracker = self._residency.kernels.tracker(len(self._rows), shape.heads, min(n, length), opening)
+        tracker = self._residency.kernels.tracker(len(self._rows), shape.heads, min(n, length), opening, queries)
 
         def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
             return tracker.attend(layer, query, *self._rows[layer], shape.scale, length)

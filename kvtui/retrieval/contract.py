@@ -31,10 +31,10 @@ class RetrieverInfo(NamedTuple):
 
 
 class Watched(NamedTuple):
-    """What a retriever tells the inspector beyond its partials, for the last query in every layer."""
+    """What a retriever tells the inspector beyond its partials, for the last queries in every layer."""
 
-    picks: Picks | None = None  # [layers, heads, n], from a retriever that reads every key
-    opening: Tensor | None = None  # [layers, heads, keys]: with those, the scores of the context's first keys
+    picks: Picks | None = None  # [layers, heads * queries, n], from a retriever that reads every key
+    opening: Tensor | None = None  # [layers, heads * queries, keys]: with those, the scores of the context's first keys
 
 
 class WatchedPass(NamedTuple):
@@ -66,6 +66,8 @@ class Retriever(ABC):
     info: RetrieverInfo
     adds_tail = False  # whether it applies `BuildContext.tails` itself
     prompt_chunk = 64  # the most tokens in one pass
+    is_invariant = False  # whether a query's result is the same to the bit, whatever shares its decode pass
+    short_prompt = 256  # tokens: up to so many go through CUDA's decode graphs, which cost the host no time
     layout_version = 0  # changes whenever its tensors move, as a CUDA graph holds their addresses
 
     @abstractmethod
@@ -79,10 +81,10 @@ class Retriever(ABC):
         """The same to the bit, for a caller that needs no picks."""
         return self.attend(layer, query, live)
 
-    def watch(self, n: int, opening: int) -> WatchedPass:
+    def watch(self, n: int, opening: int, queries: int = 1) -> WatchedPass:
         """Start a pass for the inspector. A retriever that reads every key reports its n strongest as picks.
 
-        The context holds at least `opening` keys.
+        It does so for the last `queries`. The context holds at least `opening` keys.
         """
         return WatchedPass(self.attend)
 

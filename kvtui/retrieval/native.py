@@ -59,6 +59,7 @@ class Native(Retriever):
         except CannotPin as error:
             way_out = "Lower --context" if packing else "Add +q8, which halves them"
             raise KvtuiError(f"{error} `native` reads its rows from pinned RAM. {way_out}, or use `stream`.") from error
+        self.is_invariant = not self._packed  # the maps of packed rows are products by torch
         check = functools.partial(
             require_room, "The sketch", size, residency.device, "Use `stream`, or lower --context."
         )

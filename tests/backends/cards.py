@@ -17,9 +17,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvtui.backends import cards, cuda, kv_quant
-from kvtui.backends.cuda import delta, dense, layers, overlap, rows, slots
+from kvtui.backends.cuda import delta, dense, layers, overlap, routing, rows, slots
 from kvtui.backends.cuda.row_cache import RowCache
+from kvtui.backends.kv import KV
 from kvtui.backends.partial import Partial, Picks
+from kvtui.backends.pass_table import TableRows
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import BLOCK_ROWS, Rule, Sketch
 from kvtui.backends.weight_quant import FORMATS, Packed
@@ -38,9 +40,9 @@ def in_turn(module):
 def attention(dtype):
     query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
     partial, count = Partial(query, tensor(HEADS, 1)), tensor(1, dtype=torch.int64)
-    with in_turn(cuda.live), patch.object(dense, "attend", lambda *_, **__: partial):  # the tracker's launch is larger
-        cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), (kv, kv), count, 1.0, lambda: partial, count)
-    slots.copy_states(count, tensor(2, 3, dtype=torch.int64), 2**20, back=True)
+    with in_turn(cuda.live), patch.object(cuda.live, "waiter"):
+        cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), TableRows(count, 0, KV(kv, kv)), 1.0, lambda _: partial)
+    slots.copy_states(count, tensor(2, 4, dtype=torch.int64), 2**20, back=True)
     cuda.tracker(1, HEADS, N, 4).attend(0, query, kv, kv, 1.0, LENGTH)
     packed = (
         tensor(KV_HEADS, LENGTH, kv_quant.packed_width(DIM, b), dtype=t) for b, t in kv_quant.PACKED_TYPES.items()
@@ -70,12 +72,15 @@ def model_layers(dtype):
     layers.times_vector(weight, x, weight)
     layers.normalise(x, x[0], 1e-6, x)
     layers.look_up(weight, tensor(1, dtype=torch.int64))
+    gates, spans = tensor(1, 32), tensor(1, 8, dtype=torch.int64)
+    delta.decode(tensor(1, 8192), gates, gates, tensor(8192, 4), (gates[0], gates[0]), (128, 128), spans, 0)
     mixed = delta.convolve(tensor(1, 8192), tensor(8192, 4, dtype=dtype), tensor(1, 8192, 4))
     for recur in (delta.recur, delta.recur_in_steps)[: 1 + cards.card_of(x.device).has_matrix_units]:
         recur(mixed, tensor(1, 32), tensor(1, 32), tensor(32), tensor(32), tensor(1, 32, 128, 128))
     queries, phases = tensor(1, 2 * HEADS * DIM), tensor(1, 1, 64)
     turned, _ = layers.turn_heads(queries, tensor(1, KV_HEADS * DIM), (tensor(DIM),) * 2, 1e-6, phases, phases)
-    layers.add(x, layers.gate_heads(turned, queries))
+    layers.gate_heads(turned, queries)
+    routing.route(x, tensor(257, 4096), None, 256, 8, among_chosen=True)
     overlap.add_clock(tensor(1, dtype=torch.int64), 1)
 
 

@@ -84,12 +84,6 @@ def test_a_gated_mlp_takes_two_formats_and_biases():
     assert GatedMLP.fits(block)
     for x in (torch.randn(1, 1, 32), torch.randn(1, 12, 32)):
         assert relative(GatedMLP(block)(x.to(DEVICE)), own(x)) < 1e-4
-    (packed, values), (x, residual) = random_matrix(FORMATS["Q4_K"], 32, 32), torch.randn(2, 1, 1, 32)
-    own.down_proj = torch.nn.Identity()
-    for down in (PackedLinear(packed.to(DEVICE)), CudaLinear(values.float().to(DEVICE), None)):
-        block.down_proj = down
-        found = GatedMLP(block).added_to(residual.to(DEVICE), x.to(DEVICE))
-        assert relative(found, residual + own(x).double() @ values.T) < 1e-4
 
 
 def test_projections_that_are_stored_alike_are_joined_and_give_what_each_gave():

@@ -103,12 +103,16 @@ def merge_live(live: Partial, context: Partial) -> Tensor:
 def decode_attention(
     query: Tensor,
     new: tuple[Tensor, Tensor],
-    rows: tuple[Tensor, Tensor],
-    count: Tensor,
+    spans: list[tuple[KV, int, int]],
     scale: float,
-    find_context: Callable[[], Partial],
-) -> tuple[Tensor, Partial, Partial]:
-    live, context = attend_live(query, new, [(KV(*rows), int(count), query.shape[1])], scale), find_context()
+    find_context: Callable[[LiveLse], Partial] | None,
+    sink: Tensor | None = None,
+    window: int = 0,
+) -> tuple[Tensor, Partial | None, Partial]:
+    live = attend_live(query, new, spans, scale, sink, window)
+    if find_context is None:
+        return live.out, None, live
+    context = find_context(lambda: live.lse)
     return merge_live(live, context), context, live
 
 
@@ -120,15 +124,14 @@ def normalise(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 
 class _Tracker:
-    def __init__(self, layers: int, heads: int, n: int, opening: int) -> None:
+    def __init__(self, layers: int, heads: int, n: int, opening: int, queries: int = 1) -> None:
         sizes = ((n, np.int64), (n, np.float32), (opening, np.float32))
-        self._tracked = tuple(np.empty((layers, heads, size), dtype) for size, dtype in sizes)
-        self._seen = [0] * layers
+        self._tracked = tuple(np.empty((layers, heads * queries, size), dtype) for size, dtype in sizes)
+        self._seen, self._queries = [0] * layers, queries
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
-        shape = query.shape
-        if shape[1] > 1:
-            self.attend(layer, query[:, -1:], keys, values, scale, length)
+        if query.shape[1] > self._queries:
+            self.attend(layer, query[:, -self._queries :], keys, values, scale, length)
             return attend(query, keys, values, scale, length)
         rows, tracked = _rows(query, len(keys)), [each[layer] for each in self._tracked]
         found = strongest.attend(rows, scale, keys, values, length, self._seen[layer], tracked)

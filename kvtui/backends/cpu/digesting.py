@@ -23,11 +23,11 @@ class _Digest(NamedTuple):
     context: Floats  # [layers, heads]: the lse over the context
     live: Floats
     previous: Longs  # the last step's positions
+    position: Longs  # [layers]: the query's
     layers: int
     heads: int
     n: int
     text_start: int
-    position: int
     metrics: Floats  # [metrics, layers, heads]
     strongest: Ints  # [layers, heads, shown]
     codes: Bytes
@@ -71,7 +71,7 @@ def _strongest(positions: ndarray, scores: ndarray, text_start: int, best: ndarr
 @kernel
 def _digest_layer(given: int, layer: int) -> None:
     on = operands(_Digest, given)
-    n, text_start, position, first = on.n, on.text_start, on.position, layer * on.heads
+    n, text_start, position, first = on.n, on.text_start, on.position[layer], layer * on.heads
     picks, shown = (on.heads, n), (on.heads, on.shown)
     all_positions, previous = carray(on.positions + first * n, picks), carray(on.previous + first * n, picks)
     all_scores, context, live = carray(on.scores + first * n, picks), on.context + first, on.live + first
@@ -116,7 +116,8 @@ def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_s
         torch.empty(size, dtype=torch.uint8),
     )
     given = picks.positions.long(), picks.scores.float(), context.float(), live.float(), previous.long()
-    at = _Digest._make([*map(Tensor.contiguous, given), layers, heads, n, text_start, int(position), *into, size[2]])
+    dense = map(Tensor.contiguous, (*given, position.expand(layers)))
+    at = _Digest._make([*dense, layers, heads, n, text_start, *into, size[2]])
     Program([Phase("rest", _digest_layer, at, range(layers))])()
     return Digest(*into)
 

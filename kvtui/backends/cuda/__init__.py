@@ -50,8 +50,8 @@ def attend_causal(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> 
     return flash.attend_causal(query.to(keys.dtype), keys, values, scale)
 
 
-def tracker(layers: int, heads: int, n: int, opening: int) -> Tracker:
-    return Tracker(layers, n, opening, attend)
+def tracker(layers: int, heads: int, n: int, opening: int, queries: int = 1) -> Tracker:
+    return Tracker(layers, n, opening, queries, attend)
 
 
 def top_n(query: Tensor, keys: Tensor, values: Tensor, n: int, scale: float) -> Partial:

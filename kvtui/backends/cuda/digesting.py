@@ -19,8 +19,8 @@ def _digest(
     positions: tl.tensor, scores: tl.tensor, context: tl.tensor, live: tl.tensor, previous: tl.tensor,
     position: tl.tensor, text: tl.tensor, sink: tl.tensor, kept: tl.tensor, tail: tl.tensor, entropy: tl.tensor,
     distance: tl.tensor, new: tl.tensor, strongest: tl.tensor, weights: tl.tensor, text_start: tl.tensor,
-    n: tl.tensor, shown: tl.tensor, N: tl.constexpr, AT_ONCE: tl.constexpr, CODES_PER_NAT: tl.constexpr,
-    NO_WEIGHT: tl.constexpr, UNKNOWN: tl.constexpr,
+    n: tl.tensor, shown: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr, AT_ONCE: tl.constexpr,
+    CODES_PER_NAT: tl.constexpr, NO_WEIGHT: tl.constexpr, UNKNOWN: tl.constexpr,
 ) -> None:  # fmt: skip
     head, pick = tl.program_id(0), tl.arange(0, N)
     positions, scores, previous = positions + head * n, scores + head * n, previous + head * n
@@ -37,7 +37,8 @@ def _digest(
     tl.store(kept + head, share)
     tl.store(tail + head, of_context * (1 - share))
     tl.store(entropy + head, -tl.sum(among_picks * tl.log2(tl.maximum(among_picks, 1e-30)), 0))
-    tl.store(distance + head, tl.log2(tl.sum(among_text * (tl.load(position) - place).to(tl.float32), 0) / in_text))
+    back = (tl.load(position + head // HEADS) - place).to(tl.float32)
+    tl.store(distance + head, tl.log2(tl.sum(among_text * back, 0) / in_text))
 
     score = tl.where((place < text_start) | (score != score), float("-inf"), score)
     rank, repeats = tl.zeros([N], tl.int32), tl.zeros([N], tl.int32)
@@ -66,8 +67,8 @@ def digest(picks: Picks, context: Tensor, live: Tensor, previous: Tensor, text_s
     metrics = context.new_empty(len(METRICS), *context.shape)
     found = Digest(metrics, context.new_empty(size, dtype=torch.int32), context.new_empty(size, dtype=torch.uint8))
     _digest[(context.numel(),)](
-        *(part.contiguous() for part in (*picks, context, live, previous)), position,
+        *(part.contiguous() for part in (*picks, context, live, previous, position.expand(len(live)))),
         *(metrics[index] for index in (TEXT, SINK, KEPT, TAIL, ENTROPY, DISTANCE, NEW)), *found[1:], text_start, n,
-        size[-1], max(_AT_ONCE, triton.next_power_of_2(n)), _AT_ONCE, CODES_PER_NAT, NO_WEIGHT, UNKNOWN,
+        size[-1], size[1], max(_AT_ONCE, triton.next_power_of_2(n)), _AT_ONCE, CODES_PER_NAT, NO_WEIGHT, UNKNOWN,
     )  # fmt: skip
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvtui.backends.cuda.overlap import await_inputs, early
 
 _ROWS, _COLUMNS, _WARPS = 2, 2048, 4
-_NORMED_AT_ONCE, _TILE = 2048, 1024
+_NORMED_AT_ONCE = 2048
 
 
 @triton.jit
@@ -62,56 +62,50 @@ def times_vector(
 
 @triton.jit(do_not_specialize=["rows"])
 def _normalise(
-    x: tl.tensor, gain: tl.tensor, gate: tl.tensor, residual: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    epsilon: tl.tensor, stride: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-    GATED: tl.constexpr, EARLY: tl.constexpr,
+    x: tl.tensor, gain: tl.tensor, gate: tl.tensor, residual: tl.tensor, shared: tl.tensor, opening: tl.tensor,
+    out: tl.tensor, rows: tl.tensor, epsilon: tl.tensor, stride: tl.tensor, GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, PADDED)[None, :]
     inside = (row < rows) & (column < DIM)
     factors = tl.load(gain + column, mask=column < DIM, other=0.0)
     await_inputs(EARLY)
     tile = tl.load(x + row * stride + column, mask=inside, other=0.0).to(tl.float32)
+    if shared is not None:
+        share = tl.sigmoid(tl.load(opening + row * GATE_STRIDE, mask=row < rows, other=0.0))
+        tile += share * tl.load(shared + row * DIM + column, mask=inside, other=0.0)
     if residual is not None:
         tile += tl.load(residual + row * DIM + column, mask=inside, other=0.0)
         tl.debug_barrier()
         tl.store(x + row * stride + column, tile, mask=inside)
-    if GATED:
-        opening = tl.load(gate + row * DIM + column, mask=inside, other=0.0).to(tl.float32)
-        factors = factors * opening * tl.sigmoid(opening)
+    if gate is not None:
+        gates = tl.load(gate + row // HEADS * GATE_STRIDE + row % HEADS * DIM + column, mask=inside, other=0.0)
+        factors = factors * gates.to(tl.float32) * tl.sigmoid(gates.to(tl.float32))
     tile *= tl.rsqrt(tl.sum(tile * tile, 1) / DIM + epsilon)[:, None]
     tl.store(out + row * DIM + column, tile * factors, mask=inside)
 
 
 def normalise(
-    x: Tensor, gain: Tensor, epsilon: float, gate: Tensor | None = None, residual: Tensor | None = None
+    x: Tensor,
+    gain: Tensor,
+    epsilon: float,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    shared: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """RMS norm of x [..., dim]; with a gate of as many values, times silu(gate) too.
+    """RMS norm of x [..., dim]; with a gate [tokens, heads * dim], times silu(gate) too.
 
-    A residual is first added to x, in place. Both are then contiguous.
+    A residual is first added to x, in place, and with it a `shared` expert's output times the sigmoid of its gate
+    [tokens]. Only the gates may then be strided.
     """
     dim, padded = len(gain), triton.next_power_of_2(len(gain))
     rows, out = x.reshape(-1, dim), x.new_empty(x.shape)
     rows, at_once = rows if rows.stride(1) == 1 else rows.contiguous(), max(1, _NORMED_AT_ONCE // padded)
+    gate_stride = gate.stride(0) if gate is not None else shared[1].stride(0) if shared else 0
     _normalise[(triton.cdiv(len(rows), at_once),)](
-        rows, gain, None if gate is None else gate.contiguous(), residual, out, len(rows), epsilon, rows.stride(0), dim,
-        padded, at_once, gate is not None, num_warps=8, **early(x),
+        rows, gain, gate, residual, *shared or (None, None), out, len(rows), epsilon, rows.stride(0), gate_stride,
+        1 if gate is None else gate.shape[1] // dim, dim, padded, at_once, num_warps=8, **early(x),
     )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _add_tiles(
-    x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, TILE: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    await_inputs(EARLY)
-    tl.store(out + at, tl.load(x + at, mask=at < count) + tl.load(y + at, mask=at < count), mask=at < count)
-
-
-def add(x: Tensor, y: Tensor) -> Tensor:
-    """torch's own sum cannot start early, and so stops the next product from fetching its weights ahead."""
-    out = x.new_empty(x.shape)
-    _add_tiles[(triton.cdiv(x.numel(), _TILE),)](x.contiguous(), y.contiguous(), out, x.numel(), _TILE, **early(x))
     return out
 
 
@@ -135,18 +129,18 @@ def _turn_head(
 @triton.jit(do_not_specialize=["tokens"])
 def _turn_heads(
     queries: tl.tensor, keys: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    out: tl.tensor, epsilon: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, TURNED: tl.constexpr, EARLY: tl.constexpr,
+    out: tl.tensor, epsilon: tl.tensor, tokens: tl.tensor, query_stride: tl.tensor, key_stride: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, TURNED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     cos, sin, out = cos + token * TURNED, sin + token * TURNED, out + (head * tokens + token) * DIM
     await_inputs(EARLY)
     if head < HEADS:
-        _turn_head(queries + (token * HEADS + head) * 2 * DIM, query_gain, cos, sin, out, epsilon, DIM, PADDED, TURNED)
+        query = queries + token * query_stride + head * 2 * DIM
+        _turn_head(query, query_gain, cos, sin, out, epsilon, DIM, PADDED, TURNED)
     else:
-        _turn_head(
-            keys + (token * KV_HEADS + head - HEADS) * DIM, key_gain, cos, sin, out, epsilon, DIM, PADDED, TURNED
-        )
+        key = keys + token * key_stride + (head - HEADS) * DIM
+        _turn_head(key, key_gain, cos, sin, out, epsilon, DIM, PADDED, TURNED)
 
 
 def turn_heads(
@@ -160,21 +154,21 @@ def turn_heads(
     heads, kv_heads = queries.shape[1] // (2 * dim), keys.shape[1] // dim
     out = keys.new_empty(heads + kv_heads, tokens, dim)
     _turn_heads[tokens, heads + kv_heads](
-        queries, keys, *gains, cos.contiguous(), sin.contiguous(), out, epsilon, tokens, heads, kv_heads, dim,
-        triton.next_power_of_2(dim), cos.shape[-1], num_warps=1, **early(keys),
+        queries, keys, *gains, cos.contiguous(), sin.contiguous(), out, epsilon, tokens, queries.stride(0),
+        keys.stride(0), heads, dim, triton.next_power_of_2(dim), cos.shape[-1], num_warps=1, **early(keys),
     )  # fmt: skip
     return out[:heads], out[heads:]
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_heads(
-    attended: tl.tensor, queries: tl.tensor, out: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr,
-    PADDED: tl.constexpr, EARLY: tl.constexpr,
+    attended: tl.tensor, queries: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
+    DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)
     at, inside = token * tl.num_programs(1) + head, column < DIM
     await_inputs(EARLY)
-    gate = tl.sigmoid(tl.load(queries + (2 * at + 1) * DIM + column, mask=inside, other=0.0))
+    gate = tl.sigmoid(tl.load(queries + token * stride + (2 * head + 1) * DIM + column, mask=inside, other=0.0))
     tl.store(out + at * DIM + column, tl.load(attended + (head * tokens + token) * DIM + column, inside) * gate, inside)
 
 
@@ -183,8 +177,9 @@ def gate_heads(attended: Tensor, queries: Tensor) -> Tensor:
     heads, tokens, dim = attended.shape
     out = queries.new_empty(tokens, heads * dim)
     _gate_heads[tokens, heads](
-        attended.contiguous(), queries, out, tokens, dim, triton.next_power_of_2(dim), num_warps=1, **early(out)
-    )
+        attended.contiguous(), queries, out, tokens, queries.stride(0), dim, triton.next_power_of_2(dim), num_warps=1,
+        **early(out),
+    )  # fmt: skip
     return out
 
 

@@ -1,4 +1,7 @@
-"""A decode step's live attention. The count of live tokens and their place are read on the GPU, for a graph's sake."""
+"""A decode pass's attention over live tokens and sliding windows, for all its sequences in one launch.
+
+Each token has programs of its own, which split its keys by their count alone. So nothing else changes its sums.
+"""
 
 from collections.abc import Callable
 
@@ -7,26 +10,74 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import pass_table
 from kvtui.backends.cuda import dense
-from kvtui.backends.cuda.overlap import await_inputs, early, meanwhile
+from kvtui.backends.cuda.dense import attend_tile, load_rows
+from kvtui.backends.cuda.overlap import await_inputs, early, meanwhile, waiter
 from kvtui.backends.cuda.slots import located
-from kvtui.backends.partial import Partial
+from kvtui.backends.partial import LiveLse, Partial, with_sink
+from kvtui.backends.pass_table import TableRows
+
+_PARTS, _ROWS = 32, 16
+_FIELDS, _IS_PADDING = tl.constexpr(pass_table.TOKEN_FIELDS), tl.constexpr(pass_table.IS_PADDING)
+_POSITION, _LIVE, _CAPACITY = map(tl.constexpr, (pass_table.POSITION, pass_table.LIVE, pass_table.CAPACITY))
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit
+def _place(fields: tl.tensor, RING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A token's index among its keys, and the rows that hold them. A ring counts from the start of the context."""
+    if RING:
+        index, capacity = tl.load(fields + _POSITION).to(tl.int32), RING
+    else:
+        index, capacity = tl.load(fields + _LIVE).to(tl.int32), tl.load(fields + _CAPACITY).to(tl.int32)
+    return index, capacity
+
+
+@triton.jit(do_not_specialize=["layer", "key_head", "key_token", "value_head", "value_token"])
 def _append(
-    new_keys: tl.tensor, new_values: tl.tensor, keys: tl.tensor, values: tl.tensor, addresses: tl.tensor,
-    count: tl.tensor, length: tl.tensor, capacity: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr,
-    EARLY: tl.constexpr,
+    new_keys: tl.tensor, new_values: tl.tensor, like: tl.tensor, tokens: tl.tensor, layer: tl.tensor,
+    key_head: tl.tensor, key_token: tl.tensor, value_head: tl.tensor, value_token: tl.tensor, DIM: tl.constexpr,
+    PADDED: tl.constexpr, RING: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, column = tl.program_id(0), tl.arange(0, PADDED)
-    keys, values = located(keys, addresses, 0), located(values, addresses, 1)
+    token, head, column = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)
+    fields = tokens + token * _FIELDS
+    keys, values = located(like, fields, layer, 0), located(like, fields, layer, 1)
+    index, capacity = _place(fields, RING)
+    row = (head * capacity + index % capacity) * DIM + column
+    inside = column < tl.where(tl.load(fields + _IS_PADDING) == 0, DIM, 0)
     await_inputs(EARLY)
-    earlier, inside = tl.load(count), column < DIM
-    row = (head * capacity + earlier % capacity) * DIM + column
-    tl.store(keys + row, tl.load(new_keys + head * DIM + column, mask=inside), mask=inside)
-    tl.store(values + row, tl.load(new_values + head * DIM + column, mask=inside), mask=inside)
-    tl.store(length, tl.minimum(earlier + 1, capacity))
+    tl.store(keys + row, tl.load(new_keys + head * key_head + token * key_token + column, inside), inside)
+    tl.store(values + row, tl.load(new_values + head * value_head + token * value_token + column, inside), inside)
+
+
+@triton.jit(do_not_specialize=["layer", "count"])
+def _attend_live(
+    query: tl.tensor, like: tl.tensor, tokens: tl.tensor, out: tl.tensor, lse: tl.tensor, layer: tl.tensor,
+    count: tl.tensor, scale: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    RING: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head, part = tl.program_id(0) % count, tl.program_id(1).to(tl.int64), tl.program_id(2)
+    member, column = tl.program_id(0) // count * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)
+    fields, row = tokens + token * _FIELDS, (head * GROUP + member) * count + token
+    keys, values = located(like, fields, layer, 0), located(like, fields, layer, 1)
+    index, capacity = _place(fields, RING)
+    oldest = tl.maximum(index + 1 - WINDOW, 0) if RING else 0
+    share = tl.cdiv(tl.cdiv(index + 1 - oldest, tl.num_programs(2)), KEYS) * KEYS
+    start, slot = oldest + part * share, row * tl.num_programs(2) + part
+    await_inputs(EARLY)
+    if start > index:
+        tl.store(lse + slot, float("-inf"), member < GROUP)
+    else:
+        q = load_rows(query, row * DIM, member < GROUP, DIM, PADDED, 0).to(tl.float32)
+        peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+        sums = tl.zeros([ROWS, PADDED], tl.float32)
+        for first in range(start, tl.minimum(index + 1, start + share), KEYS):
+            key = first + tl.arange(0, KEYS)
+            at, seen = (head * capacity + (key % RING if RING else key)) * DIM, key <= index
+            k, v = load_rows(keys, at, seen, DIM, PADDED, 0), load_rows(values, at, seen, DIM, PADDED, 0)
+            _, peak, mass, sums = attend_tile(q, k, v, seen, scale, peak, mass, sums)
+        tl.store(out + slot[:, None] * DIM + column, sums / mass[:, None], (member < GROUP)[:, None] & (column < DIM))
+        tl.store(lse + slot, peak + tl.log(mass), member < GROUP)
 
 
 @triton.jit
@@ -34,45 +85,58 @@ def _merge_both(
     first_out: tl.tensor, first_lse: tl.tensor, second_out: tl.tensor, second_lse: tl.tensor, out: tl.tensor,
     DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, column = tl.program_id(0), tl.arange(0, PADDED)
+    row, column = tl.program_id(0), tl.arange(0, PADDED)
     await_inputs(EARLY)
-    at, inside = head * DIM + column, column < DIM
+    at, inside = row * DIM + column, column < DIM
     first, second = tl.load(first_out + at, mask=inside), tl.load(second_out + at, mask=inside)
-    share = tl.sigmoid(tl.load(second_lse + head) - tl.load(first_lse + head))
+    share = tl.sigmoid(tl.load(second_lse + row) - tl.load(first_lse + row))
     tl.store(out + at, first + share * (second - first), mask=inside)
 
 
-def append_and_attend(
-    query: Tensor,
-    new: tuple[Tensor, Tensor],
-    rows: tuple[Tensor, Tensor],
-    count: Tensor,
-    scale: float,
-    addresses: Tensor | None,
+def _append_and_attend(
+    query: Tensor, new: tuple[Tensor, Tensor], rows: TableRows, scale: float, window: int
 ) -> Partial:
-    """Store one token's K and V after `count` [1] others, and attend to all. Once `rows` are full, they are a ring.
-
-    With `addresses` [2], those are where the keys and values really are, and `rows` only give their shape and type.
-    """
-    (kv_heads, capacity, dim), length = rows[0].shape, torch.empty_like(count)
-    fresh, sizes = (each.contiguous() for each in new), (capacity, dim, triton.next_power_of_2(dim))
-    _append[(kv_heads,)](*fresh, *rows, addresses, count, length, *sizes, **early(query))
-    return dense.attend(query, *rows, scale, length, addresses=addresses)
+    (heads, count, dim), like, options = query.shape, rows.like.keys, early(query)
+    sizes, group = (dim, triton.next_power_of_2(dim), like.shape[1] if window else 0), heads // len(like)
+    keys, values = (each if each.stride(2) == 1 else each.contiguous() for each in new)
+    _append[count, len(like)](
+        keys, values, like, rows.tokens, rows.layer, *keys.stride()[:2], *values.stride()[:2], *sizes, **options
+    )
+    at_once = dense.keys_at_once(like, dim, query.device)
+    parts = min(_PARTS, triton.cdiv(window, at_once)) if window else _PARTS
+    out, lse = dense.new_parts(query, parts)
+    _attend_live[count * triton.cdiv(group, _ROWS), len(like), parts](
+        query.contiguous(), like, rows.tokens, out, lse, rows.layer, count, scale, group, *sizes, window, _ROWS,
+        at_once, num_stages=2, **options,
+    )  # fmt: skip
+    return dense.merge_parts(out, lse, columns=min(64, dim & -dim))
 
 
 def decode_attention(
     query: Tensor,
     new: tuple[Tensor, Tensor],
-    rows: tuple[Tensor, Tensor],
-    count: Tensor,
+    rows: TableRows,
     scale: float,
-    find_context: Callable[[], Partial],
-    addresses: Tensor | None = None,
-) -> tuple[Tensor, Partial, Partial]:
-    dim = query.shape[2]
-    sizes, options = (dim, triton.next_power_of_2(dim)), early(query)
-    with meanwhile(lambda: append_and_attend(query, new, rows, count, scale, addresses), query.device) as live:
-        context = find_context()
-    out = query.new_empty(query.shape)
-    _merge_both[(len(query),)](context.out.contiguous(), context.lse.contiguous(), *live[:2], out, *sizes, **options)
+    find_context: Callable[[LiveLse], Partial] | None,
+    sink: Tensor | None = None,
+    window: int = 0,
+) -> tuple[Tensor, Partial | None, Partial]:
+    def attend() -> tuple[Partial, Callable[[], None]]:
+        return with_sink(_append_and_attend(query, new, rows, scale, window), sink), waiter(query.device)
+
+    if find_context is None:
+        live = with_sink(_append_and_attend(query, new, rows, scale, window), sink)
+        return live.out, None, live
+    with meanwhile(attend, query.device) as (live, wait):
+
+        def live_lse() -> Tensor:
+            wait()
+            return live.lse
+
+        context = find_context(live_lse)
+    out, dim = torch.empty_like(live.out), query.shape[2]
+    _merge_both[(live.lse.numel(),)](
+        context.out.contiguous(), context.lse.contiguous(), *live[:2], out, dim, triton.next_power_of_2(dim),
+        **early(query),
+    )  # fmt: skip
     return out, context, live

@@ -56,6 +56,11 @@ def meanwhile(work: Callable[[], Result], device: torch.device) -> Iterator[Resu
         own.wait_stream(second)
 
 
+def waiter(device: torch.device) -> Callable[[], None]:
+    """Gives a function that makes its caller's stream wait for all that this stream has been given so far."""
+    return torch.cuda.current_stream(device).record_event().wait if cards.card_of(device).is_real else lambda: None
+
+
 @triton.jit
 def _add_clock(counter: tl.tensor, SIGN: tl.constexpr) -> None:
     tl.atomic_add(counter, SIGN * globaltimer())

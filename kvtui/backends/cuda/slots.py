@@ -4,31 +4,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import pass_table
+
 _WORDS = 4096
+_SLOT, _ADDRESSES = tl.constexpr(pass_table.SLOT), tl.constexpr(pass_table.ADDRESSES)
 
 
 @triton.jit
-def located(like: tl.tensor, addresses: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    """A pointer of the same type as `like`, to `addresses[INDEX]`. Without addresses, it is `like` itself."""
-    if addresses is not None:
-        like = tl.multiple_of(tl.load(addresses + INDEX).to(like.dtype), 16)
-    return like
+def located(like: tl.tensor, fields: tl.tensor, layer: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """A pointer of the type of `like`, to one of a layer's tensors in the slot of a token's or a span's `fields`."""
+    addresses = tl.load(fields + _SLOT).to(tl.pointer_type(tl.int64))
+    return tl.multiple_of(tl.load(addresses + layer * _ADDRESSES + index).to(like.dtype), 16)
 
 
 @triton.jit
-def _copy_states(addresses: tl.tensor, table: tl.tensor, BACK: tl.constexpr, WORDS: tl.constexpr) -> None:
-    row, at = table + 3 * tl.program_id(1), tl.program_id(0) * WORDS + tl.arange(0, WORDS)
-    own = tl.load(addresses + tl.load(row)).to(tl.pointer_type(tl.int32)) + at
-    staged, inside = tl.load(row + 1).to(tl.pointer_type(tl.int32)) + at, at < tl.load(row + 2) // 4
+def _copy_states(spans: tl.tensor, copies: tl.tensor, BACK: tl.constexpr, WORDS: tl.constexpr) -> None:
+    row, at = copies + 4 * tl.program_id(1), tl.program_id(0) * WORDS + tl.arange(0, WORDS)
+    staged, inside = tl.load(row + 2).to(tl.pointer_type(tl.int32)), at < tl.load(row + 3) // 4
+    own = located(staged, spans, tl.load(row), tl.load(row + 1))
     if BACK:
-        tl.store(own, tl.load(staged, inside), inside)
+        tl.store(own + at, tl.load(staged + at, inside), inside)
     else:
-        tl.store(staged, tl.load(own, inside), inside)
+        tl.store(staged + at, tl.load(own + at, inside), inside)
 
 
-def copy_states(addresses: Tensor, table: Tensor, largest: int, back: bool) -> None:
-    """Copy a slot's tensors to others, or `back`, in one launch. `largest` is the most bytes in one of them.
+def copy_states(spans: Tensor, copies: Tensor, largest: int, back: bool) -> None:
+    """Copy tensors of the first span's slot to others, or `back`, in one launch. `largest` is the most bytes in one.
 
-    Each row of `table` [tensors, 3] has an index into the slot's `addresses`, the other's address, and their bytes.
+    Each row of `copies` [tensors, 4] has a layer, an index among its tensors, the other's address, and their bytes.
     """
-    _copy_states[triton.cdiv(largest, 4 * _WORDS), len(table)](addresses, table, back, _WORDS)
+    _copy_states[triton.cdiv(largest, 4 * _WORDS), len(copies)](spans, copies, back, _WORDS)

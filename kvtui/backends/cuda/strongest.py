@@ -1,4 +1,4 @@
-"""Exact attention that also keeps the last query's n strongest keys, chosen from the scores that it writes out."""
+"""Exact attention that also keeps the last queries' n strongest keys, chosen from the scores that it writes out."""
 
 from collections.abc import Callable
 
@@ -27,22 +27,22 @@ def _pad_and_find_maxima(
 
 
 class Tracker:
-    """It holds the scores of one run of keys at a time: four bytes for each head and key."""
+    """It holds the scores of one run of keys at a time: four bytes for each head, query and key."""
 
-    def __init__(self, layers: int, n: int, opening: int, attend: Callable[..., Partial]) -> None:
-        self._n, self._opening, self._attend_many = n, opening, attend
+    def __init__(self, layers: int, n: int, opening: int, queries: int, attend: Callable[..., Partial]) -> None:
+        self._n, self._opening, self._queries, self._attend_many = n, opening, queries, attend
         self._picks: dict[int, Picks] = {}
         self._opening_scores: Tensor | None = None
         self._seen = [0] * layers
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int) -> Partial:
-        if query.shape[1] > 1:  # only the last query's scores are kept
-            self.attend(layer, query[:, -1:], keys, values, scale, length)
+        if query.shape[1] > self._queries:  # only the last queries' scores are kept
+            self.attend(layer, query[:, -self._queries :], keys, values, scale, length)
             return self._attend_many(query, keys, values, scale, length)
-        heads, programs, start = len(query), triton.cdiv(length, _BLOCKS * FAN), self._seen[layer]
+        heads, programs, start = len(query) * self._queries, triton.cdiv(length, _BLOCKS * FAN), self._seen[layer]
         scores = query.new_empty(heads, programs * _BLOCKS * FAN, dtype=torch.float32)
         maxima = query.new_empty(heads, programs * _BLOCKS, dtype=torch.float32)
-        found = dense.attend(query, keys, values, scale, length, scores[:, None])
+        found = dense.attend(query, keys, values, scale, length, scores.view(*query.shape[:2], -1))
         _pad_and_find_maxima[programs, heads](scores, maxima, length, _BLOCKS, FAN)
         best = largest(scores, min(self._n, length), maxima)
         self._keep(layer, Picks(best + start if start else best, scores.gather(-1, best)))

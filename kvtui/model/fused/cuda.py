@@ -1,6 +1,7 @@
 """Fused modules for CUDA, where a step's time is otherwise lost between thousands of small operators."""
 
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,16 @@ from torch.nn.functional import silu
 
 from kvtui.backends import cards
 from kvtui.backends.backend import CPU
-from kvtui.backends.cuda import delta, layers, quant_matmul
+from kvtui.backends.cuda import delta, layers, quant_matmul, routing
 from kvtui.backends.cuda.dense import EXACT_TOKENS
+from kvtui.backends.cuda.overlap import meanwhile
 from kvtui.backends.memory import CannotPin, pinned_empty
+from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
+from kvtui.model.experts import Experts
 from kvtui.model.fused.norm import FusedNorm
-from kvtui.model.hook import Attend, RecurrentStates, SequenceStates, cache_keyword, sequences_of, set_state
+from kvtui.model.hook import Attend, DecodeCache, RecurrentStates, cache_keyword, set_state
 from kvtui.model.linear import Linear, PackedLinear
 
 _TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # tokens, and their size: large ones show a clamp
@@ -47,7 +51,7 @@ class CudaLinear(Linear):
 
 
 class Projections:
-    """Linear layers that read the same input. For one token, those that are stored alike are one kernel.
+    """Linear layers that read the same input. In a decode pass, those that are stored alike are one kernel.
 
     Their weights become views of one matrix.
     """
@@ -77,7 +81,7 @@ class Projections:
         return type(group[0])(whole, None)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        if len(x) > 1:  # the parts of a joined product would not be contiguous
+        if len(x) > PASS_TOKENS:  # the parts of a joined product are strided, and a prefill would copy them
             return [each(x) for each in self._linears]
         found: dict[Any, Tensor] = {}
         for joined, group in self._groups:
@@ -137,16 +141,6 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.own.down_proj(self._opened(x))
 
-    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """For one token the residual goes in as a bias, which saves a kernel."""
-        down = self.own.down_proj
-        is_plain = isinstance(down, Linear) and down.bias is None and getattr(down, "order", None) is None
-        if not is_plain or x.numel() > x.shape[-1]:
-            return layers.add(residual, self(x))
-        if isinstance(down, PackedLinear):
-            return quant_matmul.multiply(self._opened(x), down.weight, residual)
-        return layers.times_vector(down.weight, self._opened(x), bias=residual)
-
     def _opened(self, x: Tensor) -> Tensor:
         own, tokens = self.own, x.numel() // x.shape[-1]
         gate, up = own.gate_proj, own.up_proj
@@ -165,13 +159,12 @@ class GatedMLP(nn.Module):
 class GatedDelta(nn.Module):
     """Qwen3.5's linear attention in three kernels, or four in a prefill."""
 
-    follows_addresses = True  # so a graph need not copy its state
-
     def __init__(self, own: Any) -> None:
         super().__init__()
         self.own, self._gain, weight = own, own.norm.weight.float(), own.in_proj_qkv.weight
         is_rounded = isinstance(weight, Packed) or weight.dtype != torch.float32  # as the products around it are
         self._takes_steps = is_rounded and cards.card_of(weight.device).has_matrix_units
+        self.layer_idx, self.log_width = own.layer_idx, own.conv_dim + 2 * own.num_v_heads
         self._project = Projections(own.in_proj_a, own.in_proj_b, own.in_proj_z, own.in_proj_qkv)
 
     @staticmethod
@@ -185,31 +178,96 @@ class GatedDelta(nn.Module):
         own, x = self.own, hidden_states[0]
         cache = next(options[name] for name in ("cache", "cache_params", "past_key_values") if name in options)
         decays, rates, gate, mixed = self._project(x)
-        sequences = sequences_of(cache, len(x))
-        spans = (each.split([sequence.tokens for sequence in sequences]) for each in (mixed, decays, rates))
-        parts = list(map(self._recur, sequences, *spans))
-        out = parts[0] if len(parts) == 1 else torch.cat(parts)
+        out = (self._decode if isinstance(cache, DecodeCache) else self._recur)(cache, mixed, decays, rates)
         return own.out_proj(layers.normalise(out, self._gain, own.layer_norm_epsilon, gate).view(1, len(x), -1))
 
-    def _recur(self, sequence: SequenceStates, mixed: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
+    def replay(self, cache: DecodeCache) -> None:
+        unread = self._gain.new_empty(1, self.log_width)
+        self._decode(cache, *unread.split([self.own.conv_dim, self.own.num_v_heads, self.own.num_v_heads], 1))
+
+    def _decode(self, cache: DecodeCache, mixed: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
         own = self.own
-        if not (saved := sequence.cache.layers[own.layer_idx]).has_previous_state[0]:
+        gates, dims = (own.A_log, own.dt_bias), (own.head_k_dim, own.head_v_dim)
+        return delta.decode(mixed, decays, rates, own.conv1d.weight, gates, dims, cache.table, own.layer_idx)
+
+    def _recur(self, cache: Any, mixed: Tensor, decays: Tensor, rates: Tensor) -> Tensor:
+        own = self.own
+        if not (saved := cache.layers[own.layer_idx]).has_previous_state[0]:
             recurrent = mixed.new_zeros(1, own.num_v_heads, own.head_k_dim, own.head_v_dim)
             set_state(saved, mixed.new_zeros(1, own.conv_dim, own.conv_kernel_size), recurrent, 0)
-        addresses = None if sequence.addresses is None else sequence.addresses[own.layer_idx]
-        mixed = delta.convolve(mixed, own.conv1d.weight, saved.conv_states[0], addresses)
-        given = mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0]
-        if self._takes_steps and len(mixed) > EXACT_TOKENS:
-            return delta.recur_in_steps(*given)
-        return delta.recur(*given, addresses)
+        mixed = delta.convolve(mixed, own.conv1d.weight, saved.conv_states[0])
+        recur = delta.recur_in_steps if self._takes_steps and len(mixed) > EXACT_TOKENS else delta.recur
+        return recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
 
 
-class HybridLayer(nn.Module):
-    """A whole layer of Qwen3.5, so that no operator of torch's stands between two kernels that start early."""
+class Router(nn.Module):
+    """An MoE layer's choice of experts, in two kernels for a decode pass."""
 
     def __init__(self, own: Any) -> None:
         super().__init__()
         self.own = own
+
+    @property
+    def weight(self) -> Tensor:
+        return self.own.weight
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        return type(block).__name__ in ("Qwen3MoeTopKRouter", "Qwen3_5MoeTopKRouter", "GptOssTopKRouter")
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, then the shares and the numbers of the chosen experts."""
+        rows = x.reshape(-1, x.shape[-1])
+        return self.own(rows) if len(rows) > PASS_TOKENS else self.route(rows, self.weight)
+
+    def route(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With a weight that may have more rows than its own."""
+        own = self.own
+        bias, among_chosen = getattr(own, "bias", None), getattr(own, "norm_topk_prob", True)
+        return routing.route(x, weight, bias, own.num_experts, own.top_k, among_chosen)
+
+
+def _floats(weight: Tensor | Packed) -> Tensor:
+    return quant_matmul.widened(weight, torch.float32) if isinstance(weight, Packed) else weight.float()
+
+
+class SharedMoE(nn.Module):
+    """Qwen3.5's MoE block. In a decode pass the shared expert runs beside the others, and the router has its gate."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own, weight = own, own.gate.weight
+        self._weight = torch.cat([weight, _floats(own.shared_expert_gate.weight)])
+        own.gate.own.weight.data = self._weight[:-1]
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        return type(block).__name__ == "Qwen3_5MoeSparseMoeBlock" and isinstance(block.gate, Router)
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed, shared = self.parts(x)
+        return routed if shared is None else routed + shared[1].sigmoid()[:, None] * shared[0]
+
+    def parts(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """The output of the chosen experts, and the shared one's with its gate, if that is still to be added."""
+        own, rows = self.own, x[0]
+        if len(rows) > PASS_TOKENS:
+            return own(x), None
+        with meanwhile(lambda: own.shared_expert(rows), x.device) as shared:
+            logits, shares, chosen = own.gate.route(rows, self._weight)
+            routed = own.experts(rows, chosen, shares)
+        return routed[None], (shared, logits[:, -1])
+
+
+class HybridLayer(nn.Module):
+    """A whole layer of Qwen3.5, so that no operator of torch's stands between two kernels that start early.
+
+    The kernel that adds its last residual also applies the next layer's first norm.
+    """
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own, self.following = own, [own.input_layernorm]  # in a list, so that it stays the next layer's module
         if hasattr(own, "self_attn"):
             self._project = Projections(own.self_attn.q_proj, own.self_attn.k_proj, own.self_attn.v_proj)
 
@@ -227,9 +285,15 @@ class HybridLayer(nn.Module):
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
         own, norm = self.own, self.own.post_attention_layernorm
         mix = self._attend if hasattr(own, "self_attn") else own.linear_attn
-        x = mix(own.input_layernorm(hidden_states), **options)
+        normed = getattr(hidden_states, "kvtui_normed", None)
+        x = mix(own.input_layernorm(hidden_states) if normed is None else normed, **options)
         normed = layers.normalise(x, norm.weight, norm.epsilon, residual=hidden_states.contiguous())
-        return own.mlp.added_to(x, normed) if isinstance(own.mlp, GatedMLP) else layers.add(x, own.mlp(normed))
+        out, shared = own.mlp.parts(normed) if isinstance(own.mlp, SharedMoE) else (own.mlp(normed), None)
+        out, (norm, *_) = out.float().contiguous(), self.following
+        normed = layers.normalise(out, norm.weight, norm.epsilon, residual=x, shared=shared)
+        if norm is not own.input_layernorm:
+            out.kvtui_normed = normed
+        return out
 
     def _attend(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], kvtui_attend: Attend, **_: Any) -> Tensor:
         own, x = self.own.self_attn, x[0]
@@ -255,7 +319,7 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
     width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
     device = model.get_output_embeddings().weight.device
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(device) for tokens, size in _TRIALS]
-    for kind in (GatedMLP, GatedDelta, HybridLayer):  # the last is made of the others
+    for kind in (GatedMLP, GatedDelta, Router, SharedMoE, HybridLayer):  # the later ones are made of the earlier
         for name, block in list(decoder.named_modules()):
             if not f"{name}.".startswith(within) or not kind.fits(block):
                 continue
@@ -266,6 +330,21 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
             torch.cuda.empty_cache()  # the weights that were joined
     for name in sorted(differing):
         job.notice(f"{name} differs from kvtui's faster kernel, so it runs as it is.")
+    for layer, following in itertools.pairwise(decoder.layers):
+        if isinstance(layer, HybridLayer) and isinstance(following, HybridLayer):
+            layer.following = [following.own.input_layernorm]
+    model.kvtui_invariant = _is_invariant(decoder)
+
+
+def _is_invariant(module: nn.Module) -> bool:
+    """Whether all its weights are applied by kernels whose sums depend on one token alone."""
+    if isinstance(module, Linear | FusedNorm | Experts | Router | nn.Embedding):
+        return True
+    if isinstance(module, GatedDelta):
+        return all(_is_invariant(child) for name, child in module.own.named_children() if "proj" in name)
+    is_norm = "Norm" in type(module).__name__
+    has_matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+    return not (is_norm or has_matrices) and all(map(_is_invariant, module.children()))
 
 
 def _trial_attention(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
@@ -275,7 +354,9 @@ def _trial_attention(module: Any, query: Tensor, keys: Tensor, values: Tensor, o
 @torch.no_grad()
 def _agrees(fused: nn.Module, block: Any, trials: list[Tensor], decoder: Any) -> bool:
     def outputs(module: nn.Module) -> list[Tensor]:
-        if isinstance(fused, GatedMLP):
+        if isinstance(fused, Router):
+            return [part.float() for x in trials for part in module(x[0])]
+        if isinstance(fused, GatedMLP | SharedMoE):
             return [module(x).float() for x in trials]
         cache = RecurrentStates(tuple(decoder.config.layer_types), trials[0].device, trials[0].dtype).cache
         if isinstance(fused, GatedDelta):

@@ -11,7 +11,6 @@ from kvtui.backends.backend import Backend
 from kvtui.job import Job
 from kvtui.kv.manifest import Identity, Shape
 from kvtui.model.config import ModelConfig
-from kvtui.model.hook import separate_sequences
 from kvtui.model.loading.probe import probe
 from kvtui.model.loading.weights import Footprint, fused_modules, load_placed
 from kvtui.model.offload import Offload, Placement
@@ -63,6 +62,5 @@ def load_model(
         offload.follow(getattr(module.get_decoder(), "layers", []))
     if offload.placement.is_offloaded:
         offload.close_gaps()
-    separate_sequences(module)
     shape = Shape(config.full_layers, *config.heads, scale)
     return Model(config, identity, module, backend, dtype, shape, rotary, sinks, weights, offload)

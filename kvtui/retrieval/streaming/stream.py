@@ -44,11 +44,13 @@ class ArenaLayout(NamedTuple):
 
 class Stream(Retriever):
     prompt_chunk = 512  # each chunk sends the whole context over the bus
+    short_prompt = 16
 
     def __init__(self, build: BuildContext) -> None:
         self._residency = residency = build.residency
         self._packed: list[PackedLayer] | None = None
         self._limit, self._live_tokens = build.resident_tokens, -1
+        self.is_invariant = not build.spec.packing  # the maps of packed rows are products by torch
         self._source = "pinned RAM" if residency.backend.has_own_memory else "mapped file"
         try:
             spans = self._read_source(residency, build, in_file=self._source == "mapped file")
@@ -138,20 +140,21 @@ class Stream(Retriever):
         middle = packed.restore(self.streamer.attend(layer, packed.map_query(query), tracker), query, scale)
         return merge(middle, self._residency.kernels.attend(query, *packed.ends, scale))
 
-    def watch(self, n: int, opening: int) -> WatchedPass:
+    def watch(self, n: int, opening: int, queries: int = 1) -> WatchedPass:
         residency, paged = self._residency, self.streamer.length
         paged_opening = min(paged, max(0, opening - FIRST_KEYS)) if self._packed else opening
-        tracker = residency.kernels.tracker(len(residency.layers), residency.shape.heads, min(n, paged), paged_opening)
-        queries: list[Tensor] = []
+        sizes = len(residency.layers), residency.shape.heads, min(n, paged), paged_opening
+        tracker = residency.kernels.tracker(*sizes, queries)
+        asked: list[Tensor] = []
 
         def attend(layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
-            queries.append(query)
+            asked.append(query)
             return self.attend(layer, query, live, tracker)
 
         def result() -> Watched:
             if not self._packed:
                 return Watched(*tracker.result())
-            layers = [(packed, query[:, -1:]) for packed, query in zip(self._packed, queries, strict=True)]
+            layers = [(packed, query[:, -queries:]) for packed, query in zip(self._packed, asked, strict=True)]
             return self._with_ends(layers, tracker.result() if paged else None, n, opening - paged_opening)
 
         return WatchedPass(attend, result)
@@ -161,11 +164,12 @@ class Stream(Retriever):
     ) -> Watched:
         """Each layer with its query, and a tracker's result for the packed middle -> that of the whole context."""
         scale = self._residency.shape.scale
-        scores = torch.stack([reference.scores(query, packed.ends.keys, scale) for packed, query in layers])[:, :, 0]
+        scores = torch.stack([reference.scores(query, packed.ends.keys, scale) for packed, query in layers])
+        scores = scores.flatten(1, 2)
         positions, opening = self._end_positions.expand_as(scores), scores[..., :opening_ends]
         if middle:
             picks, middle_opening = middle
-            shift = torch.stack([packed.shift(query, scale) for packed, query in layers])
+            shift = torch.stack([packed.shift(query, scale) for packed, query in layers]).view(len(layers), -1, 1)
             positions = torch.cat([positions, picks.positions + FIRST_KEYS], -1)
             scores = torch.cat([scores, picks.scores + shift], -1)
             opening = torch.cat([opening, middle_opening + shift], -1)
