@@ -76,6 +76,8 @@ def _plan(runner: ModelRunner, group: list[Round]) -> list[tuple[Round, list[int
     if not drafting:
         return []
     room, drafters = max(0, runner.pass_tokens(retriever) - len(group)), [each.drafter for each in drafting]
+    if retriever.paging():  # a slot that grew early for a draft would move the arena's split, and so the rounding
+        room = min(room, *(max(0, each.entry.sequence.capacity - len(each.entry.sequence.tokens)) for each in drafting))
     drafts = runner.speculation.plan(list(filter(None, drafters)), retriever, len(group), room)
     return list(zip(drafting, drafts, strict=True))
 

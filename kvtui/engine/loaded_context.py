@@ -26,6 +26,8 @@ from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.pool import RetrieverPool, with_retriever
 from kvtui.units import counted
 
+ONE_TOKEN = "one token a pass"
+
 
 class LoadedContext:
     def __init__(self, runner: ModelRunner, context: Context, text: TokenisedText) -> None:
@@ -49,13 +51,14 @@ class LoadedContext:
         return with_retriever(settings, "full") if is_short else settings
 
     def kernel_name(self, retriever: Retriever) -> str:
+        runner, kernel = self.runner, retriever.info.kernel
+        if runner.pass_tokens(retriever) == 1:
+            kernel += f", {ONE_TOKEN}"
         if self.model.backend.graphs is not None:
-            return (
-                f"{retriever.info.kernel}, {'one CUDA graph' if self.runner.captures(retriever) else 'no CUDA graph'}"
-            )
+            return f"{kernel}, {'one CUDA graph' if runner.captures(retriever) else 'no CUDA graph'}"
         if retriever.spec.name != "native":  # no other is ever compiled
-            return retriever.info.kernel
-        return f"{retriever.info.kernel}, {'one call a step' if self.runner.compiles(retriever) else 'layer by layer'}"
+            return kernel
+        return f"{kernel}, {'one call a step' if runner.compiles(retriever) else 'layer by layer'}"
 
     @functools.cached_property
     def spelling(self) -> tuple[str, np.ndarray]:

@@ -7,7 +7,7 @@ from kvtui.chat.context_text import ContextText
 from kvtui.chat.tree import Place
 from kvtui.corpus.text import skip_summary
 from kvtui.engine.chat_sequence import ChatSequence
-from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.loaded_context import ONE_TOKEN, LoadedContext
 from kvtui.eval.questions import SUGGESTED
 from kvtui.job import Job
 from kvtui.messages import Notice, Passage, Ready, Settings, Status, Usage
@@ -101,6 +101,10 @@ def start_up(plan: Plan, now: Status, retriever: Retriever) -> list[Notice]:
     ]
     if now.kernel.endswith("no CUDA graph"):
         lines.append("With this model or retriever a step cannot run as one CUDA graph, so tokens come more slowly.")
+    if ONE_TOKEN in now.kernel:
+        lines.append(
+            "With this model or retriever a pass holds one token, so there are no drafts, and requests take turns."
+        )
     if parse_spec(settings.retriever).has_tailm and now.tail:
         lines.append(describe_heads(now.tail, plan.shape.layers))
     return [*map(Notice, lines), *caveats(plan, settings)]

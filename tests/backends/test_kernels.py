@@ -1,6 +1,5 @@
 """Each fast kernel against a float64 softmax or the torch reference. Without CUDA, Triton runs in its interpreter."""
 
-import functools
 import math
 import os
 import subprocess
@@ -18,6 +17,7 @@ from kvtui.backends.kv import KV
 from kvtui.backends.kv_quant import pack, unpack
 from kvtui.backends.memory import pinned_empty
 from kvtui.backends.partial import empty_partial
+from kvtui.backends.pass_table import PassTable, TableRows, TableSpan
 from kvtui.backends.sketch import Rule, Sketch, fit_key_maps, sketch_rows, value_map
 from tests.attention import assert_partial, recall_of, softmax64
 
@@ -275,9 +275,11 @@ def test_the_newest_token_is_stored_and_attends_to_all(backend, dtype, context_k
     keys, values = keys.to(dtype), values.to(dtype)
     rows = torch.full((2, 2, 8, 80), torch.nan, dtype=dtype, device=device)
     rows[:, :, :5] = torch.stack([keys, values])[:, :, -6:-1]
-    length, count = torch.tensor([[context_keys], [5]], device=device)
-    context = functools.partial(kernels.attend, query, keys, values, 0.2, length)
-    out, _, live = kernels.decode_attention(query, new, rows, count, 0.2, context)
+    slot = torch.tensor([each.data_ptr() for each in rows], device=device)
+    table = PassTable.unpack(PassTable.pack([TableSpan(slot.data_ptr(), [0], 99, 5, 8)], 1).to(device))
+    place = [(KV(*rows), 5, 1)] if kernels is cpu else TableRows(table.tokens, 0, KV(*rows))
+    context = kernels.attend(query, keys, values, 0.2, torch.tensor([context_keys], device=device))
+    out, _, live = kernels.decode_attention(query, new, place, 0.2, lambda _: context)
     assert_partial(live, softmax64(query, keys[:, -6:], values[:, -6:], 0.2), tolerance)
     expected = softmax64(query, keys, values, 0.2)[0]
     assert (out.cpu() - expected).norm() < tolerance * expected.norm()
@@ -291,7 +293,7 @@ def test_the_newest_token_is_rounded_as_torch_rounds(dtype):
     bits[:16], bits[16:32] = bits[:16] & ~0x7FFF, bits[16:32] & ~0xFFF  # half of these are ties
     bits[0, 0, :4] = torch.tensor([0x7F800000, 0x7F7FFFFF, 0x7FFFFFFF, 0x7F800001])
     new, rows = bits.view(torch.float32), torch.empty(2, 64, 1, 256, dtype=dtype)
-    cpu.decode_attention(new, (new, new), rows, torch.tensor([0]), 1.0, lambda: empty_partial(new))
+    cpu.decode_attention(new, (new, new), [(KV(*rows), 0, 1)], 1.0, lambda _: empty_partial(new))
     torch.testing.assert_close(rows[0], new.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
