@@ -102,9 +102,7 @@ def start_up(plan: Plan, now: Status, retriever: Retriever) -> list[Notice]:
     if now.kernel.endswith("no CUDA graph"):
         lines.append("With this model or retriever a step cannot run as one CUDA graph, so tokens come more slowly.")
     if ONE_TOKEN in now.kernel:
-        lines.append(
-            "With this model or retriever a pass holds one token, so there are no drafts, and requests take turns."
-        )
+        lines.append("With this model or retriever a pass holds one token, so there are no drafts and no batches.")
     if parse_spec(settings.retriever).has_tailm and now.tail:
         lines.append(describe_heads(now.tail, plan.shape.layers))
     return [*map(Notice, lines), *caveats(plan, settings)]

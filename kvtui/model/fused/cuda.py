@@ -355,7 +355,8 @@ def _trial_attention(module: Any, query: Tensor, keys: Tensor, values: Tensor, o
 def _agrees(fused: nn.Module, block: Any, trials: list[Tensor], decoder: Any) -> bool:
     def outputs(module: nn.Module) -> list[Tensor]:
         if isinstance(fused, Router):
-            return [part.float() for x in trials for part in module(x[0])]
+            routed = (module(x[0]) for x in trials)  # experts that tie may be chosen in any order
+            return [part for logits, shares, chosen in routed for part in (logits, shares, logits.gather(1, chosen))]
         if isinstance(fused, GatedMLP | SharedMoE):
             return [module(x).float() for x in trials]
         cache = RecurrentStates(tuple(decoder.config.layer_types), trials[0].device, trials[0].dtype).cache
