@@ -11,6 +11,7 @@ from kvtui.engine.request import ChatTurn, Request, Timed
 from kvtui.errors import UsageError
 from kvtui.job import Job
 from kvtui.messages import MAX_DRAFTS, Settings
+from kvtui.model.offload import BusTraffic
 from kvtui.session.session import Session
 
 _SET_DRAFTS = 3  # as in llama.cpp
@@ -21,6 +22,7 @@ class Workload:
     repeats: int = 3
     clients: int = 1
     accept: float | None = None  # accept drafts at random, for this mean of tokens a round
+    expert_hits: float | None = None  # route at random, so that this share of the experts' reads finds them in VRAM
 
     def drafts(self, settings: Settings) -> int:
         """In every round, where acceptance is set."""
@@ -29,6 +31,8 @@ class Workload:
     def check(self, settings: Settings) -> None:
         if self.clients > MAX_DRAFTS + 1:
             raise UsageError(f"--clients is {self.clients}, and a pass holds {MAX_DRAFTS + 1} tokens. Give fewer.")
+        if self.expert_hits is not None and not 0 <= self.expert_hits <= 1:
+            raise UsageError(f"--expert-hits is {self.expert_hits:g}. Give a share from 0 to 1.")
         if self.accept is None:
             return
         drafts = self.drafts(settings)
@@ -56,7 +60,8 @@ class TimedRun(NamedTuple):
     rounds: list[TimedRound]  # from when every client had its first token, until one had its last
     first_token_s: float  # the first client's
     new_tokens: int  # the first client's
-    bus_bytes: float | None = None  # of rows, for each token of those rounds
+    bus_bytes: float | None = None  # of rows and weights, for each token of those rounds
+    expert_hit_rate: float | None = None
 
     @property
     def tokens_per_s(self) -> float:
@@ -79,6 +84,7 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
         scheduler.submit(request)
     marks: list[TimedRound] = []  # running totals
     retriever, crossed = cache.pool.get(settings, job), list[int | None]()
+    offload, weights = cache.model.offload, BusTraffic()
     retriever.forget_rows()
     try:
         while not ends:
@@ -88,8 +94,10 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
                 tokens, drafts = sum(len(each.tokens) for each in reports), sum(each.drafted for each in reports)
                 if not marks:
                     crossed.append(retriever.bus_bytes())
+                    weights = offload.traffic()
                 marks.append(TimedRound(time.perf_counter(), tokens, drafts))
         crossed.append(retriever.bus_bytes())
+        weights = BusTraffic._make(map(operator.sub, offload.traffic(), weights))
     finally:
         for request in requests:
             request.finish()
@@ -104,5 +112,7 @@ def run_clients(session: Session, question: str, settings: Settings, workload: W
     assert requests[0].report is not None
     first = requests[0].report.result(question, "length")
     before, after = crossed
-    bus_bytes = None if before is None or after is None else (after - before) / (marks[-1].tokens - marks[0].tokens)
-    return TimedRun(rounds, first.first_token_s or 0.0, first.new_tokens, bus_bytes)
+    moved = (weights.nbytes or None) if before is None or after is None else after - before + weights.nbytes
+    bus_bytes = None if moved is None else moved / (marks[-1].tokens - marks[0].tokens)
+    hit_rate = 1 - weights.expert_misses / weights.expert_reads if weights.expert_reads else None
+    return TimedRun(rounds, first.first_token_s or 0.0, first.new_tokens, bus_bytes, hit_rate)

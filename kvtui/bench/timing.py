@@ -12,6 +12,7 @@ from kvtui.bench.breakdown import Breakdown
 from kvtui.bench.clients import Workload, run_clients
 from kvtui.bench.rows import count_rows
 from kvtui.engine.synthetic import QUESTION
+from kvtui.errors import UsageError
 from kvtui.job import Job
 from kvtui.kv.context import Context
 from kvtui.messages import Event, Paging, Settings, Traffic
@@ -48,7 +49,9 @@ class Timing(Struct, frozen=True):
     streamed_bytes: int = 0  # over all the timed runs
     rows_read: float | None = None  # under +tailq, as in `RowCounts`
     new_rows: float | None = None
-    bus_bytes: int | None = None  # of rows that cross PCIe for a token; None where they are not counted
+    bus_bytes: int | None = None  # of rows and weights that cross PCIe for a token; None where none are counted
+    expert_hit_rate: float | None = None  # the share of the experts' reads that found them in VRAM, if some are in RAM
+    expert_hits: float | None = None  # the share that routing was set to; None where it is real
     traffic: Traffic | None = None
     paging: Paging | None = None
     breakdown: Breakdown | None = None  # of one token alone, if any round was so. On CUDA, only of `native` and `full`
@@ -57,6 +60,7 @@ class Timing(Struct, frozen=True):
     def made_up(self) -> str:
         """A suffix for the model's name, which says what is random or set, and not real."""
         made_up = ", synthetic cache" * self.synthetic + ", random weights" * self.random_weights
+        made_up += "" if self.expert_hits is None else f", routing set to {self.expert_hits:.0%} hits"
         return made_up if self.accept is None else f"{made_up}, acceptance set to {self.accept:g} tokens a round"
 
 
@@ -102,7 +106,12 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
     meter = _Meter(session.plan, job)
     session.prepare(settings, meter.job)
     retriever, answers = cache.pool.get(settings, job), []
-    if workload.clients > 1:  # a pass of so many is captured or compiled on its first use
+    offload = cache.model.offload
+    if workload.expert_hits is not None:
+        if not offload.placement.expert_layers:
+            raise UsageError("--expert-hits has no effect while no experts are in RAM. Lower --device-memory.")
+        offload.steer(workload.expert_hits)
+    if workload.clients > 1 or workload.expert_hits is not None:  # such a pass is captured on its first use
         run_clients(session, QUESTION, settings, workload, meter.job)
     before = retriever.traffic()
     for repeat in range(workload.repeats):
@@ -119,6 +128,8 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
     }
     if crossed := [each.bus_bytes for each in answers if each.bus_bytes is not None]:
         details["bus_bytes"] = round(fmean(crossed))
+    if hit_rates := [each.expert_hit_rate for each in answers if each.expert_hit_rate is not None]:
+        details |= {"expert_hit_rate": fmean(hit_rates), "expert_hits": workload.expert_hits}
     if before and (after := retriever.traffic()):
         traffic = after.since(before)
         details |= {"streamed_bytes": traffic.streamed_bytes, "traffic": traffic, "paging": retriever.paging()}
@@ -134,7 +145,9 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
     profile = importlib.import_module(f"kvtui.bench.{cache.model.backend.name}_profile").profile
     plain = [each.seconds for each in rounds if workload.clients == 1 and not each.drafts]
     rows = count_rows(cache, retriever, tokens, answers[-1].new_tokens - 1, settings.tolerance, job)
-    breakdown = profile(cache, retriever, tokens, median(plain), job) if plain else None
+    # With weights in RAM a step waits for PCIe, which is none of the parts, and the plan leaves no VRAM for the trials.
+    is_profiled = plain and not offload.placement.is_offloaded
+    breakdown = profile(cache, retriever, tokens, median(plain), job) if is_profiled else None
     return replace(timing, **rows._asdict(), breakdown=breakdown)
 
 

@@ -242,6 +242,7 @@ def bench(
     repeats: int = 3,
     clients: int = 1,
     accept: float | None = None,
+    expert_hits: float | None = None,
     gguf: Path | None = None,
     llama_args: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
     plot: Path | None = None,
@@ -258,6 +259,8 @@ def bench(
         So many sequences decode at once, and their speeds are added up.
     accept
         Accept drafts at random, for this mean of tokens a round. Default: real acceptance.
+    expert_hits
+        With experts in RAM, route at random so that this share of their reads finds them in VRAM.
     gguf
         The model for llama.cpp, whose programs must be on the PATH.
     llama_args
@@ -294,7 +297,7 @@ def bench(
     check_text(by_length[0][0], options)
     from kvtui.cli import measuring
 
-    workload = measuring.Workload(repeats, clients, accept)
+    workload = measuring.Workload(repeats, clients, accept, expert_hits)
     measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, workload, llama_arguments)
 
 

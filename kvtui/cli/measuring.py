@@ -262,10 +262,16 @@ def _show_length(results: list[Timing]) -> None:
     ]
     title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
     _table(title + f"; {first.clients} clients in all" * (first.clients > 1), header, rows)
-    if searched := [each for each in results if each.rows_read is not None]:
-        header = ["retriever", "rows a head", "new rows a KV head", "bytes over PCIe"]
+    if searched := [each for each in results if each.rows_read is not None or each.bus_bytes]:
+        header = ["retriever", "rows a head", "new rows a KV head", "bytes over PCIe", "expert hits"]
         counts = (
-            [_name(each), f"{each.rows_read:.0f}", _optional(each.new_rows, ".0f"), format_bytes(each.bus_bytes)]
+            [
+                _name(each),
+                _optional(each.rows_read, ".0f"),
+                _optional(each.new_rows, ".0f"),
+                format_bytes(each.bus_bytes),
+                _optional(each.expert_hit_rate, ".1%"),
+            ]
             for each in searched
         )
         _table("For each token", header, counts)
