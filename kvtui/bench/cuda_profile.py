@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from kvtui.backends.backend import CudaGraphs
+from kvtui.backends.backend import CudaGraphs, backend_for
 from kvtui.bench.breakdown import PROBE_BYTES, STAGES, Breakdown, by_stage, linear_layers, with_floor
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.watching import QueryRecorder
@@ -38,7 +38,8 @@ def graph_seconds(work: Callable[[], object]) -> float:
 def memory_bandwidth(device: torch.device) -> float:
     from kvtui.backends.cuda.layers import times_vector
 
-    matrix = torch.randn(PROBE_BYTES // 8192, 4096, dtype=torch.float16, device=device)
+    size = min(PROBE_BYTES, max(PROBE_BYTES // 4, backend_for(device).free_bytes() // 2))  # the plan may leave little
+    matrix = torch.randn(size // 8192, 4096, dtype=torch.float16, device=device)
     return 4 * matrix.nbytes / graph_seconds(lambda: [times_vector(matrix, matrix[0]) for _ in range(4)])
 
 

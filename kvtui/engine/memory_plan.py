@@ -78,6 +78,7 @@ class Needs:
     weights: Footprint
     context: ContextBytes  # what the retriever holds
     steps: int  # live tokens, recurrent states, drafts and a step's activations
+    states: int  # the part of `steps` that is in VRAM before a retriever is built
     chunk: int  # tokens in a prefill's chunk, where memory allows
     served_chunk: int
     prefill_fixed: int
@@ -111,6 +112,7 @@ class Needs:
             weights,
             _context_bytes(shape, dtype, length, settings, ring),
             steps if backend.has_own_memory else 0,
+            (_STATES - 1) * state,
             backend.prefill_chunk if is_serving else min(backend.prefill_chunk, length),
             backend.prefill_chunk,
             for_maps + (_STATES * state + _WIDENED_BYTES) * backend.has_own_memory,

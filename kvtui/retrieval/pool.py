@@ -65,6 +65,8 @@ class RetrieverPool:
         key = _key(settings)
         if key not in self._built:
             self.require_index(key.spec, settings)
+            if not self.residency.is_held:  # the weights may have moved
+                self._room = self.residency.backend.spare_bytes()
             if key.spec.has_tailm:
                 self.tails.require(settings)
             for old in [old for old in self._built if old.paging and old.paging != key.paging and key.paging]:

@@ -114,7 +114,7 @@ class Fitting:
 
     def __init__(self, plan: Plan, settings: Settings, prefills: bool, is_serving: bool = False) -> None:
         self._plan, self._settings, self._prefills, self._is_serving = plan, settings, prefills, is_serving
-        self._backend, self._failures = plan.backend, 0
+        self._backend, self._failures, self._announced = plan.backend, 0, ""
         self._model: Model | None = None
 
     def load(self, loaded: Model | None, job: Job) -> Model:
@@ -143,9 +143,9 @@ class Fitting:
             model.weights, model.weights.vram(model.offload.allocated), model.weights.pinned(model.offload.placement)
         )
         if self._backend.has_own_memory:
-            offer = "" if self._is_serving else packing_offer(plan, self.memory, self._settings, self._ram)
-            for text in filter(None, [describe(plan, model.weights, self.memory.decode), offer]):
-                job.notice(text, warning=text == offer or self.memory.decode.streamed_layers > 0)
+            self._announce(job)
+            if not self._is_serving and (offer := packing_offer(plan, self.memory, self._settings, self._ram)):
+                job.notice(offer, warning=True)
         return model
 
     def _measure(self, weights: Footprint, in_vram: int, pinned: int) -> None:
@@ -175,27 +175,39 @@ class Fitting:
             chunk //= 2
         return chunk, room
 
-    def for_answers(self, settings: Settings, before_moving: Callable[[], None] = lambda: None) -> None:
-        """Arrange the weights for this retriever. Those that all fit stay, so that switching is instant."""
+    def for_answers(self, settings: Settings, job: Job, before_moving: Callable[[], None] = lambda: None) -> None:
+        """Arrange the weights for this retriever."""
         if not self._backend.has_own_memory:
             return
         assert self._model is not None
-        is_switch, self._settings = settings.retriever != self._settings.retriever, settings
-        if is_switch and not self._model.offload.placement.is_offloaded:
-            return
+        self._settings = settings
         self._make_plan()
-        if self.memory.decode_vram > self._vram or self.memory.pinned > self._ram:
+        memory = self.memory
+        if memory.decode_vram > self._vram or (memory.decode.is_offloaded and memory.pinned > self._ram):
             return  # the retriever's own refusal names what it lacks
-        if self.memory.decode != self._model.offload.allocated:
+        if memory.decode != self._model.offload.allocated:
+            self._announce(job)
             before_moving()
-            self._arrange(self.memory.decode)
-        working = self.memory.decode_vram - self._weights.vram(self.memory.decode) - self.memory.context.vram
-        self._backend.kept_bytes, self._backend.served_chunk = working + self._withheld, self.memory.served_chunk
+            self._arrange(memory.decode)
+        working = memory.decode_vram - self._weights.vram(memory.decode) - memory.context.vram
+        self._backend.kept_bytes = working - self.needs.states + self._withheld
+        self._backend.served_chunk = memory.served_chunk
+
+    def _announce(self, job: Job) -> None:
+        text = describe(self._plan, self._weights, self.memory.decode)
+        if text and text != self._announced:
+            job.notice(text, warning=self.memory.decode.streamed_layers > 0)
+        self._announced = text
 
     def _arrange(self, placement: Placement) -> None:
         assert self._model is not None
-        if placement != self._model.offload.allocated:
-            self._model.offload.arrange(placement)
+        try:
+            if placement != self._model.offload.allocated:
+                self._model.offload.arrange(placement)
+        except CannotPin as error:
+            raise KvtuiError(
+                f"{error} Weights must move there to make room. {ways_out(self.needs, self._settings)}"
+            ) from error
 
     def retrying(self, work: Callable[[], Result], job: Job, adapt: Callable[[], None] = lambda: None) -> Result:
         """If the GPU runs out of memory, make a smaller plan, `adapt` to it, and run `work` again."""

@@ -230,7 +230,7 @@ class Session:
         fitting = Fitting(plan, settings, not (settings.synthetic or saved_context(plan)), self.is_serving)
         runner = self._load_model(plan, fitting, settings, job)
         context, self.prefilled = open_context(plan, runner, fitting, settings, job)
-        fitting.retrying(partial(fitting.for_answers, settings), job)
+        fitting.retrying(partial(fitting.for_answers, settings, job), job)
         cache = LoadedContext(runner, context, plan.text)
         scheduler, place = Scheduler(ContextPool(runner, cache), self._changed), Place(str(plan.folder), plan.origin)
         conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
@@ -245,7 +245,7 @@ class Session:
         longest = replace(settings, context=settings.context or config.native_window)
         plan = plan_tokens(np.zeros(settings.context or 1), "served", longest, config)
         runner = self._load_model(plan, fitting := Fitting(plan, settings, False, is_serving=True), settings, job)
-        fitting.for_answers(settings)
+        fitting.for_answers(settings, job)
         context = SyntheticContext.for_model(runner, MIN_RETRIEVED_TOKENS, cache_root(settings.cache_dir), fitted=False)
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
@@ -335,7 +335,7 @@ class Session:
         """Run `work` with the weights where the plan has them for this retriever, and again if VRAM runs out."""
 
         def arranged() -> Result:
-            self.fitting.for_answers(settings, self.cache.pool.clear)
+            self.fitting.for_answers(settings, job, self.cache.pool.clear)
             return work()
 
         return self._retrying(settings, job, arranged)
@@ -343,7 +343,7 @@ class Session:
     def _retrying(self, settings: Settings, job: Job, work: Callable[[], Result]) -> Result:
         def adapt() -> None:
             self.cache.pool.clear()
-            self.fitting.for_answers(settings)
+            self.fitting.for_answers(settings, job)
 
         return self.fitting.retrying(work, job, adapt)
 
