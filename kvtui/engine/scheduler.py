@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from kvtui.engine.context_pool import ContextPool
 from kvtui.engine.decode import Pause, Round, Steps, run_round
 from kvtui.engine.generate import run_request
@@ -28,7 +30,11 @@ class _Running:
 class Scheduler:
     """Any thread may `submit`. One thread calls `step`, and can wait on `changed` until there is work."""
 
-    def __init__(self, contexts: ContextPool, changed: threading.Condition) -> None:
+    def __init__(
+        self, contexts: ContextPool, changed: threading.Condition, give_way: Callable[[], None] = lambda: None
+    ) -> None:
+        """`give_way` is called between two steps, after a served request has run out of VRAM."""
+        self._give_way, self._ran_out = give_way, False
         self.contexts, self._changed = contexts, changed
         self._waiting, self._running = deque[Request](), list[_Running]()
         self._last_round = 0.0
@@ -71,6 +77,9 @@ class Scheduler:
 
         All the other requests that are decoding share that round.
         """
+        if self._ran_out:
+            self._ran_out = False
+            self._give_way()
         self._admit()
         self._keep_streaming()
         if not self._running:
@@ -141,6 +150,7 @@ class Scheduler:
         except BaseException as error:
             with self._changed:
                 self._running.remove(running)
+            self._ran_out |= isinstance(error, torch.OutOfMemoryError) and not running.request.turn
             running.request.on_end(None if isinstance(error, StopIteration) else error)
             return None
         if isinstance(asked, Round):

@@ -114,7 +114,7 @@ class Fitting:
 
     def __init__(self, plan: Plan, settings: Settings, prefills: bool, is_serving: bool = False) -> None:
         self._plan, self._settings, self._prefills, self._is_serving = plan, settings, prefills, is_serving
-        self._backend, self._failures, self._announced = plan.backend, 0, ""
+        self._backend, self._failures, self._withheld, self._announced = plan.backend, 0, 0, ""
         self._model: Model | None = None
 
     def load(self, loaded: Model | None, job: Job) -> Model:
@@ -208,6 +208,18 @@ class Fitting:
             raise KvtuiError(
                 f"{error} Weights must move there to make room. {ways_out(self.needs, self._settings)}"
             ) from error
+
+    def give_way(self, job: Job) -> None:
+        """A served request has run out of VRAM, and its client may try again. The next one gets a smaller plan."""
+        self._failures = min(self._failures + 1, _RETRIES)
+        try:
+            self.retrying(lambda: self.for_answers(self._settings, job), job)
+        except KvtuiError as error:
+            job.notice(str(error), warning=True)
+        else:
+            job.notice(
+                f"A request ran out of VRAM, so the plan now takes {format_bytes(self._withheld)} less.", warning=True
+            )
 
     def retrying(self, work: Callable[[], Result], job: Job, adapt: Callable[[], None] = lambda: None) -> Result:
         """If the GPU runs out of memory, make a smaller plan, `adapt` to it, and run `work` again."""

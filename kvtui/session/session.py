@@ -232,7 +232,8 @@ class Session:
         context, self.prefilled = open_context(plan, runner, fitting, settings, job)
         fitting.retrying(partial(fitting.for_answers, settings, job), job)
         cache = LoadedContext(runner, context, plan.text)
-        scheduler, place = Scheduler(ContextPool(runner, cache), self._changed), Place(str(plan.folder), plan.origin)
+        scheduler = Scheduler(ContextPool(runner, cache), self._changed, partial(fitting.give_way, job))
+        place = Place(str(plan.folder), plan.origin)
         conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
         self._open, self.settings = _Opened(plan, cache, scheduler, conversation, fitting), settings
 
@@ -250,7 +251,7 @@ class Session:
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)
-        return Scheduler(ContextPool(runner, None), self._changed), plan
+        return Scheduler(ContextPool(runner, None), self._changed, partial(fitting.give_way, job)), plan
 
     def _load_model(self, plan: Plan, fitting: Fitting, settings: Settings, job: Job) -> ModelRunner:
         """Load the plan's model, unless it is already loaded."""

@@ -280,3 +280,14 @@ def test_a_failed_request_leaves_the_server_serving(settings_for):
     assert failed.end.message.startswith("Out of memory") and forced.tokens == [7] * NEW
     own = stock_logprobs(settings.model, forced)[:, 7].tolist()
     assert [each.logprob for each in forced.steps] == pytest.approx(own, abs=2e-3)
+
+
+def test_a_request_that_runs_out_of_vram_makes_the_plan_smaller_for_the_next(settings_for):
+    def out_of_memory(answer):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    settings = settings_for(max_new_tokens=NEW)
+    with serving(settings) as server:
+        assert Reply(server, noise(50), settings, allowed=out_of_memory).wait().end.message.startswith("Out of memory")
+        assert_exact(settings.model, server.ask(noise(50)))
+        assert ["ran out of VRAM" in warning for warning in server.warnings()] == [True]
