@@ -78,7 +78,7 @@ def ways_out(needs: Needs, settings: Settings) -> str:
     if settings.device_memory:
         ways.append("raise --device-memory")
     smaller = "choose a smaller model or a file with fewer bits"
-    ways.append(smaller if needs.weights.is_quantised else "quantise with --weights Q4_K")
+    ways.append(smaller if needs.weights.is_quantised else "quantise with --weights int4")
     return f"Close other programs, {''.join(f'{way}, ' for way in ways[:-1])}or {ways[-1]}."
 
 
@@ -126,7 +126,11 @@ class Fitting:
             self._measure(weights, -weights.gaps, 0)
             if problem := shortfall(plan, self.needs, self.memory, self._vram, self._ram, self._prefills):
                 raise KvtuiError(f"{problem} {ways_out(self.needs, self._settings)}")
-            return self.memory.prefill if self._prefills else self.memory.decode
+            memory = self.memory
+            if plan.config.folder is None:  # random weights are drawn a whole matrix at a time
+                drawn = plan.config.text_config.vocab_size * plan.config.text_config.hidden_size * plan.dtype.itemsize
+                memory = plan_memory(self.needs, self._vram - self._withheld - drawn, self._ram)
+            return memory.prefill if self._prefills else memory.decode
 
         def load() -> Model:
             return load_model(
@@ -139,6 +143,7 @@ class Fitting:
             way_out = "Choose a smaller model or a file with fewer bits, or use --device cpu."
             raise KvtuiError(f"{error} {plan.config.name} does not fit the GPU, so it needs that. {way_out}") from error
         self._backend.release()
+        self._failures = 0  # from here on, what the weights take is measured
         self._measure(
             model.weights, model.weights.vram(model.offload.allocated), model.weights.pinned(model.offload.placement)
         )

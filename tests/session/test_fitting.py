@@ -121,7 +121,7 @@ def test_a_prefill_and_a_captured_step_give_the_same_with_the_weights_in_ram(set
     from kvtui.model.offload import Placement
 
     settings = settings_for(
-        architecture, 5000, device="cuda:0", dtype="float16", weights="Q8_0", retriever="native+tailq"
+        architecture, 5000, device="cuda:0", dtype="float16", weights="int8", retriever="native+tailq"
     )
     expected = Driven(settings).answer("Why?")
 

@@ -147,7 +147,7 @@ def test_a_full_that_does_not_fit_is_streamed_or_refused(device, settings_for, m
         driven.session.configure(replace(settings, kv_stream=False), driven.job)
     assert driven.answer("Why?") == expected
     with pytest.raises(KvtuiError, match=r"prefill needs .* is free.*--kv-stream"):
-        Driven(settings_for(length=8001, device=str(device), kv_stream=False))
+        Driven(settings_for(length=8001, device=str(device), kv_stream=False, arena=3_000_000))
 
 
 def test_a_retriever_that_can_never_fit_says_so_and_costs_the_running_one_nothing(settings_for, monkeypatch):
