@@ -116,8 +116,8 @@ def _watched(
 ) -> PassOutput:
     sequence, context = parts[0].sequence, done.context
     assert context.picks is not None
-    found = *context.picks, context.lse, done.live, context.read
-    places, scores, lse, live, read = (None if each is None else by_token(each).clone() for each in found)
+    places, scores, lse, live = (by_token(each).clone() for each in (*context.picks, context.lse, done.live))
+    read = None if context.read is None else by_token(context.read)
     queries = by_token(done.rows[:, : sequence.model.shape.heads]).clone() if watch.indices else None
     picks, attended = places.unflatten(0, (len(positions), -1)), Attended(Picks(places, scores), lse, live, read)
     write_previous(parts, previous := picks.roll(1, 0))

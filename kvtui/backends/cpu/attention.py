@@ -254,7 +254,7 @@ def phases(
     """
     (heads, tokens, dim), kv_heads = fresh[0].shape, len(fresh[1])
     sizes = KINDS[dtype], dim * dtype.itemsize, window, scale, heads // kv_heads, tokens, dim
-    at = _Live(*fresh, places, *sizes, sinks, work, live.out, live.lse)
+    at = _Live(*fresh, places, *sizes, sinks, work, live.out, live.lse)  # type: ignore[arg-type]
     counts = (_append, kv_heads), (_attend, kv_heads * tokens * _SPLITS), (_join_splits, heads)
     return [Phase("rest", task, at, range(tasks)) for task, tasks in counts]
 

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kvtui.backends.cpu import gemv, layer
+from kvtui.backends.cpu import delta, gemv, layer
 from kvtui.backends.cpu.linear import MANY_TOKENS, multiply
+from kvtui.backends.cpu.simd import LANES, SCRATCH
 from kvtui.backends.cpu.threads import Phase, Program
 from kvtui.backends.cpu.weight_formats import COLUMNS, record
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
+from kvtui.model.families import FAMILIES
 from kvtui.model.fused.norm import FusedNorm
-from kvtui.model.hook import Attend, run_model
+from kvtui.model.hook import Attend, DecodeCache, RecurrentSpan, run_model
 from kvtui.model.linear import Linear, PackedLinear
 
 # How models name a layer's matrices. Where several are one, the gate or the queries come first.
@@ -215,6 +217,48 @@ class PlainModel:
         return torch.empty(tokens, self.vocabulary + -self.vocabulary % TILE)
 
 
+class GatedDelta(nn.Module):
+    """Qwen3.5's linear attention in a decode pass. A chunk goes through its own module."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own, self.layer_idx, self.log_width = own, own.layer_idx, own.conv_dim + 2 * own.num_v_heads
+        taps, speed, bias, gain = (
+            each.detach().float().contiguous() for each in (own.conv1d.weight, own.A_log, own.dt_bias, own.norm.weight)
+        )
+        self._weights = delta.Weights(taps, speed, bias, gain, own.layer_norm_epsilon)
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        if type(block).__name__ not in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
+            return False
+        has_vectors = all(dim % LANES == 0 and dim <= SCRATCH for dim in (block.head_k_dim, block.head_v_dim))
+        return has_vectors and block.activation == block.norm.activation == "silu"
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
+        own, x = self.own, hidden_states[0]
+        if not (cache := [each for each in options.values() if isinstance(each, DecodeCache)]):
+            return own(hidden_states, **options)
+        spans, inputs = cache[0].spans, torch.cat([own.in_proj_qkv(x), own.in_proj_a(x), own.in_proj_b(x)], 1)
+        parts = (each.split([span.tokens for span in spans]) for each in (inputs, own.in_proj_z(x)))
+        return own.out_proj(torch.cat(list(map(self._advance, spans, *parts))))[None]
+
+    def replay(self, cache: DecodeCache) -> None:
+        for span in cache.spans:
+            self._advance(span, torch.empty(0, self.log_width), torch.empty(0, self.own.value_dim))
+
+    def _advance(self, span: RecurrentSpan, inputs: Tensor, gate: Tensor) -> Tensor:
+        """The accepted drafts of the last pass go first, and this pass's drafts take their place in the log."""
+        states, saved = span.states, span.states.cache.layers[self.layer_idx]
+        if states.logged:
+            inputs = torch.cat([states.logs[self.layer_idx][: states.logged], inputs])
+        if span.drafts:
+            states.logs[self.layer_idx][: span.drafts] = inputs[-span.drafts :]
+        past = saved.conv_states[0] = saved.conv_states[0].contiguous()
+        state = saved.recurrent_states[0] = saved.recurrent_states[0].contiguous()
+        return delta.advance(inputs, gate, len(inputs) - span.drafts, past, state, self._weights)
+
+
 def _token_by_token(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """An activation. torch rounds it otherwise at the end of a tensor, and of a thread's share, than in the middle."""
     rows = x.reshape(-1, x.shape[-1])
@@ -239,13 +283,13 @@ def _invariantly(forward: Callable[..., Any], least: int, hidden_states: Tensor,
         return forward(hidden_states, *given, **options)
 
 
-def _make_batch_invariant(decoder: nn.Module) -> None:
+def _make_batch_invariant(decoder: Any) -> None:
     """Of what is left to torch: activations, routers, and Qwen3.5's gates on attention and on the shared expert."""
     for name, module in decoder.named_modules():
         kind = type(module).__name__
         if name.endswith(("act_fn", "activation", "activation_fn")):
             module.forward = functools.partial(_token_by_token, module.forward)
-        elif type(module) is nn.Linear:  # of a width that the kernels do not take
+        elif kind == "Linear":  # torch's own, of a width that the kernels do not take
             module.forward = functools.partial(_row_by_row, module.forward)
         elif kind.endswith("Router"):
             module.forward = functools.partial(_invariantly, module.forward, 1)
@@ -275,6 +319,10 @@ def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
 def fuse(model: Any, job: Job) -> None:
     decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
     _make_batch_invariant(decoder)
+    for name, block in list(decoder.named_modules()):
+        if GatedDelta.fits(block):
+            decoder.set_submodule(name, GatedDelta(block))
+    model.kvtui_invariant = model.config.get_text_config().model_type in FAMILIES and _has_kernels(decoder)
     frequencies = getattr(getattr(decoder, "rotary_emb", None), "inv_freq", None)
     if frequencies is None:
         return
@@ -283,7 +331,16 @@ def fuse(model: Any, job: Job) -> None:
         candidates = (PlainLayer(own, rotates) for rotates in (True, False) if PlainLayer.fits(own))
         layers[index] = next((fused for fused in candidates if _agrees(fused, width, len(frequencies))), own)
     if layers and PlainModel.fits(model) and _agrees_whole(plain := PlainModel(model), model):
-        model.kvtui_plain = plain
+        model.kvtui_plain, model.kvtui_invariant = plain, True
+
+
+def _has_kernels(module: nn.Module) -> bool:
+    """False where torch is left with a convolution, as in Mamba, or with stacks of experts."""
+    if isinstance(module, GatedDelta):
+        return True
+    return all(each.dim() < 3 for each in module.parameters(recurse=False)) and all(
+        map(_has_kernels, module.children())
+    )
 
 
 def _trial_attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
