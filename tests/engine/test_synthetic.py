@@ -34,3 +34,4 @@ def test_a_synthetic_cache_reads_no_fewer_rows_than_a_real_one_and_bench_counts_
     assert 7 < new / group < 21  # and its groups of four heads meet 28 new ones
     counted = count_rows(cache, retriever, tokens, 48, settings.tolerance, job)
     assert counted.new_rows == pytest.approx(new, rel=0.2)
+    assert counted.rows_read == pytest.approx(rows + FIRST_KEYS + LAST_KEYS, rel=0.1)
