@@ -1,118 +1,116 @@
-"""Time `native+tailq`'s search on CUDA for passes of several tokens, with no model.
+"""Time `native+tailq`'s search on CUDA for passes of several tokens, on a synthetic cache and with no model.
 
-Keys and queries are random, and made so that a head reads about 90 rows and a KV head about 28 new ones for each token,
-as on the default model. Times are for all of the shape's attention layers, worked out from a few.
+A time is for all of the shape's attention layers, and is worked out from a few. The kernels' own times include their
+waits for the kernel before, where a card starts them early.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from benchmarks.common import Length
 from kvtui.backends import cuda
+from kvtui.backends.backend import choose_backend
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.kv import KV
 from kvtui.backends.memory import pinned_empty
 from kvtui.backends.partial import Partial
-from kvtui.backends.sketch import Rule, Sketch, sketch_rows, value_map
+from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, Sketch, sketch_rows, value_map
 from kvtui.bench.cuda_profile import graph_seconds
+from kvtui.engine.synthetic import FITTED_TOLERANCE, SyntheticContext
+from kvtui.kv.manifest import Shape
 
 SHAPES = {"27b": (16, 24), "9b": (8, 16)}  # attention layers, and heads
-KV_HEADS, DIM, RULE = 4, 256, Rule(3e-4)
-SPREAD, PHRASE, PHRASE_SHARE = 3.2, 20, 0.62  # the scores' deviation; so many neighbours share so much of it
-ROWS, MEMORY = 90, 0.985  # rows that a head reads; the correlation of one token's query with the next one's
-LAYERS, PASSES, SLOTS = 2, 8, 32768
+KV_HEADS, DIM, SCALE, RULE = 4, 256, 1 / 16, Rule(FITTED_TOLERANCE)
+PASSES, OPENING, SLOTS = 8, 32, 32768  # the passes that are timed follow so many tokens, which fill the row cache
+LEAST_TOKENS = 2**17  # in all the layers that are made, so that the L2 cache cannot hold them
 
 
 class Layer(NamedTuple):
     sketch: Sketch
     rows: KV
     tail: cuda.SampledValues
+    queries: Tensor
 
-    def search(self, query: Tensor, live: Tensor, n: int = 0) -> Partial:
-        return cuda.search(query, (self.sketch, True), *self.rows, n, DIM**-0.5, self.tail, RULE, lambda: live)
-
-
-def random_layer(length: int, in_ram: bool, device: torch.device) -> Layer:
-    pairs, rotation = (
-        torch.empty(KV_HEADS, length, 2 * DIM, dtype=torch.bfloat16, device=device),
-        value_map(1, DIM, device),
-    )
-    rows = KV.of_pairs(pairs.normal_())
-    phrases = rows.keys[:, ::PHRASE].roll(1, -1).repeat_interleave(PHRASE, 1)[:, :length]
-    rows.keys.mul_(SPREAD * (1 - PHRASE_SHARE) ** 0.5).add_(phrases, alpha=SPREAD * PHRASE_SHARE**0.5)
-
-    def sketch(each: Tensor) -> Sketch:
-        heads = [(*sketch_rows(head[None], rotation), rotation) for head in each]
-        return Sketch(*map(torch.cat, zip(*heads, strict=True))).to(device)
-
-    keys, tail = sketch(rows.keys), cuda.SampledValues(sketch(rows.values))
-    if not in_ram:
-        return Layer(keys, rows, tail)
-    rows = KV.of_pairs(pinned_empty(pairs.shape, pairs.dtype).copy_(pairs))
-    return Layer(keys, rows, tail._replace(row_cache=RowCache.for_rows(*rows, min(SLOTS, length), device)))
+    def search(self, query: Tensor, live: Tensor, n: int) -> Partial:
+        return cuda.search(query, (self.sketch, True), *self.rows, n, SCALE, self.tail, RULE, lambda: live)
 
 
-def random_passes(layer: Layer, heads: int, tokens: int) -> list[tuple[Tensor, Tensor]]:
-    """Each pass's queries, and a live lse that leaves a head about ROWS keys above the tolerance."""
-    device, length = layer.sketch.codes.device, layer.rows.tokens
-    walk = [torch.randn(heads, DIM, device=device)]
-    while len(walk) < tokens * (PASSES + 2):
-        walk.append(MEMORY * walk[-1] + (1 - MEMORY**2) ** 0.5 * torch.randn_like(walk[-1]))
-    queries = torch.nn.functional.normalize(torch.stack(walk, 1), dim=-1) * DIM**0.5
-    total = SPREAD * float(torch.special.ndtri(torch.tensor(1 - ROWS / length))) - math.log(RULE.tolerance)
-    context = math.log(length) + SPREAD**2 / 2
-    live = torch.full((heads, tokens), total + math.log(max(1 - math.exp(context - total), 1e-3)), device=device)
-    return [(query.contiguous(), live) for query in queries.split(tokens, 1)]
+Passes = list[tuple[Layer, Tensor, Tensor]]  # each layer's queries and live lse, pass after pass
 
 
-def run(layers: list[Layer], passes: list[tuple[Tensor, Tensor]], n: int = 0) -> list[Partial]:
-    """From an empty row cache."""
-    for layer in layers:
-        if layer.tail.row_cache:
-            layer.tail.row_cache.clear()
-    return [layer.search(*each, n) for each in passes for layer in layers]
+def sketch_of(rows: Tensor) -> Sketch:
+    rotation = value_map(1, DIM, rows.device)
+    heads = [(*sketch_rows(head[None], rotation), rotation) for head in rows]
+    return Sketch(*map(torch.cat, zip(*heads, strict=True))).to(rows.device)
 
 
-def layer_seconds(layers: list[Layer], passes: list[tuple[Tensor, Tensor]], n: int = 0) -> float:
-    """Of one layer in one pass. The first two passes fill the row cache, and are left out."""
-    whole, opening = (graph_seconds(partial(run, layers, each, n)) for each in (passes, passes[:2]))
-    return (whole - opening) / (PASSES * len(layers))
+def synthetic_layers(heads: int, length: int, in_ram: bool) -> list[Layer]:
+    backend, count = choose_backend("cuda"), max(2, LEAST_TOKENS // length)
+    shape = Shape(tuple(range(count)), heads, KV_HEADS, DIM, SCALE)
+    context = SyntheticContext(shape, torch.bfloat16, length, backend, Path())
+
+    def layer(index: int) -> Layer:
+        pairs = torch.cat([torch.cat(span, -1) for span in context.spans(index)], 1)
+        keys, values = map(sketch_of, KV.of_pairs(pairs))
+        rows = KV.of_pairs(pinned_empty(pairs.shape, pairs.dtype).copy_(pairs) if in_ram else pairs)
+        cache = RowCache.for_rows(*rows, min(SLOTS, length), backend.device) if in_ram else None
+        return Layer(keys, rows, cuda.SampledValues(values, cache), context.queries(index).to(pairs.device).float())
+
+    return list(map(layer, range(count)))
+
+
+def passes(layers: list[Layer], first: int, last: int, tokens: int) -> Passes:
+    queries = ((layer, layer.queries[:, at : at + tokens]) for at in range(first, last, tokens) for layer in layers)
+    return [(layer, query.contiguous(), query.new_zeros(query.shape[:2])) for layer, query in queries]
+
+
+def run(work: Passes, n: int = 0, afresh: bool = True) -> list[Partial]:
+    for cache in {id(layer): layer.tail.row_cache for layer, *_ in work}.values():
+        if cache and afresh:
+            cache.clear()
+    return [layer.search(query, live, n) for layer, query, live in work]
+
+
+def layer_seconds(opening: Passes, timed: Passes, n: int) -> float:
+    return (graph_seconds(partial(run, opening + timed, n)) - graph_seconds(partial(run, opening, n))) / len(timed)
 
 
 def kernel_seconds(work: Callable[[], object]) -> dict[str, float]:
-    """Each kernel's mean, run alone. In a graph they overlap."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         work()
         torch.cuda.synchronize()
     return {each.key: each.device_time / 1e6 for each in profile.key_averages() if each.key.startswith("_")}
 
 
-def rows_read(layer: Layer, passes: list[tuple[Tensor, Tensor]]) -> tuple[float, float]:
+def rows_read(layers: list[Layer], opening: Passes, timed: Passes) -> tuple[float, float]:
     """For each token: the rows of a head without the ends, and those of a KV head that cross the bus."""
-    run([layer], passes[:2])
-    cache = layer.tail.row_cache
-    before = int(cache.fetched) if cache else 0
-    rows = torch.cat([layer.search(*each).rows for each in passes[2:]], 1)
-    return float(rows.float().mean()) - 68, (int(cache.fetched) - before) / KV_HEADS / rows.shape[1] if cache else 0
+    caches = [layer.tail.row_cache for layer in layers if layer.tail.row_cache]
+    run(opening)
+    before = sum(int(cache.fetched) for cache in caches)
+    rows = torch.cat([found.rows for found in run(timed, afresh=False)], 1).float()
+    fetched = sum(int(cache.fetched) for cache in caches) - before
+    return float(rows.mean()) - FIRST_KEYS - LAST_KEYS, fetched / KV_HEADS / rows.shape[1]
 
 
 def main(
-    shape: str = "27b", context: Length = 262144, tokens: tuple[int, ...] = (1, 4, 8, 16), in_ram: bool = True
+    shape: Literal["27b", "9b"] = "27b",
+    context: Length = 262144,
+    tokens: tuple[int, ...] = (1, 4, 8, 16),
+    in_ram: bool = True,
 ) -> None:
-    torch.manual_seed(0)
     count, heads = SHAPES[shape]
-    layers = [random_layer(context, in_ram, torch.device("cuda")) for _ in range(LAYERS)]
+    layers = synthetic_layers(heads, context, in_ram)
+    opening = passes(layers, 0, OPENING, OPENING // 2)
     for each in tokens:
-        passes = random_passes(layers[0], heads, each)
-        plain, watched = (1e3 * count * layer_seconds(layers, passes, n) for n in (0, 128))
-        rows, new = rows_read(layers[0], passes)
-        print(
-            f"{each} tokens: {plain:.2f} ms, {watched:.2f} with picks; {rows:.0f} rows a head, {new:.0f} new a KV head"
-        )
-        parts = kernel_seconds(partial(run, layers, passes))
+        timed = passes(layers, OPENING, OPENING + PASSES * each, each)
+        plain, watched = (1e3 * count * layer_seconds(opening, timed, n) for n in (0, 128))
+        rows, new = rows_read(layers, opening, timed)
+        print(f"{each} tokens: {plain:.2f} ms, or {watched:.2f} with picks; {rows:.0f} rows a head, {new:.0f} fetched")
+        run(opening)
+        parts = kernel_seconds(partial(run, timed, afresh=False))
         print("  µs in a layer:", ", ".join(f"{name[1:]} {1e6 * seconds:.1f}" for name, seconds in parts.items()))

@@ -50,9 +50,9 @@ def test_the_scan_without_int8_products_gives_the_same_estimates(monkeypatch, de
     keys, query = torch.randn(1, 600, 128, device=device), torch.randn(10, 1, 128, device=device)
     forward, unmap = fit_key_maps(keys, torch.randn(1, 300, 128, device=device))
     sketch = Sketch(*sketch_rows(keys, forward), unmap)
-    expected = scan.scan(query, sketch, 0.1, maxima=True)
+    expected = scan.scan(query, sketch, 0.1)
     monkeypatch.setattr(scan, "_products", lambda _: "float16")
-    assert torch.equal(scan.scan(query, sketch, 0.1, maxima=True).maxima, expected.maxima)
+    assert torch.equal(scan.scan(query, sketch, 0.1).peaks, expected.peaks)
 
 
 @pytest.mark.parametrize(

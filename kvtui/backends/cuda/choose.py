@@ -1,6 +1,7 @@
 """Choosing keys by weight in Triton, as `reference.chosen_by_weight` does: a count, and then a compaction.
 
-The compaction also sums the masses of the keys that it leaves, which is all that sampling them needs.
+Both look only into the *hot* runs, whose peaks reach the bound. The compaction also sums the masses of the keys that
+it leaves, which is all that sampling them needs. Scores are in bits, as the scan leaves them.
 """
 
 import math
@@ -12,16 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtui.backends.cuda.overlap import await_inputs, early
-from kvtui.backends.cuda.scan import NOTHING, Estimates, end_count, end_position
+from kvtui.backends.cuda.scan import LN2, NOTHING, RUN, Scanned, end_count, end_position
 from kvtui.backends.cuda.select import largest_in_blocks
 from kvtui.backends.partial import Picks
-from kvtui.backends.sketch import BLOCK_ROWS, DOUBLINGS, FIRST_KEYS, Rule, Sketch
+from kvtui.backends.sketch import BLOCK_ROWS, DOUBLINGS, FIRST_KEYS, LAST_KEYS, Rule, Sketch
 
-RUN, SPAN = 16, 4096  # keys: a sample finds its span first, then its run, and its key last
-_MIN_SPANS = 256  # so that one compiled kernel serves up to a million keys
-_COUNT_WARPS, _SPLIT_WARPS, _PICKS_AT_ONCE = 4, 4, 1024
+SPAN = 1024  # runs, for one program
+_MIN_SPANS = 64  # so that one compiled kernel serves up to a million keys
+_HOT_AT_ONCE, _WARPS, _PICKS_AT_ONCE = 64, 4, 1024
 _BOUNDS = tl.constexpr(DOUBLINGS + 2)  # of a query: the tolerance, its doublings, and the weakest of the least rows
-_LN2, _BLOCK_ROWS = tl.constexpr(math.log(2)), tl.constexpr(BLOCK_ROWS)
+_RUN, _BLOCK_RUNS = tl.constexpr(RUN), tl.constexpr(BLOCK_ROWS // RUN)
 
 
 class Chosen(NamedTuple):
@@ -32,111 +33,126 @@ class Chosen(NamedTuple):
 
 
 class Masses(NamedTuple):
-    """Of the keys that were not chosen. Each is [heads, queries, ...], and a key weighs exp(estimate - level)."""
+    """Of the keys that were not chosen. Each is [heads, queries, ...], and a key weighs 2 ** (estimate - level)."""
 
-    level: Tensor  # the context's estimated lse
+    level: Tensor  # the log of the context's estimated mass
     spans: Tensor
+    blocks: Tensor  # of the keys that share a mean
     runs: Tensor  # running sums within each span
-    means: Tensor  # [spans, dim]: the blocks' mean values, times their masses
 
 
 @triton.jit
 def _cuts(bound: tl.tensor, peaks: tl.tensor) -> tl.tensor:
-    """The least gap that reaches the bound in each tile. It is rounded as the gaps are, so no such key is missed."""
+    """The least gap that reaches the bound in each run. It is rounded as the gaps are, so no such key is missed."""
     return tl.clamp(bound - peaks, -60000.0, 1.0).to(tl.float16)
+
+
+@triton.jit
+def _hot_runs(
+    hot: tl.tensor, first: tl.tensor, count: tl.tensor, gaps: tl.tensor, peaks: tl.tensor, HOT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Some of a span's hot runs: which of them exist, their numbers, their gaps [HOT, RUN] and their peaks."""
+    slot = first + tl.arange(0, HOT)
+    run = tl.load(hot + slot, mask=slot < count, other=0).to(tl.int32)
+    gap = tl.load(gaps + run[:, None] * _RUN + tl.arange(0, _RUN), mask=(slot < count)[:, None], other=float("-inf"))
+    return slot < count, run, gap, tl.load(peaks + run)
 
 
 @triton.jit(do_not_specialize=["width"])
 def _count(
-    gaps: tl.tensor, peaks: tl.tensor, parts: tl.tensor, live: tl.tensor, weakest: tl.tensor, level: tl.tensor,
-    bounds: tl.tensor, counts: tl.tensor, log_tolerance: tl.tensor, width: tl.tensor, PARTS: tl.constexpr,
-    TILES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    peaks: tl.tensor, gaps: tl.tensor, parts: tl.tensor, live: tl.tensor, weakest: tl.tensor, level: tl.tensor,
+    bounds: tl.tensor, counts: tl.tensor, hot: tl.tensor, hot_counts: tl.tensor, log_tolerance: tl.tensor,
+    width: tl.tensor, runs: tl.tensor, PARTS: tl.constexpr, SPAN: tl.constexpr, HOT: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """How many of one span's keys reach each of the query's bounds."""
-    row, span, spans = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0)
-    part, tile = tl.arange(0, PARTS), (row * spans + span) * TILES + tl.arange(0, TILES)
+    """List one span's hot runs, and count how many of their keys reach each of the query's bounds."""
+    row, span, part, run = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, PARTS), tl.arange(0, SPAN)
+    at, start, kind = row * tl.num_programs(0) + span, row * runs + span * SPAN, tl.arange(0, _BOUNDS)
     await_inputs(EARLY)
-    each, peak = tl.load(parts + row * width + part, mask=part < width, other=NOTHING), tl.load(peaks + tile)
-    beside = NOTHING if live is None else tl.load(live + row)
+    each = tl.load(parts + row * width + part, mask=part < width, other=NOTHING)
+    peak = tl.load(peaks + start + run, mask=run < runs - span * SPAN, other=NOTHING)
+    beside = NOTHING if live is None else tl.load(live + row) / LN2
     floor = float("inf") if weakest is None else tl.load(weakest + row)
     top = tl.max(each, 0)
-    own = top + tl.log(tl.sum(tl.exp(each - top), 0))
-    first = tl.maximum(own, beside) + tl.log(1 + tl.exp(-tl.abs(own - beside))) + log_tolerance
-    is_hot = _cuts(tl.minimum(first, floor), peak) <= 0
-    gap = tl.load(gaps + tile[:, None] * KEYS + tl.arange(0, KEYS), mask=is_hot[:, None], other=float("-inf"))
-    kind, found = tl.arange(0, _BOUNDS), tl.zeros([_BOUNDS], tl.int32)
-    if tl.max(is_hot.to(tl.int32), 0) > 0:
-        packed = tl.zeros([TILES, KEYS], tl.int32)  # a byte for each bound
-        for each_kind in tl.static_range(_BOUNDS - (weakest is None)):
-            cuts = _cuts(floor if each_kind == _BOUNDS - 1 else first + _LN2 * each_kind, peak)
-            packed += tl.where(gap >= cuts[:, None], 1 << 8 * each_kind, 0)
-        found = tl.sum(tl.sum(packed, 1)[:, None] >> 8 * kind[None, :] & 255, 0)
-    tl.store(counts + (row * _BOUNDS + kind) * spans + span, found)
+    own = top + tl.log2(tl.sum(tl.exp2(each - top), 0))
+    lowest = tl.maximum(own, beside) + tl.log2(1 + tl.exp2(-tl.abs(own - beside))) + log_tolerance
+    bound = tl.where(kind == _BOUNDS - 1, floor, lowest + kind)
+    is_hot = ((_cuts(tl.minimum(lowest, floor), peak) <= 0) & (peak > NOTHING)).to(tl.int32)
+    tl.store(hot + start + tl.cumsum(is_hot, 0) - 1, run.to(tl.int16), mask=is_hot > 0)
+    count, found = tl.sum(is_hot, 0), tl.zeros([HOT, _BOUNDS], tl.int32)
+    tl.debug_barrier()
+    for first in tl.range(0, count, HOT, num_stages=1):
+        _, _, gap, of_hot = _hot_runs(hot + start, first, count, gaps + start * _RUN, peaks + start, HOT)
+        packed = tl.zeros([HOT, _RUN], tl.int32)  # a byte for each bound
+        for byte in tl.static_range(_BOUNDS):
+            cuts = _cuts(floor if byte == _BOUNDS - 1 else lowest + byte, of_hot)
+            packed += tl.where(gap >= cuts[:, None], 1 << 8 * byte, 0)
+        found += tl.sum(packed, 1)[:, None] >> 8 * kind[None, :] & 255
+    tl.store(counts + at * _BOUNDS + kind, tl.sum(found, 0))
+    tl.store(hot_counts + at, count)
     if span == 0:
-        tl.store(bounds + row * _BOUNDS + kind, tl.where(kind == _BOUNDS - 1, floor, first + kind * _LN2))
+        tl.store(bounds + row * _BOUNDS + kind, bound)
         tl.store(level + row, own)
 
 
 @triton.jit
-def _doublings(
-    counts: tl.tensor, row: tl.tensor, queries: tl.tensor, budget: tl.tensor, GROUP: tl.constexpr, SPANS: tl.constexpr
-) -> tl.tensor:
-    """How often the tolerance doubles before the token's heads of this KV head fit their budget."""
-    spans, span = tl.num_programs(0), tl.arange(0, SPANS)
-    first, found = row // (GROUP * queries) * GROUP * queries + row % queries, 0
-    for kind in tl.static_range(_BOUNDS - 2):
-        if found == kind:
-            wanted = tl.zeros([SPANS], tl.int32)
-            for head in tl.static_range(GROUP):
-                wanted += tl.load(counts + ((first + head * queries) * _BOUNDS + kind) * spans + span, span < spans, 0)
-            found += (tl.sum(wanted, 0) > GROUP * budget).to(tl.int32)
-    return found
+def _bound_within_budget(
+    bounds: tl.tensor, counts: tl.tensor, row: tl.tensor, queries: tl.tensor, budget: tl.tensor, GROUP: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The query's bound, and how many keys reach it in the spans before this one."""
+    spans, span, kind = tl.num_programs(0), tl.arange(0, SPANS)[:, None], tl.arange(0, _BOUNDS)
+    counts, first = counts + span * _BOUNDS + kind, row // (GROUP * queries) * GROUP * queries + row % queries
+    wanted, before = (
+        tl.zeros([SPANS, _BOUNDS], tl.int32),
+        tl.load(counts + row * spans * _BOUNDS, span < tl.program_id(0), 0),
+    )
+    for head in tl.static_range(GROUP):
+        wanted += tl.load(counts + (first + head * queries) * spans * _BOUNDS, mask=span < spans, other=0)
+    is_over = (tl.sum(wanted, 0) > GROUP * budget) & (kind < _BOUNDS - 2)
+    bound, before = tl.load(bounds + row * _BOUNDS + kind), tl.sum(before, 0)
+    return tl.min(tl.where(is_over, float("inf"), bound), 0), tl.max(tl.where(is_over, 0, before), 0)
 
 
 @triton.jit(do_not_specialize=["queries", "budget", "room", "ends", "skipped", "length"])
 def _split(
-    gaps: tl.tensor, peaks: tl.tensor, bounds: tl.tensor, counts: tl.tensor, block_means: tl.tensor,
-    positions: tl.tensor, totals: tl.tensor, level: tl.tensor, of_spans: tl.tensor, of_runs: tl.tensor,
-    means: tl.tensor, queries: tl.tensor, budget: tl.tensor, room: tl.tensor, ends: tl.tensor, skipped: tl.tensor,
-    length: tl.tensor, GROUP: tl.constexpr, SPANS: tl.constexpr, SPAN: tl.constexpr, RUN: tl.constexpr,
-    KEYS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+    peaks: tl.tensor, gaps: tl.tensor, bounds: tl.tensor, counts: tl.tensor, hot: tl.tensor, hot_counts: tl.tensor,
+    positions: tl.tensor, totals: tl.tensor, level: tl.tensor, of_spans: tl.tensor, of_blocks: tl.tensor,
+    of_runs: tl.tensor, queries: tl.tensor, budget: tl.tensor, room: tl.tensor, ends: tl.tensor, skipped: tl.tensor,
+    length: tl.tensor, runs: tl.tensor, GROUP: tl.constexpr, SPANS: tl.constexpr, SPAN: tl.constexpr,
+    HOT: tl.constexpr, ENDS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """List one span's chosen keys, whose gaps become -inf, and sum the masses of the others."""
-    row, span, spans = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0)
-    at, run, column, every = row * spans + span, tl.arange(0, SPAN // RUN), tl.arange(0, PADDED), tl.arange(0, SPANS)
-    key, blocks = run[:, None] * RUN + tl.arange(0, RUN), tl.cdiv(length, _BLOCK_ROWS)
-    block = span * (SPAN // _BLOCK_ROWS) + tl.arange(0, SPAN // _BLOCK_ROWS)
-    cells = block_means + (row // (GROUP * queries) * blocks + block)[:, None] * DIM + column
-    tile = tl.load(cells, mask=(block < blocks)[:, None] & (column < DIM), other=0.0)
+    """List one span's chosen keys, whose gaps become -inf. The runs' masses become running sums without those keys."""
+    row, span, lane = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, _RUN)
+    at, start, positions = row * tl.num_programs(0) + span, row * runs + span * SPAN, positions + row * room
     await_inputs(EARLY)
-    gap, peak = tl.load(gaps + at * SPAN + key), tl.load(peaks + at * (SPAN // KEYS) + run // (KEYS // RUN))
-    kind = _doublings(counts, row, queries, budget, GROUP, SPANS)
-    kind = tl.where(
-        tl.load(bounds + (row + 1) * _BOUNDS - 1) < tl.load(bounds + row * _BOUNDS + kind), _BOUNDS - 1, kind
-    )
-    counts += (row * _BOUNDS + kind) * spans
-    own, before = tl.load(counts + span), ends + tl.sum(tl.load(counts + every, mask=every < span, other=0), 0)
-    if own > 0:
-        is_chosen = gap >= _cuts(tl.load(bounds + row * _BOUNDS + kind), peak)[:, None]
-        left = tl.sum(tl.where(is_chosen, (1 << tl.arange(0, RUN))[None, :], 0), 1)  # a bit for each key
+    count, base = tl.load(hot_counts + at), tl.load(level + row)
+    bound, listed = _bound_within_budget(bounds, counts, row, queries, budget, GROUP, SPANS)
+    listed += ends
+    for first in tl.range(0, count, HOT, num_stages=1):
+        exists, run, gap, peak = _hot_runs(hot + start, first, count, gaps + start * _RUN, peaks + start, HOT)
+        is_chosen = gap >= _cuts(bound, peak)[:, None]
         in_run = tl.sum(is_chosen.to(tl.int32), 1)
-        place = before + tl.cumsum(in_run, 0) - in_run
-        gap = tl.where(is_chosen, float("-inf"), gap).to(tl.float16)
-        tl.store(gaps + at * SPAN + key, gap, mask=(in_run > 0)[:, None])
-        for _ in range(tl.max(in_run, 0)):
-            lowest = ((left & -left).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-            tl.store(
-                positions + row * room + place, span * SPAN + run * RUN + lowest - skipped, (left > 0) & (place < room)
-            )
-            left, place = left & (left - 1), place + 1
-    if span == spans - 1:
-        tl.store(totals + row, tl.minimum(before + own, room))
-        tl.store(positions + row * room + run, end_position(run, ends, length), mask=run < ends)
-    sums = tl.sum(tl.exp(gap.to(tl.float32) + (peak - tl.load(level + row))[:, None]), 1)
-    of_blocks = tl.sum(tl.reshape(sums, (SPAN // _BLOCK_ROWS, _BLOCK_ROWS // RUN)), 1)
-    tl.store(of_runs + at * (SPAN // RUN) + run, tl.cumsum(sums, 0))
-    tl.store(of_spans + at, tl.sum(of_blocks, 0))
-    tl.store(means + at * DIM + column, tl.sum(tile * of_blocks[:, None], 0), mask=column < DIM)
+        place = (listed - 1 + tl.cumsum(in_run, 0) - in_run)[:, None] + tl.cumsum(is_chosen.to(tl.int32), 1)
+        is_chosen &= place < room  # only ties can pass it
+        tl.store(positions + place, (span * SPAN + run[:, None]) * _RUN + lane - skipped, mask=is_chosen)
+        left = tl.where(is_chosen, float("-inf"), gap.to(tl.float32))
+        tl.store(gaps + (start + run[:, None]) * _RUN + lane, left.to(tl.float16), mask=exists[:, None])
+        tl.store(of_runs + start + run, tl.sum(tl.exp2(left), 1), mask=exists)
+        listed += tl.sum(in_run, 0)
+    if span == tl.num_programs(0) - 1:
+        end = tl.arange(0, ENDS)
+        tl.store(positions + end, end_position(end, ends, length), mask=end < ends)
+        tl.store(totals + row, tl.minimum(listed, room))
+    tl.debug_barrier()
+    every, block = tl.arange(0, SPAN), tl.arange(0, SPAN // _BLOCK_RUNS)
+    inside = every < runs - span * SPAN
+    sums = tl.load(of_runs + start + every, inside, 0.0) * tl.exp2(
+        tl.load(peaks + start + every, inside, NOTHING) - base
+    )
+    each = tl.sum(tl.reshape(sums, (SPAN // _BLOCK_RUNS, _BLOCK_RUNS)), 1)
+    tl.store(of_runs + start + every, tl.cumsum(sums, 0), mask=inside)
+    tl.store(of_blocks + start // _BLOCK_RUNS + block, each, mask=block * _BLOCK_RUNS < runs - span * SPAN)
+    tl.store(of_spans + at, tl.sum(each, 0))
 
 
 @triton.jit(do_not_specialize=["room", "n", "padded", "skipped"])
@@ -151,7 +167,7 @@ def _list_picks(
     is_read, is_best = slot < tl.load(counts + row), (slot >= room) & (slot < room + n)
     key = tl.load(best + row * n + slot - room, mask=is_best, other=0)
     is_best &= tl.load(gaps + row * padded + key, mask=is_best, other=0.0) > float("-inf")
-    score = tl.load(estimates + row * n + slot - room, mask=is_best, other=float("-inf"))
+    score = tl.load(estimates + row * n + slot - room, mask=is_best, other=float("-inf")) * LN2
     score = tl.where(is_read, tl.load(scores + row * room + slot, mask=is_read), score)
     position = tl.load(positions + row * room + slot, mask=is_read, other=0)
     tl.store(all_positions + row * (room + n) + slot, tl.where(is_best, key - skipped, position), mask=slot < room + n)
@@ -168,28 +184,30 @@ def room_for(rule: Rule, length: int) -> int:
 
 
 def choose(
-    estimates: Estimates, values: Sketch, rule: Rule, with_ends: bool, live: Tensor | None, weakest: Tensor | None
+    scanned: Scanned, keys: Sketch, rule: Rule, with_ends: bool, live: Tensor | None, weakest: Tensor | None
 ) -> tuple[Chosen, Masses]:
     """`live` is the live tokens' lse, and `weakest` the lowest estimate of the rule's least rows, if it has any."""
-    (gaps, peaks, parts), (kv_heads, length, _), dim = estimates, values.codes.shape, values.means.shape[2]
-    (heads, queries, padded), room = gaps.shape, room_for(rule, length)
-    spans, keys, width = padded // SPAN, padded // peaks.shape[2], parts.shape[2]
+    assert scanned.estimates is not None
+    (gaps, of_runs, parts), peaks, (kv_heads, length, _) = scanned.estimates, scanned.peaks, keys.codes.shape
+    (heads, queries, runs), room, width = peaks.shape, room_for(rule, length), parts.shape[2]
+    spans, options = triton.cdiv(runs, SPAN), early(gaps) | {"num_warps": _WARPS}
 
     def new(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return peaks.new_empty(heads, queries, *size, dtype=dtype)
 
     chosen = Chosen(new(room, dtype=torch.int32), new(dtype=torch.int32))
-    masses = Masses(new(), new(spans), new(padded // RUN), new(spans, dim))
-    bounds, counts = new(_BOUNDS.value), new(_BOUNDS.value, spans, dtype=torch.int32)
+    masses = Masses(new(), new(spans), new(runs * RUN // BLOCK_ROWS), of_runs)
+    bounds, counts = new(_BOUNDS.value), new(spans, _BOUNDS.value, dtype=torch.int32)
+    hot = new(runs, dtype=torch.int16), new(spans, dtype=torch.int32)
     _count[spans, heads * queries](
-        *estimates, live, weakest, masses.level, bounds, counts, math.log(rule.tolerance), width,
-        max(256, triton.next_power_of_2(width)), SPAN // keys, keys, num_warps=_COUNT_WARPS, **early(gaps),
+        peaks, gaps, parts, live, weakest, masses.level, bounds, counts, *hot, math.log2(rule.tolerance), width, runs,
+        max(256, triton.next_power_of_2(width)), SPAN, _HOT_AT_ONCE, **options,
     )  # fmt: skip
     ends, skipped = (end_count(length), 0) if with_ends else (0, FIRST_KEYS)
     _split[spans, heads * queries](
-        gaps, peaks, bounds, counts, values.means, *chosen, *masses, queries, min(rule.budget, length), room, ends,
-        skipped, length, heads // kv_heads, padded_spans(spans), SPAN, RUN, keys, dim, triton.next_power_of_2(dim),
-        num_warps=_SPLIT_WARPS, **early(gaps),
+        peaks, gaps, bounds, counts, *hot, *chosen, *masses, queries, min(rule.budget, length), room, ends, skipped,
+        length, runs, heads // kv_heads, padded_spans(spans), SPAN, _HOT_AT_ONCE,
+        triton.next_power_of_2(FIRST_KEYS + LAST_KEYS), **options,
     )  # fmt: skip
     return chosen, masses
 

@@ -14,7 +14,7 @@ from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial, Picks
 
 _ROWS_PER_PROGRAM = 16
-_PARTS = 16  # of one query's chosen rows, however many those are
+_PARTS, _WARPS = 16, 2  # of one query's chosen rows, however many those are
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -65,15 +65,16 @@ def _attend_rows(
     for first in tl.range(tl.program_id(1) * PICKS, count, tl.num_programs(1) * PICKS, num_stages=1):
         pick = first + tl.arange(0, PICKS)
         source = row // rows * length + tl.load(positions + row * room + pick, mask=pick < count, other=0)
-        absent = pick < count
+        of_keys, of_values = keys, values
         if cache is not None:
-            slot = tl.load(slots + row * room + pick, mask=pick < count, other=-1).to(tl.int64)
-            absent &= slot < 0
-        k = load_rows(keys, source * KEY_STRIDE, absent, DIM, PADDED, KEY_BITS)
-        v = load_rows(values, source * STRIDE, absent, DIM, PADDED, BITS)
-        if cache is not None:
-            k = tl.where(absent[:, None], k, load_rows(cache[0], slot * KEY_STRIDE, slot >= 0, DIM, PADDED, KEY_BITS))
-            v = tl.where(absent[:, None], v, load_rows(cache[1], slot * STRIDE, slot >= 0, DIM, PADDED, BITS))
+            slot = tl.load(slots + row * room + pick, mask=pick < count, other=0)
+            source = tl.where(slot < 0, source, slot)
+            of_keys, of_values = (
+                tl.where(slot[:, None] < 0, keys, cache[0]),
+                tl.where(slot[:, None] < 0, values, cache[1]),
+            )
+        k = load_rows(of_keys, source * KEY_STRIDE, pick < count, DIM, PADDED, KEY_BITS)
+        v = load_rows(of_values, source * STRIDE, pick < count, DIM, PADDED, BITS)
         score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q, 1) * scale, float("-inf"))
         if scores is not None:
             tl.store(scores + row * room + pick, score, mask=pick < count)
@@ -129,14 +130,11 @@ def attend_chosen(
     cache: RowCache | None,
     scores: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The parts of attention over these rows, as `merge_parts` takes them. `scores` gets those of the rows.
-
-    It follows the fetch or begins a branch, so it does not start early.
-    """
+    """The parts of attention over these rows, as `merge_parts` takes them. `scores` gets those of the rows."""
     (heads, queries, room), (out, lse) = chosen.positions.shape, new_parts(query, _PARTS)
     held = (None, None) if cache is None else ((*cache[:2], cache.clock), fetch(cache, keys, values, chosen))
     _attend_rows[heads * queries, _PARTS](
         query.contiguous(), keys, values, *chosen, scores, out, lse, *held, scale, row_stride(keys), bits_of(keys),
-        *_row_arguments(query, values, room), EARLY=False,
+        *_row_arguments(query, values, room), num_warps=_WARPS, **early(query),
     )  # fmt: skip
     return out, lse

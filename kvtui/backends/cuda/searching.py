@@ -14,7 +14,7 @@ from kvtui.backends.partial import LiveLse, Partial, Picks, join_queries
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import FIRST_KEYS, TAIL_SAMPLES, Rule, Sketch, candidate_count
 
-_SCORES_AT_ONCE = 2**26
+_SCORES_AT_ONCE, _SCRATCH_BYTES = 2**26, 400 * 2**20
 _MIN_ROWS = 16  # of a matrix product: fewer take as long
 
 
@@ -37,13 +37,13 @@ def search(
 ) -> Partial:
     """Fewer `stages` (scan, select, gather, tail) are for timing: the result is then not filled in."""
     kv_heads, length, _ = keys.shape
-    held = length // FAN + candidate_count(max(n, rule.least if rule else 0), length) * FAN
     if not isinstance(tail, SampledValues):
-        chunks = in_chunks(query, kv_heads, held)
+        chunks = in_chunks(query, kv_heads, length // FAN + candidate_count(n, length) * FAN)
         return join_queries([_best_n(chunk, *sketch, keys, values, n, scale, tail, stages) for chunk in chunks])
     assert rule is not None
     found, first = [], 0
-    for chunk in in_chunks(query, kv_heads, held + length // 2 + 2 * TAIL_SAMPLES + 4 * room_for(rule, length)):
+    bytes_each = len(query) * (3 * length + 16 * room_for(rule, length) + 8 * TAIL_SAMPLES)
+    for chunk in query.tensor_split(-(-query.shape[1] // max(1, _SCRATCH_BYTES // bytes_each)), dim=1):
         own, first = slice(first, first + chunk.shape[1]), first + chunk.shape[1]
         beside = live and (lambda own=own: live()[:, own].contiguous())
         found.append(_by_weight(chunk, *sketch, keys, values, n, scale, tail, rule, beside, stages))
@@ -54,7 +54,7 @@ def _best_n(
     query: Tensor, sketch: Sketch, with_ends: bool, keys: Tensor, values: Tensor, n: int, scale: float,
     tail: Tail | None, stages: int,
 ) -> Partial:  # fmt: skip
-    scanned, length = scan(query, sketch, scale, maxima=True, ends_win=with_ends), keys.shape[1]
+    scanned, length = scan(query, sketch, scale, ends_win=with_ends), keys.shape[1]
     if stages == 1:
         return Partial(query, query)
     candidates = best_keys(scanned, sketch, with_ends, candidate_count(n, length, with_ends)).positions
@@ -73,13 +73,13 @@ def _by_weight(
 ) -> Partial:  # fmt: skip
     cache, (n, least) = tail.row_cache, (min(count, keys.shape[1]) for count in (n, rule.least))
     end_keys = None if not with_ends else cache.end_keys if cache else keys
-    scanned = scan(query, sketch, scale, maxima=bool(n or least), estimates=True, end_keys=end_keys)
+    scanned = scan(query, sketch, scale, estimates=True, end_keys=end_keys)
     assert scanned.estimates is not None
     if stages == 1:
         return Partial(query, query)
     best = {count: best_keys(scanned, sketch, False, count) for count in {n, least} if count}
     weakest = best[least].scores.amin(-1) if least else None
-    chosen, masses = choose(scanned.estimates, tail.sketch, rule, with_ends, live and live(), weakest)
+    chosen, masses = choose(scanned, sketch, rule, with_ends, live and live(), weakest)
     if stages == 2:
         return Partial(query, query)
 
@@ -89,7 +89,7 @@ def _by_weight(
         return out, lse, strongest(chosen, scores, best[n], scanned.estimates.gaps, with_ends) if n else None
 
     with meanwhile(read, query.device) as (out, lse, picks):
-        sampled = sample_tail(scanned.estimates, masses, sketch, tail) if stages == 4 else None
+        sampled = sample_tail(scanned, masses, sketch, tail) if stages == 4 else None
     if sampled is None:
         return Partial(query, query)
     return merge_tail(out, lse, masses, sampled, scanned.mapped, tail)._replace(picks=picks, rows=chosen.counts)
