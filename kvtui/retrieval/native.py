@@ -9,6 +9,7 @@ from torch import Tensor
 from kvtui.backends import reference
 from kvtui.backends.memory import CannotPin
 from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, join_queries, merge, split_queries
+from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, sketch_width
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -19,8 +20,6 @@ from kvtui.kv.sketches import sketch_bytes
 from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
 from kvtui.retrieval.quantised import PackedLayer, middle_length, packed_layers, packed_row_bytes
 from kvtui.retrieval.registry import TAILQ
-
-_ONE_BY_ONE = 16  # the most tokens of a decode pass
 
 
 def _join(parts: list[Tensor]) -> Tensor:
@@ -36,7 +35,7 @@ def search_bytes(shape: Shape, dtype: torch.dtype, length: int, packing: str | N
 
 
 class Native(Retriever):
-    adds_tail = True
+    adds_tail = is_invariant = True
 
     def __init__(self, build: BuildContext) -> None:
         self._residency = residency = build.residency
@@ -59,7 +58,6 @@ class Native(Retriever):
         except CannotPin as error:
             way_out = "Lower --context" if packing else "Add +q8, which halves them"
             raise KvtuiError(f"{error} `native` reads its rows from pinned RAM. {way_out}, or use `stream`.") from error
-        self.is_invariant = not self._packed  # the maps of packed rows are products by torch
         check = functools.partial(
             require_room, "The sketch", size, residency.device, "Use `stream`, or lower --context."
         )
@@ -166,7 +164,7 @@ class Native(Retriever):
     def _attend_packed(self, packed: PackedLayer, layer: int, query: Tensor, live: LiveLse | None) -> Partial:
         """A decode pass's tokens share the search, and go through the rest one by one: torch's sums vary with shape."""
         kernels, (sketch, keys, values, n, scale, tail, rule) = self._residency.kernels, self.operands(layer)
-        counts = [1] * query.shape[1] if query.shape[1] <= _ONE_BY_ONE else [query.shape[1]]
+        counts = [1] * query.shape[1] if query.shape[1] <= PASS_TOKENS else [query.shape[1]]
         queries = [each.contiguous() for each in query.split(counts, 1)]
         end_scores = [reference.scores(each, packed.ends.keys, scale) for each in queries]
 
