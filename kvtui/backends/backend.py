@@ -103,6 +103,11 @@ class Backend(ABC):
     def empty_cache(self) -> None:  # noqa: B027
         """Give back the memory that the allocator keeps for later tensors."""
 
+    def side_by_side(self, works: Sequence[Work]) -> None:
+        """Run works that do not depend on each other. A GPU overlaps their small kernels."""
+        for work in works:
+            work()
+
     def wait(self) -> None:  # noqa: B027 (a CPU has nothing queued)
         """Until the work that this thread has queued is done."""
 
@@ -215,6 +220,23 @@ class CudaBackend(Backend):
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
+
+    @functools.cached_property
+    def _side_streams(self) -> list[torch.cuda.Stream]:
+        return [torch.cuda.Stream(self.device) for _ in range(4)]
+
+    def side_by_side(self, works: Sequence[Work]) -> None:
+        if len(works) < 2:
+            return super().side_by_side(works)
+        own, streams = torch.cuda.current_stream(self.device), self._side_streams[: len(works)]
+        try:
+            for first, stream in enumerate(streams):
+                stream.wait_stream(own)
+                with torch.cuda.stream(stream):
+                    super().side_by_side(works[first :: len(streams)])
+        finally:
+            for stream in streams:
+                own.wait_stream(stream)
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()

@@ -21,6 +21,7 @@ class BatchEntry(NamedTuple):
     observe: Observer | None = None  # unless it is watched. Its passes then go layer by layer
     keep: int = 1  # how many of its last pending tokens get logits. All but the first of those are drafts
     hidden: bool = False  # whether the final hidden states are wanted
+    drafts: Tensor | None = None  # on a GPU that is still making them. Any tokens then stand for them in the sequence
 
 
 class Batch(NamedTuple):

@@ -93,6 +93,7 @@ class CapturedStep:
     def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
         """Unless it is `lasting`, all of it but the picks is overwritten by the next pass."""
         self._inputs.copy_(decode_pass.pack(parts, self._size), non_blocking=True)
+        decode_pass.write_late_drafts(parts, self._inputs)
         if self._previous is not None:
             decode_pass.write_previous(parts, self._previous)
         self._graph.replay()

@@ -52,39 +52,47 @@ def run_round(runner: ModelRunner, rounds: list[Round]) -> list[Outcome | Except
         sharing[each.entry.retriever].append(each)
     is_decode = all(each.entry.sequence.pending == 1 for each in rounds)
     with runner.model.backend.lock:
-        drafts = {id(each): guess for group in sharing.values() for each, guess in _plan(runner, group)}
-        entries = [_with_drafts(each.entry, drafts.get(id(each), [])) for each in rounds]
+        counts = {id(each): count for group in sharing.values() for each, count in _plan(runner, group)}
+        entries = [_with_drafts(runner, each, counts.get(id(each), 0)) for each in rounds]
         started, outputs = time.perf_counter(), runner.run(Batch(entries))
+        for each, entry in zip(rounds, entries, strict=True):
+            if each.drafter and entry.drafts is not None:
+                entry.sequence.tokens[1 - entry.keep :] = each.drafter.drafts(entry.keep - 1)
+                started = time.perf_counter()  # the pass could only begin now
         verifiers = [Verifier(*each) for each in zip(entries, outputs, (each.rules for each in rounds), strict=True)]
-        Verifier.fetch(verifiers)
+        Verifier.draw_ahead(verifiers)
         outcomes: list[Outcome | Exception] = []
         for each, entry, output, verifier in zip(rounds, entries, outputs, verifiers, strict=True):
             try:
                 verifier.token(0)
                 if each is rounds[0] and is_decode and len(sharing) == 1:  # only now has a GPU surely finished
                     costs = runner.speculation.costs(entry.retriever, len(rounds))
-                    costs.add(sum(map(len, drafts.values())), time.perf_counter() - started)
+                    costs.add(sum(counts.values()), time.perf_counter() - started)
                 outcomes.append(_settle(each, entry.keep, output, verifier))
             except Exception as error:
                 outcomes.append(error)
         return outcomes
 
 
-def _plan(runner: ModelRunner, group: list[Round]) -> list[tuple[Round, list[int]]]:
-    """The drafts of sequences that share a retriever. The more they are, the less room their pass has for drafts."""
+def _plan(runner: ModelRunner, group: list[Round]) -> list[tuple[Round, int]]:
+    """How many drafts these sequences get, which share a retriever. The more they are, the less room is left."""
     retriever, drafting = group[0].entry.retriever, [each for each in group if each.drafter and each.drafter.most]
     if not drafting:
         return []
     room, drafters = max(0, runner.pass_tokens(retriever) - len(group)), [each.drafter for each in drafting]
     if retriever.paging():  # a slot that grew early for a draft would move the arena's split, and so the rounding
         room = min(room, *(max(0, each.entry.sequence.capacity - len(each.entry.sequence.tokens)) for each in drafting))
-    drafts = runner.speculation.plan(list(filter(None, drafters)), retriever, len(group), room)
-    return list(zip(drafting, drafts, strict=True))
+    counts = runner.speculation.plan(list(filter(None, drafters)), retriever, len(group), room)
+    return list(zip(drafting, counts, strict=True))
 
 
-def _with_drafts(entry: BatchEntry, drafts: list[int]) -> BatchEntry:
-    entry.sequence.tokens += drafts
-    return entry._replace(keep=1 + len(drafts))
+def _with_drafts(runner: ModelRunner, asked: Round, count: int) -> BatchEntry:
+    entry, drafter = asked.entry, asked.drafter
+    if not (drafter and count):
+        return entry
+    late = drafter.on_device(count) if count < runner.pass_tokens(entry.retriever) else None
+    entry.sequence.tokens += drafter.drafts(count) if late is None else [0] * count
+    return entry._replace(keep=1 + count, drafts=late)
 
 
 def _settle(asked: Round, keep: int, output: StepOutput, verifier: Verifier) -> Outcome:
@@ -96,7 +104,7 @@ def _settle(asked: Round, keep: int, output: StepOutput, verifier: Verifier) -> 
 def sample_next(entry: BatchEntry, output: StepOutput) -> Sampled:
     """Draw the token that follows a step without drafts, and add it to the sequence."""
     with entry.sequence.model.backend.lock:
-        Verifier.fetch([verifier := Verifier(entry, output)])
+        Verifier.draw_ahead([verifier := Verifier(entry, output)])
         return verifier.settle()[0]
 
 

@@ -27,6 +27,7 @@ class Part(NamedTuple):
     drafts: int = 0  # how many of the last ones may be rejected
     previous: Tensor | None = None  # the picks of the token before the last one that is no draft
     hidden: bool = False  # whether the final hidden states are wanted
+    late_drafts: Tensor | None = None  # as `BatchEntry.drafts`
 
 
 class PassOutput(NamedTuple):
@@ -47,6 +48,16 @@ def pack(parts: list[Part], size: int) -> Tensor:
         ids, replayed = sequence.tokens[live : live + tokens], slot.recurrent.logged
         spans.append(TableSpan(slot.address, ids, sequence.start + live, live, slot.capacity, drafts, replayed))
     return PassTable.pack(spans, size)
+
+
+def write_late_drafts(parts: list[Part], table: Tensor) -> Tensor:
+    """Into the packed table on the device, which begins with the tokens."""
+    end = 0
+    for part in parts:
+        end += part.tokens
+        if part.late_drafts is not None:
+            table[end - part.drafts : end].copy_(part.late_drafts)
+    return table
 
 
 def write_previous(parts: list[Part], previous: Tensor) -> None:

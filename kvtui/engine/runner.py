@@ -204,10 +204,11 @@ class ModelRunner:
             previous = None if earlier or piece.tokens > piece.kept else sequence.last_picks
         if piece.kept > 1:
             sequence.slot.reserve_logs()
-        return Part(sequence, piece.tokens, piece.kept - 1, previous, entry.hidden)
+        return Part(sequence, piece.tokens, piece.kept - 1, previous, entry.hidden, entry.drafts)
 
     def _table(self, parts: list[Part]) -> PassTable:
-        return PassTable.unpack(decode_pass.pack(parts, sum(part.tokens for part in parts)).to(self.model.device))
+        packed = decode_pass.pack(parts, sum(part.tokens for part in parts)).to(self.model.device)
+        return PassTable.unpack(decode_pass.write_late_drafts(parts, packed))
 
     def read(
         self, sequence: Sequence, ids: list[int], retriever: Retriever, job: Job, observe: Observer | None = None

@@ -102,7 +102,8 @@ class Scheduler:
 
         Smaller chunks would do that too, but they round differently, so an answer would depend on the other requests.
         """
-        if (decoding := self._decoding()) and time.perf_counter() - self._last_round > LONGEST_STALL_S:
+        is_held_up = 0 < len(decoding := self._decoding()) < len(self._running)
+        if is_held_up and time.perf_counter() - self._last_round > LONGEST_STALL_S:
             self._advance(decoding)
 
     def _between_layers(self) -> None:

@@ -5,11 +5,14 @@ have had without drafts. So drafts never change an answer.
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvtui.backends.backend import Work
 from kvtui.engine.batch import BatchEntry, StepOutput
 from kvtui.engine.sampler import is_plain_greedy, sample
 from kvtui.engine.watching import StepSummary, likeliest, summarise
@@ -39,7 +42,7 @@ NO_RULES = Rules()
 
 
 class Verifier:
-    """For one entry of a step that has just been launched. Make those of a whole batch before asking any for tokens.
+    """For one entry of a step that has just been launched.
 
     A GPU draws for all positions at once, as if every draft were right, so the host waits only once. A CPU, where
     drawing is dear and waiting is free, goes one by one. So does a grammar, which cannot take a token back.
@@ -51,20 +54,32 @@ class Verifier:
         self._known = len(sequence.tokens) - entry.keep + 1  # the tokens before the drafts
         self._uniforms = [0.0] * entry.keep if sequence.sampling.temperature == 0 else sequence.peek(entry.keep)
         self._likeliest: dict[int, list[Tensor]] = {}
-        self._ahead: Tensor | None = None
         self._drawn: list[int] = []
-        if sequence.model.backend.has_own_memory and rules.allowed is None:
-            self._draw_ahead()
 
-    def _draw_ahead(self) -> None:
-        logits = self._output.kept_logits
-        if is_plain_greedy(self._sequence.sampling):
-            self._ahead = logits.argmax(-1)
-        else:
-            self._ahead = torch.cat([self._sample(at) for at in range(len(logits))])
-        for at in range(len(logits) if self._entry.watch else 0):
-            shown = likeliest(self._sequence, logits[at], self._ahead[at : at + 1])
-            self._likeliest[at] = [each.to("cpu", non_blocking=True) for each in shown]  # `fetch` waits for these too
+    @staticmethod
+    def draw_ahead(verifiers: "list[Verifier]") -> None:
+        """On a GPU, launch the draws of a whole batch, and then fetch their tokens in one copy."""
+        backend = verifiers[0]._sequence.model.backend
+        if not (ahead := [each for each in verifiers if backend.has_own_memory and each._rules.allowed is None]):
+            return
+        counts = [each._entry.keep for each in ahead]
+        tokens, works = torch.empty(sum(counts), dtype=torch.int64, device=backend.device), list[Work]()
+        for each, own in zip(ahead, tokens.split(counts), strict=True):
+            if is_greedy := is_plain_greedy(each._sequence.sampling):
+                torch.argmax(each._output.kept_logits, -1, out=own)
+            if each._entry.watch or not is_greedy:
+                works += (partial(each._draw_row, at, own[at : at + 1], is_greedy) for at in range(len(own)))
+        backend.side_by_side(works)  # one row at a time, so that no sum's order depends on how many there are
+        drawn = iter(tokens.tolist())
+        for each, count in zip(ahead, counts, strict=True):
+            each._drawn = list(islice(drawn, count))
+
+    def _draw_row(self, at: int, token: Tensor, is_drawn: bool) -> None:
+        if not is_drawn:
+            token.copy_(self._sample(at))
+        if self._entry.watch:  # fetching the tokens waits for these copies too
+            shown = likeliest(self._sequence, self._output.kept_logits[at], token)
+            self._likeliest[at] = [each.to("cpu", non_blocking=True) for each in shown]
 
     def _sample(self, at: int) -> Tensor:
         sequence, logits = self._sequence, self._output.kept_logits[at]
@@ -74,14 +89,6 @@ class Verifier:
                 raise KvtuiError("The grammar allows no token here.")
             logits = torch.where(allowed.to(logits.device, non_blocking=True), logits, -torch.inf)
         return sample(logits, sequence.sampling, answer, self._uniforms[at])
-
-    @staticmethod
-    def fetch(verifiers: "list[Verifier]") -> None:
-        """Bring all that was drawn ahead to the host, in one copy."""
-        if ahead := [(each, each._ahead) for each in verifiers if each._ahead is not None]:
-            tokens = (torch.cat([drawn for _, drawn in ahead]) if len(ahead) > 1 else ahead[0][1]).tolist()
-            for each, drawn in ahead:
-                each._drawn, tokens = tokens[: len(drawn)], tokens[len(drawn) :]
 
     def token(self, at: int) -> int:
         """The one that is drawn after `at` drafts. Ask for them in order."""

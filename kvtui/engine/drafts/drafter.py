@@ -34,6 +34,7 @@ class Speculation:
 
     def __init__(self, model: Model) -> None:
         self._model, self.has_graphs = model, model.backend.graphs is not None
+        self._has_head = mtp_head(model.module) is not None
         self._costs = weakref.WeakKeyDictionary[Retriever, dict[int, PassCosts]]()
 
     @functools.cached_property
@@ -41,10 +42,9 @@ class Speculation:
         return MtpRunner(self._model)
 
     def uses_mtp(self, settings: Settings) -> bool:
-        has_head = mtp_head(self._model.module) is not None
-        if settings.draft == "mtp" and not has_head:
+        if settings.draft == "mtp" and not self._has_head:
             raise no_mtp_head(self._model.config.name)
-        return has_head and settings.draft in ("auto", "mtp")
+        return self._has_head and settings.draft in ("auto", "mtp")
 
     def mtp_sizes(self, most: int) -> list[int]:
         """The numbers of drafts that MTP may make. On CUDA each is a graph, and capturing one holds up an answer."""
@@ -56,18 +56,16 @@ class Speculation:
             known[sequences] = PassCosts(sequences, _DRAFT_SHARE[self._model.backend.name], self.has_graphs)
         return known[sequences]
 
-    def plan(self, drafters: "list[Drafter]", retriever: Retriever, sequences: int, room: int) -> list[list[int]]:
-        """Each drafter's drafts for a pass that `sequences` share, and that has `room` for so many drafts."""
+    def plan(self, drafters: "list[Drafter]", retriever: Retriever, sequences: int, room: int) -> list[int]:
+        """Each drafter's number of drafts in a pass that `sequences` share, and that has `room` for so many drafts."""
         costs = self.costs(retriever, sequences).seconds(room)
         for each in drafters:
             each.last_pass = _Pass(len(drafters), room, costs)
         if any(each.set_acceptance for each in drafters):
-            counts = [each.most for each in drafters]
-        elif costs is None:
-            counts = [0] * len(drafters)
-        else:
-            counts = best_each([each.chances[: min(each.most, each.spare)] for each in drafters], costs)
-        return [each.drafts(count) for each, count in zip(drafters, counts, strict=True)]
+            return [each.most for each in drafters]
+        if costs is None:
+            return [0] * len(drafters)
+        return best_each([each.chances[: min(each.most, each.spare)] for each in drafters], costs)
 
 
 class _Pass(NamedTuple):
@@ -138,6 +136,7 @@ class Drafter:
         if self.uses_mtp and wanted and (steps := self._mtp_steps(wanted)):
             self._predicted = self._speculation.mtp.start(self._window, self._context, self._sequence.tokens, steps)
             self.chances = self._mtp_rates.chances(range(min(steps, wanted)))
+        self._window.keep()
 
     def _mtp_steps(self, wanted: int) -> int:
         """0 unless MTP promises more tokens a second than what lookup has found."""
@@ -151,6 +150,11 @@ class Drafter:
         steps, rate = best_uniform(chances, drafters, sizes, costs, speculation.mtp.step_s)
         _, by_lookup = best_uniform(self.chances, drafters, range(1, min(most, len(self.chances)) + 1), costs)
         return steps if rate > by_lookup else 0
+
+    def on_device(self, count: int) -> Tensor | None:
+        """The drafts, if a GPU is making them. Its pass can then be launched without waiting for them."""
+        found = self._predicted.on_device if self._predicted else None
+        return found[:count] if found is not None and 0 < count <= len(found) else None
 
     def drafts(self, count: int) -> list[int]:
         """Exactly so many. Only set acceptance asks for more than were guessed, and any token will do for it."""

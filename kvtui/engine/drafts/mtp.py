@@ -41,17 +41,27 @@ class MtpWindow:
         self.rows: Tensor | None = None  # [2, KV heads, rows, dim]
         self.stored = 0  # how many keys were ever written
         self.tokens: list[int] = []  # the live tokens whose hidden states it has had
-        self.waiting: list[tuple[int, Tensor]] = []  # a live token's index, and the hidden state before that token
+        self.waiting: list[Tensor] = []  # the last of those, [tokens, width] each, that have no keys yet
+        self._is_borrowed = False
 
     def add(self, tokens: list[int], hidden: Tensor) -> None:
-        """`hidden` [count, width] are the final hidden states of the live `tokens` before the last."""
+        """`hidden` [count, width] are the final hidden states of the live `tokens` before the last.
+
+        The next pass may overwrite them, so start the drafts or call `keep` before it.
+        """
         first, known = len(tokens) - 1 - len(hidden), len(self.tokens)
         if not (0 <= first - known <= _LONGEST_GAP and tokens[:known] == self.tokens):
-            self.rows, self.waiting, self.tokens = None, [], []
+            self.rows, self.tokens = None, []
+        if first != len(self.tokens) or not self.tokens:
+            self.waiting = []
         self.tokens += tokens[len(self.tokens) : -1]
-        last = hidden[-RECENT_KEYS:].clone()
-        self.waiting += enumerate(last, len(tokens) - len(last))
-        del self.waiting[:-RECENT_KEYS]
+        self.waiting.append(hidden)
+        self._is_borrowed = True
+
+    def keep(self) -> None:
+        if self.waiting and self._is_borrowed:
+            self.waiting[-1], self._is_borrowed = self.waiting[-1][-RECENT_KEYS:].clone(), False
+            del self.waiting[:-RECENT_KEYS]
 
     def places(self, count: int) -> list[int]:
         """Take the rows for the next keys."""
@@ -60,14 +70,18 @@ class MtpWindow:
 
 
 class MtpDrafts:
-    """The device makes them while the host reports the tokens of the round before."""
+    """A GPU makes them while the host reports the tokens of the round before, and launches the next pass."""
 
     def __init__(self, tokens: Tensor) -> None:
-        self._tokens = tokens
+        self.on_device, self._on_host = tokens if tokens.is_cuda else None, tokens.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
     @functools.cached_property
     def tokens(self) -> list[int]:
-        return self._tokens.tolist()
+        """It waits for the drafts, but not for a pass that was launched after them."""
+        if self._copied:
+            self._copied.synchronize()
+        return self._on_host.tolist()
 
 
 class DraftVocabulary:
@@ -126,7 +140,7 @@ def _rows(head: Any, start: int, stop: int, copy: bool = False) -> Any:
 
 
 class MtpRunner:
-    """Runs one model's head for any sequence. A sequence's window is copied in, so that one graph serves all."""
+    """Runs one model's head. A sequence's window is copied in when its turn comes, so that one graph serves all."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._backend, self._decoder = model, model.backend, model.module.get_decoder()
@@ -136,48 +150,55 @@ class MtpRunner:
         self._rows = torch.zeros(size, dtype=model.dtype, device=model.device)
         self._hidden = torch.zeros(_STEP_TOKENS, model.config.text_config.hidden_size, device=model.device)
         # The first step's tokens; then for those and each later step, the position, the row and the count of keys.
-        self._inputs = torch.zeros(4, _STEP_TOKENS + MAX_DRAFTS, dtype=torch.int64, device=model.device)
+        self._inputs = torch.zeros(4 * (_STEP_TOKENS + MAX_DRAFTS), dtype=torch.int64, device=model.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._primed: tuple[weakref.ref[np.ndarray], MtpWindow] | None = None  # of the context that was last used
+        self._user: weakref.ref[MtpWindow] | None = None
         self.step_s = 0.0  # the shortest measured time for a draft
 
     def start(self, window: MtpWindow, context: np.ndarray, tokens: list[int], steps: int) -> MtpDrafts:
         """Start on the `steps` drafts that follow the `context` and the live `tokens`. It does not wait for CUDA."""
         with self._backend.lock:
             if window.rows is None:
-                self._begin(window, context, tokens[: window.waiting[0][0]])
-            assert window.rows is not None
-            (indices, hidden), window.waiting = zip(*window.waiting, strict=True), []
-            ids, positions = [tokens[at] for at in indices], [len(context) + at for at in indices]
+                self._begin(window, context, tokens[: -sum(map(len, window.waiting))])
+            waiting, window.waiting = window.waiting, []
+            hidden = waiting[0] if len(waiting) == 1 else torch.cat(waiting)
+            ids, end = tokens[-min(len(hidden), RECENT_KEYS) :], len(context) + len(tokens)
+            self._take_over(window)
             if len(ids) > _STEP_TOKENS:
-                earlier = slice(-_STEP_TOKENS)
-                self._store(window, ids[earlier], positions[earlier], torch.stack(hidden[earlier]))
+                earlier = slice(-len(ids), -_STEP_TOKENS)
+                self._store(window, ids[earlier], list(range(end)[earlier]), hidden[earlier])
                 self.vocabulary.include(ids)
-            count = min(len(ids), _STEP_TOKENS)
-            self._rows.copy_(window.rows)
-            torch.stack(hidden[-count:], out=self._hidden[-count:])
-            self._set_inputs(window, ids[-count:], positions[-count:])
-            drafts = self._run(steps)
-            window.rows.copy_(self._rows)
+                hidden, ids = hidden[-_STEP_TOKENS:], ids[-_STEP_TOKENS:]
+            self._hidden[-len(ids) :].copy_(hidden)
+            self._set_inputs(window, ids, end)
+            drafts = MtpDrafts(self._run(steps))
             self.vocabulary.include(ids)
-            return MtpDrafts(drafts)
+            return drafts
 
     def warm_up(self, context: np.ndarray, sizes: list[int]) -> None:
         """Prime the context's window, and compile and capture these numbers of steps."""
         for steps in sizes:
-            (window := MtpWindow()).add(
-                [0] * 2 * _STEP_TOKENS, self._hidden.new_ones(2 * _STEP_TOKENS - 1, self._hidden.shape[1])
-            )
-            self.start(window, context, [0] * 2 * _STEP_TOKENS, steps)
+            tokens, window = [0] * 2 * _STEP_TOKENS, MtpWindow()
+            window.add(tokens, self._hidden.new_ones(len(tokens) - 1, self._hidden.shape[1]))
+            self.start(window, context, tokens, steps)
 
-    def _set_inputs(self, window: MtpWindow, ids: list[int], positions: list[int]) -> None:
-        inputs, own = np.zeros(self._inputs.shape, np.int64), slice(_STEP_TOKENS - len(ids), _STEP_TOKENS)
-        inputs[2] = _UNUSED_ROW
-        inputs[:3, own] = ids, positions, window.places(len(ids))
-        keys, later = min(window.stored, _KEYS), np.arange(MAX_DRAFTS)
-        inputs[1:3, _STEP_TOKENS:] = positions[-1] + 1 + later, keys + later
-        inputs[3, :MAX_DRAFTS] = keys + later
-        self._inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+    def _take_over(self, window: MtpWindow) -> None:
+        """The graphs work on `_rows`. The window that had them last gets a copy of its own."""
+        assert window.rows is not None
+        if window.rows is self._rows:
+            return
+        if self._user and (last := self._user()) and last.rows is self._rows:
+            last.rows = self._rows.clone()
+        window.rows, self._user = self._rows.copy_(window.rows), weakref.ref(window)
+
+    def _set_inputs(self, window: MtpWindow, ids: list[int], end: int) -> None:
+        """`end` is the position after the last token. Padding goes in front."""
+        padding, places = _STEP_TOKENS - len(ids), window.places(len(ids))
+        later = range(keys := min(window.stored, _KEYS), keys + MAX_DRAFTS)
+        flat = [0] * padding + ids + [0] * MAX_DRAFTS + [*range(end - _STEP_TOKENS, end + MAX_DRAFTS)]
+        flat += [_UNUSED_ROW] * padding + places + [*later, *later] + [0] * _STEP_TOKENS
+        self._inputs.copy_(torch.from_numpy(np.array(flat, np.int64)), non_blocking=True)
 
     def _run(self, steps: int) -> Tensor:
         if (graphs := self._backend.graphs) is None:
@@ -207,7 +228,7 @@ class MtpRunner:
 
     def _steps(self, steps: int) -> Tensor:
         """The head has one layer, so all but the last token of a step only add their keys, and need no causal mask."""
-        ids, positions, rows, lengths = self._inputs
+        ids, positions, rows, lengths = self._inputs.view(4, -1)
         ids, hidden, drafts = ids[:_STEP_TOKENS], self._hidden, []
         cos, sin = self._angles(positions)
         for step in range(steps):
@@ -250,7 +271,7 @@ class MtpRunner:
             self._prime(window, np.concatenate([context, live]))
             return
         if (primed := self._primed[1]).rows is None:
-            primed.waiting = [(0, hidden) for hidden in self._prime(primed, context)]
+            primed.waiting = self._prime(primed, context)
         assert primed.rows is not None
         window.rows, window.stored, window.waiting = primed.rows.clone(), primed.stored, primed.waiting + window.waiting
 
@@ -270,7 +291,7 @@ class MtpRunner:
         with model.offload.one_pass():
             hidden = self._decoder(given[0], position_ids=given[1], kvtui_attend=self._attend_causally, **options)[0][0]
         self._store(window, ids, positions, pad(hidden[:-1], (0, 0, 1, 0)))  # zeros precede token 0, as in llama.cpp
-        return [hidden[-1].clone()]
+        return [hidden[-1:].clone()]
 
     def _attend_causally(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
         keys, values = (each.to(self._model.dtype).contiguous() for each in (keys, values))

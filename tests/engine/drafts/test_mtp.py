@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from kvtui.backends.weight_quant import FORMATS
+from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.drafts import drafter, mtp
 from kvtui.errors import UsageError
 from kvtui.messages import Answered, NewConversation, Undo
@@ -95,6 +96,7 @@ def test_drafts_are_those_of_the_heads_formula(architecture, form, window, setti
         known += added
         if added != 2:  # a round without MTP, which the next catches up on
             found = runner.speculation.mtp.start(state, context, tokens, 3).tokens
+            runner.speculation.mtp.warm_up(context, [1] * (added == 8))  # another sequence takes a turn
             assert found == stock.drafts([*context, *tokens], 3, window)
 
 
@@ -113,6 +115,19 @@ def test_mtp_changes_no_answer_across_turns_and_an_undo(settings_for, tmp_path, 
     driven.session.configure(replace(settings, draft="mtp", draft_tokens=3), driven.job)
     assert chat() == plain
     assert [each.drafted_tokens > 0 for each in driven.of(Answered)] == [False] * 3 + [True] * 3
+
+
+def test_a_pass_reads_the_drafts_that_are_still_on_the_device(settings_for, device):
+    cache = (driven := Driven(settings := settings_for("qwen3.5", device=str(device)))).session.cache
+    found = []
+    for late in (None, torch.tensor([7, 8, 9], device=device)):
+        entries = [BatchEntry(cache.new_sequence(), cache.pool.get(settings, driven.job), driven.job) for _ in range(2)]
+        entries[0].sequence.tokens += [3, 4]
+        entries[1].sequence.tokens += [5, 7, 8, 9] if late is None else [5, 0, 0, 0]
+        found.append(
+            cache.runner.run(Batch([entries[0], entries[1]._replace(keep=4, drafts=late)]))[1].kept_logits.clone()
+        )
+    assert torch.equal(*found)
 
 
 def test_mtp_is_refused_for_a_checkpoint_without_the_head(settings_for):

@@ -32,7 +32,7 @@ def known(monkeypatch):
         return [token if draw.random() < 0.8 else 5 for token in (rest + [5] * count)[:count]]
 
     def plan(self, drafters, retriever, sequences, room):
-        return [each.drafts(min(room // len(drafters), each.most)) for each in drafters]
+        return [min(room // len(drafters), each.most) for each in drafters]
 
     monkeypatch.setattr(drafter.Drafter, "drafts", drafts)
     monkeypatch.setattr(drafter.Speculation, "plan", plan)
@@ -67,6 +67,11 @@ def drain(driven, *replies):
     return replies
 
 
+def shares_passes(driven):
+    cache = driven.session.cache
+    return cache.runner.pass_tokens(cache.pool.get(driven.session.settings, driven.job)) > 1
+
+
 def tokens_of(reply):
     return [each.token for each in reply.generated]
 
@@ -75,6 +80,7 @@ def tokens_of(reply):
 def test_drafts_and_batches_change_no_token_logprob_or_digest(architecture, settings_for, known, device):
     settings = settings_for(architecture, retriever="native+tailq", max_new_tokens=20, device=str(device), draft="off")
     driven = Driven(settings)
+    assert shares_passes(driven) or architecture == "granite-h"  # Mamba's layers take one token at a time
     asked = [("One?", {}, False), ("And two?", SEEDED, True), ("Three!", SEEDED | {"top_k": 9, "seed": 1}, False)]
 
     def ask(index, **changes):
@@ -89,9 +95,9 @@ def test_drafts_and_batches_change_no_token_logprob_or_digest(architecture, sett
     for replies in (alone, together):
         assert [each.generated for each in replies] == [each.generated for each in plain]
         assert [each.steps for each in replies] == [each.steps for each in plain]
-        for _, count, *_, rounds, drafted, accepted in (each.finished for each in replies):
-            assert (count, rounds + accepted) == (20, 20)
-            assert 0 < accepted < drafted
+        for finished in (each.finished for each in replies):
+            assert finished.completion_tokens == finished.rounds + finished.accepted_tokens == 20
+            assert 0 < finished.accepted_tokens < finished.drafted_tokens or not shares_passes(driven)
 
 
 def test_a_grammar_an_end_token_a_limit_and_a_stop_string_end_a_round_where_they_would(settings_for, known, device):
