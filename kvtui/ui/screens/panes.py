@@ -13,7 +13,7 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from kvtui.errors import UsageError
-from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Status, Step, Tokens
+from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Settings, Status, Step, Tokens
 from kvtui.messages.citations import Citation
 from kvtui.ui import answer_actions, desktop
 from kvtui.ui.inspector.answers import AnswerTokens, Scope
@@ -29,7 +29,7 @@ from kvtui.ui.panes.sources import SourcesPane
 from kvtui.ui.panes.token import TokenPane
 from kvtui.ui.panes.trace import TracePane
 from kvtui.ui.phrases import CURSOR, MUTED, one_line, short, speed
-from kvtui.ui.specs import has_beam, retrieves, stream_serves_full
+from kvtui.ui.specs import TAILQ, has_beam, retrieves, stream_serves_full
 from kvtui.ui.textual_internals import FrugalScreen
 from kvtui.ui.widgets.entries import AnswerEntry
 from kvtui.ui.widgets.key_bar import Key, KeyBar, key_for
@@ -42,6 +42,13 @@ if TYPE_CHECKING:
 WIDE_VIEWS = ("all", "heads", "chat")
 TABS = ("chat", "heads", "cache")
 BROAD, TALL = 160, 54  # with either, the first view has room for every pane
+
+
+def _keys_read(settings: Settings) -> str:
+    """Under +tailq the count varies, and each answer gives its own."""
+    if TAILQ in settings.retriever:
+        return f" · {settings.least_rows:,}+ keys" if settings.least_rows else ""
+    return f" · {counted(settings.n_retrieved, 'key')}" * retrieves(settings.retriever)
 
 
 class TitleLine(Widget):
@@ -79,7 +86,7 @@ class TitleLine(Widget):
         right = Content.assemble(
             (f"  {one_line(settings.retriever)}", "bold"),
             (" (served by stream)" * stream_serves_full(self.link.status), "$text-warning"),
-            (f" · {counted(settings.n_retrieved, 'key')}" * retrieves(settings.retriever), MUTED),
+            (_keys_read(settings), MUTED),
             (f" · beam {settings.hnsw_ef}" * has_beam(settings.retriever) + " · ", MUTED),
             speed(self.tokens_per_s),
         )
