@@ -62,7 +62,7 @@ def measure(name: str, settings: Settings) -> None:
     plan = session.make_plan(settings, Job())
     expected, weights = (
         estimate(plan, settings, Job()),
-        footprint(plan.config, plan.dtype, settings.weights, Job()).total,
+        footprint(plan.config, plan.dtype, settings.weights, Job(), plan.backend.device).total,
     )
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
     before, device_peak, job = process_status("VmRSS"), plan.backend.reset_peak(), Job(note)

@@ -1,12 +1,7 @@
 """Packed weights: one family of formats, to which every checkpoint is repacked and which both devices read.
 
-A weight is `scale * level + offset`, with a float16 scale and offset for each group of a row's columns. The level is
-the code less `zero`, the code's entry in a table, or the code read as a float.
-
-Sixteen rows make a *tile* and lie side by side, so a vector's lanes are rows and a product needs no sum across lanes.
-Thirty-two columns make a *block*, which takes as many int32 words of each row as a code has bits. Codes of 8 bits or
-more lie in order. Narrower ones are a plane of 4 bits, then one of 1 or 2 for the rest. In a plane of b bits, columns
-4q to 4q + 3 are the four bytes of word q // (8 / b), from bit q % (8 / b) * b of each byte.
+Sixteen rows make a *tile* and lie side by side, a word or an extra byte of each in turn. So on a CPU a vector's lanes
+are rows, and a product needs no sum across lanes. `weight_layout` has the formats, and what a row's words hold.
 """
 
 import math
@@ -18,40 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-TILE, BLOCK = 16, 32
-E4M3 = torch.float8_e4m3fn
+from kvtui.backends.weight_layout import BLOCK as BLOCK
+from kvtui.backends.weight_layout import E4M3 as E4M3
+from kvtui.backends.weight_layout import TILE as TILE
+from kvtui.backends.weight_layout import Format as Format
+from kvtui.backends.weight_layout import Parts as Parts
+from kvtui.backends.weight_layout import dequantised, join_planes, split_planes
+
 E4M3_FACTOR = 256  # its bits, moved into a float16, read as that much less; the stored scale makes up for it
 _WEIGHTS_AT_ONCE = 2**22
 
-Parts = tuple[Tensor, Tensor | None, Tensor | None]  # codes [rows, columns]; scales and offsets [rows, groups]
 Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # gives room on the device
-
-
-@dataclass(frozen=True)
-class Format:
-    bits: int  # 4, 5, 6 or 8; for `floats`, their size
-    group: int = 0  # columns that share a scale: a multiple of 32, or 16 of integers. Wider floats have no scale
-    zero: int = 0
-    has_offsets: bool = False
-    table: tuple[int, ...] | None = None  # of 4-bit codes: sixteen levels from -128 to 127
-    floats: torch.dtype | None = None
-
-    @staticmethod
-    def plain(dtype: torch.dtype) -> "Format":
-        return Format(8 * dtype.itemsize, floats=dtype)
-
-    def holds(self, columns: int) -> bool:
-        is_readable = self.group % BLOCK == 0 or (self.group == BLOCK // 2 and not self.floats)
-        return is_readable and columns % BLOCK == 0 and (not self.group or columns % self.group == 0)
-
-    def nbytes(self, rows: int, columns: int) -> int:
-        groups = columns // self.group if self.group else 0
-        return (rows + -rows % TILE) * (columns * self.bits // 8 + 2 * groups * (1 + self.has_offsets))
-
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-# The GGUF types that keep their values. A K type's two levels of scale are multiplied out.
+# The GGUF types that every kernel reads. A K type's two levels of scale are multiplied out.
 FORMATS = {
     "Q4_0": Format(4, 32, zero=8),
     "Q4_1": Format(4, 32, has_offsets=True),
@@ -73,7 +49,7 @@ class Packed:
 
     format: Format
     shape: tuple[int, int]
-    codes: Tensor  # int32 [tiles, blocks, bits, TILE]
+    codes: Tensor  # int32 [tiles, blocks, bits, TILE], or [tiles, blocks, words] if the format is compact
     scales: Tensor | None  # float16 [tiles, groups, TILE]
     offsets: Tensor | None
 
@@ -110,16 +86,17 @@ class Packed:
     def unpack(self, rows: Tensor | None = None) -> Tensor:
         """float32 [rows, columns], of all rows or the given ones, in plain torch: what the kernels must agree with."""
         form, rows = self.format, torch.arange(self.shape[0], device=self.device) if rows is None else rows
-        mine = self.map(lambda part: part[rows // TILE, ..., rows % TILE].contiguous())
-        codes = _join_planes(mine.codes, form.bits).flatten(1).view(form.floats or torch.uint8)
-        if form.table:
-            levels = torch.tensor(form.table, dtype=torch.float32, device=self.device)[codes.long()]
+        tile, lane = rows // TILE, rows % TILE
+        scales, offsets = (None if part is None else part[tile, :, lane] for part in (self.scales, self.offsets))
+        if form.is_compact:
+            words = self.codes[..., : form.bits * TILE].unflatten(2, (form.bits, TILE))
+            extra = self.codes.view(torch.uint8)[..., 4 * form.bits * TILE :].unflatten(2, (form.extra_bytes, TILE))
+            codes = torch.cat([words[tile, ..., lane].contiguous().view(torch.uint8), extra[tile, ..., lane]], 2)
         else:
-            levels = (codes.float() - form.zero) / (E4M3_FACTOR if form.floats == E4M3 else 1)
-        if mine.scales is None:
-            return levels
-        groups = levels.unflatten(1, (-1, form.group)) * mine.scales[..., None]
-        return (groups if mine.offsets is None else groups + mine.offsets[..., None]).flatten(1)
+            codes = join_planes(self.codes[tile, ..., lane].contiguous(), form.bits).view(form.floats or torch.uint8)
+        if scales is not None and form.floats == E4M3:
+            scales = scales.float() / E4M3_FACTOR
+        return dequantised(form, (codes.flatten(1), scales, offsets))
 
 
 class Gating(NamedTuple):
@@ -152,34 +129,13 @@ class Mixture:
         return self.gate, self.up, self.down
 
 
-def _planes(bits: int) -> list[tuple[int, int]]:
-    """The lowest bit and the width of each."""
-    return [(0, 4), (4, bits - 4)][: 1 + (bits > 4)]
-
-
-def _split_planes(quads: Tensor, bits: int) -> Tensor:
-    """int32 [..., 8], a code in each byte -> [..., bits]."""
-    if bits >= 8:
-        return quads
-    planes = []
-    for lowest, width in _planes(bits):
-        fields = (quads if bits == 4 else quads >> lowest & 0x01010101 * (2**width - 1)).unflatten(-1, (width, -1))
-        words = fields[..., 0].clone()
-        for place in range(1, 8 // width):
-            words |= fields[..., place] << place * width
-        planes.append(words)
-    return torch.cat(planes, -1)
-
-
-def _join_planes(words: Tensor, bits: int) -> Tensor:
-    if bits >= 8:
-        return words
-    quads = words.new_zeros(*words.shape[:-1], 8)
-    for lowest, width in _planes(bits):
-        shifts = torch.arange(0, 8, width, dtype=torch.int32, device=words.device)
-        fields = words[..., lowest : lowest + width, None] >> shifts & 0x01010101 * (2**width - 1)
-        quads |= fields.flatten(-2) << lowest
-    return quads
+def _tiled_codes(codes: Tensor, form: Format, blocks: int) -> Tensor:
+    by_block = codes.contiguous().view(len(codes), blocks, -1)
+    if not form.is_compact:
+        return _tiled(split_planes(by_block.view(torch.int32), form.bits))
+    words, extra = by_block.split([4 * form.bits, form.extra_bytes], 2)
+    words = _tiled(words.flatten().clone().view(torch.int32).view(len(codes), blocks, -1)).contiguous()
+    return torch.cat([words.view(torch.uint8).flatten(2), _tiled(extra).flatten(2)], 2).view(torch.int32)
 
 
 def _tiled(part: Tensor) -> Tensor:
@@ -210,20 +166,23 @@ def pack_rows(
     def per_group(is_kept: bool) -> Tensor | None:
         return room((tiles, columns // form.group, TILE), torch.float16) if is_kept else None
 
-    words = room((tiles, columns // BLOCK, form.bits, TILE), torch.int32)
+    block = (form.block_bytes * TILE // 4,) if form.is_compact else (form.bits, TILE)
+    words = room((tiles, columns // BLOCK, *block), torch.int32)
     packed = Packed(form, (rows, columns), words, per_group(form.group > 0), per_group(form.has_offsets))
     step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 4) // columns // multiple) * multiple
     for start in range(0, rows, step):
         (codes, scales, offsets), into = read(start, min(rows, start + step)), packed.rows(start, start + step)
-        quads = codes.to(device).contiguous().view(torch.int32).view(len(codes), columns // BLOCK, -1)
-        into.codes.copy_(_tiled(_split_planes(quads, form.bits)))
+        into.codes.copy_(_tiled_codes(codes if codes.is_cuda else codes.to(device), form, columns // BLOCK))
         if scales is not None and form.floats == E4M3:
             scales = scales.float() * E4M3_FACTOR
         for target, given in ((into.scales, scales), (into.offsets, offsets)):
             if target is not None:
                 assert given is not None
-                if not target.copy_(_tiled(given)).isfinite().all():
-                    raise ValueError("a scale is not a number, or is beyond float16's 65,504")
+                target.copy_(_tiled(given))
+    # Checked once, since the host then waits for the device. Unlike `isfinite`, `aminmax` needs no memory.
+    ends = [end for part in (packed.scales, packed.offsets) if part is not None for end in part.aminmax()]
+    if ends and not torch.stack(ends).isfinite().all():
+        raise ValueError("a scale is not a number, or is beyond float16's 65,504")
     return packed
 
 

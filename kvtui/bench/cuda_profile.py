@@ -36,11 +36,12 @@ def graph_seconds(work: Callable[[], object]) -> float:
 
 @functools.cache
 def memory_bandwidth(device: torch.device) -> float:
-    from kvtui.backends.cuda.layers import times_vector
+    from kvtui.backends.cuda import multiply
 
     size = min(PROBE_BYTES, max(PROBE_BYTES // 4, backend_for(device).free_bytes() // 2))  # the plan may leave little
     matrix = torch.randn(size // 8192, 4096, dtype=torch.float16, device=device)
-    return 4 * matrix.nbytes / graph_seconds(lambda: [times_vector(matrix, matrix[0]) for _ in range(4)])
+    x = matrix[0].float()
+    return 4 * matrix.nbytes / graph_seconds(lambda: [multiply(x, matrix) for _ in range(4)])
 
 
 def _weights_seconds(model: Model) -> float:

@@ -128,7 +128,7 @@ def _on_cpu(needs: Needs, settings: Settings, prefills: bool, program: int, ram:
 
 def estimate(plan: Plan, settings: Settings, job: Job) -> Estimated:
     config, backend, shape, spec = plan.config, plan.backend, plan.shape, parse_spec(settings.retriever)
-    loaded = footprint(config, plan.dtype, plan.identity.weights, job)
+    loaded = footprint(config, plan.dtype, plan.identity.weights, job, plan.backend.device)
     needs, saved = needs_of(plan, loaded, settings), saved_tokens(plan)
     prefills = saved < plan.length and not settings.synthetic
     program = program_bytes() + _KERNEL_BYTES + _staged_bytes(plan) * prefills

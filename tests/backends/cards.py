@@ -24,7 +24,7 @@ from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.pass_table import TableRows
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import BLOCK_ROWS, Rule, Sketch
-from kvtui.backends.weight_quant import FORMATS, Packed
+from kvtui.backends.weight_quant import FORMATS, Gating, Mixture, Packed
 
 HEADS, KV_HEADS, DIM, LENGTH, N = 16, 4, 256, 2**14, 128
 
@@ -69,7 +69,6 @@ def search(dtype):
 
 def model_layers(dtype):
     weight, x = tensor(4096, 4096, dtype=dtype), tensor(1, 4096)
-    layers.times_vector(weight, x, weight)
     layers.normalise(x, x[0], 1e-6, x)
     layers.look_up(weight, tensor(1, dtype=torch.int64))
     gates, spans = tensor(1, 32), tensor(1, 8, dtype=torch.int64)
@@ -85,11 +84,14 @@ def model_layers(dtype):
 
 
 def packed_weights(dtype):
-    """A table, whose look-up is assembly."""
+    """A table, whose look-up is assembly; floats; and experts."""
     codes, scales = tensor(256, 128, 4, 16, dtype=torch.int32), tensor(256, 128, 16, dtype=torch.float16)
     weight = Packed(FORMATS["MXFP4"], (4096, 4096), codes, scales, None)
-    for tokens in (1, 128):
+    for tokens in (8, 128):
         cuda.multiply(tensor(tokens, 4096), weight)
+    cuda.multiply(tensor(1, 4096), tensor(4096, 4096, dtype=dtype))
+    mixture = Mixture(1, weight, weight, weight, None, Gating())
+    cuda.fused_moe(tensor(2, 4096), tensor(2, 1, dtype=torch.int64), tensor(2, 1), mixture)
     cuda.look_up_packed(weight, tensor(1, dtype=torch.int64))
 
 
@@ -108,7 +110,7 @@ def launched_kernels():
 def multiplies_matrices(kernel):
     helpers = (each for each in kernel.fn.__globals__.values() if isinstance(each, triton.JITFunction))
     called = (each for each in helpers if each is not kernel and f"{each.__name__}(" in kernel.src)
-    return "tl.dot(" in kernel.src or any(map(multiplies_matrices, called))
+    return "tl.dot(" in kernel.src or "ptx.mma(" in kernel.src or any(map(multiplies_matrices, called))
 
 
 def name_of(kernel):

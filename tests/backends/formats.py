@@ -1,9 +1,15 @@
 """Every kind of packed matrix, at random, beside its values in float64."""
 
+import gguf
 import torch
 
 from kvtui.backends.weight_quant import E4M3, FORMATS, Format, pack
+from kvtui.model.loading.gguf.blocks import stored_tensor
+from kvtui.model.loading.gguf.header import TensorInfo
+from kvtui.model.loading.part import Part
+from tests.tiny_gguf import Type, random_blocks
 
+GGUF_TYPES = sorted(kind.name for kind in Type if hasattr(gguf.quants, kind.name) and kind.name != "BF16")
 KINDS = {name: FORMATS[name] for name in ("Q4_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4")} | {
     "groups of 16 with offsets": Format(4, 16, has_offsets=True),
     "groups of 96": Format(4, 96, zero=8, has_offsets=True),
@@ -23,6 +29,14 @@ def random_matrix(form, rows, columns):
     scales, offsets = (torch.randn(2, rows, columns // form.group) / 8).half()
     each_scale, each_offset = (part.double().repeat_interleave(form.group, 1) for part in (scales, offsets))
     return pack(form, codes, scales, offsets), levels * each_scale + each_offset * form.has_offsets
+
+
+def random_gguf_tensor(name, rows, columns, compact, device="cpu"):
+    """Beside its values by `gguf`'s own dequantiser."""
+    data = random_blocks(Type[name], rows, columns)
+    part = Part("", data.size, lambda start, count: bytearray(data.tobytes()[start : start + count]))
+    stored = stored_tensor(TensorInfo(name, (rows, columns), Type[name], part, 0), torch.device(device), compact)
+    return stored, torch.from_numpy(gguf.dequantize(data, Type[name]))
 
 
 def relative(found, expected):

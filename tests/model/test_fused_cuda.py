@@ -30,20 +30,6 @@ def relative(found, expected):
     return float((found.cpu().double() - expected.cpu()).norm() / expected.norm())
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 16), (7, 200), (6, 4100)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
-def test_one_token_is_multiplied_as_in_float64(rows, width, dtype, tolerance):
-    torch.manual_seed(0)
-    x, (weight, gate) = torch.randn(1, 1, width).to(dtype), (torch.randn(2, rows, width) / width**0.5).to(dtype)
-    plain, opening = (x.double() @ each.double().T for each in (weight, gate))
-    biases = torch.randn(2, rows)
-    biased = (plain + biases[0]) * torch.nn.functional.silu(opening + biases[1])
-    x, weight, gate, biases = (each.to(DEVICE) for each in (x, weight, gate, biases))
-    assert relative(layers.times_vector(weight, x, gate, *biases), biased) < tolerance
-    assert relative(layers.times_vector(weight, x), plain) < tolerance
-    assert relative(layers.times_vector(weight, x, gate), plain * torch.nn.functional.silu(opening)) < tolerance
-
-
 def test_a_norm_takes_strided_rows():
     torch.manual_seed(0)
     x, gain = torch.randn(1, 9, 5, 96, device=DEVICE), torch.randn(48, device=DEVICE)
@@ -83,7 +69,7 @@ def test_a_gated_mlp_takes_two_formats_and_biases():
         block.set_submodule(name, PackedLinear(packed.to(DEVICE), plain.bias.to(DEVICE)))
     assert GatedMLP.fits(block)
     for x in (torch.randn(1, 1, 32), torch.randn(1, 12, 32)):
-        assert relative(GatedMLP(block)(x.to(DEVICE)), own(x)) < 1e-4
+        assert relative(GatedMLP(block)(x.to(DEVICE)), own(x)) < 1e-3  # the weights are rounded to float16
 
 
 def test_projections_that_are_stored_alike_are_joined_and_give_what_each_gave():

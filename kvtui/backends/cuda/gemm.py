@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvtui.backends.cuda.gemv import FLOAT8, TABLE, as_float
+from kvtui.backends.cuda.weight_forms import FLOAT8, FLOAT16, GRID, TABLE
 
 
 @triton.jit
@@ -16,10 +16,68 @@ def _plane(words: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _per_group(values: tl.tensor, inside: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def _extra(first: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Some extra bytes of each row, as one number: [1, rows]."""
+    found = tl.load(first, mask=inside, other=0).to(tl.int32)
+    for byte in tl.static_range(1, COUNT):
+        found |= tl.load(first + 16 * byte, mask=inside, other=0).to(tl.int32) << 8 * byte
+    return found[None, :]
+
+
+@triton.jit
+def _from_grid(grid: tl.tensor, words: tl.tensor, extra: tl.tensor, inside: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The levels plus `zero`, before their signs: [32, rows]."""
+    QUADS: tl.constexpr = FORM.grid_columns // 4
+    quad = tl.arange(0, 8)[:, None]
+    entry = quad // QUADS
+    index = tl.load(words[None, :] + entry // 4 * 16, mask=inside[None, :], other=0) >> entry % 4 * 8 & 255
+    if FORM.high_bits:
+        index |= (_extra(extra, inside, FORM.high_bytes) >> entry * FORM.high_bits & (1 << FORM.high_bits) - 1) << 8
+    quads = tl.load(grid + index * QUADS + quad % QUADS)
+    return tl.reshape(quads[:, None, :] >> tl.arange(0, 4)[None, :, None] * 8, (32, words.shape[0])) & 255
+
+
+@triton.jit
+def _levels(grid: tl.tensor, words: tl.tensor, extra: tl.tensor, inside: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Of codes of up to 8 bits, in float32: [32, rows]."""
+    if FORM.kind == GRID:
+        codes = _from_grid(grid, words, extra, inside, FORM)
+    else:
+        codes = _plane(words, inside, FORM.plane) & (1 << FORM.plane) - 1
+        if FORM.bits > FORM.plane:
+            REST: tl.constexpr = FORM.bits - FORM.plane
+            codes |= (_plane(words + FORM.plane * 16, inside, REST) & (1 << REST) - 1) << FORM.plane
+    if FORM.kind == TABLE:
+        low, high = (
+            tl.where(codes < 4, FORM.table[0], FORM.table[1]),
+            tl.where(codes < 12, FORM.table[2], FORM.table[3]),
+        )
+        codes = tl.where(codes < 8, low, high) >> (codes & 3) * 8 & 255
+    if FORM.kind == FLOAT8:
+        levels = (codes << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**112
+    else:  # as the lowest bits of 2^23, which is quicker than a conversion
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
+    if FORM.has_signs:
+        column, signs = tl.arange(0, 32)[:, None], tl.load(words + (FORM.bits - 1) * 16, mask=inside, other=0)
+        is_negative = (signs[None, :] >> column // 2 % 2 * 16 + column // 4 * 2 + column % 2 & 1) == 1
+        levels = tl.where(is_negative, -levels, levels)
+    return levels
+
+
+@triton.jit
+def _per_column(
+    values: tl.tensor, extra: tl.tensor, inside: tl.tensor, WHICH: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """A block's scales, or with WHICH = 1 its offsets: [1 or 32, rows]."""
     found = tl.load(values, mask=inside, other=0.0).to(tl.float32)[None, :]
     if FORM.group == 16:
         second = tl.load(values + 16, mask=inside, other=0.0).to(tl.float32)[None, :]
+    if FORM.step_bits:
+        steps = _extra(extra + FORM.high_bytes * 16, inside, FORM.extra_bytes - FORM.high_bytes)
+        steps >>= WHICH * FORM.halves * FORM.step_bits
+        second = found * ((steps >> FORM.step_bits & (1 << FORM.step_bits) - 1) * FORM.step_unit + FORM.step_base)
+        found *= (steps & (1 << FORM.step_bits) - 1) * FORM.step_unit + FORM.step_base
+    if FORM.halves == 2:
         found = tl.where(tl.arange(0, 32)[:, None] < 16, found, second)
     return found
 
@@ -29,27 +87,19 @@ def _widened(
     matrix: tl.tensor, row: tl.tensor, inside: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
     """One block of any rows, in float32: [32, rows]."""
-    words = matrix[0] + (row // 16 * (WIDTH // 32) + block) * (FORM.bits * 16) + row % 16
-    if FORM.bits > 8:
-        weights = as_float(_plane(words, inside, FORM.bits), FORM)
+    start = matrix[0] + (row // 16 * (WIDTH // 32) + block) * FORM.block_words
+    words, extra = start + row % 16, (start + FORM.bits * 16).to(tl.pointer_type(tl.uint8)) + row % 16
+    if FORM.kind == FLOAT16:
+        weights = _plane(words, inside, 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif FORM.bits > 8:
+        weights = (_plane(words, inside, FORM.bits) << 32 - FORM.bits).to(tl.float32, bitcast=True)
     else:
-        codes = _plane(words, inside, 8) & 255 if FORM.bits == 8 else _plane(words, inside, 4) & 15
-        if FORM.bits == 5 or FORM.bits == 6:
-            codes |= (_plane(words + 4 * 16, inside, FORM.bits - 4) & (1 << FORM.bits - 4) - 1) << 4
-        if FORM.kind == TABLE:
-            low, high = (
-                tl.where(codes < 4, FORM.table[0], FORM.table[1]),
-                tl.where(codes < 12, FORM.table[2], FORM.table[3]),
-            )
-            codes = tl.where(codes < 8, low, high) >> (codes & 3) * 8 & 255
-        if FORM.kind == FLOAT8:
-            levels = (codes << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**112
-        else:  # as the lowest bits of 2^23, which is quicker than a conversion
-            levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
         group = (row // 16 * (WIDTH // FORM.group) + block * 32 // FORM.group) * 16 + row % 16
-        weights = levels * _per_group(matrix[1] + group, inside, FORM)
+        weights = _levels(matrix[4], words, extra, inside, FORM) * _per_column(
+            matrix[1] + group, extra, inside, 0, FORM
+        )
         if FORM.has_offsets:
-            weights += _per_group(matrix[2] + group, inside, FORM)
+            weights += _per_column(matrix[2] + group, extra, inside, 1, FORM)
     return weights
 
 

@@ -29,14 +29,14 @@ _TOLERANCE = 1e-2  # the library's convolution may round to 10 bits
 
 
 class CudaLinear(Linear):
-    """One token goes through a kernel that overlaps with its neighbours, which the library's cannot."""
+    """A few tokens go through a kernel that overlaps with its neighbours, which the library's cannot."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight.contiguous(), bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.numel() == x.shape[-1]:
-            return layers.times_vector(self.weight, x, bias=self.bias)
+        if x.numel() <= quant_matmul.FEW_TOKENS * x.shape[-1]:
+            return quant_matmul.multiply(x, self.weight, self.bias)
         return self._product(x) if self.bias is None else self._product(x).add_(self.bias)
 
     def _product(self, x: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ class EmbeddingInRam(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """For one token, the gate, its activation and the product with `up_proj` are one kernel."""
+    """For a few tokens, the gate, its activation and the product with `up_proj` are one kernel."""
 
     def __init__(self, own: Any) -> None:
         super().__init__()
@@ -144,12 +144,10 @@ class GatedMLP(nn.Module):
     def _opened(self, x: Tensor) -> Tensor:
         own, tokens = self.own, x.numel() // x.shape[-1]
         gate, up = own.gate_proj, own.up_proj
+        if tokens <= quant_matmul.FEW_TOKENS:
+            return quant_matmul.gated(x, (gate.weight, gate.bias), (up.weight, up.bias))
         if isinstance(up, PackedLinear):
-            if tokens <= quant_matmul.FEW_TOKENS:
-                return quant_matmul.gated(x, (gate.weight, gate.bias), (up.weight, up.bias))
             return silu(gate(x), inplace=True).mul_(up(x))
-        if tokens == 1:
-            return layers.times_vector(up.weight, x, gate.weight, up.bias, gate.bias)
         if tokens > EXACT_TOKENS and gate.bias is None and up.bias is None:
             x = x.to(up.weight.dtype)  # a prefill's widest tensors stay in 16 bits
             return own.act_fn(x @ gate.weight.T) * (x @ up.weight.T)

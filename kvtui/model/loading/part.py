@@ -1,10 +1,14 @@
 """A file of a checkpoint, read a range at a time."""
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvtui.errors import KvtuiError
+
+_READERS, _LEAST_PIECE = 4, 2**20  # one thread copies from the page cache at a fraction of PCIe's speed
 
 
 @dataclass(frozen=True)
@@ -14,19 +18,33 @@ class Part:
     name: str
     size: int
     read: Callable[[int, int], bytearray]  # (start, count)
+    path: Path | None = None
 
     @classmethod
     def on_disk(cls, path: Path) -> "Part":
         def read(start: int, count: int) -> bytearray:
             data = bytearray(count)  # a mapping would leave the whole file in the process's memory
-            try:
-                with path.open("rb") as file:
-                    file.seek(start)
-                    found = file.readinto(data)
-            except OSError as error:
-                raise KvtuiError(f"{path} cannot be read: {error.strerror}.") from error
-            if found < count:
-                raise KvtuiError(f"{path} became shorter while it was read. Try again once it is whole.")
+            _fill(path, start, memoryview(data))
             return data
 
-        return cls(str(path), path.stat().st_size, read)
+        return cls(str(path), path.stat().st_size, read, path)
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        """Fill these bytes, with several threads if the file is on disk."""
+        if self.path is None:
+            target[:] = self.read(start, len(target))
+            return
+        piece, fill = max(_LEAST_PIECE, -(-len(target) // _READERS)), functools.partial(_fill, self.path)
+        with ThreadPoolExecutor(_READERS, "kvtui-read") as pool:
+            list(pool.map(lambda at: fill(start + at, target[at : at + piece]), range(0, len(target), piece)))
+
+
+def _fill(path: Path, start: int, target: memoryview) -> None:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            found = file.readinto(target)
+    except OSError as error:
+        raise KvtuiError(f"{path} cannot be read: {error.strerror}.") from error
+    if found < len(target):
+        raise KvtuiError(f"{path} became shorter while it was read. Try again once it is whole.")

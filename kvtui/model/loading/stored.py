@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvtui.backends.weight_quant import FORMATS, Format, Parts, round_to
+from kvtui.backends.weight_layout import dequantised
+from kvtui.backends.weight_quant import BLOCK, FORMATS, Format, Parts, round_to
 from kvtui.model.experts import is_experts, stacks
 
 ROLES = ("gate_proj", "up_proj", "down_proj")  # the matrices of an expert
@@ -51,13 +52,10 @@ class Stored:
 
     def floats(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Read rows as floats: in their stored type, or dequantised to float32."""
-        values, scales, offsets = self.read(start, self.shape[0] if stop is None else stop)
-        if not (form := self.form):
-            return values
-        assert scales is not None
-        levels = scales.new_tensor(form.table)[values.int()] if form.table else values.float() - form.zero
-        groups = levels.unflatten(1, (-1, form.group)) * scales.float()[..., None]
-        values = (groups if offsets is None else groups + offsets[..., None]).flatten(1)
+        parts = self.read(start, self.shape[0] if stop is None else stop)
+        if not self.form:
+            return parts[0]
+        values = dequantised(self.form, parts)
         return values[:, self.order().argsort()] if self.order else values
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Stored":
@@ -84,13 +82,39 @@ class Stored:
 
     def columns(self, width: int, source: Tensor) -> "Stored":
         """Return a view whose columns are reordered in runs of `width`: its run i is run `source[i]` of this one."""
-        is_whole = self.form is None or width % self.form.group == 0
-        whole = self if is_whole else self.changed(Tensor.float)
+        whole = self if self.form is None or width % self.form.group == 0 else self._in_groups_of(width)
 
         def moved(part: Tensor) -> Tensor:
             return part.unflatten(1, (len(source), -1))[:, source].flatten(1)
 
         return replace(whole, read=lambda start, stop: _mapped(whole.read(start, stop), moved))
+
+    def _in_groups_of(self, width: int) -> "Stored":
+        """Repeat the scales of wider groups, or else dequantise."""
+        assert self.form is not None
+        if self.form.group % width or width % BLOCK:
+            return self.changed(Tensor.float)
+        times, form = self.form.group // width, replace(self.form, group=width)
+
+        def read(start: int, stop: int) -> Parts:
+            codes, *rest = self.read(start, stop)
+            scales, offsets = (None if part is None else part.repeat_interleave(times, 1) for part in rest)
+            return codes, scales, offsets
+
+        return replace(self, read=read, form=form)
+
+    def scaled(self, count: int, factors: Callable[[], Tensor]) -> "Stored":
+        """Multiply each of `count` equal runs of rows by its factor."""
+        run = self.shape[0] // count
+
+        def read(start: int, stop: int) -> Parts:
+            codes, scales, offsets = self.read(start, stop)
+            each = factors()[torch.arange(start, stop) // run, None].to(codes.device)
+            if scales is None:
+                return codes * each, None, None
+            return codes, scales * each, None if offsets is None else offsets * each
+
+        return replace(self, read=read)
 
     def half(self, which: int, rows: int) -> "Stored":
         """Select gate (0) or up (1) from a fused matrix in which they alternate every `rows` rows."""

@@ -164,7 +164,10 @@ def _is_quantised(config: ModelConfig) -> bool:
     return bool(config.gguf or quantisation(config.hf_config))
 
 
-def footprint(config: ModelConfig, dtype: torch.dtype, weights: str | None, job: Job) -> Footprint:
+def footprint(
+    config: ModelConfig, dtype: torch.dtype, weights: str | None, job: Job, device: torch.device = _CPU
+) -> Footprint:
+    """Nothing is put on the `device`, but GGUF's types take less on CUDA than on a CPU."""
     if config.folder and quantisation(config.hf_config) and not hub.has_weights(config.folder):
         # Which layers are quantised is known only from the files, whose size is close to what they will take.
         table = 0 if config.text_config.tie_word_embeddings else config.parameters[1] * dtype.itemsize
@@ -177,7 +180,7 @@ def footprint(config: ModelConfig, dtype: torch.dtype, weights: str | None, job:
         return Footprint(total, table, layers=layers, experts=plain.experts)
     layout = _Layout(config, config.on_meta(dtype=dtype), dtype, weights)
     if _is_quantised(config):
-        layout.find(_CPU)
+        layout.find(device)
     return _measure(layout)
 
 

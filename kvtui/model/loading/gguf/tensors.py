@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvtui.model.loading.gguf.blocks import stored_tensor
 from kvtui.model.loading.gguf.config import gguf_family, not_llama_cpps
-from kvtui.model.loading.gguf.header import Header
+from kvtui.model.loading.gguf.header import Header, TensorInfo
 from kvtui.model.loading.stored import Shapes, Stored, as_matrix, joined
 
 # GGUF names within a layer that the `gguf` package lacks. Spaces separate alternatives, and `+` concatenates rows.
@@ -64,12 +64,29 @@ class _Finder:
             if info.shape != expected and not (is_small and math.prod(info.shape) == math.prod(expected)):
                 why = f"{info.name} has the shape {list(info.shape)}, where its metadata makes it {list(expected)}"
                 raise not_llama_cpps(self._header, why)
-        stored = joined([stored_tensor(info, self._device) for info in infos])
+        stored = joined([self._with_scale(info) for info in infos])
         if stored.shape == as_matrix(shape):
             return stored
         return Stored(
             as_matrix(shape), lambda start, stop: (stored.floats().view(-1, shape[-1])[start:stop], None, None)
         )
+
+    def _with_scale(self, info: TensorInfo) -> Stored:
+        """NVFP4 has a factor for each matrix, or for each expert, in a tensor of its own.
+
+        Its `input_scale` is for rounding the activations to 4 bits, which kvtui does not do.
+        """
+        stored, stem = (
+            stored_tensor(info, self._device, compact=self._device.type == "cuda"),
+            info.name.removesuffix(".weight"),
+        )
+        self.used.update([f"{stem}.scale", f"{stem}.input_scale"])
+        if (scale := self._header.tensors.get(f"{stem}.scale")) is None:
+            return stored
+        if scale.shape != (expected := (math.prod(info.shape[:-2]),)):
+            why = f"{scale.name} has the shape {list(scale.shape)}, where {info.name} makes it {list(expected)}"
+            raise not_llama_cpps(self._header, why)
+        return stored.scaled(expected[0], lambda: torch.from_numpy(scale.floats()))
 
     def _find_stored(self, name: str) -> Stored:
         shape, tensors = self._shapes[name], self._header.tensors

@@ -1,45 +1,42 @@
 """Each type against `gguf`'s dequantiser."""
 
 import gguf
-import numpy as np
 import pytest
 import torch
 
 from kvtui.backends.weight_quant import pack_rows
-from kvtui.model.loading.gguf.blocks import stored_tensor
-from kvtui.model.loading.gguf.header import TensorInfo
-from kvtui.model.loading.part import Part
-from tests.tiny_gguf import Type, random_blocks
+from tests.backends.formats import GGUF_TYPES, random_gguf_tensor
 
-KEPT = ("Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4")
-WIDENED = sorted(kind.name for kind in Type if hasattr(gguf.quants, kind.name) and kind.name not in (*KEPT, "BF16"))
-ROWS, COLUMNS = 48, 512
+CPU, ROWS, COLUMNS = torch.device("cpu"), 37, 512
+EXACT = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0")
+NARROW_ON_A_CPU = {*EXACT[:8], "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}
 
 
-def repacked(name):
-    """With the file's bytes, and the largest error of a block against its largest value."""
-    data = random_blocks(Type[name], ROWS, COLUMNS)
-    part = Part("", data.size, lambda start, count: bytearray(data.tobytes()[start : start + count]))
-    stored = stored_tensor(TensorInfo(name, (ROWS, COLUMNS), Type[name], part, 0), torch.device("cpu"))
-    packed = pack_rows(stored.form, stored.shape, stored.read, torch.device("cpu"))
-    expected = gguf.dequantize(data, Type[name])
-    found, expected = (
-        each.reshape(-1, gguf.GGML_QUANT_SIZES[Type[name]][0]) for each in (packed.unpack().numpy(), expected)
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_a_type_keeps_its_values_and_its_size_or_says_that_it_is_wider(name, compact):
+    stored, expected = random_gguf_tensor(name, ROWS, COLUMNS, compact)
+    packed = pack_rows(stored.form, stored.shape, stored.read, CPU)
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+
+    def error(found):
+        return ((found - expected).view(-1, weights).abs().amax(1) / expected.view(-1, weights).abs().amax(1)).max()
+
+    assert error(stored.floats()) <= 2**-22 and torch.equal(stored.floats(17, 30), stored.floats()[17:30])
+    # On a CPU, two levels of scale become one of 16 bits.
+    assert error(packed.unpack()) <= (0 if name in EXACT else 2**-22 if compact else 3 * 2**-11)
+    assert packed.nbytes == sum(
+        part.nbytes for part in (packed.codes, packed.scales, packed.offsets) if part is not None
     )
-    assert np.array_equal(stored.floats(17, 30), stored.floats()[17:30])
-    return stored, packed.nbytes / data.size, (np.abs(found - expected).max(1) / np.abs(expected).max(1)).max()
+    is_narrow = name != "IQ1_S" if compact else name in NARROW_ON_A_CPU
+    assert (packed.nbytes / 48 <= 1.15 * COLUMNS / weights * size) == is_narrow
+    assert stored.widened == ("" if is_narrow else name)
 
 
-@pytest.mark.parametrize("name", KEPT)
-def test_a_listed_type_keeps_its_values_in_little_more_than_its_size(name):
-    stored, growth, error = repacked(name)
-    assert error <= (3 * 2**-11 if name.endswith(("_K", "_XS")) else 0)  # two levels of scale become one of 16 bits
-    assert growth <= 1.15
-    assert not stored.widened
-
-
-@pytest.mark.parametrize("name", WIDENED)
-def test_any_other_type_that_gguf_reads_loads_wider_and_says_so(name):
-    stored, _, error = repacked(name)
-    assert error <= (3 * 2**-11 if name in ("Q2_K", "Q3_K") else 0.57 / 127)
-    assert stored.widened == name
+@pytest.mark.parametrize("name", ["Q4_K", "IQ3_S", "TQ2_0"])
+def test_heads_are_reordered_without_widening_their_blocks(name):
+    (stored, expected), order = random_gguf_tensor(name, 16, COLUMNS, compact=True), torch.tensor([2, 0, 3, 1])
+    moved = stored.columns(128, order)
+    packed = pack_rows(moved.form, moved.shape, moved.read, CPU)
+    torch.testing.assert_close(packed.unpack(), expected.view(16, 4, 128)[:, order].flatten(1))
+    assert packed.nbytes < 1.04 * stored.form.nbytes(16, COLUMNS)
