@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from kvtui.backends.backend import Backend
+from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.kv.manifest import SEGMENT_TOKENS, Shape
 from kvtui.kv.placement import ContextBytes, ContextPlacement
 from kvtui.messages import Settings
@@ -25,11 +26,13 @@ from kvtui.retrieval.registry import TAILQ, parse_spec
 
 _ALLOCATOR_SLACK = 1.2
 _WIDENED_BYTES = 2**28  # a prefill widens packed weights a slab at a time
-_STEP_BYTES = 192 * 2**20  # the search's scores, logits, drafts, and the libraries' workspaces
+_STEP_BYTES = 160 * 2**20  # logits, drafts, and the libraries' workspaces
+_SCAN_BYTES, _MOST_SCAN_BYTES = 2.7, 384 * 2**20  # the search's scratch: for each head, key and token, and in all
 _LIVE_TOKENS, _QUESTION_TOKENS = 3072, 256  # a conversation of 2,048 tokens, while its buffers double
 _STATES = 3  # of recurrent layers: the sequence's, the context's, and a snapshot
 SMALLEST_CHUNK, _SMALLEST_FAST_CHUNK = 256, 1024
 _RING_PAGES = 4
+_SAMPLED_BYTES = 2**26  # streaming so much takes about as long as sampling one layer's values from RAM
 
 
 def token_bytes(shape: Shape, dtype: torch.dtype) -> int:
@@ -105,6 +108,7 @@ class Needs:
         )
         ring = min(token * length, _RING_PAGES * backend.page_bytes)
         steps = _STEP_BYTES + _STATES * state + _LIVE_TOKENS * token + _QUESTION_TOKENS * activations
+        steps += int(min(_MOST_SCAN_BYTES, _SCAN_BYTES * PASS_TOKENS * shape.heads * length))
         for_maps = (
             SEGMENT_TOKENS // 8 * len(shape.layers) * shape.heads * shape.dim * 4
         )  # the sketches are fitted to these
@@ -162,13 +166,8 @@ def plan_memory(needs: Needs, vram: int, ram: int) -> MemoryPlan:
     for_weights = ram - weights.in_ram - (context.rows if context.rows <= ram // 2 else 0)
     prefill, chunk, arena = _plan_prefill(needs, vram, for_weights)
     working = needs.steps + (needs.prefill_bytes(chunk) + needs.ring if needs.is_serving else 0)
-    # An expert that is not cached costs little, and a streamed layer costs every token, so sketches give way to those.
-    decode = place_weights(
-        weights, vram - working - context.least, for_weights, prefill.expert_buffers if needs.is_serving else 1
-    )
-    if decode.expert_layers:
-        roomier = place_weights(weights, vram - working - context.ample, for_weights, decode.expert_buffers)
-        decode = roomier if 2 * roomier.cached_experts > decode.cached_experts else decode
+    buffers = prefill.expert_buffers if needs.is_serving else 1
+    decode = _place_for_steps(weights, context, vram - working, for_weights, buffers)
     held = weights.vram(decode) + working
     placed = context.place(vram - held)
     pinned = weights.in_ram + max(weights.pinned(prefill), weights.pinned(decode))
@@ -179,6 +178,16 @@ def plan_memory(needs: Needs, vram: int, ram: int) -> MemoryPlan:
         SMALLEST_CHUNK,
     )
     return MemoryPlan(prefill, chunk, arena, decode, placed, served, prefill_vram, held + placed.vram, pinned)
+
+
+def _place_for_steps(weights: Footprint, context: ContextBytes, vram: int, ram: int, buffers: int) -> Placement:
+    """The context gives up all it can to keep the weights whole. If some must go anyway, it keeps what is worth more."""
+    tight, roomy = (place_weights(weights, vram - size, ram, buffers) for size in (context.least, context.ample))
+    if not tight.is_offloaded or weights.vram(roomy) > vram - context.ample or weights.pinned(roomy) > ram:
+        return tight
+    if tight.streamed_layers:
+        return roomy if context.sketches and context.value_codes <= _SAMPLED_BYTES else tight
+    return roomy if 2 * roomy.cached_experts > tight.cached_experts else tight
 
 
 def _chunks(largest: int, smallest: int) -> Iterator[int]:

@@ -124,8 +124,7 @@ class Fitting:
         def place(weights: Footprint) -> Placement:
             self._backend.release()
             self._measure(weights, -weights.gaps, 0)
-            if problem := shortfall(plan, self.needs, self.memory, self._vram, self._ram, self._prefills):
-                raise KvtuiError(f"{problem} {ways_out(self.needs, self._settings)}")
+            self._require_room()
             memory = self.memory
             if plan.config.folder is None:  # random weights are drawn a whole matrix at a time
                 drawn = plan.config.text_config.vocab_size * plan.config.text_config.hidden_size * plan.dtype.itemsize
@@ -148,10 +147,16 @@ class Fitting:
             model.weights, model.weights.vram(model.offload.allocated), model.weights.pinned(model.offload.placement)
         )
         if self._backend.has_own_memory:
+            if loaded:
+                self._require_room()
             self._announce(job)
             if not self._is_serving and (offer := packing_offer(plan, self.memory, self._settings, self._ram)):
                 job.notice(offer, warning=True)
         return model
+
+    def _require_room(self) -> None:
+        if problem := shortfall(self._plan, self.needs, self.memory, self._vram, self._ram, self._prefills):
+            raise KvtuiError(f"{problem} {ways_out(self.needs, self._settings)}")
 
     def _measure(self, weights: Footprint, in_vram: int, pinned: int) -> None:
         """The memory that there is, with what the weights hold already."""

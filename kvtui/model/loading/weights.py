@@ -46,6 +46,7 @@ class Footprint:
     layers: list[LayerBytes] = field(default_factory=list)
     experts: int = 0  # in a layer
     is_quantised: bool = True
+    only_on_cpu: int = 0  # the part that comes of widening experts that `Experts` does not know, which CUDA does not do
 
     @property
     def gaps(self) -> int:
@@ -61,7 +62,7 @@ class Footprint:
         return experts + sum(each.dense for each in self._last(placement.streamed_layers))
 
     def vram(self, placement: Placement) -> int:
-        held = self.total - self.in_ram - self.pinned(placement)
+        held = self.total - self.only_on_cpu - self.in_ram - self.pinned(placement)
         if placement.expert_layers:
             caches = (
                 each.experts // self.experts * placement.cached_experts for each in self._last(placement.expert_layers)
@@ -198,6 +199,8 @@ def _measure(layout: _Layout) -> Footprint:
                 continue
             found.total += size + (8 * columns if stored.order and form == stored.form else 0)
             found.in_ram += size * layout.is_untied_table(module)
+            if not form and _has_stacks(module) and not is_experts(module):
+                found.only_on_cpu += size - rows * columns * layout.dtype.itemsize
             if (number := layout.layer_of(name)) is not None:
                 dense, experts = found.layers[number]
                 if is_experts(module):
