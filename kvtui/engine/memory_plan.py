@@ -181,7 +181,7 @@ def plan_memory(needs: Needs, vram: int, ram: int) -> MemoryPlan:
 
 
 def _place_for_steps(weights: Footprint, context: ContextBytes, vram: int, ram: int, buffers: int) -> Placement:
-    """The context gives up all it can to keep the weights whole. If some must go anyway, it keeps what is worth more."""
+    """The context gives up all it can to keep the weights whole. If some must go anyway, it keeps what pays."""
     tight, roomy = (place_weights(weights, vram - size, ram, buffers) for size in (context.least, context.ample))
     if not tight.is_offloaded or weights.vram(roomy) > vram - context.ample or weights.pinned(roomy) > ram:
         return tight

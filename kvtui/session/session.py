@@ -260,7 +260,7 @@ class Session:
         choose_threads(settings.threads)
         plan.backend.activate()
         plan.backend.release()
-        model = fitting.load(self._runner and self._runner.model, job)
+        model = fitting.load(self._runner.model if self._runner else None, job)
         self._runner = self._runner or ModelRunner(model)
         return self._runner
 

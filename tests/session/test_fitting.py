@@ -1,6 +1,7 @@
 """Opening a model that does not fit: refusals, second tries, rows from a mapped file, and the picker."""
 
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -14,6 +15,8 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Notice, Settings, Status
 from kvtui.model.config import read_config
+from kvtui.model.loading.weights import footprint
+from kvtui.model.offload import Placement
 from kvtui.session import survey
 from kvtui.session.estimate import estimate
 from kvtui.session.fitting import Fitting
@@ -44,13 +47,18 @@ class MockGpu(CudaBackend):
     held_bytes = stranded_bytes = activate = empty_cache = limit = lambda *_: 0
 
 
+@functools.cache
+def config_of(model):
+    return read_config(model, Job())
+
+
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     def plan_on(model, vram, ram, length=32768):
         monkeypatch.setattr(CpuBackend, "total_bytes", lambda _: ram * GIB)
         monkeypatch.setattr(CpuBackend, "free_bytes", lambda _: ram * GIB)
         settings = Settings(model=model, device="cpu", cache_dir=str(tmp_path))
-        plan = plan_tokens(np.zeros(length), "text", settings, read_config(model, Job()))
+        plan = plan_tokens(np.zeros(length), "text", settings, config_of(model))
         return dataclasses.replace(plan, backend=MockGpu(vram * GIB)), settings
 
     return plan_on
@@ -82,10 +90,10 @@ def test_what_cannot_run_is_refused_by_name_before_a_weight_is_loaded(machine, v
 def test_running_out_of_memory_leads_to_smaller_plans_and_then_to_a_message(machine, monkeypatch):
     (plan, settings), cached, events = machine(MOE, vram=12, ram=64), [], []
 
-    def load_model(config, identity, backend, job, place):
-        from kvtui.model.loading.weights import footprint
+    weights = footprint(plan.config, plan.dtype, None, Job())
 
-        cached.append(place(footprint(config, plan.dtype, None, job)).cached_experts)
+    def load_model(config, identity, backend, job, place):
+        cached.append(place(weights).cached_experts)
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr("kvtui.session.fitting.load_model", load_model)
@@ -118,8 +126,6 @@ def test_a_cpu_reads_rows_that_ram_cannot_hold_from_a_file(settings_for, monkeyp
 @needs_cuda
 @pytest.mark.parametrize("architecture", ["qwen3.5-moe", "llama"])
 def test_a_prefill_and_a_captured_step_give_the_same_with_the_weights_in_ram(settings_for, monkeypatch, architecture):
-    from kvtui.model.offload import Placement
-
     settings = settings_for(
         architecture, 5000, device="cuda:0", dtype="float16", weights="int8", retriever="native+tailq"
     )

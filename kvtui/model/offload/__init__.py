@@ -20,11 +20,11 @@ from kvtui.backends.lanes import Copies
 from kvtui.backends.weight_quant import Mixture, Packed
 from kvtui.model.experts import Experts
 from kvtui.model.linear import Linear
+from kvtui.model.offload.dense import ALIGNMENT, DenseWeights
+from kvtui.model.offload.experts import CachedExperts
+from kvtui.model.offload.ring import Ring
 
-_ALIGNMENT = 512  # as torch's allocator gives, since cuBLAS chooses its kernels by it
 _SLACK = 2**16  # for the alignment of a layer's matrices
-# With so many picks for each expert nearly all are needed, so they are copied ahead. A decode pass never is so large.
-_READS_TO_STREAM, _TOKENS_TO_STREAM = 8, 32
 
 
 class LayerBytes(NamedTuple):
@@ -55,190 +55,6 @@ class BusTraffic(NamedTuple):
     expert_misses: int = 0
 
 
-class _Ring:
-    """Buffers in VRAM that layers take in turn. Each is refilled on a second stream as soon as its layer is done."""
-
-    def __init__(self, backend: Backend, size: int, count: int) -> None:
-        self.lane, self._buffers = backend.new_lane(), [backend.empty([size], torch.uint8) for _ in range(count)]
-        self.layers: dict[int, Copies] = {}  # by layer number
-        self._filled: dict[int, int] = {}  # the layer that each buffer holds for the running pass
-
-    def buffer(self, number: int) -> Tensor:
-        return self._buffers[number % len(self._buffers)]
-
-    def start(self) -> None:
-        firsts = {number % len(self._buffers): number for number in sorted(self.layers, reverse=True)}
-        for number in sorted(firsts.values()):
-            self._fill(number)
-
-    def wait(self, number: int) -> None:
-        self.lane.wait(number % len(self._buffers))
-
-    def done(self, number: int) -> None:
-        count = len(self._buffers)
-        del self._filled[number % count]
-        if later := [each for each in self.layers if each > number and (each - number) % count == 0]:
-            self._fill(min(later))
-
-    def _fill(self, number: int) -> None:
-        self._filled[number % len(self._buffers)] = number
-        self.lane.fill(number % len(self._buffers), self.layers[number])
-
-    def _settle(self) -> list[int]:
-        held, self._filled = sorted(self._filled.values()), {}
-        for number in held:
-            self.wait(number)
-        return held
-
-    @contextmanager
-    def one_pass(self) -> Iterator[None]:
-        outer = self._settle()
-        try:
-            yield
-        finally:
-            self._settle()
-            for number in outer:
-                self._fill(number)
-                self.wait(number)
-
-
-def _linears(value: Any, seen: set[int]) -> Iterator[Linear]:
-    """All that a layer refers to, with those that a fused module has joined and keeps outside torch's module tree."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, Linear):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _linears(each, seen)
-    elif isinstance(value, nn.Module) or type(value).__module__.startswith("kvtui.model.fused"):
-        yield from _linears(getattr(value, "__dict__", None), seen)
-
-
-def _tensors(weight: Packed | Tensor) -> list[Tensor]:
-    if isinstance(weight, Tensor):
-        return [weight]
-    found: list[Tensor] = []
-
-    def note(part: Tensor) -> Tensor:
-        found.append(part)
-        return part
-
-    weight.map(note)
-    return found
-
-
-class _DenseWeights:
-    """A layer's matrices, laid end to end. Its tensors are pointed at a copy in place, so no module need know."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._places: list[tuple[Tensor, int]] = []  # each tensor, and its first byte
-        self.nbytes, starts = 0, dict[int, int]()
-        for tensor in (each for linear in _linears(layer, set()) for each in _tensors(linear.weight)):
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in starts:
-                starts[storage.data_ptr()] = self.nbytes
-                self.nbytes += storage.nbytes() + -storage.nbytes() % _ALIGNMENT
-            self._places.append((tensor, starts[storage.data_ptr()] + tensor.storage_offset() * tensor.itemsize))
-
-    def copy_to(self, buffer: Tensor) -> Tensor:
-        for tensor, start in self._places:
-            buffer[start:].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
-        return buffer
-
-    @torch.inference_mode()
-    def point_at(self, buffer: Tensor) -> None:
-        for tensor, start in self._places:
-            tensor.set_(buffer.untyped_storage(), start // tensor.itemsize, tensor.shape, tensor.stride())
-
-    def separate(self, source: Tensor, device: torch.device) -> None:
-        """Give each tensor memory of its own again, filled from `source`. No two may overlap."""
-        with torch.inference_mode():
-            for tensor, start in self._places:
-                tensor.set_(
-                    source[start:].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).to(device, copy=True)
-                )
-
-
-class CachedExperts:
-    """One layer's experts in RAM, behind a cache. It stands in for `fused_moe` and its mixture."""
-
-    def __init__(self, module: Experts, number: int, in_ram: Tensor, backend: Backend) -> None:
-        from kvtui.backends.cuda import expert_cache  # a CPU never needs Triton
-
-        self._tables, self._number, self._backend = expert_cache, number, backend
-        self._fused_moe, self._experts = module.fused_moe, module.mixture.experts
-        parts = [
-            *(part for matrix in module.mixture.matrices for part in _tensors(matrix)),
-            *(module.mixture.biases or ()),
-        ]
-        self._runs, self._in_ram = [part.nbytes // self._experts for part in parts], in_ram
-        for target, part in zip(self._parts(in_ram), parts, strict=True):
-            target.copy_(part.view(torch.uint8).view(self._experts, -1))
-        self.expert_bytes, self.hit_share = sum(self._runs), math.nan
-        self._model = module.mixture  # only its shapes and formats are used from here on
-        self._model = module.mixture = self._mixture(in_ram, self._experts)
-        self.cache: Any = None
-
-    def _parts(self, table: Tensor) -> list[Tensor]:
-        return self._tables.parts_of(table, self._runs, self._experts)
-
-    def _mixture(self, table: Tensor, experts: int) -> Mixture:
-        model, parts = self._model, iter(self._tables.parts_of(table, self._runs, experts))
-
-        def view(like: Tensor) -> Tensor:
-            return next(parts).flatten().view(like.dtype).view(len(like) // self._experts * experts, *like.shape[1:])
-
-        gate, up, down = (
-            replace(each.map(view), shape=(each.shape[0] // self._experts * experts, each.shape[1]))
-            for each in model.matrices
-        )
-        biases = model.biases and (view(model.biases[0]), view(model.biases[1]), view(model.biases[2]))
-        return replace(model, experts=experts, gate=gate, up=up, down=down, biases=biases)
-
-    def resident(self) -> Mixture:
-        return self._mixture(self._in_ram.to(self._backend.device, copy=True), self._experts)
-
-    def release(self) -> None:
-        """Free its VRAM. It cannot run until `allocate`."""
-        self.cache = self._cached = self._whole = self._ring = None  # type: ignore[assignment]
-
-    def allocate(self, capacity: int, ring: _Ring) -> None:
-        table = self._backend.empty([capacity * self.expert_bytes], torch.uint8)
-        self.cache = self._tables.ExpertCache(self._in_ram, self._runs, self._experts, table)
-        self._ring, buffer = ring, ring.buffer(self._number)
-        self._whole = self._mixture(buffer, self._experts)
-        self._cached = self._mixture(table, capacity) if capacity else self._whole
-        pairs = zip(self._parts(buffer), self._parts(self._in_ram), strict=True)
-        ring.layers[self._number] = [(target[None, capacity:], source[None, capacity:]) for target, source in pairs]
-
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        cache, ring, number = self.cache, self._ring, self._number
-        if chosen.numel() >= _READS_TO_STREAM * self._experts and len(x) >= _TOKENS_TO_STREAM:
-            return self._streamed(x, chosen, shares)
-        if not math.isnan(self.hit_share):
-            chosen = cache.steered(chosen, self.hit_share, 64 * number)
-        slots = cache.admit(chosen)
-        if chosen.numel() <= cache.capacity:
-            return self._fused_moe(x, slots, shares, self._cached)
-        cache.gather(ring.buffer(number))  # the pass may need more experts than the cache holds
-        return self._fused_moe(x, chosen, shares, self._whole)
-
-    def _streamed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """The cache takes the first experts, so that the others are one copy for each part, which needs no kernel."""
-        cache, ring, number = self.cache, self._ring, self._number
-        if number == min(ring.layers):
-            ring.start()
-        if cache.capacity:
-            cache.admit(torch.arange(cache.capacity, device=x.device))
-            cache.gather(ring.buffer(number))
-        ring.wait(number)
-        out = self._fused_moe(x, chosen, shares, self._whole)
-        ring.done(number)
-        return out
-
-
 class Offload:
     """Where a model's layers lie. They can be arranged anew between passes; a step must then be captured again."""
 
@@ -248,10 +64,10 @@ class Offload:
         self.allocated = placement._replace(cached_experts=0, expert_buffers=1)  # what VRAM holds, until `arrange`
         self._backend, self._layers = backend, dict[int, nn.Module]()
         self._cached: dict[int, CachedExperts] = {}
-        self._dense: dict[int, _DenseWeights] = {}
+        self._dense: dict[int, DenseWeights] = {}
         self._hooks: dict[int, list[Any]] = {}
-        self._expert_ring: _Ring | None = None
-        self._dense_ring: _Ring | None = None
+        self._expert_ring: Ring | None = None
+        self._dense_ring: Ring | None = None
         self._pinned_experts: dict[int, Tensor] = {}
         self._pinned_dense: dict[int, Tensor] = {}
         self._pin(placement)
@@ -277,10 +93,10 @@ class Offload:
                 pinning.result()
 
     def _dense_bytes(self, number: int) -> int:
-        return self.sizes[number].dense + -self.sizes[number].dense % _ALIGNMENT + _SLACK
+        return self.sizes[number].dense + -self.sizes[number].dense % ALIGNMENT + _SLACK
 
-    def _new_expert_ring(self, count: int) -> _Ring:
-        return _Ring(self._backend, max(each.experts for each in self.sizes), count)
+    def _new_expert_ring(self, count: int) -> Ring:
+        return Ring(self._backend, max(each.experts for each in self.sizes), count)
 
     @torch.inference_mode()
     def add(self, number: int, layer: nn.Module) -> None:
@@ -303,8 +119,8 @@ class Offload:
     def close_gaps(self) -> None:
         """Give each layer in VRAM one allocation. Loading leaves gaps between its matrices, which experts can use."""
         for number in [number for number in self._layers if number not in self._dense]:
-            weights = self._dense[number] = _DenseWeights(self._layers[number])
-            weights.point_at(weights.copy_to(self._backend.empty([max(weights.nbytes, _ALIGNMENT)], torch.uint8)))
+            weights = self._dense[number] = DenseWeights(self._layers[number])
+            weights.point_at(weights.copy_to(self._backend.empty([max(weights.nbytes, ALIGNMENT)], torch.uint8)))
             self._backend.empty_cache()
 
     def each_in_vram(self, layers: Sequence[nn.Module]) -> Iterator[int]:
@@ -339,8 +155,8 @@ class Offload:
 
     def _move_dense_out(self, number: int) -> None:
         if self._dense_ring is None:
-            self._dense_ring = _Ring(self._backend, max(map(self._dense_bytes, range(len(self.sizes)))), 2)
-        weights = self._dense[number] = self._dense.get(number) or _DenseWeights(self._layers[number])
+            self._dense_ring = Ring(self._backend, max(map(self._dense_bytes, range(len(self.sizes)))), 2)
+        weights = self._dense[number] = self._dense.get(number) or DenseWeights(self._layers[number])
         in_ram, buffer = weights.copy_to(self._pinned_dense[number]), self._dense_ring.buffer(number)
         weights.point_at(buffer)
         self._dense_ring.layers[number] = [(buffer[None, : weights.nbytes], in_ram[None, : weights.nbytes])]
@@ -420,6 +236,6 @@ class Offload:
 
     def traffic(self) -> BusTraffic:
         copied = sum(ring.lane.traffic().streamed_bytes for ring in (self._dense_ring, self._expert_ring) if ring)
-        counts = [(*each.cache.counts(), each.expert_bytes) for each in self._cached.values() if each.cache]
+        counts = [(*each.counts(), each.expert_bytes) for each in self._cached.values()]
         fetched = sum(misses * size for _, misses, size in counts)
         return BusTraffic(copied + fetched, sum(each[0] for each in counts), sum(each[1] for each in counts))
