@@ -78,7 +78,7 @@ def logits(runner, meanwhile=lambda: None):
     """Of a chunk that streams the experts, a pass that needs more than the cache holds, and single tokens."""
     sequence, draw, found = runner.new_sequence(), random.Random(0), []
 
-    def context(layer, query):
+    def context(layer, query, _):
         meanwhile()
         return empty_partial(query)
 
@@ -128,7 +128,7 @@ def test_a_pass_between_two_layers_of_another_disturbs_neither(tiny):
     def another():
         sequence = runner.new_sequence()
         sequence.tokens += [5, 6, 7]
-        others.append(runner.forward(sequence, 3, lambda layer, query: empty_partial(query)).clone())
+        others.append(runner.forward(sequence, 3, lambda layer, query, _: empty_partial(query)).clone())
 
     others, layers = [], len(runner.model.weights.layers)
     expected = logits(runner, another)

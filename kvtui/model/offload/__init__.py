@@ -5,21 +5,16 @@ kernels read the same bytes as they would otherwise, so offloading changes no lo
 """
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kvtui.backends.backend import Backend
-from kvtui.backends.lanes import Copies
-from kvtui.backends.weight_quant import Mixture, Packed
 from kvtui.model.experts import Experts
-from kvtui.model.linear import Linear
 from kvtui.model.offload.dense import ALIGNMENT, DenseWeights
 from kvtui.model.offload.experts import CachedExperts
 from kvtui.model.offload.ring import Ring
