@@ -197,6 +197,7 @@ def open_cache(
 CHANGEABLE = (
     *("retriever", "n_retrieved", "tolerance", "max_new_tokens", "thinking", "tailm_dir", *Sampling.__struct_fields__),
     *("kv_stream", "arena", "resident_tokens", "hnsw_ef", "url", "api_key", "upsert", "draft", "draft_tokens"),
+    "thinking_budget",
 )
 FIXED = (
     *("model", "dataset", "encoding", "exclude", "context", "system", "device", "dtype", "weights", "cache_dir"),

@@ -78,6 +78,13 @@ def has_channels(special_tokens: Collection[str]) -> bool:
     return all(name in special_tokens for name in ("<|channel|>", "<|message|>", "<|end|>", "<|return|>"))
 
 
+def closing_for(tokens: Collection[str]) -> str:
+    """The markup that ends a model's reasoning and begins its answer, by the names of its added tokens."""
+    if has_channels(tokens):
+        return "<|end|><|start|>assistant<|channel|>final<|message|>"
+    return next((name for name in ("[/THINK]", "<channel|>") if name in tokens), f"\n{CLOSES}\n\n")
+
+
 def reader_for(special_tokens: Collection[str], template: str) -> Callable[[], Reader] | None:
     """Choose the reader for a model, or None if its decoded text needs no change."""
     if has_channels(special_tokens):

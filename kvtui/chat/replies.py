@@ -157,6 +157,9 @@ def _tool_for_parser(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": function["name"], "parameters": {"properties": properties}}}
 
 
+_REASONING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")
+
+
 class ReplyFormat:
     """How one model marks the parts of an answer."""
 
@@ -173,9 +176,7 @@ class ReplyFormat:
             end = {"close": self.reasoning[1]}
             self._fields["reasoning_content"] = {"open": self.reasoning[0], **end}
             self._fields["answer"] = {"open": [self.answer_opening, "<|channel|>commentary<|message|>"], **end}
-        elif markers := next(
-            (pair for pair in (("<think>", "</think>"), ("[THINK]", "[/THINK]")) if pair[1] in source), None
-        ):
+        elif markers := next((pair for pair in _REASONING_MARKERS if pair[1] in source), None):
             self.reasoning = markers
             opens, closes = map(re.escape, markers)
             # The marker counts only at the start. Later in an answer it is ordinary text.

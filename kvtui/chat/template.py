@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
-from kvtui.chat.reasoning import CLOSES, OPENS, has_channels, reader_for
+from kvtui.chat.reasoning import CLOSES, OPENS, closing_for, has_channels, reader_for
 from kvtui.errors import KvtuiError
 from kvtui.messages import require_prompt_length
 
@@ -94,6 +94,7 @@ class ChatTemplate:
         self._names = {token: added[token].content for token in added.keys() & {*self.markup_tokens, *self._special}}
         self._guarded_starts = {name if name[0].isalnum() else name[0] for name in (_FIRST, *self._names.values())}
         self._letter = self.encode("a")[0]
+        self.reasoning_end = self._tokens(closing_for({each.content for each in added.values()}))
 
     def _own_source(self) -> str:
         try:

@@ -20,7 +20,7 @@ _DEFAULT = Settings()
 _AS_GIVEN = (
     *("model", "trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
     *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas", "threads"),
-    *("draft", "draft_tokens", "tolerance", "n_given"),
+    *("draft", "draft_tokens", "tolerance", "n_given", "thinking_budget"),
 )
 _MODEL_HELP = (
     "A hub name or a folder; a GGUF model as FILE.gguf, owner/repo:Q4_K_M or ollama:NAME; or, for timing, "
@@ -70,7 +70,7 @@ class Options:
     tolerance: float | None = None
     """+tailq reads a key exactly if its share of a head's attention is above this. Default: 0.0002."""
     max_new_tokens: Annotated[int | None, Parameter(alias="-g")] = None
-    """The longest answer. Default: 512; eval and bench use shorter ones."""
+    """The longest answer, without its reasoning. Default: 512; eval and bench use shorter ones."""
     temperature: float | None = None
     """Default: 0, which is greedy."""
     top_k: int | None = None
@@ -91,6 +91,8 @@ class Options:
     """The system prompt. It stands before the text, so another one means another prefill."""
     thinking: bool | None = None
     """Reasoning, on models that have it. Default: off."""
+    thinking_budget: int | None = None
+    """Tokens of reasoning, beside -g. Once they are spent, the model must answer. Default: 4096."""
     draft: Literal["auto", "off", "lookup", "mtp"] | None = None
     """Where speculative decoding's drafts come from. They never change an answer. Default: auto, all that pay."""
     draft_tokens: int | None = None

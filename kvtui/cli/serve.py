@@ -39,6 +39,12 @@ def access_from(host: str, port: int, serve_key: str | None) -> "Access":
     return Access(host, port, None if key is None else Secret(key))
 
 
+def _unlimited(settings: Settings, options: Options) -> Settings:
+    """Without -g and --thinking-budget, only the window ends a served answer or its reasoning."""
+    limits = {name: getattr(options, name) for name in ("max_new_tokens", "thinking_budget")}
+    return replace(settings, **{name: sys.maxsize if given is None else given for name, given in limits.items()})
+
+
 def host_for_app(
     options: Options, settings: Settings, access: "Access", cache_limit: str | None, history: bool
 ) -> Host:
@@ -47,9 +53,7 @@ def host_for_app(
     from kvtui.server.app import Server
 
     limit = None if cache_limit is None else parse_bytes(cache_limit)
-    defaults = replace(
-        settings, max_new_tokens=options.max_new_tokens or sys.maxsize, record=None, record_indices=False
-    )
+    defaults = replace(_unlimited(settings, options), record=None, record_indices=False)
     server = Server(access, lambda line: None)
     requests = RequestLog(cache_root(settings.cache_dir), server.url)
     return Host(server, defaults, bool(options.dataset), limit, requests, stores_prompts=history)
@@ -86,7 +90,7 @@ def serve(
     for name in ("encoding", "exclude", "refresh"):
         if getattr(options, name) and not options.dataset:
             raise UsageError(f"{as_flag(name)} has no effect without a text. Add -d, or leave it out.")
-    settings = options.settings(specs[0], max_new_tokens=sys.maxsize)  # without -g, only the window ends an answer
+    settings = _unlimited(options.settings(specs[0]), options)
     access, limit = access_from(host, port, serve_key), None if cache_limit is None else parse_bytes(cache_limit)
     from kvtui.server.app import Server
 

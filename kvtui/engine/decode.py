@@ -14,6 +14,7 @@ from torch import Tensor
 from kvtui.engine.batch import Batch, BatchEntry, StepOutput
 from kvtui.engine.drafts.drafter import Drafter
 from kvtui.engine.runner import ModelRunner
+from kvtui.engine.thinking import ThinkingBudget
 from kvtui.engine.verify import NO_RULES, Rules, Sampled, Verifier
 from kvtui.messages import Finish
 from kvtui.retrieval.contract import Retriever
@@ -120,25 +121,39 @@ def decode(
     on_token: Callable[[Sampled], bool | None],
     should_stop: Callable[[], bool],
     drafter: Drafter | None = None,
+    thinking: ThinkingBudget | None = None,
+    max_tokens: int | None = None,
 ) -> Steps[Finish]:
     """`next_step` is asked before every round, so that the retriever and the answer's limit can change between two.
 
     `should_stop` is asked between rounds. `on_token` returns True to end the answer within one, as a stop string does.
+    With `thinking`, the limit leaves out the reasoning. `max_tokens` counts every token.
     """
     entry, limit = next_step()
     sequence, is_first = entry.sequence, True
     sequence.answer_start, sequence.last_picks = len(sequence.tokens), None
+
+    def room() -> tuple[int, int]:
+        """The tokens that the limits leave, and the most that a round may add."""
+        whole = limit + (thinking.spent if thinking else 0)
+        by_limit = sequence.answer_start + min(whole, max_tokens or whole) - len(sequence.tokens)
+        by_budget = (thinking and thinking.run_limit()) or by_limit
+        return by_limit, min(by_limit, by_budget, window - sequence.start - len(sequence.tokens))
+
     while True:
-        by_limit = sequence.answer_start + limit - len(sequence.tokens)
-        most = min(by_limit, window - sequence.start - len(sequence.tokens))
-        run, hidden = yield Round(entry, rules, most, None if is_first else drafter)
+        masked = rules._replace(allowed=thinking.allowed(rules.allowed)) if thinking else rules
+        run, hidden = yield Round(entry, masked, room()[1], None if is_first else drafter)
         del entry  # a change of retriever may need its memory
+        if thinking:
+            for sampled in run:
+                thinking.add(sampled.token)
+        by_limit, most = room()
         if run[-1].token in rules.end_tokens:
             run[-1] = run[-1]._replace(finish="end")
-        elif len(run) >= most:
-            run[-1] = run[-1]._replace(finish="length" if len(run) >= by_limit else "window")
+        elif most <= 0:
+            run[-1] = run[-1]._replace(finish="length" if by_limit <= 0 else "window")
         if drafter:  # before the tokens are reported, so that a GPU drafts meanwhile
-            wanted = 0 if run[-1].finish else most - len(run) - 1
+            wanted = 0 if run[-1].finish else most - 1
             drafter.advance([each.token for each in run], hidden, wanted)
         finish: Finish | None = run[-1].finish
         for sampled in run:

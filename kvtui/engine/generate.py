@@ -177,9 +177,14 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
     if request.timed:
         drafter.for_timing(*request.timed)
     rules = Rules(() if request.ignore_end else cache.template.end_tokens, request.allowed, request.logprobs)
+    thinking = None if request.ignore_end else cache.thinking_budget(request.prompt, settings.thinking_budget)
+
+    def should_stop() -> bool:
+        return job.stopped or request.finishing.is_set()
+
     try:
         reason = yield from decode(
-            next_step, rules, cache.window, on_token, lambda: job.stopped or request.finishing.is_set(), drafter
+            next_step, rules, cache.window, on_token, should_stop, drafter, thinking, request.max_tokens
         )
         if request.cancelled.is_set():
             raise Interrupted

@@ -15,6 +15,7 @@ from kvtui.engine.layer_caches import Observer
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.sequence import Sequence, Snapshot
 from kvtui.engine.synthetic import SyntheticContext
+from kvtui.engine.thinking import ThinkingBudget
 from kvtui.engine.verify import Rules, Sampled
 from kvtui.engine.watching import WatchOptions
 from kvtui.errors import KvtuiError
@@ -95,6 +96,9 @@ class LoadedContext:
                 action="trim" if live_tokens else "",
             )
 
+    def thinking_budget(self, prompt: list[int], tokens: int) -> ThinkingBudget:
+        return ThinkingBudget(self.template, prompt, tokens, self.model.config.text_config.vocab_size)
+
     def answer_alone(
         self,
         sequence: Sequence,
@@ -103,15 +107,20 @@ class LoadedContext:
         limit: int,
         job: Job,
         observe: Observer | None = None,
+        thinking: ThinkingBudget | None = None,
     ) -> list[int]:
         """Empty the sequence, and answer this prompt in it. The token that ends the answer is included."""
         self.require_room(0, len(prompt))
         sequence.rewind(Snapshot())
         sequence.tokens += prompt
-        return self.generate(BatchEntry(sequence, retriever, job, observe=observe), limit)
+        return self.generate(BatchEntry(sequence, retriever, job, observe=observe), limit, thinking=thinking)
 
     def generate(
-        self, entry: BatchEntry, limit: int, on_token: Callable[[int], object] = lambda count: None
+        self,
+        entry: BatchEntry,
+        limit: int,
+        on_token: Callable[[int], object] = lambda count: None,
+        thinking: ThinkingBudget | None = None,
     ) -> list[int]:
         """Answer the sequence's pending tokens outside the scheduler. `on_token` gets the count so far."""
         tokens: list[int] = []
@@ -121,6 +130,7 @@ class LoadedContext:
             on_token(len(tokens))
 
         rules, job = Rules(self.template.end_tokens), entry.job
-        run_alone(self.runner, decode(lambda: (entry, limit), rules, self.window, add, lambda: job.stopped))
+        steps = decode(lambda: (entry, limit), rules, self.window, add, lambda: job.stopped, thinking=thinking)
+        run_alone(self.runner, steps)
         job.check()
         return tokens

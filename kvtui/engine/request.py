@@ -85,6 +85,8 @@ class Request:
     allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
     title: str = ""
     ignore_end: bool = False  # generate `max_new_tokens`
+    # `settings.thinking_budget` limits the reasoning and `settings.max_new_tokens` the rest. This limits their sum.
+    max_tokens: int | None = None
     timed: Timed | None = None
     turn: ChatTurn | None = None
     follows_text: bool = True  # if the engine has one open

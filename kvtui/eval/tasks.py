@@ -58,7 +58,8 @@ def run_task(cache: LoadedContext, settings: Settings, task: str, questions: lis
         prompt = cache.template.turn(
             _SQUAD_PROMPT.format(question.text) if is_squad else question.text, True, settings.thinking
         )
-        tokens = cache.answer_alone(sequence, prompt, retriever, settings.max_new_tokens, job)
+        thinking = cache.thinking_budget(prompt, settings.thinking_budget)
+        tokens = cache.answer_alone(sequence, prompt, retriever, settings.max_new_tokens, job, thinking=thinking)
         answer = cache.template.decode(tokens).rpartition("</think>")[2].strip()
         score = (f1 if is_squad else needle_score)(answer, question.answers)
         graded.append(Graded(question.text, answer, question.answers, question.kind, question.depth, score))

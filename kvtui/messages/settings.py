@@ -99,6 +99,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     # The answer.
     max_new_tokens: int = 512
     thinking: bool = False
+    thinking_budget: int = 4096  # tokens of reasoning, which `max_new_tokens` does not count
     # Speculative decoding, which never changes the answer.
     draft: str = "auto"
     draft_tokens: int | None = None  # the most in a round; None is fitted
@@ -143,6 +144,8 @@ class Settings(Sampling, frozen=True, kw_only=True):
             )
         if self.max_new_tokens < 1:
             raise UsageError(f"The limit on new tokens is {self.max_new_tokens}. Give 1 or more.")
+        if self.thinking_budget < 0:
+            raise UsageError(f"The thinking budget is {self.thinking_budget}. Give a number of tokens, 0 or more.")
         if self.draft not in DRAFT_SOURCES:
             raise UsageError(f"Drafts cannot come from {self.draft!r}. Give one of {', '.join(DRAFT_SOURCES)}.")
         if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFTS:

@@ -42,7 +42,8 @@ class Completions:
             prompt, allowed = self._prompt(request)
             token_bytes = self.grammars.token_bytes() if request.logprobs else None
             room = self.endpoint.window - len(prompt.tokens)
-            settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
+            limits = {name: min(getattr(settings, name), room) for name in ("max_new_tokens", "thinking_budget")}
+            settings = replace(settings, **limits)
             return Completion(self, request, _Prepared(prompt, settings, allowed, token_bytes, arrived))
         except PromptTooLong as error:
             raise ApiError(400, str(error), "context_length_exceeded", "messages") from error
@@ -146,6 +147,7 @@ class Completion:
             logprobs=(request.top_logprobs or 0) if request.logprobs else None,
             allowed=prepared.allowed,
             title=self._question,
+            max_tokens=request.max_completion_tokens or request.max_tokens,
         )
         endpoint.submit(self._submitted)
 

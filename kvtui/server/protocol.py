@@ -55,7 +55,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "include_reasoning": (True,),
-    "thinking_token_budget": (-1,),
     "prompt_logprobs": (),
     "logprob_token_ids": (),
     "return_token_ids": (False,),
@@ -87,8 +86,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "generation_prompt": ("",),
     "parse_tool_calls": (True,),
     "reasoning_format": ("auto", "deepseek"),
-    "reasoning_budget_tokens": (-1,),
-    "thinking_budget_tokens": (-1,),
 }
 _INSTEAD = {
     name: f"Use {instead}."
@@ -263,6 +260,9 @@ class ChatRequest(Struct):
     stream_options: StreamOptions | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's name; -1 leaves it to the server
+    reasoning_budget_tokens: Annotated[int, Meta(ge=-1)] | None = None  # llama.cpp's two
+    thinking_budget_tokens: Annotated[int, Meta(ge=-1)] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -335,6 +335,7 @@ class ChatRequest(Struct):
     def settings(self, defaults: Settings) -> Settings:
         """Return the server's default settings with this request's choices applied."""
         repeat = "repeat_penalty" if self.repetition_penalty is None else "repetition_penalty"
+        budgets = self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
         chosen: list[tuple[str, str, Any]] = [
             *(
                 (name, name, getattr(self, name))
@@ -345,6 +346,7 @@ class ChatRequest(Struct):
             (repeat, "repeat_penalty", getattr(self, repeat)),
             ("seed", "seed", self.seed and self.seed % 2**63),
             ("max_tokens", "max_new_tokens", self.max_completion_tokens or self.max_tokens),
+            ("thinking_token_budget", "thinking_budget", next((n for n in budgets if n not in (None, -1)), None)),
             ("kvtui.retriever", "retriever", self.kvtui and self.kvtui.retriever),
             ("kvtui.tolerance", "tolerance", self.kvtui and self.kvtui.tolerance),
             ("kvtui.draft", "draft", self.kvtui and self.kvtui.draft),

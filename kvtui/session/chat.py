@@ -215,7 +215,8 @@ class ChatSession:
         cache.require_room(past.tokens, len(question))
         cache.warn_if_short_of_room(past.tokens, len(question), settings.max_new_tokens, job)
         if not choose_boundary(cache.model, cache, past.computed, prompt, settings).context:
-            longest = tokens + min(settings.max_new_tokens, cache.room(tokens))
+            reasoning = settings.thinking_budget * (settings.thinking or cache.template.always_thinks)
+            longest = tokens + min(settings.max_new_tokens + reasoning, cache.room(tokens))
             cache.pool.get(settings, job).require_room(cache.model.backend.live_capacity(longest))
         said = self._said(self.tree.path(parent))
         random_state = (said[-1].seed, said[-1].draws) if past.tokens else (None, 0)

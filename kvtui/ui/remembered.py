@@ -24,7 +24,7 @@ Fields = dict[str, Any]
 KEPT = (
     *Sampling.__struct_fields__,
     *("retriever", "n_retrieved", "n_given", "tolerance", "hnsw_ef", "max_new_tokens", "thinking", "tailm_check"),
-    *("kv_stream", "arena", "resident_tokens", "url"),
+    *("kv_stream", "arena", "resident_tokens", "url", "thinking_budget"),
 )
 MAX_PROMPTS = 500
 MAX_CHARACTERS = 10_000  # a longer prompt can be recalled until the app is left

@@ -70,6 +70,7 @@ class SettingsScreen(Dialog[None]):
                 yield labelled("Qdrant API key", key)
                 yield labelled("System prompt", self.system)
                 yield labelled("Thinking", Tick("Reason first, on models that can", given.thinking, id="thinking"))
+                yield labelled("Thinking budget", Field(given.thinking_budget, id="budget"), hint="tokens of reasoning")
                 yield labelled(
                     "tailM check", Tick("Measure what the fitted correction gains", given.tailm_check, id="check")
                 )
@@ -112,6 +113,7 @@ class SettingsScreen(Dialog[None]):
             "seed": self.field("seed").number("The seed") if self.field("seed").entered else None,
             "tailm_dir": self.field("folder").entered or None,
             "thinking": self.ticked("thinking"),
+            "thinking_budget": self.field("budget").number("The thinking budget"),
             "tailm_check": self.ticked("check"),
         }
 
