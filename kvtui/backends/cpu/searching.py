@@ -461,7 +461,7 @@ def phases(
         slots = group * tokens + -(group * tokens) % QUAD
         in_cache, in_all = (max(1, limit // (4 * slots * padded)) for limit in (_SCORES_BYTES, _MOST_BYTES))
         at_once = min(kv_heads, numba.get_num_threads() * in_cache, in_all)
-        at = _Search(
+        at = _Search(  # type: ignore[call-arg]
             *(query, live, scale, n, *ruled, ends, group, queries, first, tokens, dim, width, length, padded),
             *(scanned.means.shape[1], parts, slots, at_once, most, *scanned, *tailq, *tailm),  # type: ignore[arg-type]
             *(*describe_rows(keys), *describe_rows(values), into.out, into.lse, into.read, into.error, into.rows),
