@@ -1,6 +1,6 @@
 """An answer's error bar in words: how far its attention is estimated to be from exact."""
 
-HIGH_ABOVE = 0.01  # over twice the highest that was measured with the default tolerance; see docs/fidelity.md
+HIGH_ABOVE = 0.01  # over twice the highest that was measured near the default tolerance; see docs/fidelity.md
 HIGH_ERROR = "Unusually high error."
 
 

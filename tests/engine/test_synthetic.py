@@ -12,7 +12,9 @@ from kvtui.session.session import Session
 @pytest.mark.parametrize("length", [7500, 30_000])
 @torch.inference_mode()
 def test_a_synthetic_cache_reads_no_fewer_rows_than_a_real_one_and_bench_counts_them(settings_for, length):
-    settings = settings_for("qwen3.5", retriever="native+tailq", synthetic=True, context=length, max_new_tokens=49)
+    settings = settings_for(
+        "qwen3.5", retriever="native+tailq", synthetic=True, context=length, max_new_tokens=49, tolerance=3e-4
+    )
     session, job = Session(), Job()
     session.open(settings, job)
     session.ask(QUESTION, job, to_the_limit=True)

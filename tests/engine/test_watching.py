@@ -176,14 +176,15 @@ def test_kept_and_tail_follow_the_tail_s_formula_and_a_head_without_one_says_so(
 
 @pytest.mark.parametrize("retriever", ["native+tailq", "native+q8+tailq"])
 def test_the_quantised_tail_s_share_is_that_of_the_keys_that_were_not_read(retriever, device, settings_for):
-    """In the first layer. The scan may swap a few of the weakest candidates for others as weak."""
-    options = {"retriever": retriever, "n_retrieved": N, "max_new_tokens": 3, "record": "x"}
+    """In the first layer. The scan may misjudge a few keys whose shares are near the tolerance."""
+    options = {"retriever": retriever, "tolerance": 0.002, "n_retrieved": N, "max_new_tokens": 3, "record": "x"}
     driven = Driven(settings_for(device=str(device), **options))
     steps = steps_of(driven)
     exact = Exact(driven, steps)
     for step, weights in zip(steps, exact.weights[:, 0, :, : exact.length], strict=True):
         found, middle = {name: grid[0] for name, grid in metrics_of(step).items()}, weights[:, 4:-64]
-        close(found["tail"], middle.sum(-1) - middle.topk(2 * N).values.sum(-1), 0.015)
+        is_unread = (middle <= 0.002) & (middle < middle.topk(N).values[:, -1:])
+        close(found["tail"], (middle * is_unread).sum(-1), 0.015)
         close(found["kept"], weights.topk(N).values.sum(-1) / weights.sum(-1), 0.015)
         close(found["text"] + found["sink"] + found["tail"], weights.sum(-1), 0.015)
         assert found["tail"].max() > 0.05
