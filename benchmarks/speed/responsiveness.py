@@ -20,15 +20,13 @@ F1, CTRL_Q = b"\x1bOP", b"\x11"
 
 
 class Terminal:
-    def __init__(self, cache_dir: str, *arguments: str) -> None:
+    def __init__(self, cache_dir: str, *arguments: str, command: list[str] | None = None) -> None:
+        """Another `command` than kvtui's own finds its cache as usual."""
         self.keys, screen = pty.openpty()
         termios.tcsetwinsize(screen, (40, 120))
-        environment = os.environ | {
-            "KVTUI_CACHE": cache_dir,
-            "KVTUI_HOME": f"{cache_dir}/home",
-            "TERM": "xterm-256color",
-        }
-        command = [sys.executable, "-m", "kvtui", *arguments]
+        environment = os.environ | {"KVTUI_HOME": f"{cache_dir}/home", "TERM": "xterm-256color"}
+        environment |= {} if command else {"KVTUI_CACHE": cache_dir}
+        command = command or [sys.executable, "-m", "kvtui", *arguments]
         self.process = subprocess.Popen(command, stdin=screen, stdout=screen, stderr=screen, env=environment)
 
     def seconds_until(self, text: str, keys: bytes = b"", limit: float = 600) -> float:

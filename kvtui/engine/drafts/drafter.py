@@ -22,7 +22,7 @@ _LOOKUP_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9}
 _KIND_OF_LENGTH = [sum(least <= length for least in _LOOKUP_PRIORS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
 _MTP_PRIOR = 0.7  # only where an answer's estimate starts
 _MTP_GRAPHS = (1, 3, 7)  # with the sampled token, they fill the sizes of a pass
-_DRAFT_SHARE = {"cpu": 0.12, "cuda": 0.03}  # see `PassCosts`
+_DRAFT_SHARE = {"cpu": 0.2, "cuda": 0.03}  # see `PassCosts`
 
 
 def most_drafts(settings: Settings) -> int:
