@@ -72,3 +72,4 @@ class TableRows(NamedTuple):
     tokens: Tensor  # as in `PassTable`
     layer: int  # the model's number for it
     like: KV  # any slot's rows, for their type, and for a ring's size
+    error_bars: Tensor | None = None  # its part of [tokens, 2, layers, heads], filled if the context predicts its error

@@ -74,14 +74,23 @@ def write_previous(parts: list[Part], previous: Tensor) -> None:
 class _Attention:
     """The attention hook of a decode pass. All its tokens share one call of the retriever in each layer."""
 
-    def __init__(self, parts: list[Part], table: PassTable, context: AttendContext, observe: Observer) -> None:
-        self._parts, self._table, self._context, self._observe = parts, table, context, observe
-        self._backend = parts[0].sequence.model.backend
+    def __init__(self, parts: list[Part], table: PassTable, context: AttendContext, observe: Observer | None) -> None:
+        model, tokens = parts[0].sequence.model, len(table.ids)
+        self._parts, self._table, self._context, self._backend = parts, table, context, model.backend
+        self._observe, self._written = ErrorBars(tokens, observe), None
+        if model.backend.reads_pass_table:  # its kernel that merges also writes the error bars
+            self._written = table.ids.new_empty(
+                tokens, 2, len(model.shape.layers), model.shape.heads, dtype=torch.float32
+            )
+
+    def error_bars(self) -> Tensor | None:
+        return self._written if self._written is not None and self._observe.has_errors else self._observe.result()
 
     def _rows(self, number: int) -> TableRows | list[tuple[KV, int, int]]:
         caches = [part.sequence.slot.attention[number] for part in self._parts]
-        if self._backend.reads_pass_table:
-            return TableRows(self._table.tokens, number, caches[0].kv)
+        if self._written is not None:
+            bars = self._written[:, :, caches[0].layer] if isinstance(caches[0], FullCache) else None
+            return TableRows(self._table.tokens, number, caches[0].kv, bars)
         return [
             (cache.kv, part.sequence.computed + (part.sequence.start if cache.window else 0), part.tokens)
             for cache, part in zip(caches, self._parts, strict=True)
@@ -109,11 +118,10 @@ def forward(
     """
     module = parts[0].sequence.model.module
     spans = [RecurrentSpan(part.sequence.slot.recurrent, part.tokens, part.drafts) for part in parts]
-    cache, bars = DecodeCache(spans, table.spans, layers), ErrorBars(len(table.ids), observe)
-    attend = _Attention(parts, table, context, bars)
+    cache, attend = DecodeCache(spans, table.spans, layers), _Attention(parts, table, context, observe)
     with final_states(module) as hidden:
         logits = run_model(module, table.ids, table.positions, cache, len(table.ids), kvtui_attend=attend)
-    return PassOutput(logits, hidden[0], bars.result())
+    return PassOutput(logits, hidden[0], attend.error_bars())
 
 
 def forward_watched(

@@ -31,6 +31,10 @@ class ErrorBars:
         if self._then:
             self._then(layer, query, context, live)
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._layers)
+
     def result(self) -> Tensor | None:
         """As `error_bars`, or None if the retriever does not predict its error. It never waits for the host."""
         if not self._layers:

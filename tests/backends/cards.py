@@ -78,6 +78,7 @@ def model_layers(dtype):
         recur(mixed, tensor(1, 32), tensor(1, 32), tensor(32), tensor(32), tensor(1, 32, 128, 128))
     queries, phases = tensor(1, 2 * HEADS * DIM), tensor(1, 1, 64)
     turned, _ = layers.turn_heads(queries, tensor(1, KV_HEADS * DIM), (tensor(DIM),) * 2, 1e-6, phases, phases)
+    layers.phases(tensor(1, dtype=torch.int64), tensor(32), 1.0)
     layers.gate_heads(turned, queries)
     routing.route(x, tensor(257, 4096), None, 256, 8, among_chosen=True)
     overlap.add_clock(tensor(1, dtype=torch.int64), 1)

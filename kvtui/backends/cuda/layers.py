@@ -60,6 +60,27 @@ def normalise(
 
 
 @triton.jit
+def _phases(
+    positions: tl.tensor, frequencies: tl.tensor, cos: tl.tensor, sin: tl.tensor, factor: tl.tensor,
+    PAIRS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0), tl.arange(0, PADDED)
+    angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + column % PAIRS)
+    tl.store(cos + token * 2 * PAIRS + column, tl.cos(angle) * factor, column < 2 * PAIRS)
+    tl.store(sin + token * 2 * PAIRS + column, tl.sin(angle) * factor, column < 2 * PAIRS)
+
+
+def phases(positions: Tensor, frequencies: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+    """RoPE's cos and sin [1, tokens, 2 * pairs], times a factor, for positions [tokens]."""
+    width = 2 * len(frequencies)
+    cos, sin = (frequencies.new_empty(1, len(positions), width) for _ in range(2))
+    _phases[(len(positions),)](
+        positions.contiguous(), frequencies, cos, sin, factor, width // 2, triton.next_power_of_2(width), num_warps=1
+    )
+    return cos, sin
+
+
+@triton.jit
 def _turn_head(
     head: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, epsilon: tl.tensor,
     DIM: tl.constexpr, PADDED: tl.constexpr, TURNED: tl.constexpr,

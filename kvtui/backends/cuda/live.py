@@ -80,17 +80,25 @@ def _attend_live(
         tl.store(lse + slot, peak + tl.log(mass), member < GROUP)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bars"])
 def _merge_both(
-    first_out: tl.tensor, first_lse: tl.tensor, second_out: tl.tensor, second_lse: tl.tensor, out: tl.tensor,
+    first_out: tl.tensor, first_lse: tl.tensor, second_out: tl.tensor, second_lse: tl.tensor, squared: tl.tensor,
+    rows_read: tl.tensor, bars: tl.tensor, out: tl.tensor, count: tl.tensor, BAR_STRIDE: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0), tl.arange(0, PADDED)
     await_inputs(EARLY)
     at, inside = row * DIM + column, column < DIM
-    first, second = tl.load(first_out + at, mask=inside), tl.load(second_out + at, mask=inside)
-    share = tl.sigmoid(tl.load(second_lse + row) - tl.load(first_lse + row))
-    tl.store(out + at, first + share * (second - first), mask=inside)
+    first, second = tl.load(first_out + at, inside, 0.0), tl.load(second_out + at, inside, 0.0)
+    lead = tl.load(second_lse + row) - tl.load(first_lse + row)
+    if bars is not None:
+        error, read = tl.sqrt(tl.load(squared + row)) * tl.sigmoid(-lead), tl.load(rows_read + row)
+    merged = first + tl.sigmoid(lead) * (second - first)
+    tl.store(out + at, merged, mask=inside)
+    if bars is not None:
+        bars += row % count * 2 * BAR_STRIDE + row // count
+        tl.store(bars, error / tl.maximum(tl.sqrt(tl.sum(merged * merged, 0)), 1e-12))
+        tl.store(bars + BAR_STRIDE, read.to(tl.float32))
 
 
 def _append_and_attend(
@@ -134,9 +142,13 @@ def decode_attention(
             return live.lse
 
         context = find_context(live_lse)
-    out, dim = torch.empty_like(live.out), query.shape[2]
+    out, (_, count, dim), bars = torch.empty_like(live.out), query.shape, rows.error_bars
+    predicted: tuple[Tensor | None, ...] = None, None, None
+    if bars is not None and context.error is not None and context.rows is not None:
+        predicted = context.error.contiguous(), context.rows.contiguous(), bars
+    stride = 0 if bars is None else bars.stride(1)
     _merge_both[(live.lse.numel(),)](
-        context.out.contiguous(), context.lse.contiguous(), *live[:2], out, dim, triton.next_power_of_2(dim),
-        **early(query),
+        context.out.contiguous(), context.lse.contiguous(), *live[:2], *predicted, out, count, stride, dim,
+        triton.next_power_of_2(dim), num_warps=1, **early(query),
     )  # fmt: skip
     return out, context, live

@@ -198,6 +198,25 @@ class GatedDelta(nn.Module):
         return recur(mixed, decays, rates, own.A_log, own.dt_bias, saved.recurrent_states[0])
 
 
+class Phases(nn.Module):
+    """Qwen3.5's rotary embedding in one kernel, in place of twelve. In text, its three kinds of position are equal."""
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.own = own
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        is_qwen = type(block).__name__ in ("Qwen3_5TextRotaryEmbedding", "Qwen3_5MoeTextRotaryEmbedding")
+        return is_qwen and block.rope_type in ("default", "yarn") and block.inv_freq.dtype == torch.float32
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        positions = position_ids[(0,) * (position_ids.dim() - 1)]
+        if len(positions) > PASS_TOKENS:
+            return self.own(x, position_ids)
+        return layers.phases(positions, self.own.inv_freq, float(self.own.attention_scaling))
+
+
 class Router(nn.Module):
     """An MoE layer's choice of experts, in two kernels for a decode pass."""
 
@@ -326,6 +345,12 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
             else:
                 differing.add(type(block).__name__)
             torch.cuda.empty_cache()  # the weights that were joined
+    if Phases.fits(rotary := getattr(decoder, "rotary_emb", None)):
+        far = torch.arange(5, device=device).expand(3, 1, -1) * 250_001
+        if torch.allclose(*(torch.cat(each(trials[0], far)) for each in (Phases(rotary), rotary)), atol=1e-5):
+            decoder.rotary_emb = Phases(rotary)
+        else:
+            differing.add(type(rotary).__name__)
     for name in sorted(differing):
         job.notice(f"{name} differs from kvtui's faster kernel, so it runs as it is.")
     for layer, following in itertools.pairwise(decoder.layers):

@@ -255,6 +255,10 @@ def load_placed(
                 last = number
             if config.folder is None:
                 layout.model._init_weights(module.to_empty(device=device, recurse=False))
+                if type(module).__name__.endswith(
+                    "Router"
+                ):  # transformers fills it with its block, before it has memory
+                    nn.init.normal_(module.weight, std=config.text_config.initializer_range)
             elif layout.stored is not None and (buffers := dict(module.named_buffers(recurse=False))):
                 for leaf, buffer in buffers.items():  # such as RoPE's frequencies, which no file holds
                     setattr(module, leaf, torch.empty_like(buffer, device=_CPU))
