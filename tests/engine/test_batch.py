@@ -74,7 +74,6 @@ def test_a_pass_runs_the_model_once_and_a_shared_retriever_once_a_layer(device, 
     made = Entries(settings_for(length=60, device=str(device)))
     passes, queries, attend = [], [], made.retriever.attend
     made.retriever.info = made.retriever.info._replace(capturable=False)
-    monkeypatch.setattr(made.runner, "_is_invariant", True)
     monkeypatch.setattr(made.retriever, "attend", lambda *given: queries.append(given[1].shape[1]) or attend(*given))
     made.runner.model.module.register_forward_pre_hook(lambda _, given: passes.append(given[0].shape[1]))
     made.runner.run(Batch([made.new(noise(count, count), keep=min(count, 2)) for count in (4, 1, 12, 6, 3)]))

@@ -7,6 +7,7 @@ import torch
 
 from kvtui.engine.batch import Batch
 from kvtui.engine.watching import WatchOptions
+from kvtui.messages import Status
 from tests.engine.test_batch import NATIVE, Entries, noise, relative
 from tests.tiny import stock
 
@@ -55,8 +56,7 @@ def assert_invariant(made, watch, length=12):
 )
 def test_drafts_and_batches_change_no_bit_and_give_what_stock_does(architecture, device, settings_for):
     made = Entries(settings := settings_for(architecture, length=60, device=str(device)))
-    if device.type == "cuda":
-        assert made.runner.pass_tokens(made.retriever) == (1 if architecture == "granite-h" else 16)
+    assert made.runner.pass_tokens(made.retriever) == (1 if architecture == "granite-h" else 16)
     model, context = stock(settings.model), made.cache.text.ids.tolist()
     for entry, steps in zip(*assert_invariant(made, None), strict=True):
         expected = model(torch.tensor([context + entry.sequence.tokens]), use_cache=False).logits[0, -len(steps) :]
@@ -71,6 +71,7 @@ def test_drafts_and_batches_change_no_bit_and_give_what_stock_does(architecture,
         ("gpt-oss", {}),
         ("llama", {"retriever": "native"}),
         ("llama", {"retriever": "native+q8+tailq"}),
+        ("llama", {"retriever": "native+tailq+q8"}),
         ("llama", {"retriever": "full"}),
         ("llama", {"retriever": "stream", "resident_tokens": 100}),
         ("llama", {"retriever": "topk"}),
@@ -79,3 +80,20 @@ def test_drafts_and_batches_change_no_bit_and_give_what_stock_does(architecture,
 )
 def test_every_kept_token_is_watched_as_it_would_be_alone(architecture, changes, device, settings_for):
     assert_invariant(Entries(settings_for(architecture, length=600, device=str(device), **NATIVE | changes)), WATCH, 7)
+
+
+def test_only_open_drafts_can_be_rejected(settings_for):
+    made = Entries(settings_for("qwen3.5", length=60))
+    made.runner.run(Batch([entry := made.new(noise(5, 0), keep=3)]))
+    with pytest.raises(ValueError, match="only the last 2 are open"):
+        entry.sequence.reject(3)
+    entry.sequence.state()  # it now holds the drafts
+    with pytest.raises(ValueError, match="only the last 0 are open"):
+        entry.sequence.reject(1)
+    assert (entry.sequence.computed, entry.sequence.tokens) == (5, noise(5, 0))
+
+
+def test_the_status_says_when_a_pass_holds_one_token(settings_for):
+    for retriever, is_said in (("full", False), ("topk", True)):
+        made = Entries(settings_for(length=60, retriever=retriever))
+        assert ("one token a pass" in made.driven.of(Status)[-1].kernel) == is_said
