@@ -83,7 +83,7 @@ def test_projections_that_are_stored_alike_are_joined_and_give_what_each_gave():
     assert [places.index(place) for place in places] == [0, 1, 0, 3, 4, 3]
     for x in (torch.randn(1, 32), torch.randn(2, 32)):
         for found, values in zip(project(x.to(DEVICE)), [each for _, each in matrices] + plain, strict=True):
-            assert relative(found, x.double() @ values.double().T) < 1e-4
+            assert relative(found, x.double() @ values.double().T) < 1e-3  # packed weights round to float16
 
 
 def test_the_delta_rule_continues_from_the_models_own_state():
