@@ -21,11 +21,12 @@ from kvtui.backends.memory import pinned_empty
 from kvtui.backends.partial import Partial
 from kvtui.backends.sketch import FIRST_KEYS, LAST_KEYS, Rule, Sketch, sketch_rows, value_map
 from kvtui.bench.cuda_profile import graph_seconds
-from kvtui.engine.synthetic import FITTED_TOLERANCE, SyntheticContext
+from kvtui.engine.synthetic import SyntheticContext
 from kvtui.kv.manifest import Shape
+from kvtui.messages.settings import DEFAULT_TOLERANCE
 
 SHAPES = {"27b": (16, 24), "9b": (8, 16)}  # attention layers, and heads
-KV_HEADS, DIM, SCALE, RULE = 4, 256, 1 / 16, Rule(FITTED_TOLERANCE)
+KV_HEADS, DIM, SCALE, RULE = 4, 256, 1 / 16, Rule(DEFAULT_TOLERANCE)
 PASSES, OPENING, SLOTS = 8, 32, 32768  # the passes that are timed follow so many tokens, which fill the row cache
 LEAST_TOKENS = 2**17  # in all the layers that are made, so that the L2 cache cannot hold them
 
@@ -43,23 +44,25 @@ class Layer(NamedTuple):
 Passes = list[tuple[Layer, Tensor, Tensor]]  # each layer's queries and live lse, pass after pass
 
 
-def sketch_of(rows: Tensor) -> Sketch:
-    rotation = value_map(1, DIM, rows.device)
-    heads = [(*sketch_rows(head[None], rotation), rotation) for head in rows]
-    return Sketch(*map(torch.cat, zip(*heads, strict=True))).to(rows.device)
-
-
 def synthetic_layers(heads: int, length: int, in_ram: bool) -> list[Layer]:
     backend, count = choose_backend("cuda"), max(2, LEAST_TOKENS // length)
     shape = Shape(tuple(range(count)), heads, KV_HEADS, DIM, SCALE)
     context = SyntheticContext(shape, torch.bfloat16, length, backend, Path())
+    rotation = value_map(KV_HEADS, DIM, backend.device)
 
     def layer(index: int) -> Layer:
-        pairs = torch.cat([torch.cat(span, -1) for span in context.spans(index)], 1)
-        keys, values = map(sketch_of, KV.of_pairs(pairs))
-        rows = KV.of_pairs(pinned_empty(pairs.shape, pairs.dtype).copy_(pairs) if in_ram else pairs)
+        size, sketched = (KV_HEADS, length, 2 * DIM), []
+        pairs = pinned_empty(size, context.dtype) if in_ram else rotation.new_empty(size, dtype=context.dtype)
+        rows, first = KV.of_pairs(pairs), 0
+        for span in context.spans(index):
+            pairs[:, first : first + span.tokens], first = torch.cat(span, -1), first + span.tokens
+            sketched.append([sketch_rows(each, rotation) for each in span])
+        keys, values = (
+            Sketch(*(torch.cat(part, 1) for part in zip(*kind, strict=True)), rotation).to(backend.device)
+            for kind in zip(*sketched, strict=True)
+        )
         cache = RowCache.for_rows(*rows, min(SLOTS, length), backend.device) if in_ram else None
-        return Layer(keys, rows, cuda.SampledValues(values, cache), context.queries(index).to(pairs.device).float())
+        return Layer(keys, rows, cuda.SampledValues(values, cache), context.queries(index).to(backend.device).float())
 
     return list(map(layer, range(count)))
 

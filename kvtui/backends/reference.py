@@ -134,7 +134,10 @@ def tail_error(scaled: Tensor, weights: Tensor, keys: Sketch, values: Sketch, sa
     of_score = (by_group(scaled, kv_heads).float() @ keys.unmap).square().sum(-1, keepdim=True) * key_energy
     error = ROUNDING_NOISE * (tail.square() * value_energy * (dim + width * of_score)).sum(-1)
     if samples:
-        error += tail.sum(-1) * (tail * value_energy).sum(-1) * width / samples
+        # Evenly spaced samples draw a key a whole number of times, and once more with the chance of what is left.
+        spacing = tail.sum(-1, keepdim=True).clamp(min=1e-30) / samples
+        chance = (tail / spacing).frac()
+        error += (spacing.square() * chance * (1 - chance) * value_energy).sum(-1) * width
     return error.view(weights.shape[:2])
 
 

@@ -17,6 +17,7 @@ LAST_KEYS = 64
 CANDIDATES_PER_PICK = 2
 BLOCK_ROWS = 256  # share a mean. RoPE turns the keys' mean with the position, so one for all leaves more to round
 TAIL_SAMPLES = 8192  # values that CUDA reads for each head's tail
+MOST_SCRATCH_BYTES = 384 * 2**20  # for +tailq on CUDA, which past that scans for fewer tokens at a time
 CODE_CENTRE = 7.5
 QUERY_LEVELS = 63  # 32 products of a code and a query level still fit an int16
 _STEP = 0.335  # of the rms: the best uniform 16-level quantiser of a Gaussian
@@ -59,6 +60,11 @@ class Sketch(NamedTuple):
 def sketch_width(dim: int) -> int:
     """A power of two, and wide enough for an int8 matrix product over half of it."""
     return max(64, 1 << (dim - 1).bit_length())
+
+
+def scratch_bytes(heads: int, length: int, tolerance: float) -> int:
+    """What +tailq on CUDA holds for each token of a pass: every key's estimate, its rows' places, and its samples."""
+    return int(heads * (2.7 * length + 20 * min(length, 1 / tolerance) + 11 * TAIL_SAMPLES))
 
 
 def mean_row(blocks: Iterable[Tensor], device: torch.device) -> Tensor:

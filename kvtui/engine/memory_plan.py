@@ -13,6 +13,7 @@ import torch
 
 from kvtui.backends.backend import Backend
 from kvtui.backends.pass_table import PASS_TOKENS
+from kvtui.backends.sketch import MOST_SCRATCH_BYTES, scratch_bytes
 from kvtui.kv.manifest import SEGMENT_TOKENS, Shape
 from kvtui.kv.placement import ContextBytes, ContextPlacement
 from kvtui.messages import Settings
@@ -27,7 +28,6 @@ from kvtui.retrieval.registry import TAILQ, parse_spec
 _ALLOCATOR_SLACK = 1.2
 _WIDENED_BYTES = 2**28  # a prefill widens packed weights a slab at a time
 _STEP_BYTES = 160 * 2**20  # logits, drafts, and the libraries' workspaces
-_SCAN_BYTES, _MOST_SCAN_BYTES = 2.7, 384 * 2**20  # the search's scratch: for each head, key and token, and in all
 _LIVE_TOKENS, _QUESTION_TOKENS = 3072, 256  # a conversation of 2,048 tokens, while its buffers double
 _STATES = 3  # of recurrent layers: the sequence's, the context's, and a snapshot
 SMALLEST_CHUNK, _SMALLEST_FAST_CHUNK = 256, 1024
@@ -108,7 +108,7 @@ class Needs:
         )
         ring = min(token * length, _RING_PAGES * backend.page_bytes)
         steps = _STEP_BYTES + _STATES * state + _LIVE_TOKENS * token + _QUESTION_TOKENS * activations
-        steps += int(min(_MOST_SCAN_BYTES, _SCAN_BYTES * PASS_TOKENS * shape.heads * length))
+        steps += min(MOST_SCRATCH_BYTES, PASS_TOKENS * scratch_bytes(shape.heads, length, settings.tolerance))
         for_maps = (
             SEGMENT_TOKENS // 8 * len(shape.layers) * shape.heads * shape.dim * 4
         )  # the sketches are fitted to these

@@ -34,7 +34,7 @@ def tensor(*size, dtype=torch.float32):
 
 
 def in_turn(module):
-    return patch.object(module, "meanwhile", lambda work, _: nullcontext(work()))
+    return patch.object(module, "meanwhile", lambda work, *_: nullcontext(work()))
 
 
 def attention(dtype):

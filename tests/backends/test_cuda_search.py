@@ -9,7 +9,7 @@ from kvtui.backends.kv import KV
 from kvtui.backends.kv_quant import pack, unpack
 from kvtui.backends.memory import pinned_empty
 from kvtui.backends.partial import join_queries
-from kvtui.backends.sketch import Rule, Sketch, fit_key_maps, sketch_rows, value_map
+from kvtui.backends.sketch import Rule, Sketch, fit_key_maps, scratch_bytes, sketch_rows, value_map
 from tests.attention import assert_partial, softmax64
 
 cuda = pytest.importorskip("kvtui.backends.cuda")
@@ -97,11 +97,30 @@ def test_a_query_s_result_is_the_same_to_the_bit_whatever_shares_its_pass(monkey
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("...ik,...kj", a.astype(dtype), b.astype(dtype)))
     context, rule, count = Context(*size), Rule(3e-4 if ON_CUDA else 0.01), size[3]
     whole = context.search(rule)
+    if ON_CUDA:  # as if the context were too long for one scan's scratch
+        monkeypatch.setattr(
+            cuda.searching, "MOST_SCRATCH_BYTES", 5 * scratch_bytes(4 * size[1], size[0], rule.tolerance)
+        )
     for step, slots, n in [(1, 4096, 0), (2, 0, 16), (4, 64, 0), (8, 1024, 16)] if ON_CUDA else [(2, 32, 4)]:
         cache = cuda.row_cache.RowCache.for_rows(context.keys, context.values, slots, DEVICE) if slots else None
         found = join_queries([context.search(rule, n, slice(at, at + step), cache) for at in range(0, count, step)])
         for field in ("out", "lse", "read", "error", "rows"):
             assert torch.equal(getattr(found, field), getattr(whole, field)), (step, field)
+
+
+@only_on_cuda
+def test_a_graph_s_branches_give_the_same_result():
+    context, rule = Context(70_000, 6, 256, 4, 4), Rule(3e-4)
+    expected = context.search(rule, 128)
+    cache = cuda.row_cache.RowCache.for_rows(context.keys, context.values, 512, DEVICE)
+    context.search(rule, 128, cache=cache)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = [context.search(rule, n, cache=held) for n in (0, 128) for held in (None, cache, cache)]
+    for _ in range(20):
+        graph.replay()
+        assert all(torch.equal(each.out, expected.out) and torch.equal(each.error, expected.error) for each in found)
+        assert all(torch.equal(each.picks.positions, expected.picks.positions) for each in found[3:])
 
 
 def in_ram(rows):
@@ -111,7 +130,8 @@ def in_ram(rows):
 def read(query, rows, positions, cache):
     counts = torch.full(positions.shape[:2], positions.shape[2], dtype=torch.int32, device=DEVICE)
     chosen = cuda.choose.Chosen(positions.to(DEVICE, torch.int32).contiguous(), counts)
-    return cuda.dense.merge_parts(*cuda.rows.attend_chosen(query.to(DEVICE), *rows, chosen, 0.2, cache))
+    scores = torch.empty(positions.shape, device=DEVICE)
+    return cuda.dense.merge_parts(*cuda.rows.attend_chosen(query.to(DEVICE), *rows, chosen, 0.2, cache, scores))
 
 
 @pytest.mark.parametrize(("bits", "is_paired"), [(None, False), (None, True), ((8, 4), False)])

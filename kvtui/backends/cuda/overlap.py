@@ -33,20 +33,21 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @functools.cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
+def _branch(device: torch.device, name: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager
-def meanwhile(work: Callable[[], Result], device: torch.device) -> Iterator[Result]:
+def meanwhile(work: Callable[[], Result], device: torch.device, branch: str = "") -> Iterator[Result]:
     """Runs `work` beside the block's kernels; in a graph it is a branch. Its result is good only after the block.
 
-    Its inputs must outlive the block, or their memory could be used again while it runs.
+    Its inputs must outlive the block, or their memory could be used again while it runs. Work on one `branch` takes
+    turns.
     """
     if not cards.card_of(device).is_real:
         yield work()
         return
-    own, second = torch.cuda.current_stream(device), _second_stream(device)
+    own, second = torch.cuda.current_stream(device), _branch(device, branch)
     second.wait_stream(own)
     try:
         with torch.cuda.stream(second):

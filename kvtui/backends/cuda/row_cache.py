@@ -1,7 +1,7 @@
 """Rows that were read from RAM lately, kept on the device, so that each crosses the bus once.
 
 Heads and tokens share rows, and most of a step's rows were read by the steps before. The cache is set-associative, and
-a set gives up its least recently used row. `claim` knows nothing of rows, and serves any table in RAM.
+a set gives up its least recently used row.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _ROWS, _PARTS = 16, 16  # a program's rows at once, and the programs of a query
 class RowCache(NamedTuple):
     keys: Tensor  # [kv_heads, slots, width], with the strides of the rows in RAM
     values: Tensor
-    entries: Tensor  # [kv_heads, slots] int64, as `claim` takes them; an item is a position
+    entries: Tensor  # [kv_heads, slots] int64, as `_claim` takes them; an item is a position
     clock: Tensor  # [1] int64: the kernel that reads the rows advances it
     fetched: Tensor  # [1] int64: how many rows have crossed the bus
     end_keys: Tensor  # [kv_heads, ends, width]: they are scored before any row is chosen
@@ -43,7 +43,7 @@ class RowCache(NamedTuple):
 
 
 @triton.jit
-def claim(
+def _claim(
     entries: tl.tensor, sets: tl.tensor, item: tl.tensor, wanted: tl.tensor, now: tl.tensor, WAYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The slot of each wanted item [items] in its set [items], and whether this program must fill it.
@@ -77,7 +77,7 @@ def _fetch_rows(
     for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=1):
         pick = first + tl.arange(0, ROWS)
         position = tl.load(positions + row * room + pick, mask=pick < count, other=0)
-        slot, is_new = claim(cache[2], head * sets + position % sets, position, pick < count, now, WAYS)
+        slot, is_new = _claim(cache[2], head * sets + position % sets, position, pick < count, now, WAYS)
         source, target = (head * length.to(tl.int64) + position)[:, None], slot.to(tl.int64)[:, None]
         of_keys, of_values = is_new[:, None] & (column < KEY_WIDTH), is_new[:, None] & (column < WIDTH)
         k = tl.load(keys + source * KEY_STRIDE + column, mask=of_keys)

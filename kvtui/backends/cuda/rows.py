@@ -76,8 +76,7 @@ def _attend_rows(
         k = load_rows(of_keys, source * KEY_STRIDE, pick < count, DIM, PADDED, KEY_BITS)
         v = load_rows(of_values, source * STRIDE, pick < count, DIM, PADDED, BITS)
         score = tl.where(pick < count, tl.sum(k.to(tl.float32) * q, 1) * scale, float("-inf"))
-        if scores is not None:
-            tl.store(scores + row * room + pick, score, mask=pick < count)
+        tl.store(scores + row * room + pick, score, mask=pick < count)
         higher = tl.maximum(peak, tl.max(score, 0))
         decay, weights = tl.exp(peak - higher), tl.exp(score - higher)
         peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 0))
@@ -128,7 +127,7 @@ def attend_chosen(
     chosen: Chosen,
     scale: float,
     cache: RowCache | None,
-    scores: Tensor | None = None,
+    scores: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The parts of attention over these rows, as `merge_parts` takes them. `scores` gets those of the rows."""
     (heads, queries, room), (out, lse) = chosen.positions.shape, new_parts(query, _PARTS)

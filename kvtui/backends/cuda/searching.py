@@ -1,5 +1,10 @@
 """`native`'s search on CUDA: which kernels run, and which of them beside each other."""
 
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,9 +17,9 @@ from kvtui.backends.cuda.tailm import add_tail
 from kvtui.backends.cuda.tailq import SampledValues, merge_tail, sample_tail
 from kvtui.backends.partial import LiveLse, Partial, Picks, join_queries
 from kvtui.backends.reference import Tail
-from kvtui.backends.sketch import FIRST_KEYS, TAIL_SAMPLES, Rule, Sketch, candidate_count
+from kvtui.backends.sketch import FIRST_KEYS, MOST_SCRATCH_BYTES, Rule, Sketch, candidate_count, scratch_bytes
 
-_SCORES_AT_ONCE, _SCRATCH_BYTES = 2**26, 400 * 2**20
+_SCORES_AT_ONCE = 2**26
 _MIN_ROWS = 16  # of a matrix product: fewer take as long
 
 
@@ -41,13 +46,17 @@ def search(
         chunks = in_chunks(query, kv_heads, length // FAN + candidate_count(n, length) * FAN)
         return join_queries([_best_n(chunk, *sketch, keys, values, n, scale, tail, stages) for chunk in chunks])
     assert rule is not None
-    found, first = [], 0
-    bytes_each = len(query) * (3 * length + 16 * room_for(rule, length) + 8 * TAIL_SAMPLES)
-    for chunk in query.tensor_split(-(-query.shape[1] // max(1, _SCRATCH_BYTES // bytes_each)), dim=1):
-        own, first = slice(first, first + chunk.shape[1]), first + chunk.shape[1]
-        beside = live and (lambda own=own: live()[:, own].contiguous())
-        found.append(_by_weight(chunk, *sketch, keys, values, n, scale, tail, rule, beside, stages))
-    return join_queries(found)
+    at_once = max(1, MOST_SCRATCH_BYTES // scratch_bytes(len(query), length, rule.tolerance))
+    chunks = math.ceil(query.shape[1] / at_once)
+
+    def of_chunk(index: int) -> Partial:
+        def own(whole: Tensor) -> Tensor:
+            return whole.tensor_split(chunks, dim=1)[index].contiguous()
+
+        beside = (lambda: own(live())) if live else None
+        return _by_weight(own(query), *sketch, keys, values, n, scale, tail, rule, beside, stages)
+
+    return join_queries(list(map(of_chunk, range(chunks))))
 
 
 def _best_n(
@@ -77,19 +86,22 @@ def _by_weight(
     assert scanned.estimates is not None
     if stages == 1:
         return Partial(query, query)
-    best = {count: best_keys(scanned, sketch, False, count) for count in {n, least} if count}
-    weakest = best[least].scores.amin(-1) if least else None
-    chosen, masses = choose(scanned, sketch, rule, with_ends, live and live(), weakest)
-    if stages == 2:
-        return Partial(query, query)
-
-    def read() -> tuple[Tensor, Tensor, Picks | None]:
-        scores = torch.empty_like(chosen.positions, dtype=torch.float32) if n else None
-        out, lse = attend_chosen(query, keys, values, chosen, scale, cache, scores)
-        return out, lse, strongest(chosen, scores, best[n], scanned.estimates.gaps, with_ends) if n else None
-
-    with meanwhile(read, query.device) as (out, lse, picks):
-        sampled = sample_tail(scanned, masses, sketch, tail) if stages == 4 else None
+    gaps = scanned.estimates.gaps
+    weakest = best_keys(scanned, sketch, False, least).scores.amin(-1) if least else None
+    scores = gaps.new_empty(*query.shape[:2], room_for(rule, sketch.codes.shape[1]), dtype=torch.float32)
+    # Picks change no result, so their kernels run beside the others.
+    with _if_wanted(n, lambda: best_keys(scanned, sketch, False, n), query.device) as best:
+        chosen, masses = choose(scanned, sketch, rule, with_ends, live() if live else None, weakest)
+        if stages == 2:
+            return Partial(query, query)
+        with meanwhile(lambda: attend_chosen(query, keys, values, chosen, scale, cache, scores), query.device) as kept:
+            sampled = sample_tail(scanned, masses, sketch, tail) if stages == 4 else None
     if sampled is None:
         return Partial(query, query)
-    return merge_tail(out, lse, masses, sampled, scanned.mapped, tail)._replace(picks=picks, rows=chosen.counts)
+    with _if_wanted(n, lambda: strongest(chosen, scores, best, gaps, with_ends), query.device) as picks:
+        found = merge_tail(*kept, masses, sampled, scanned.mapped, tail)
+    return found._replace(picks=picks, rows=chosen.counts)
+
+
+def _if_wanted(n: int, work: Callable[[], Picks], device: torch.device) -> AbstractContextManager[Any]:
+    return meanwhile(work, device, "picks") if n else nullcontext()

@@ -5,10 +5,12 @@ Reading a few thousand rows takes the same time at any length, so the values' co
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import cards
 from kvtui.backends.cuda.choose import SPAN, Masses, padded_spans
 from kvtui.backends.cuda.overlap import await_inputs, early
 from kvtui.backends.cuda.row_cache import RowCache
@@ -16,7 +18,7 @@ from kvtui.backends.cuda.scan import LN2, NOTHING, RUN, Scanned, precision_for, 
 from kvtui.backends.partial import Partial
 from kvtui.backends.sketch import CODE_CENTRE, CODE_ENERGY, ROUNDING_NOISE, TAIL_SAMPLES, Sketch
 
-_SAMPLES_AT_ONCE, _PART_SAMPLES = 128, 512  # one for each thread, and those of a program
+_PART_SAMPLES, _SAMPLES_AT_ONCE, _STAGES = 512, 64, 5  # of a program; those in one tile, and the tiles in flight
 _MEAN_ROWS, _MEAN_BLOCKS, _MEAN_COLUMNS = 16, 256, 16  # a program's share of the product with the blocks' means
 _COLUMNS, _MERGE_WARPS = 32, 4
 _RUN = tl.constexpr(RUN)
@@ -26,7 +28,7 @@ _CENTRE, _ENERGY, _NOISE = tl.constexpr(CODE_CENTRE), tl.constexpr(CODE_ENERGY),
 class SampledValues(NamedTuple):
     sketch: Sketch
     row_cache: RowCache | None = None  # for the chosen rows, where those are in RAM
-    samples: int = TAIL_SAMPLES  # a power of two
+    samples: int = TAIL_SAMPLES  # a power of two, and at least 128
 
 
 class Sampled(NamedTuple):
@@ -62,14 +64,15 @@ def _weigh_means(
 
 @triton.jit
 def _find(
-    running: tl.tensor, first: tl.tensor, count: tl.tensor, target: tl.tensor, STEPS: tl.constexpr
+    running: tl.tensor, first: tl.tensor, count: tl.tensor, target: tl.tensor, size: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where each target falls among 2 ** STEPS running sums from `first` on, short of `count`, and what is left of it."""
-    before = tl.zeros_like(target)
-    for step in tl.static_range(STEPS - 1, -1, -1):
-        later = first + (1 << step)
+    """Where each target falls among `size` running sums from `first` on, short of `count`, and what is left of it."""
+    before, step = tl.zeros_like(target), size // 2
+    while step > 0:
+        later = first + step
         reached = tl.load(running + later - 1, mask=later < count, other=float("inf"))
         first, before = tl.where(reached <= target, later, first), tl.where(reached <= target, reached, before)
+        step //= 2
     return first, target - before
 
 
@@ -89,74 +92,86 @@ def _find_key(gaps: tl.tensor, run: tl.tensor, target: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def _add_rows(sums: tl.tensor, words: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Of codes [8, samples, words], to a sum for each nibble. In place, a code is a subnormal float."""
-    added, upper = (), words >> 16
-    for nibble in tl.static_range(8):
-        field = ((upper if nibble >= 4 else words) & 15 << nibble % 4 * 4).to(tl.float32, bitcast=True)
-        added += (sums[nibble] + tl.sum(tl.reshape(field * scale, (8, words.shape[0] // 8, words.shape[1])), 0),)
-    return added
+def _add_rows(
+    codes: tl.tensor, keys: tl.tensor, scales: tl.tensor, centre: tl.tensor, out: tl.tensor, HALF: tl.constexpr,
+    SAMPLES: tl.constexpr, AT_ONCE: tl.constexpr, STAGES: tl.constexpr, IS_REAL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the sum of the keys' rows, times their scales. Masked in place, a code is a subnormal float16."""
+    pair, zeros = tl.arange(0, HALF // 2), tl.zeros([HALF // 2, 8], tl.float32)
+    first, second, third, fourth = zeros, zeros, zeros, zeros
+    for start in tl.range(0, SAMPLES, AT_ONCE, num_stages=STAGES):
+        sample = start + tl.arange(0, AT_ONCE)
+        pairs = tl.load(codes.to(tl.pointer_type(tl.float16)) + tl.load(keys + sample) * (HALF // 2) + pair[:, None])
+        scale = tl.broadcast_to(tl.load(scales + sample)[:, None], (AT_ONCE, 8))  # the matrix unit wants more columns
+        if IS_REAL:
+            a, b, c, d = tl.inline_asm_elementwise(
+                "{ .reg .b32 s; shr.u32 s, $4, 8; and.b32 $0, $4, 0x000F000F; and.b32 $1, $4, 0x00F000F0;"
+                " and.b32 $2, s, 0x000F000F; and.b32 $3, s, 0x00F000F0; }",
+                "=&r,=&r,=r,=r,r", [pairs],
+                dtype=(tl.float16, tl.float16, tl.float16, tl.float16), is_pure=True, pack=2,
+            )  # fmt: skip
+        else:
+            bits = pairs.to(tl.int16, bitcast=True)
+            a, b = (bits & 15).to(tl.float16, bitcast=True), (bits & 240).to(tl.float16, bitcast=True)
+            c, d = (bits >> 8 & 15).to(tl.float16, bitcast=True), (bits >> 8 & 240).to(tl.float16, bitcast=True)
+        first, second = tl.dot(a, scale, first), tl.dot(b, scale, second)
+        third, fourth = tl.dot(c, scale, third), tl.dot(d, scale, fourth)
+    low, high = tl.join(tl.max(first, 1), tl.max(third, 1)), tl.join(tl.max(second, 1), tl.max(fourth, 1))
+    tl.store(out + tl.arange(0, HALF), tl.reshape(low, (HALF,)) * 2.0**24 - centre)
+    tl.store(out + HALF + tl.arange(0, HALF), tl.reshape(high, (HALF,)) * 2.0**20 - centre)
 
 
-@triton.jit(do_not_specialize=["rows", "length", "spans", "blocks", "for_means"])
+@triton.jit(do_not_specialize=["rows", "length", "spans", "blocks", "for_means", "span_room"])
 def _sample(
     peaks: tl.tensor, gaps: tl.tensor, level: tl.tensor, of_spans: tl.tensor, of_blocks: tl.tensor, of_runs: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, block_means: tl.tensor, key_scales: tl.tensor, running: tl.tensor,
-    means: tl.tensor, residuals: tl.tensor, variances: tl.tensor, rows: tl.tensor, length: tl.tensor, runs: tl.tensor,
-    spans: tl.tensor, blocks: tl.tensor, padded_blocks: tl.tensor, for_means: tl.tensor, SPAN_STEPS: tl.constexpr,
-    RUN_STEPS: tl.constexpr, HALF: tl.constexpr, PARTS: tl.constexpr, SAMPLES: tl.constexpr, AT_ONCE: tl.constexpr,
-    DIM: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
+    found_keys: tl.tensor, found_scales: tl.tensor, means: tl.tensor, residuals: tl.tensor, variances: tl.tensor,
+    rows: tl.tensor, length: tl.tensor, runs: tl.tensor, spans: tl.tensor, blocks: tl.tensor, padded_blocks: tl.tensor,
+    for_means: tl.tensor, span_room: tl.tensor, span_runs: tl.tensor, SPANS: tl.constexpr, HALF: tl.constexpr,
+    PARTS: tl.constexpr, SAMPLES: tl.constexpr, AT_ONCE: tl.constexpr, STAGES: tl.constexpr, DIM: tl.constexpr,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr, IS_REAL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first programs weigh the blocks' means, which saves a launch. The others take SAMPLES samples each."""
+    """The first programs weigh the blocks' means, which saves a launch. The others take SAMPLES samples each.
+
+    A sample finds its span first, then its run, and its key last.
+    """
     if tl.program_id(0) < for_means:
         _weigh_means(
             tl.program_id(0), of_blocks, block_means, means, rows, blocks, padded_blocks, DIM, ROWS, BLOCKS, COLUMNS,
             PRECISION, EARLY,
         )  # fmt: skip
         return
-    at, every, word = (
-        (tl.program_id(0) - for_means).to(tl.int64),
-        tl.arange(0, 1 << SPAN_STEPS),
-        tl.arange(0, HALF // 4),
-    )
-    row, part = at // PARTS, (at % PARTS).to(tl.int32)
-    first, running = (row.to(tl.int32) // rows).to(tl.int64) * length, running + (at << SPAN_STEPS)
-    codes, scales, key_scales = (
-        codes.to(tl.pointer_type(tl.int32)) + first * (HALF // 4),
-        scales + first,
-        key_scales + first,
-    )
-    peaks, of_runs, gaps = peaks + row * runs, of_runs + row * runs, gaps + row * runs * _RUN
+    at, every, sample = (tl.program_id(0) - for_means).to(tl.int64), tl.arange(0, SPANS), tl.arange(0, SAMPLES)
+    row, part, running = at // PARTS, (at % PARTS).to(tl.int32), running + at * SPANS
+    first = (row.to(tl.int32) // rows).to(tl.int64) * length
+    found_keys, found_scales = found_keys + at * SAMPLES, found_scales + at * SAMPLES
     await_inputs(EARLY)
     each, base = tl.load(of_spans + row * spans + every, mask=every < spans, other=0.0), tl.load(level + row)
     tl.store(running + every, tl.cumsum(each, 0))
-    spacing, zeros = tl.sum(each, 0) / (PARTS * SAMPLES), tl.zeros([AT_ONCE // 8, HALF // 4], tl.float32)
-    sums, centre = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros), tl.zeros([AT_ONCE], tl.float32)
-    of_values, of_scores, of_sampling = centre, centre, centre
+    spacing = tl.sum(each, 0) / (PARTS * SAMPLES)
     tl.debug_barrier()
-    for sample in tl.range(part * SAMPLES, (part + 1) * SAMPLES, AT_ONCE, num_stages=1):
-        target = (sample + tl.arange(0, AT_ONCE) + 0.5) * spacing
-        span, target = _find(running, tl.zeros([AT_ONCE], tl.int32), spans, target, SPAN_STEPS)
-        run, target = _find(of_runs, span << RUN_STEPS, runs, target, RUN_STEPS)
-        unit = tl.exp2(tl.load(peaks + run) - base)
-        key, weight = _find_key(gaps, run, target / tl.maximum(unit, 1e-30))
-        key = tl.minimum(key, length - 1)
-        scale, key_scale = tl.load(scales + key), tl.load(key_scales + key)
-        words = tl.load(codes + key[:, None] * (HALF // 4) + word)
-        sums = _add_rows(sums, words, (scale * 2.0**96)[:, None])
-        energy = scale * scale * _ENERGY
-        centre, of_values, of_sampling = centre + scale, of_values + energy * weight * unit, of_sampling + energy
-        of_scores += energy * weight * unit * key_scale * key_scale * _ENERGY
-    term = tl.arange(0, 4)
-    totals = tl.sum(
-        tl.reshape(tl.join(tl.join(of_values, of_sampling * spacing), tl.join(of_scores, centre)), (AT_ONCE, 4)), 0
-    )
+    # A thread holds consecutive slots. In this order its neighbours hold the next samples, and so read the same lines.
+    number = part * SAMPLES + sample % (SAMPLES // 128) * 128 + sample // (SAMPLES // 128)
+    span, target = _find(running, tl.zeros_like(sample), spans, (number + 0.5) * spacing, span_room)
+    run, target = _find(of_runs + row * runs, span * span_runs, runs, target, span_runs)
+    unit = tl.exp2(tl.load(peaks + row * runs + run) - base)
+    key, weight = _find_key(gaps + row * runs * _RUN, run, target / tl.maximum(unit, 1e-30))
+    key, weight = tl.minimum(key, length - 1), weight * unit
+    scale, key_scale = tl.load(scales + first + key), tl.load(key_scales + first + key)
+    tl.store(found_keys + sample, key)
+    tl.store(found_scales + sample, scale.to(tl.float16))
+    # Each sample stands for `spacing` of the mass, and a key is drawn `draws` times on average.
+    energy, draws = scale * scale * _ENERGY * spacing, tl.maximum(weight / tl.maximum(spacing, 1e-30), 1e-6)
+    part_draw, of_values = draws - tl.floor(draws), energy * weight
+    of_scores, of_sampling = of_values * key_scale * key_scale * _ENERGY, energy * part_draw * (1 - part_draw) / draws
+    terms = tl.join(tl.join(of_values, of_sampling * spacing), tl.join(of_scores, scale.to(tl.float16).to(tl.float32)))
+    totals, term = tl.sum(tl.reshape(terms, (SAMPLES, 4)), 0), tl.arange(0, 4)
+    tl.store(variances + at * 3 + term, totals, mask=term < 3)
     centre = tl.sum(tl.where(term == 3, totals, 0.0), 0) * _CENTRE
-    for nibble in tl.static_range(8):
-        total = tl.sum(sums[nibble], 0) * 2.0 ** (53 - nibble % 4 * 4)
-        tl.store(residuals + at * 2 * HALF + nibble % 2 * HALF + nibble // 2 + 4 * word, total - centre)
-    tl.store(variances + at * 3 + term, totals * spacing, mask=term < 3)  # each sample stands for so much of the mass
+    tl.debug_barrier()
+    codes, residuals = codes + first * HALF, residuals + at * 2 * HALF
+    _add_rows(codes, found_keys, found_scales, centre, residuals, HALF, SAMPLES, AT_ONCE, STAGES, IS_REAL)
 
 
 @triton.jit(do_not_specialize=["rows", "spans", "mean_parts"])
@@ -202,17 +217,24 @@ def sample_tail(scanned: Scanned, masses: Masses, keys: Sketch, tail: SampledVal
     (heads, queries, spans), (kv_heads, length, half) = masses.spans.shape, tail.sketch.codes.shape
     (_, blocks, dim), rows, peaks = tail.sketch.means.shape, heads // kv_heads * queries, scanned.peaks
     parts, mean_parts = triton.cdiv(tail.samples, _PART_SAMPLES), triton.cdiv(blocks, _MEAN_BLOCKS)
-    sizes = (parts, padded_spans(spans)), (mean_parts, dim), (parts, 2 * half), (parts, 3)
-    running, *found = (peaks.new_empty(heads, queries, *size) for size in sizes)
-    steps = (count.bit_length() - 1 for count in (padded_spans(spans), SPAN))
-    for_means = triton.cdiv(rows, _MEAN_ROWS) * triton.cdiv(dim, _MEAN_COLUMNS) * mean_parts * kv_heads
-    _sample[(for_means + parts * heads * queries,)](
-        peaks, scanned.estimates.gaps, *masses, *tail.sketch[:3], keys.scales, running, *found, rows, length,
-        peaks.shape[2], spans, blocks, masses.blocks.shape[2], for_means, *steps, half, parts,
-        tail.samples // parts, _SAMPLES_AT_ONCE, dim, _MEAN_ROWS, _MEAN_BLOCKS, _MEAN_COLUMNS,
-        precision_for(peaks.device), **early(peaks),
+    each, for_means = (
+        tail.samples // parts,
+        triton.cdiv(rows, _MEAN_ROWS) * triton.cdiv(dim, _MEAN_COLUMNS) * mean_parts,
+    )
+
+    def new(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return peaks.new_empty(heads, queries, *size, dtype=dtype)
+
+    found = Sampled(new(mean_parts, dim), new(parts, 2 * half), new(parts, 3))
+    drawn = new(tail.samples, dtype=torch.int32), new(tail.samples, dtype=torch.float16)
+    _sample[(for_means * kv_heads + parts * heads * queries,)](
+        peaks, scanned.estimates.gaps, *masses, *tail.sketch[:3], keys.scales, new(parts, padded_spans(spans)), *drawn,
+        *found, rows, length, peaks.shape[2], spans, blocks, masses.blocks.shape[2], for_means * kv_heads,
+        triton.next_power_of_2(spans), SPAN, padded_spans(spans), half, parts, each, min(each, _SAMPLES_AT_ONCE),
+        _STAGES, dim, _MEAN_ROWS, _MEAN_BLOCKS, _MEAN_COLUMNS, precision_for(peaks.device),
+        cards.card_of(peaks.device).is_real, **early(peaks),
     )  # fmt: skip
-    return Sampled(*found)
+    return found
 
 
 def merge_tail(
