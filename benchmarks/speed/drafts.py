@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from itertools import islice
 from statistics import median
 from typing import Annotated
 from unittest.mock import patch
@@ -15,13 +16,14 @@ from benchmarks.common import Length, Model, Several, Switch
 from benchmarks.sessions import QUESTION, open_session
 from kvtui.bench.clients import Workload, run_clients
 from kvtui.engine.drafts.lookup import ContextIndex, Lookup
+from kvtui.eval.questions import SCORING, built_in_questions
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Answered
 from kvtui.session.session import Session
 
 main = App(name="drafts")
 _FREE = ["Write a short story about a lighthouse keeper.", "Explain to a child why the sky is blue."]
-_QUESTIONS = ["What are the main points of the text?", "Describe the first part of the text, with its details."]
+_SUMMARIES = ["What are the main points of the text?", "Describe the first part of the text, with its details."]
 _QUOTED_TOKENS = 110
 
 
@@ -35,7 +37,10 @@ def _prompts(session: Session) -> dict[str, list[str]]:
             f"Quote this passage exactly:\n\n{first}",
             f"Write this out again, with any mistakes corrected:\n\n{second}",
         ],
-        "questions": _QUESTIONS,
+        "questions": list(
+            islice((each for each in built_in_questions(SCORING, cache) if each not in SCORING.general), 4)
+        ),
+        "summaries": _SUMMARIES,
         "free writing": _FREE,
     }
 

@@ -116,15 +116,26 @@ class DraftVocabulary:
         if not isinstance(whole, Packed):
             others[to] = whole[source]
             return
-        for name in ("codes", "scales", "offsets"):
-            if (part := getattr(others, name)) is not None:
-                part[to_tile, ..., to_lane] = getattr(whole, name)[source_tile, ..., source_lane]
+        for target, part in zip(_by_lane(others), _by_lane(whole), strict=True):
+            target[to_tile, ..., to_lane] = part[source_tile, ..., source_lane]
 
     def likeliest(self, hidden: Tensor) -> Tensor:
         """hidden [1, width] -> a token, [1]."""
         if self._is_whole:
             return self._head(hidden).argmax(-1)
         return self._ids.index_select(0, torch.cat([self._common(hidden), self._others(hidden)], -1).argmax(-1))
+
+
+def _by_lane(weight: Packed) -> list[Tensor]:
+    """Views [tiles, ..., TILE] of all that it stores. A compact format's block has its words, and then extra bytes."""
+    form, codes = weight.format, [weight.codes]
+    if form.is_compact:
+        words, extra = (
+            weight.codes[..., : form.bits * TILE],
+            weight.codes.view(torch.uint8)[..., 4 * form.bits * TILE :],
+        )
+        codes = [each.unflatten(2, (-1, TILE)) for each in (words, extra) if each.numel()]
+    return [part for part in (*codes, weight.scales, weight.offsets) if part is not None]
 
 
 def _rows(head: Any, start: int, stop: int, copy: bool = False) -> Any:

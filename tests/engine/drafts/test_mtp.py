@@ -3,18 +3,22 @@
 import copy
 import random
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from kvtui.backends.weight_quant import FORMATS
+from kvtui.backends.backend import CPU
+from kvtui.backends.weight_quant import FORMATS, pack_rows
 from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.drafts import drafter, mtp
 from kvtui.errors import UsageError
 from kvtui.messages import Answered, NewConversation, Undo
 from kvtui.model.linear import PackedLinear, quantise
+from kvtui.model.loading.gguf.blocks import stored_tensor
+from kvtui.model.loading.gguf.header import read_files
 from kvtui.model.loading.random_models import byte_tokenizer
 from tests import tiny_gguf
 from tests.tiny import VOCABULARY, Driven
@@ -149,3 +153,16 @@ def test_the_reduced_vocabulary_has_the_common_tokens_and_the_latest_others(kind
         vocabulary.include(tokens)
     found = {token for token in (*range(0, 512, 5), 511) if int(vocabulary.likeliest(rows[token][None])) == token}
     assert found == {*range(0, 64, 5), 100, 105, 310, 315, 320, 325, 511}
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ3_S", "Q8_0"])
+def test_the_reduced_vocabulary_copies_rows_in_the_formats_that_cuda_keeps(kind, monkeypatch, tmp_path, inference):
+    monkeypatch.setattr(mtp, "COMMON_TOKENS", 32)
+    monkeypatch.setattr(mtp, "OTHER_TOKENS", 16)
+    blocks = tiny_gguf.random_blocks(kind := gguf.GGMLQuantizationType[kind], 96, 512)
+    path = tiny_gguf.write(tmp_path / "head.gguf", {"general.architecture": "llama"}, {"output.weight": (blocks, kind)})
+    stored = stored_tensor(read_files((path,)).tensors["output.weight"], CPU, compact=True)
+    vocabulary = mtp.DraftVocabulary(PackedLinear(pack_rows(stored.form, stored.shape, stored.read, CPU)))
+    vocabulary.include(tokens := [95, 40, 33, 70])
+    expected = torch.from_numpy(gguf.dequantize(blocks, kind))[tokens]
+    torch.testing.assert_close(vocabulary._others.weight.unpack(torch.arange(4)), expected, atol=2e-3, rtol=2e-3)
