@@ -1,20 +1,21 @@
 """Time `native+tailq`'s search on CUDA for passes of several tokens, on a synthetic cache and with no model.
 
-A time is for all of the shape's attention layers, and is worked out from a few. The kernels' own times include their
-waits for the kernel before, where a card starts them early.
+A time is for all of the shape's attention layers, and is worked out from a few.
 """
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from benchmarks.common import Length
 from kvtui.backends import cuda
-from kvtui.backends.backend import choose_backend
+from kvtui.backends.backend import CudaGraphs, choose_backend
+from kvtui.backends.cards import Card
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.kv import KV
 from kvtui.backends.memory import pinned_empty
@@ -83,9 +84,16 @@ def layer_seconds(opening: Passes, timed: Passes, n: int) -> float:
     return (graph_seconds(partial(run, opening + timed, n)) - graph_seconds(partial(run, opening, n))) / len(timed)
 
 
-def kernel_seconds(work: Callable[[], object]) -> dict[str, float]:
+def kernel_seconds(opening: Passes, timed: Passes) -> dict[str, float]:
+    """Each kernel's mean time when they take turns. In a pass they overlap."""
+    in_turn = patch.object(cuda.searching, "meanwhile", lambda work, *_: nullcontext(work()))
+    with in_turn, patch.object(Card, "starts_early", False):
+        run(timed)  # compiles
+        graph = CudaGraphs().capture(partial(run, timed, afresh=False))
+    run(opening)
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        work()
+        graph.replay()
         torch.cuda.synchronize()
     return {each.key: each.device_time / 1e6 for each in profile.key_averages() if each.key.startswith("_")}
 
@@ -114,6 +122,5 @@ def main(
         plain, watched = (1e3 * count * layer_seconds(opening, timed, n) for n in (0, 128))
         rows, new = rows_read(layers, opening, timed)
         print(f"{each} tokens: {plain:.2f} ms, or {watched:.2f} with picks; {rows:.0f} rows a head, {new:.0f} fetched")
-        run(opening)
-        parts = kernel_seconds(partial(run, timed, afresh=False))
+        parts = kernel_seconds(opening, timed)
         print("  µs in a layer:", ", ".join(f"{name[1:]} {1e6 * seconds:.1f}" for name, seconds in parts.items()))

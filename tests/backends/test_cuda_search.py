@@ -1,5 +1,7 @@
 """Rows by weight in Triton, against the torch reference. Without CUDA, Triton runs in its interpreter."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -73,6 +75,21 @@ def assert_near_the_reference(context, rule, n):
 def test_rows_by_weight_are_the_reference_s(size, rule, n):
     found = assert_near_the_reference(Context(*size), rule, n)
     assert (found.rows >= min(size[0], 68 + rule.least)).all()
+
+
+@pytest.mark.parametrize(("spread", "beside"), [(80, 0), (2.5, 200), (0, 0)])
+def test_extreme_scores_give_a_finite_result_near_the_reference_s(spread, beside):
+    """One key has all the weight, or the live tokens do, or all keys tie."""
+    context, rule = Context(500, 2, 64, 1, spread=spread), Rule(0.01, least=3 if spread else 0)
+    context.live += beside
+    assert_near_the_reference(context, rule, 0)
+
+
+def test_more_ties_than_there_is_room_for_stay_in_the_tail():
+    context = Context(500, 2, 64, 1, spread=0)
+    found, exact = context.search(Rule(0.5, least=5), 5), context.values.mean(1)
+    assert (found.rows >= 68 + 5).all() and (found.rows < 100).all()
+    assert (found.out - exact).norm() < 0.03 * exact.norm() and (found.lse - math.log(500)).abs().max() < 1e-3
 
 
 def test_a_card_without_matrix_units_chooses_the_same_rows(monkeypatch):

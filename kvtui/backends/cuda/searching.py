@@ -47,16 +47,16 @@ def search(
         return join_queries([_best_n(chunk, *sketch, keys, values, n, scale, tail, stages) for chunk in chunks])
     assert rule is not None
     at_once = max(1, MOST_SCRATCH_BYTES // scratch_bytes(len(query), length, rule.tolerance))
-    chunks = math.ceil(query.shape[1] / at_once)
+    scans = math.ceil(query.shape[1] / at_once)
 
     def of_chunk(index: int) -> Partial:
         def own(whole: Tensor) -> Tensor:
-            return whole.tensor_split(chunks, dim=1)[index].contiguous()
+            return whole.tensor_split(scans, dim=1)[index].contiguous()
 
         beside = (lambda: own(live())) if live else None
         return _by_weight(own(query), *sketch, keys, values, n, scale, tail, rule, beside, stages)
 
-    return join_queries(list(map(of_chunk, range(chunks))))
+    return join_queries(list(map(of_chunk, range(scans))))
 
 
 def _best_n(
