@@ -32,14 +32,13 @@ def _prompts(session: Session) -> dict[str, list[str]]:
     cache, ids = session.cache, session.cache.text.ids
     passages = (cache.template.decode(ids[len(ids) * part // 3 :][:_QUOTED_TOKENS].tolist()) for part in (1, 2))
     first, second = (each.partition("\n")[2].rpartition("\n")[0] or each for each in passages)
+    about_lines = (each for each in built_in_questions(SCORING, cache) if each not in SCORING.general)
     return {
         "edits and quotations": [
             f"Quote this passage exactly:\n\n{first}",
             f"Write this out again, with any mistakes corrected:\n\n{second}",
         ],
-        "questions": list(
-            islice((each for each in built_in_questions(SCORING, cache) if each not in SCORING.general), 4)
-        ),
+        "questions": list(islice(about_lines, 4)),
         "summaries": _SUMMARIES,
         "free writing": _FREE,
     }

@@ -130,10 +130,8 @@ def _by_lane(weight: Packed) -> list[Tensor]:
     """Views [tiles, ..., TILE] of all that it stores. A compact format's block has its words, and then extra bytes."""
     form, codes = weight.format, [weight.codes]
     if form.is_compact:
-        words, extra = (
-            weight.codes[..., : form.bits * TILE],
-            weight.codes.view(torch.uint8)[..., 4 * form.bits * TILE :],
-        )
+        count = form.bits * TILE
+        words, extra = weight.codes[..., :count], weight.codes.view(torch.uint8)[..., 4 * count :]
         codes = [each.unflatten(2, (-1, TILE)) for each in (words, extra) if each.numel()]
     return [part for part in (*codes, weight.scales, weight.offsets) if part is not None]
 
