@@ -88,7 +88,8 @@ class Drafter:
         context: np.ndarray,
     ) -> None:
         self._speculation, self._sequence, self._index = speculation, sequence, index
-        self._window, self._context, self._searched = window, context, None
+        self._window, self._context = window, context
+        self._searched: int | None = None
         self._lookup_rates = Acceptance(list(_LOOKUP_PRIORS.values()))
         self._mtp_rates = Acceptance([_MTP_PRIOR] * MAX_DRAFTS)
         self._copied, self._kinds = list[int](), list[int]()
