@@ -17,9 +17,11 @@ from kvtui.model.loading.loader import Model
 from kvtui.model.mtp import mtp_head, no_mtp_head
 from kvtui.retrieval.contract import Retriever
 
-# Lookup's drafts are told apart by the length of the match before them: each kind's shortest, and its first chance.
-_LOOKUP_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9}
-_KIND_OF_LENGTH = [sum(least <= length for least in _LOOKUP_PRIORS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
+# Lookup's drafts are told apart by the length of the match before them, and by where it is. An answer's estimates start
+# from the chances that the default model's answers gave: first in the context, then in the conversation.
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16)  # each kind's shortest
+_LOOKUP_PRIORS = (0.08, 0.2, 0.38, 0.6, 0.75, 0.8, 0.9, 0.22, 0.4, 0.6, 0.65, 0.8, 0.9, 0.95)
+_KIND_OF_LENGTH = [sum(least <= length for least in _LENGTHS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
 _MTP_PRIOR = 0.7  # only where an answer's estimate starts
 _MTP_GRAPHS = (1, 3, 7)  # with the sampled token, they fill the sizes of a pass
 _DRAFT_SHARE = {"cpu": 0.2, "cuda": 0.03}  # see `PassCosts`
@@ -90,7 +92,7 @@ class Drafter:
         self._speculation, self._sequence, self._index = speculation, sequence, index
         self._window, self._context = window, context
         self._searched: int | None = None
-        self._lookup_rates = Acceptance(list(_LOOKUP_PRIORS.values()))
+        self._lookup_rates = Acceptance(_LOOKUP_PRIORS, weight=8)
         self._mtp_rates = Acceptance([_MTP_PRIOR] * MAX_DRAFTS)
         self._copied, self._kinds = list[int](), list[int]()
         self._predicted: MtpDrafts | None = None
@@ -131,8 +133,8 @@ class Drafter:
             self._window.add(self._sequence.tokens, hidden)
         self._copied, self._kinds, self._predicted, wanted = [], [], None, min(wanted, self.most)
         if self._uses_lookup and wanted:
-            self._copied, length = self._lookup.guess(self._sequence.tokens, wanted)
-            self._kinds = _KIND_OF_LENGTH[length : length + len(self._copied)]
+            self._copied, length, is_live = self._lookup.guess(self._sequence.tokens, wanted)
+            self._kinds = [kind + is_live * len(_LENGTHS) for kind in _KIND_OF_LENGTH[length:][: len(self._copied)]]
         self.chances = self._lookup_rates.chances(self._kinds)
         if self.uses_mtp and wanted and (steps := self._mtp_steps(wanted)):
             self._predicted = self._speculation.mtp.start(self._window, self._context, self._sequence.tokens, steps)

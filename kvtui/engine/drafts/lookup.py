@@ -20,6 +20,12 @@ class Match(NamedTuple):
     end: int = 0  # of the matching tokens, and so the position of the first to copy
 
 
+class Copy(NamedTuple):
+    tokens: list[int]
+    matched: int = 0  # the length of the match that they followed
+    is_live: bool = False  # from the conversation, and not the context
+
+
 class ContextIndex:
     """A text's positions, sorted by the hashes of the tokens before each, as in a suffix array of the reversed text.
 
@@ -69,18 +75,18 @@ class Lookup:
         self._index, self._searched, self._live = index, searched, ""
         self._offset = 0  # from a live token's index to the place in the context that was last copied to it
 
-    def guess(self, tokens: list[int], count: int) -> tuple[list[int], int]:
-        """Up to `count` tokens that may follow the live `tokens`, and the length of the match that they follow."""
+    def guess(self, tokens: list[int], count: int) -> Copy:
+        """Up to `count` tokens that may follow the live `tokens`."""
         self._live += "".join(map(chr, tokens[len(self._live) :]))
         in_context = self._index.find(tokens, max(0, len(tokens) + self._offset))
         in_live = self._find_live(max(1, in_context.length))
         if in_live.length:  # a copy that reaches the present goes on with what it has just copied
             copied = tokens[in_live.end : min(in_live.end + count, self._searched or len(tokens))]
-            return list(itertools.islice(itertools.cycle(copied), count)), in_live.length
+            return Copy(list(itertools.islice(itertools.cycle(copied), count)), in_live.length, is_live=True)
         if not in_context.length:
-            return [], 0
+            return Copy([])
         self._offset = in_context.end - len(tokens)
-        return self._index.ids[in_context.end : in_context.end + count].tolist(), in_context.length
+        return Copy(self._index.ids[in_context.end : in_context.end + count].tolist(), in_context.length)
 
     def _find_live(self, least: int) -> Match:
         """The latest of the longest matches, if it has `least` tokens."""

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-_PRIOR_WEIGHT, _KEPT_PER_TRIAL, _RETURN_PER_REST = 3.0, 0.96, 0.003
+_KEPT_PER_TRIAL, _RETURN_PER_REST = 0.96, 0.003
 _TIMES_KEPT, _STALE_ROUNDS = 8, 512
 _MARGIN = 1.03  # drafts must promise this much more than a plain step, as both estimates are rough
 
@@ -14,9 +14,11 @@ _MARGIN = 1.03  # drafts must promise this much more than a plain step, as both 
 class Acceptance:
     """The chance that a draft of each kind is accepted, given that those before it were. Recent ones count most."""
 
-    def __init__(self, priors: Sequence[float]) -> None:
-        self._priors, self._trials = priors, [_PRIOR_WEIGHT] * len(priors)
-        self._hits = [_PRIOR_WEIGHT * prior for prior in priors]
+    def __init__(self, priors: Sequence[float], weight: float = 3) -> None:
+        """Each prior counts as `weight` drafts."""
+        self._weight = weight
+        self._priors, self._trials = priors, [self._weight] * len(priors)
+        self._hits = [self._weight * prior for prior in priors]
 
     def chances(self, kinds: Iterable[int]) -> list[float]:
         """For a run of drafts: the chance that each is reached and accepted."""
@@ -36,8 +38,8 @@ class Acceptance:
     def rest(self) -> None:
         """After a round without such drafts. The priors slowly return, so that they are tried again."""
         for kind, prior in enumerate(self._priors):
-            self._hits[kind] += (_PRIOR_WEIGHT * prior - self._hits[kind]) * _RETURN_PER_REST
-            self._trials[kind] += (_PRIOR_WEIGHT - self._trials[kind]) * _RETURN_PER_REST
+            self._hits[kind] += (self._weight * prior - self._hits[kind]) * _RETURN_PER_REST
+            self._trials[kind] += (self._weight - self._trials[kind]) * _RETURN_PER_REST
 
 
 class PassCosts:

@@ -35,14 +35,14 @@ def test_the_conversations_latest_longest_match_is_copied_as_it_grows():
     for _ in range(150):
         tokens += draw.choices([0xD800, 0xDC00, 7, 250_000], k=draw.randint(1, 3))
         length, end = max((match_length(tokens, end, tokens), end) for end in range(len(tokens)))
-        assert lookup.guess(tokens, 4) == ((tokens[end:] * 4)[:4] if length else [], length)
+        assert lookup.guess(tokens, 4) == ((tokens[end:] * 4)[:4] if length else [], length, length > 0)
 
 
 def test_of_equal_matches_the_place_that_was_being_copied_wins():
     text = [1, 2, 3, 4, 5, 50, 9, 6, 7, 8, 30, 9, 6, 31, 0]
     lookup = Lookup(ContextIndex(np.array(text, np.int32)))
-    assert lookup.guess([2, 3, 4], 2) == ([5, 50], 3)
-    assert lookup.guess([2, 3, 4, 5, 99, 9, 6], 2) == ([7, 8], 2)
+    assert lookup.guess([2, 3, 4], 2) == ([5, 50], 3, False)
+    assert lookup.guess([2, 3, 4, 5, 99, 9, 6], 2) == ([7, 8], 2, False)
 
 
 @pytest.mark.parametrize(("searched", "guess"), [(None, [8, 9, 8]), (2, [])])
