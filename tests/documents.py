@@ -66,11 +66,16 @@ class Page:
 PICTURE = Page("q 612 0 0 792 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q\n")
 
 
-def pdf(*pages, locked=False):
-    """Each page is one line of text, or a `Page`."""
+def pdf(*pages, locked=False, letters=None):
+    """Each page is one line of text, or a `Page`. `letters` says what some of Courier's glyphs stand for."""
     fonts = "/Font << /F 3 0 R /M 4 0 R >>"
     objects, kids, fields = ["", ""], [], []
     objects += [f"<< /Type /Font /Subtype /Type1 /BaseFont /{name} /Encoding /WinAnsiEncoding >>" for name in _FONTS]
+    if letters:
+        pairs = " ".join(f"<{ord(code):02x}> <{text.encode('utf-16-be').hex()}>" for code, text in letters.items())
+        table = f"begincmap {len(letters)} beginbfchar {pairs} endbfchar endcmap"
+        objects[3] = objects[3].replace(">>", "/ToUnicode 5 0 R >>")
+        objects.append(f"<< /Length {len(table)} >>\nstream\n{table}\nendstream")
     for page in (page if isinstance(page, Page) else Page(drawn(page)) for page in pages):
         notes = [f"{len(objects) + 1 + index} 0 R" for index in range(len(page.annotations))]
         fields += [note for note, entries in zip(notes, page.annotations, strict=True) if "/Widget" in entries]

@@ -4,22 +4,14 @@ PDFium's order, spaces and line ends are kept wherever none of those is found. L
 """
 
 from bisect import bisect_left
-from typing import NamedTuple
 
+from kvtui.corpus.formats.glyphs import Glyph, as_seen
 from kvtui.corpus.formats.grids import Box, Line, Word, with_aligned_tables, with_ruled_tables
 from kvtui.corpus.formats.marks import LOWERED, RAISED, STRUCK
 
 
-class Glyph(NamedTuple):
-    before: str  # white space
-    text: str
-    left: float
-    right: float
-    base: float
-    height: float  # of its font
-
-
 def page_text(glyphs: list[Glyph], fields: list[tuple[Box, str]], rules: list[Box]) -> str:
+    glyphs = as_seen(glyphs)
     lines = _lines(_words(glyphs, _struck(glyphs, rules)))
     for box, text in sorted(fields, key=lambda field: (-field[0].top, field[0].left)):
         _place_field(lines, box, text)

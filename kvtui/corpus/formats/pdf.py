@@ -14,9 +14,10 @@ from typing import Any, BinaryIO, NamedTuple
 import pypdfium2
 from pypdfium2 import PdfMatrix, raw
 
+from kvtui.corpus.formats.glyphs import Glyph
 from kvtui.corpus.formats.grids import Box
 from kvtui.corpus.formats.hyphens import Hyphens
-from kvtui.corpus.formats.layout import Glyph, page_text
+from kvtui.corpus.formats.layout import page_text
 from kvtui.corpus.reading import Item, Omitted, Remark, Unreadable, needs_password
 
 _PDFIUM = threading.RLock()  # no two threads may be inside the library, even with different files
@@ -107,15 +108,34 @@ def _glyphs(found: Any, turn: PdfMatrix) -> list[Glyph]:
     if len(text) != count:  # it leaves some characters out, and joins surrogates
         text = "".join(chr(raw.FPDFText_GetUnicode(handle, index)) for index in range(count)).replace("\x02", "\ufffe")
     x, y, box, is_turned = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), turn != PdfMatrix()
-    glyphs = []
+    glyphs, edges = [], dict(_clipped(found.page, turn))
     for match in re.finditer(r"(\s*)(\S)", text.rstrip()):
         raw.FPDFText_GetCharOrigin(handle, match.start(2), x, y)
         raw.FPDFText_GetLooseCharBox(handle, match.start(2), box)
         left, bottom, right, top, base = box.left, box.bottom, box.right, box.top, y.value
         if is_turned:
             (left, bottom, right, top), base = turn.on_rect(left, bottom, right, top), turn.on_point(x.value, base)[1]
-        glyphs.append(Glyph(match[1], match[2], left, right, base, top - bottom))
+        glyph = Glyph(match[1], match[2], left, right, base, top - bottom)
+        edge = edges.get(bytes(raw.FPDFText_GetTextObject(handle, match.start(2)))) if edges else None
+        glyphs.append(glyph if edge is None else glyph.short_of(edge))
     return glyphs
+
+
+def _clipped(page: Any, turn: PdfMatrix) -> Iterator[tuple[bytes, float]]:
+    """The address of each text object that is cut off on its right, and where."""
+    for kind, each, matrix in _objects(page, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, turn):
+        clip, edge = kind == raw.FPDF_PAGEOBJ_TEXT and raw.FPDFPageObj_GetClipPath(each), math.inf
+        for path in range(raw.FPDFClipPath_CountPaths(clip) if clip else 0):
+            if 0 < (count := raw.FPDFClipPath_CountPathSegments(clip, path)) <= 5:  # a rectangle
+                corners = (raw.FPDFClipPath_GetPathSegment(clip, path, index) for index in range(count))
+                edge = min(edge, max(_point(corner, matrix)[0] for corner in corners))
+        if edge < math.inf and _bounds(each, matrix).right > edge + 1:
+            yield bytes(each), edge
+
+
+def _point(segment: Any, matrix: PdfMatrix) -> tuple[float, float, int]:
+    raw.FPDFPathSegment_GetPoint(segment, x := ctypes.c_float(), y := ctypes.c_float())
+    return *matrix.on_point(x.value, y.value), raw.FPDFPathSegment_GetType(segment)
 
 
 def _objects(holder: Any, count: Any, get: Any, matrix: PdfMatrix) -> Iterator[tuple[int, Any, PdfMatrix]]:
@@ -149,11 +169,8 @@ def _rules(path: Any, outer: PdfMatrix) -> Iterator[Box]:
         yield Box(box.left, y, box.right, y) if is_level else Box(x, box.bottom, x, box.top)
         return
     raw.FPDFPath_GetDrawMode(path, fill, stroked)
-    matrix, points = _matrix(path).multiply(outer), []
-    for index in range(min(raw.FPDFPath_CountSegments(path), _MOST_RULES) if stroked.value else 0):
-        segment, across, up = raw.FPDFPath_GetPathSegment(path, index), ctypes.c_float(), ctypes.c_float()
-        raw.FPDFPathSegment_GetPoint(segment, across, up)
-        points.append((*matrix.on_point(across.value, up.value), raw.FPDFPathSegment_GetType(segment)))
+    matrix, count = _matrix(path).multiply(outer), min(raw.FPDFPath_CountSegments(path), _MOST_RULES)
+    points = [_point(raw.FPDFPath_GetPathSegment(path, index), matrix) for index in range(count * bool(stroked))]
     for (x, y, _), (to_x, to_y, kind) in pairwise(points):
         if kind == raw.FPDF_SEGMENT_LINETO and abs(y - to_y) < 0.5:
             yield Box(min(x, to_x), y, max(x, to_x), y)

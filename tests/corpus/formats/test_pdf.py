@@ -102,3 +102,43 @@ def test_a_scan_under_a_stamp_is_refused_or_listed_and_one_with_ocr_is_read(tmp_
     corpus = load(tmp_path / "a.pdf")
     assert "".join(corpus.text()) == "Scanned, page 1\nTotal 5\n"
     assert corpus.skipped == {"a.pdf p. 1": "a scanned page, but for a stamp or caption"}
+
+
+@pytest.mark.parametrize(
+    ("shown", "line"),
+    [
+        ("[(Z) -111 (¨) 444 (urich)] TJ", "Zürich"),
+        ("[(Zu) 444 (¨) -111 (rich)] TJ", "Zürich"),
+        ("[(gar) -83 (¸) 416 (con, ) -111 (´) 444 (ecole)] TJ", "garçon, école"),
+        ("[(an ) -167] TJ 3 Ts [(´) 500] TJ 0 Ts (Ecole) Tj", "an École"),
+        ("(`a` x^2 ~b it´s) Tj", "`a` x^2 ~b it´s"),
+    ],
+)
+def test_an_accent_joins_only_a_letter_that_it_is_drawn_over(tmp_path, shown, line):
+    assert read(tmp_path, f"BT /F 12 Tf 72 700 Td {shown} ET") == [line]
+
+
+@pytest.mark.parametrize(
+    ("ligature", "word"), [("لا", "سلام"), ("\ufefb", "سلام"), ("لم", "سلمم"), ("\ufc42", "سلمم"), ("بب", "سببم")]
+)
+def test_a_ligatures_letters_keep_their_order(tmp_path, ligature, word):
+    page = Page(drawn("abc", font="M") + drawn("oXer", y=600, font="M"))
+    data = pdf(page, letters={"a": "م", "b": ligature, "c": "س", "X": "ff"})
+    assert read_as(tmp_path, "a.pdf", data) == [word, "offer"]
+
+
+@pytest.mark.parametrize(("across", "up"), [(0, 0), (0.3, 0), (-0.25, -0.25), (0.7, -0.7)])
+def test_text_that_is_printed_over_itself_is_read_once(tmp_path, across, up):
+    text = "Hall 1100, will fill..."
+    page = drawn(text) + drawn(f"{text} ", 72 + across, 700 + up) + drawn(text, y=686)
+    assert read(tmp_path, page) == [text, text]
+
+
+@pytest.mark.parametrize("frame", [False, True])
+@pytest.mark.parametrize(("clip", "x"), [("", 200), ("70 650 127 60 re W n", 200), ("70 650 127 60 re W n", 250)])
+def test_a_cell_that_is_cut_off_leaves_the_next_in_its_column(tmp_path, frame, clip, x):
+    long, xs = "Scaffold hire, order 77-20291234", (72, x, 300)
+    page = rows(("Item", "Debit", "Credit"), xs=xs) + f"q {clip} {drawn(long, y=680)} Q " + drawn("5830", x, 680)
+    page += drawn("Pay", y=660) + drawn("25", 300, 660)
+    across, down = [(70, y, 400, y) for y in (714, 694, 674, 654)], [(x, 654, x, 714) for x in (70, 198, 298, 400)]
+    assert read(tmp_path, page + rules(*across, *down) * frame)[1:] == [f"{long} | 5830 |", "Pay | | 25"]
