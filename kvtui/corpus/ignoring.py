@@ -1,12 +1,11 @@
-"""The files that git would list: its ignore rules, and what its index says of a repository."""
+"""Which files are ignored. In a repository git says so, and elsewhere pathspec reads the .gitignore files."""
 
-import codecs
 import os
 import re
 import subprocess
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +23,7 @@ _CLASSES = {
 _BRACKETS = re.compile(r"\\.|\[[!^]?\]?(?:\[:\w+:\]|[^\]])*\]")
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """One line of a .gitignore."""
 
     base: int  # how many characters of a path name the folder that the rule came from
@@ -34,15 +32,14 @@ class Rule:
     folders_only: bool
 
 
-def parse_rule(line: str, base: int = 0, ignore_case: bool = False) -> Rule | None:
+def parse_rule(line: str, base: int = 0) -> Rule | None:
     """None for a comment, and for a pattern that git, too, would pass over."""
     folders_only = line.rstrip(" ").endswith("/")
     line = _BRACKETS.sub(_with_ranges, line.rstrip(" ")[:-1] if folders_only else line)
     with suppress(ValueError, re.error), warnings.catch_warnings(action="ignore", category=FutureWarning):
         for pattern in GitIgnoreSpec.from_lines([line]).patterns:
             if pattern.regex is not None:
-                regex = re.compile(pattern.regex.pattern, re.IGNORECASE | re.ASCII) if ignore_case else pattern.regex
-                return Rule(base, regex, bool(pattern.include), folders_only)
+                return Rule(base, pattern.regex, bool(pattern.include), folders_only)
     return None
 
 
@@ -65,88 +62,68 @@ def last_match(path: str, is_folder: bool, rules: list[Rule]) -> Rule | None:
 class Ignores(NamedTuple):
     """What holds inside one folder."""
 
-    rules: list[Rule]
+    rules: list[Rule] | None  # None where git has answered
     tracked: dict[str, str]  # path -> mode, with the folders that lead to each
-    ignore_case: bool = False
-    only_tracked: bool = False  # the folder is ignored
+    ignored: frozenset[str] = frozenset()  # by git
     unasked: Path | None = None  # a repository about which git would not answer
 
     def mode(self, path: str) -> str | None:
         return self.tracked.get(path.replace(os.sep, "/"))
 
     def ignores(self, path: str, is_folder: bool) -> bool:
-        return self.mode(path) is None and self._matches(path, is_folder)
-
-    def _matches(self, path: str, is_folder: bool) -> bool:
-        rule = last_match(_bytewise(path.replace(os.sep, "/")), is_folder, self.rules)
-        return self.only_tracked or (rule is not None and rule.ignores)
+        rule = last_match(path := path.replace(os.sep, "/"), is_folder, self.rules or [])
+        return path not in self.tracked and (rule.ignores if rule else path in self.ignored)
 
     def below(self, folder: Path, names: set[str]) -> "Ignores":
         """For a folder in this one that holds these names."""
-        inside = self._replace(only_tracked=True) if self.tracked and self._matches(str(folder), True) else self
-        return inside._with_own(folder) if ".gitignore" in names or ".git" in names else inside
-
-    def _with_own(self, folder: Path) -> "Ignores":
-        outer = _of_repository(folder) if _is_repository(folder) else self  # an outer repository's rules stop here
-        return outer._replace(rules=outer.rules + _read_rules(folder / ".gitignore", folder, outer.ignore_case))
+        if ".git" in names or folder.is_symlink():
+            return ignores_in(folder)
+        return self if self.rules is None else self._replace(rules=self.rules + _rules(folder))
 
 
 def ignores_in(folder: Path) -> Ignores:
-    """With the rules from the repository's root down; outside a repository, only the folder's own."""
-    found, inside = Ignores([], {}), False
-    for parent in reversed(folder.parents):
-        if inside := inside or _is_repository(parent):
-            found = found._with_own(parent)
-    # It was asked for by name, and `*` would ignore all inside it too.
-    if found._matches(str(folder), True):
-        path = _bytewise(folder.as_posix())
-        kept = [rule for rule in found.rules if not (rule.ignores and last_match(path, True, [rule]))]
-        found = found._replace(rules=kept)
-    return found._with_own(folder)
-
-
-def _is_repository(folder: Path) -> bool:
-    return os.path.lexists(folder / ".git")
-
-
-def _of_repository(root: Path) -> Ignores:
+    """Outside a repository, only the folder's own rules count."""
+    root = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+    if root is None:
+        return Ignores(_rules(folder), {})
+    top = folder.as_posix().rstrip("/")
     try:
-        listing = _git(root, "ls-files", "-z", "--stage")
-        local = root / _git(root, "rev-parse", "--git-path", "info/exclude").rstrip("\n")
-        ignore_case = _git(root, "config", "--type=bool", "--default=false", "core.ignoreCase").strip() == "true"
-        usual = f"{os.environ.get('XDG_CONFIG_HOME') or os.path.expanduser('~/.config')}/git/ignore"  # noqa: PTH111
-        own = root / _git(root, "config", "--type=path", f"--default={usual}", "core.excludesFile").rstrip("\n")
+        modes = {entry.partition("\t")[2]: entry[:6] for entry in _git(folder, "ls-files", "-z", "--stage")}
+        tracked = {f"{top}/{name}": mode for name, mode in (dict.fromkeys(_above(modes), _FOLDER) | modes).items()}
+        if folder != root and _git(folder.parent, "check-ignore", "--no-index", "--", f"./{folder.name}"):
+            return Ignores(_rules_down_to(folder, root), tracked)  # named, though git would list nothing in it
+        ignored = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     except (OSError, subprocess.SubprocessError):
-        return Ignores(_read_rules(root / ".git" / "info" / "exclude", root, False), {}, unasked=root)
-    tracked, top = {}, root.as_posix().rstrip("/")
-    for entry in listing.split("\0")[:-1]:
-        name = entry.partition("\t")[2]
-        tracked[f"{top}/{name}"] = entry[:6]
-        while (name := name.rpartition("/")[0]) and f"{top}/{name}" not in tracked:
-            tracked[f"{top}/{name}"] = _FOLDER
-    return Ignores(_read_rules(own, root, ignore_case) + _read_rules(local, root, ignore_case), tracked, ignore_case)
+        return Ignores(_rules_down_to(folder, root), {}, unasked=root)
+    names = {name.rstrip("/") for name in ignored}  # with the folders that only hold ignored files
+    return Ignores(None, tracked, frozenset(f"{top}/{name}" for name in names - _above(names)))
 
 
-def _git(root: Path, *arguments: str) -> str:
+def _above(names: Iterable[str]) -> set[str]:
+    return {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
+
+
+def _git(folder: Path, *arguments: str) -> list[str]:
     """A repository's own settings may name a program to watch its files. None is run."""
-    command = ["git", "-c", "core.fsmonitor=", "-C", str(root), *arguments]
+    command = ["git", "-c", "core.fsmonitor=", "-C", str(folder), *arguments]
     environment = git_environment() | {"GIT_ALLOW_PROTOCOL": ""}  # nor may a partial clone fetch anything
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_GIT_S, check=True
-    )
-    return os.fsdecode(done.stdout)
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_GIT_S)
+    if done.returncode != 1:  # which is how check-ignore says no
+        done.check_returncode()
+    return [os.fsdecode(name) for name in done.stdout.split(b"\0") if name]
 
 
-def _bytewise(text: str | bytes) -> str:
-    """A character for each byte, since git matches bytes. In Latin-1, pathspec would strip some as white space."""
-    return os.fsencode(text).decode("ascii", "surrogateescape")
+def _rules_down_to(folder: Path, root: Path) -> list[Rule]:
+    """Without those that ignore the folder itself: it was named, and `*` would ignore all inside it too."""
+    rules = _rules(root, ".git/info/exclude")
+    rules += [rule for parent in reversed(folder.parents) if parent.is_relative_to(root) for rule in _rules(parent)]
+    kept = [rule for rule in rules if not (rule.ignores and last_match(folder.as_posix(), True, [rule]))]
+    return (rules if folder == root else kept) + _rules(folder)
 
 
-def _read_rules(file: Path, folder: Path, ignore_case: bool) -> list[Rule]:
+def _rules(folder: Path, name: str = ".gitignore") -> list[Rule]:
     try:
-        data = file.read_bytes() if file.is_file() else b""
+        lines = (folder / name).read_text("utf-8-sig", "surrogateescape") if (folder / name).is_file() else ""
     except OSError:
         return []
-    base = len(_bytewise(folder.as_posix().rstrip("/"))) + 1
-    lines = re.split(r"\r?\n", _bytewise(data.removeprefix(codecs.BOM_UTF8)))
-    return list(filter(None, (parse_rule(line, base, ignore_case) for line in lines)))
+    return list(filter(None, (parse_rule(line, len(folder.as_posix().rstrip("/")) + 1) for line in lines.split("\n"))))

@@ -65,6 +65,21 @@ def test_patterns_match_bytes_as_in_git(tmp_path, pattern):
 
 
 @needs_git
+def test_a_folder_of_a_repository_follows_its_rules_unless_it_is_itself_ignored(tmp_path):
+    write(tmp_path, {".gitignore": "*.log\n/src/gen/", "env/.gitignore": "*", "env/lib/a.py": "a", "logs/a.log": "a"})
+    write(tmp_path / "src", {"a.txt": "a", "b.log": "b", "gen/c.txt": "c", "gen/d.log": "d", "gen/deep/e.txt": "e"})
+    write(tmp_path / "src", {"new/f.log": "f", "new/g.txt": "g", "own/h.log": "h"})
+    git(tmp_path, "init")
+    git(tmp_path / "src/own", "init")
+    assert read(tmp_path / "src")[0] == ["a.txt", "new/g.txt", "own/h.log"]
+    assert read(tmp_path / "src/gen")[0] == ["c.txt", "deep/e.txt"]
+    assert read(tmp_path / "src/gen/deep")[0] == ["e.txt"]
+    assert read(tmp_path / "env/lib")[0] == ["a.py"]
+    assert read(tmp_path / "*/a.log")[0] == ["logs/a.log"]
+    assert not load(tmp_path / "src/gen/deep").notes
+
+
+@needs_git
 def test_a_repositorys_own_settings_run_no_program(tmp_path):
     write(tmp_path, {"a": "text"})
     git(tmp_path, "init")
