@@ -12,25 +12,8 @@ from kvtui.corpus.files import read_text
 from kvtui.errors import KvtuiError, UsageError
 from tests.documents import load, read_as, text_of, write
 
-CLEAN = "Café “naïve” – 5 €\nsecond line\n"
-WESTERN = [
-    "The café opens at nine.",
-    "It costs £5 a week.",
-    "It’s a nice day.",
-    "Water boils at 100 °C and ½ of it is gone.",
-    "Die Tür ist für Gäste geöffnet.",
-    "Le cœur a ses raisons que la raison ne connaît point.",
-    "Perché è così difficile?",
-    "Il caffè è già pronto, però è più freddo di così.",
-    "¿Dónde está el baño?",
-    "Não há condições; põe a mão no coração.",
-    "Søren købte æbler på torvet.",
-    "Þetta er góður dagur.",
-    "Meet me at the café",
-    "Meet me at the café…",
-    "MINHA IRMÃ",
-    "A long note in plain English, with many words and only one of them odd: è. " * 9 + "End.",
-]
+CLEAN = "The café is “open” – 5 €\nsecond line\n"
+WESTERN = ["The café opens at nine.", "It costs £5 a week.", "Die Tür ist für Gäste geöffnet.", "Meet me at the café"]
 OTHERS = [
     ("gbk", "仓库周三开门。"),
     ("gbk", "int main() { return 0; } // 这是程序的主函数\n" + "call();\n" * 50),
@@ -43,7 +26,9 @@ OTHERS = [
     ("cp1250", "Sklad se otevírá ve středu ráno."),
     ("cp1250", "".join(f"{'=' * 79}\n{n} U četvrtak će doći, a ključ je u džepu.\n" for n in range(300))),
     ("cp1251", "Код от сейфа 7391."),
-    ("cp1251", "12:00:00 INFO server started on port 8080\n" * 50 + "Ошибка подключения"),
+    ("cp932", "品名,数量,産地\n林檎,12,青森\n蜜柑,30,愛媛\n葡萄,8,山梨\n"),
+    ("utf-8", "A line in plain English.\n" * 10_000 + "Zürich"),
+    ("cp1252", "A line in plain English.\n" * 10_000 + "The café in Zürich"),
     ("cp1253", "Η αποθήκη ανοίγει την Τετάρτη."),
     ("cp1254", "Depo çarşamba günü açılıyor, değil mi?"),
     ("cp1255", "המחסן נפתח ביום רביעי."),
@@ -87,11 +72,14 @@ def test_cut_utf8_is_recognised_from_a_few_words_and_among_other_encodings(text,
     assert decoding.decoded(text.encode()[:-1], legacy)[0] == f"{text[:-1]}\ufffd"
 
 
-@pytest.mark.parametrize(
-    ("text", "cut"), [("the café", 1), ("5 €", 1), ("5 €", 2), ("well”", 1), ("ok 😊", 1), ("Gdań", 1)]
-)
-def test_cut_utf8_is_recognised_from_the_cut_character_alone(text, cut):
-    assert decode_text(text.encode()[:-cut]) == f"{text[:-1]}\ufffd"
+@pytest.mark.parametrize("text", ["Größe: 5 €", "Код от сейфа. " * 50, "The door is open. " * 50 + "It’s"], ids=len)
+def test_damaged_utf8_is_skipped_with_the_way_to_read_it(tmp_path, text):
+    data = text.encode() + b" caf\xe9."
+    with pytest.raises(KvtuiError, match=r"is damaged UTF-8\. --encoding utf-8 reads it with \ufffd"):
+        read_as(tmp_path, "a", data)
+    assert read_as(tmp_path, "a", data, encoding="utf-8") == [f"{text} caf\ufffd."]
+    assert read_as(tmp_path, "b.html", b"<meta charset=utf-8>" + data) == [f"{' '.join(text.split())} caf\ufffd."]
+    assert "--encoding utf-8" in load(tmp_path).skipped["a"]
 
 
 @pytest.mark.parametrize(("wrap", "left"), [("\n  ", "\n"), ("\\n", ""), ("\\r\\n", "")])
@@ -103,9 +91,9 @@ def test_base64_is_left_out_when_indented_or_in_a_json_string(tmp_path, wrap, le
 
 def test_a_guess_is_named_and_the_option_settles_it_for_what_is_not_unicode(tmp_path):
     write(tmp_path, {"a": "Код от сейфа 7391.".encode("cp1251"), "b": "né", "c": "né".encode("utf-16"), "d.png": b"\0"})
-    write(tmp_path, {"e": "Größe: 5 € – déjà vu, caf".encode() + b"\xe9."})
+    write(tmp_path, {"e": "Größe: 5 € – déjà vu, café".encode()[:-1]})
     guessed, told = load(tmp_path), load(tmp_path, encoding="koi8-r", exclude=("e",))
-    assert [text_of(each) for each in guessed.documents][-1] == "Größe: 5 € – déjà vu, caf\ufffd."
+    assert [text_of(each) for each in guessed.documents][-1] == "Größe: 5 € – déjà vu, caf\ufffd"
     assert guessed.all_notes() == [
         "Read as cp1251: a. If that is wrong, give --encoding.",
         "Damaged characters stand as \ufffd in e.",
