@@ -9,7 +9,7 @@ columns 4q to 4q + 3 are the four bytes of word q // (8 / b), from bit q % (8 / 
 
 *Compact* formats stay near the size of a GGUF file, and only CUDA's kernels read them. Their blocks end in a few extra
 bytes. With a grid, the words hold the low byte of each index and then the signs, and the first extra bytes hold the
-indices' other bits. Column 4q + 2j + i has its sign in bit 16j + 2q + i. Last come the scale's steps, then the
+indices' other bits. Column 4q + i has its sign in bit 8i + q. Last come the scale's steps, then the
 offset's.
 """
 
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 TILE, BLOCK = 16, 32
+SPAN = 4 * BLOCK  # the columns that a CUDA warp takes at a time. A compact format's groups are whole spans
 E4M3 = torch.float8_e4m3fn
 
 # Codes [rows, columns], or a compact format's blocks as bytes; scales and offsets [rows, groups].
@@ -103,6 +104,7 @@ class Format:
 
     def holds(self, columns: int) -> bool:
         is_readable = self.group % BLOCK == 0 or (self.group == BLOCK // 2 and not self.floats)
+        is_readable &= not self.is_compact or self.group % SPAN == 0
         return is_readable and columns % BLOCK == 0 and (not self.group or columns % self.group == 0)
 
     def nbytes(self, rows: int, columns: int) -> int:
@@ -190,7 +192,7 @@ class Fields(NamedTuple):
         else:
             pieces = [codes.to(torch.uint8)]
             if self.signs is not None:
-                pieces.append(_as_bytes(self.signs.reshape(rows, blocks, 8, 2, 2).transpose(2, 3).flatten(2), 1))
+                pieces.append(_as_bytes(self.signs.reshape(rows, blocks, 8, 4).mT.flatten(2), 1))
             if form.grid.high_bits:
                 pieces.append(_as_bytes(codes >> 8, form.grid.high_bits))
         if form.steps:
@@ -212,7 +214,7 @@ class Fields(NamedTuple):
             codes = words[..., : grid.indices].int()
             if grid.has_signs:
                 bits = bit_fields(words[..., -4:], 1, BLOCK).to(torch.uint8)
-                signs = bits.unflatten(2, (2, 8, 2)).transpose(2, 3).flatten(1)
+                signs = bits.unflatten(2, (4, 8)).mT.flatten(1)
             if grid.high_bits:
                 codes |= bit_fields(extra[..., : grid.high_bytes], grid.high_bits, grid.indices) << 8
         if not form.steps:

@@ -169,7 +169,7 @@ def pack_rows(
     block = (form.block_bytes * TILE // 4,) if form.is_compact else (form.bits, TILE)
     words = room((tiles, columns // BLOCK, *block), torch.int32)
     packed = Packed(form, (rows, columns), words, per_group(form.group > 0), per_group(form.has_offsets))
-    step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 4) // columns // multiple) * multiple
+    step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 8) // columns // multiple) * multiple
     for start in range(0, rows, step):
         (codes, scales, offsets), into = read(start, min(rows, start + step)), packed.rows(start, start + step)
         into.codes.copy_(_tiled_codes(codes if codes.is_cuda else codes.to(device), form, columns // BLOCK))

@@ -23,7 +23,7 @@ def test_a_compact_type_is_read_as_gguf_reads_it(name):
     stored, values = random_gguf_tensor(name, 21, 1280 if HAS_CUDA else 256, compact=True, device=DEVICE)
     weight, ids = pack_rows(stored.form, stored.shape, stored.read, DEVICE), torch.tensor([20, 0, 7])
     assert relative(quant_matmul.look_up_packed(weight, ids.to(DEVICE)), values[ids]) < 1e-6
-    for tokens, tolerance in [(1, 8e-4), (7, 8e-4), (17, 4e-5), (300, 6e-3)][: 4 if HAS_CUDA else 1]:
+    for tokens, tolerance in [(1, 8e-4), (7, 8e-4), (37, 8e-4), (70, 6e-3), (300, 6e-3)][: 5 if HAS_CUDA else 1]:
         x = torch.randn(tokens, values.shape[1])
         assert relative(quant_matmul.multiply(x.to(DEVICE), weight), x.double() @ values.double().T) < tolerance
 

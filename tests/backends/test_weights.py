@@ -69,13 +69,13 @@ def test_rounding_takes_the_nearest_level(name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_products_and_rows_are_as_in_float64(kind, side):
     kernels, device = side
-    rows, columns, counts = (13, 96, (1, 17)) if is_interpreted(kernels) else (83, 1248, (1, 3, 9, 14, 64))
+    rows, columns, counts = (13, 96, (1, 18)) if is_interpreted(kernels) else (83, 1248, (1, 3, 9, 14, 64))
     (packed, values), bias = random_matrix(KINDS[kind], rows, columns), torch.randn(rows)
     for tokens in counts:
         x = torch.randn(1, tokens, columns)
         found = kernels.multiply(x.to(device), packed.to(device), bias.to(device))
         assert found.shape == (1, tokens, rows)
-        is_rounded = kernels is not cpu and tokens <= 16 and packed.scales is not None  # weights, to float16
+        is_rounded = kernels is not cpu and packed.scales is not None  # weights, to float16
         assert relative(found, x.double() @ values.T + bias) < (4e-4 if is_rounded else 4e-5)
     ids = torch.tensor([[rows - 1, 0, 7, 7]])
     assert relative(kernels.look_up_packed(packed.to(device), ids.to(device)), values[ids]) < 1e-7
@@ -116,7 +116,7 @@ def test_a_cpus_prefill_takes_inputs_of_any_size_and_shows_a_nan(kind):
 @pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
 def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(family, side):
     kernels, device = side
-    width, inner, counts = (32, 32, (1, 17)) if is_interpreted(kernels) else (96, 160, (1, 5, 18, 64))
+    width, inner, counts = (32, 32, (1, 5, 65)) if is_interpreted(kernels) else (96, 160, (1, 5, 18, 64, 65))
     sizes = {"hidden_size": width, "intermediate_size": inner, "experts_implementation": "eager"}
     if family == "qwen3":
         own = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, moe_intermediate_size=inner, num_experts=4))
@@ -137,4 +137,4 @@ def test_experts_give_what_transformers_own_do_and_only_the_chosen_are_read(fami
         x, shares = torch.randn(tokens, width), torch.rand(tokens, 2)
         chosen = torch.tensor([[3, 0], [0, 2], [2, 0]]).repeat(tokens, 1)[:tokens]
         found = kernels.fused_moe(x.to(device), chosen.to(device), shares.to(device), mixture)
-        assert relative(found, own.double()(x.double(), chosen, shares.double())) < 1e-4
+        assert relative(found, own.double()(x.double(), chosen, shares.double())) < (1e-4 if tokens <= 64 else 2e-2)

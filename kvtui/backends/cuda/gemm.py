@@ -59,7 +59,7 @@ def _levels(grid: tl.tensor, words: tl.tensor, extra: tl.tensor, inside: tl.tens
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORM.zero)
     if FORM.has_signs:
         column, signs = tl.arange(0, 32)[:, None], tl.load(words + (FORM.bits - 1) * 16, mask=inside, other=0)
-        is_negative = (signs[None, :] >> column // 2 % 2 * 16 + column // 4 * 2 + column % 2 & 1) == 1
+        is_negative = (signs[None, :] >> column % 4 * 8 + column // 4 & 1) == 1
         levels = tl.where(is_negative, -levels, levels)
     return levels
 
@@ -120,9 +120,9 @@ def packed_rows(
 def packed_matrix(
     matrix: tl.tensor, x: tl.tensor, starts: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, out: tl.tensor,
     count: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, NARROW: tl.constexpr,
-    EXACT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x [count, WIDTH] times `rows` rows. If EXACT, each operand goes in as its rounding and as what that left.
+    """x [count, WIDTH] times `rows` rows. Both operands are rounded to NARROW.
 
     With `starts`, expert e takes the places from starts[e] to starts[e + 1]. A place reads the row of x that
     `inputs` gives, and writes the row of `out` that `outputs` gives.
@@ -140,11 +140,7 @@ def packed_matrix(
         for block in range(WIDTH // 32):
             given = tl.load(x + source[:, None] * WIDTH + block * 32 + tl.arange(0, 32), is_token[:, None], 0.0)
             weights = _widened(matrix, row, inside, block, WIDTH, FORM)
-            left, right = given.to(NARROW), weights.to(NARROW)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
-            if EXACT:
-                sums = tl.dot((given - left.to(tl.float32)).to(NARROW), right, sums)
-                sums = tl.dot(left, (weights - right.to(tl.float32)).to(NARROW), sums)
+            sums = tl.dot(given.to(NARROW), weights.to(NARROW), sums, input_precision="ieee")
         if FORM.has_bias:
             sums += tl.load(matrix[3] + row, mask=inside, other=0.0)[None, :]
         tl.store(out + target[:, None] * rows + own_row[None, :], sums, mask=is_token[:, None] & inside[None, :])

@@ -1,4 +1,4 @@
-"""Up to 16 tokens times weights of any format, on the matrix units.
+"""A few tokens times weights of any format, on the matrix units.
 
 The weights are the left operand, rounded to float16. An input is two columns of the right one: its rounding to float16,
 and what that left. Each span of 128 inputs is first scaled by a power of two, so any size keeps about 22 bits. Eight
@@ -7,6 +7,9 @@ columns serve four tokens, so a card with slow matrix units multiplies no more t
 A program takes a tile or two. Its warps take the spans in turn, and their sums are added in the warps' order. The
 number of warps depends on the matrix alone, so a token's result is the same to the bit whatever is multiplied with it.
 """
+
+# Triton keeps values in tuples that grow as it unrolls a loop, which mypy cannot follow.
+# mypy: disable-error-code="assignment, has-type, misc, var-annotated"
 
 import functools
 import math
@@ -25,8 +28,8 @@ from kvtui.backends.cuda.overlap import await_inputs, early
 from kvtui.backends.cuda.weight_forms import FLOAT32, SPAN, Form, Weights, operands
 from kvtui.backends.weight_quant import TILE, Gating
 
-FEW_TOKENS = 16
-_SHARED_WORDS, _WARP_WORDS = 48 * 1024 // 4, 2560  # the most for a program, and for each of its warps
+FEW_TOKENS = 16  # that share one reading of the weights
+_SHARED_WORDS = 48 * 1024 // 4  # the most for a program
 _MULTIPROCESSORS, _WARPS_TO_FILL = 132, 132 * 20  # of a large card
 
 
@@ -37,11 +40,13 @@ class _Plan(NamedTuple):
     warps: int  # that share a tile's columns
     teams: int  # of so many warps in a program, each with tiles of its own
     tiles: int  # for each team
-    tokens: int  # for each program: 1, 2, or a multiple of 4
+    tokens: int  # for each program: 1, or a multiple of 4
     depth: int  # spans that are copied ahead
     stage_words: int  # the slots of one span, for all of a team's tiles
     warp_words: int  # of shared memory
-    is_split: bool  # whether a kernel of its own has split the inputs
+    grid_words: int  # of shared memory, after the warps' own
+    loads_ahead: bool  # the split inputs of the next span, which takes 17 registers for each four tokens
+    unroll: int  # a single tile gives a turn too little work beside its addresses
 
 
 class _Gating(NamedTuple):
@@ -99,52 +104,39 @@ def _split_inputs(
 
 @triton.jit
 def _columns_from_memory(
-    halves: tl.tensor, factors: tl.tensor, span: tl.tensor, count: tl.tensor, lane: tl.tensor, SPANS: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """For each four tokens, a thread's four octets of the right operand, and the factor of its sums."""
-    out, span = (), tl.minimum(span, SPANS - 1)
-    for four in tl.static_range((PLAN.tokens + 3) // 4):
-        words, octets = halves + tl.minimum(4 * four + lane // 8, count - 1) * (SPANS * SPAN) + lane % 8 * 4, ()
-        for octet in tl.static_range(4):
-            octets += (ptx.load(words + span * SPAN + octet * 32, lane >= 0, 4, False, PLAN.card),)
-        out += ((octets, tl.load(factors + tl.minimum(4 * four + lane % 4, count - 1) * SPANS + span)),)
-    return out
-
-
-@triton.jit
-def _columns_from_inputs(
-    room: tl.tensor, own: tl.tensor, loaded: tl.tensor, lane: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
-    """The same for up to four tokens, which the warp splits itself and passes through shared memory."""
-    TOKENS: tl.constexpr = PLAN.tokens
-    for token in tl.static_range(TOKENS):
-        high, low, its_factor = _split(loaded[token], PLAN.card)
-        at = own + lane // 8 * 32 + lane % 8 * 2 + token * SPAN
-        ptx.write(room, at, high, PLAN.card)
-        ptx.write(room, at + 16, low, PLAN.card)
-        factor = its_factor if token == 0 else tl.where(lane % 4 == token, its_factor, factor)  # noqa: F821
-    ptx.await_warp(PLAN.card)
-    octets = ()
-    for octet in tl.static_range(4):
-        octets += (ptx.read(room, own + lane // 8 % TOKENS * SPAN + lane % 8 * 4 + octet * 32, 4, PLAN.card),)
-    return ((octets, factor),)
-
-
-@triton.jit
-def _load_spans(
-    x: tl.tensor,
-    inputs: tl.tensor,
-    span: tl.tensor,
-    lane: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILED: tl.constexpr,
+    halves: tl.tensor, factors: tl.tensor, inputs: tl.tensor, span: tl.tensor, lane: tl.tensor, SPANS: tl.constexpr,
     CARD: tl.constexpr,
-) -> tl.tensor:
-    out = ()
-    for token in tl.static_range(len(inputs)):
-        out += (_load_span(x + inputs[token] * WIDTH, span, lane, WIDTH, TILED, CARD),)
+) -> tl.tensor:  # fmt: skip
+    """For each four `inputs`, a thread's four octets of the right operand, and the factor of its sums."""
+    out, span = (), tl.minimum(span, SPANS - 1)
+    for four in tl.static_range(len(inputs) // 4):
+        words, octets = halves + _one_of(inputs, 4 * four, lane // 8) * (SPANS * SPAN) + lane % 8 * 4, ()
+        for octet in tl.static_range(4):
+            octets += (ptx.load(words + span * SPAN + octet * 32, lane >= 0, 4, False, CARD),)
+        out += ((octets, tl.load(factors + _one_of(inputs, 4 * four, lane % 4) * SPANS + span)),)
     return out
+
+
+@triton.jit
+def _one_of(values: tl.tensor, FIRST: tl.constexpr, which: tl.tensor) -> tl.tensor:
+    """values[FIRST + which], of up to four."""
+    out = tl.broadcast_to(values[FIRST], which.shape)
+    for at in tl.static_range(1, min(4, len(values))):
+        out = tl.where(which == at, values[FIRST + at], out)
+    return out
+
+
+@triton.jit
+def _columns_from_inputs(room: tl.tensor, loaded: tl.tensor, lane: tl.tensor, CARD: tl.constexpr) -> tl.tensor:
+    """The same for one token, which the warp splits itself and passes through shared memory. That saves a kernel."""
+    high, low, factor = _split(loaded, CARD)
+    at, octets = lane // 8 * 32 + lane % 8 * 2, ()
+    ptx.write(room, at, high, CARD)
+    ptx.write(room, at + 16, low, CARD)
+    ptx.await_warp(CARD)
+    for octet in tl.static_range(4):
+        octets += (ptx.read(room, lane % 8 * 4 + octet * 32, 4, CARD),)
+    return ((octets, factor),)
 
 
 @triton.jit
@@ -153,6 +145,7 @@ def _add_span(
 ) -> tl.tensor:
     """`totals` has two rows' sums for each four tokens. Float32 weights go in twice, as the inputs do."""
     scales = unpack.scaling(fetched, FORM, CARD) if FORM.bits <= 8 else ()
+    late = unpack.late_scales(fetched) if FORM.scales_late else ()
     for rest in tl.static_range(1 + (FORM.kind == FLOAT32)):
         zero, sums = tl.full(totals[0][0].shape, 0, tl.float32), ()
         for _ in tl.static_range(len(columns)):
@@ -168,9 +161,10 @@ def _add_span(
         added = ()
         for four in tl.static_range(len(columns)):
             own, factor = sums[four], columns[four][1] * 2.0**-11 if rest else columns[four][1]
-            added += (
-                (tl.fma(own[0] + own[1], factor, totals[four][0]), tl.fma(own[2] + own[3], factor, totals[four][1])),
-            )
+            upper, lower = own[0] + own[1], own[2] + own[3]
+            if FORM.scales_late:
+                upper, lower = upper * late[0], lower * late[1]
+            added += ((tl.fma(upper, factor, totals[four][0]), tl.fma(lower, factor, totals[four][1])),)
         totals = added
     return totals
 
@@ -230,10 +224,10 @@ def _sharers(chosen: tl.tensor, count: tl.tensor, PICKS: tl.constexpr, TOKENS: t
     Gives the expert, whether this program is such a one, and its picks. `count` stands for none.
     """
     own = tl.program_id(1)
-    expert, picks, leads = tl.load(chosen + own), (own,), own >= 0
+    expert, picks, leads = tl.load(chosen + own, volatile=True), (own,), own >= 0
     if TOKENS > 1:
         index = tl.arange(0, PICKS)
-        is_same = tl.load(chosen + index, mask=index < count, other=-1) == expert
+        is_same = tl.load(chosen + index, mask=index < count, other=-1, volatile=True) == expert
         leads = tl.sum((is_same & (index < own)).to(tl.int32)) % TOKENS == 0
         for at in tl.static_range(TOKENS - 1):
             picks += (tl.min(tl.where(is_same & (index > picks[at]), index, count)),)
@@ -241,14 +235,29 @@ def _sharers(chosen: tl.tensor, count: tl.tensor, PICKS: tl.constexpr, TOKENS: t
 
 
 @triton.jit
-def _across_warps(room: tl.tensor, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Two rows' totals, from the sums that a team's warps have left in shared memory."""
+def _total(
+    room: tl.tensor, first: tl.tensor, bias: tl.tensor, row: tl.tensor, rows: tl.tensor, HAS_BIAS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Two rows' products, from the sums that a team's warps have left in shared memory."""
     WARPS: tl.constexpr = PLAN.warps
+    upper, lower = tl.full(row.shape, 0, tl.float32), tl.full(row.shape, 0, tl.float32)
     for warp in tl.static_range(WARPS):
         words = ptx.read(room, first + warp * PLAN.warp_words, 2, PLAN.card)
-        a, b = words[0].to(tl.float32, bitcast=True), words[1].to(tl.float32, bitcast=True)
-        out = (a, b) if warp == 0 else (out[0] + a, out[1] + b)  # noqa: F821
-    return out
+        upper += words[0].to(tl.float32, bitcast=True)
+        lower += words[1].to(tl.float32, bitcast=True)
+    if HAS_BIAS:
+        upper += tl.load(bias + row, mask=row < rows, other=0.0)
+        lower += tl.load(bias + row + 1, mask=row + 1 < rows, other=0.0)
+    return upper, lower
+
+
+@triton.jit
+def _gated(value: tl.tensor, opening: tl.tensor, GATING: tl.constexpr) -> tl.tensor:
+    if GATING.is_cut:
+        opening = tl.minimum(opening, GATING.limit)
+        value = tl.minimum(tl.maximum(value, -GATING.limit), GATING.limit)
+    return opening * tl.sigmoid(opening * GATING.slope) * (value + GATING.shift)
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
@@ -268,14 +277,17 @@ def _product(
     FOURS: tl.constexpr = (TOKENS + 3) // 4
     STRIPS: tl.constexpr = PLAN.tiles * (1 + (gate is not None))
     DEPTH: tl.constexpr = PLAN.depth
+    STAGE: tl.constexpr = PLAN.stage_words
+    CARD: tl.constexpr = PLAN.card
+    GRIDS: tl.constexpr = PLAN.warps * PLAN.teams * PLAN.warp_words
     WARPS: tl.constexpr = PLAN.warps
     PIECES: tl.constexpr = PLAN.tiles * FOURS
     thread = tl.arange(0, 32 * PLAN.warps * PLAN.teams)
     lane, warp, team = thread % 32, thread // 32 % PLAN.warps, thread // (32 * PLAN.warps)
     own_tile, first_row, leads, outputs = (tl.program_id(0) * PLAN.teams + team) * PLAN.tiles, 0, True, ()
     if chosen is None:
-        for token in tl.static_range(TOKENS):
-            outputs += (tl.full([], token, tl.int32),)
+        for at in tl.static_range(TOKENS):
+            outputs += (tl.program_id(1) * TOKENS + at,)
     else:
         # Only the first of a layer's two products must wait for the router. The second starts after that wait.
         if EARLY and gate is not None:
@@ -283,124 +295,116 @@ def _product(
         expert, leads, outputs = _sharers(chosen, count, PICKS, TOKENS)
         first_row = expert * rows
     if leads:
-        room = ptx.shared_memory(stand_in, thread, PLAN.warps * PLAN.teams * PLAN.warp_words, PLAN.card)
+        room = ptx.shared_memory(stand_in, thread, GRIDS + PLAN.grid_words, CARD)
         own, tile, end = thread // 32 * PLAN.warp_words, own_tile.to(tl.int64) + first_row // 16, first_row + rows
+        grid = unpack.request_grid(room, matrix[4], thread, GRIDS, FORM, CARD)
+        if gate is not None:
+            if PLAN.grid_words == FORM.grid_words and GATE_FORM.grid_words:
+                gate_grid = grid
+            else:
+                gate_grid = unpack.request_grid(room, gate[4], thread, GRIDS + FORM.grid_words, GATE_FORM, CARD)
         for ahead in tl.static_range(DEPTH):
+            span = warp + ahead * WARPS
             floats = _request(
-                room, own + ahead * PLAN.stage_words, matrix, gate, tile, warp + ahead * PLAN.warps, end, lane, WIDTH,
-                FORM, GATE_FORM, PLAN,
-            )  # fmt: skip
+                room, own + ahead * STAGE, matrix, gate, tile, span, end, lane, WIDTH, FORM, GATE_FORM, PLAN
+            )
         await_inputs(EARLY)
         zero, totals, sums, inputs = tl.full(thread.shape, 0, tl.float32), (), (), ()
         for _ in tl.static_range(FOURS):
             sums += ((zero, zero),)
         for _ in tl.static_range(STRIPS):
             totals += (sums,)
+        for at in tl.static_range(TOKENS):
+            inputs += (tl.minimum(outputs[at], count - 1) // USES,)
         if factors is None:
-            for token in tl.static_range(TOKENS):
-                inputs += (tl.minimum(outputs[token], count - 1) // USES,)
-            loaded = _load_spans(x, inputs, warp, lane, WIDTH, FORM.is_tiled, PLAN.card)
-        elif FOURS == 1:
-            loaded = _columns_from_memory(x, factors, warp, count, lane, SPANS, PLAN)
+            loaded = _load_span(x + inputs[0] * WIDTH, warp, lane, WIDTH, FORM.is_tiled, CARD)
+        elif PLAN.loads_ahead:
+            loaded = _columns_from_memory(x, factors, inputs, warp, lane, SPANS, CARD)
+        if PLAN.grid_words:
+            ptx.await_copies(DEPTH - 1, CARD)
+            tl.debug_barrier()
         stage = 0
-        for turn in range(TURNS):
-            span = warp + turn * PLAN.warps
+        for turn in tl.range(TURNS, loop_unroll_factor=PLAN.unroll):
+            span = warp + turn * WARPS
             if factors is None:
-                columns = _columns_from_inputs(room, own + DEPTH * PLAN.stage_words, loaded, lane, PLAN)
-                loaded = _load_spans(x, inputs, span + PLAN.warps, lane, WIDTH, FORM.is_tiled, PLAN.card)
-            elif FOURS == 1:
-                columns = loaded
-                loaded = _columns_from_memory(x, factors, span + PLAN.warps, count, lane, SPANS, PLAN)
+                columns = _columns_from_inputs(ptx.advanced(room, own + DEPTH * STAGE, CARD), loaded, lane, CARD)
+                loaded = _load_span(x + inputs[0] * WIDTH, span + WARPS, lane, WIDTH, FORM.is_tiled, CARD)
+            elif PLAN.loads_ahead:
+                columns, loaded = loaded, _columns_from_memory(x, factors, inputs, span + WARPS, lane, SPANS, CARD)
             else:
-                columns = _columns_from_memory(x, factors, span, count, lane, SPANS, PLAN)
-            ptx.await_copies(DEPTH - 1, PLAN.card)
-            ptx.await_warp(PLAN.card)
+                columns = _columns_from_memory(x, factors, inputs, span, lane, SPANS, CARD)
+            ptx.await_copies(DEPTH - 1, CARD)
+            ptx.await_warp(CARD)
+            slots = ptx.advanced(room, stage, CARD)
             # The branch is always taken. Without it, the compiler would put off the loads above to save registers.
             if turn < rows * TURNS:
-                added = _add_tiles(totals, room, own + stage, floats, matrix[4], columns, lane, 0, FORM, PLAN)
+                added = _add_tiles(totals, slots, own, floats, grid, columns, lane, 0, FORM, PLAN)
                 if gate is not None:
-                    slots = own + stage + PLAN.tiles * FORM.slot_words
+                    of_gate = own + PLAN.tiles * FORM.slot_words
                     added += _add_tiles(
-                        totals, room, slots, floats, gate[4], columns, lane, PLAN.tiles, GATE_FORM, PLAN
+                        totals, slots, of_gate, floats, gate_grid, columns, lane, PLAN.tiles, GATE_FORM, PLAN
                     )
                 totals = added
-            ptx.await_warp(PLAN.card)
+            ptx.await_warp(CARD)
             floats = _request(
-                room,
-                own + stage,
-                matrix,
-                gate,
-                tile,
-                span + DEPTH * PLAN.warps,
-                end,
-                lane,
-                WIDTH,
-                FORM,
-                GATE_FORM,
-                PLAN,
+                slots, own, matrix, gate, tile, span + DEPTH * WARPS, end, lane, WIDTH, FORM, GATE_FORM, PLAN
             )
-            stage = tl.where(stage == (DEPTH - 1) * PLAN.stage_words, 0, stage + PLAN.stage_words)
-        ptx.await_copies(0, PLAN.card)
-        ptx.await_warp(PLAN.card)
+            stage = tl.where(stage == (DEPTH - 1) * STAGE, 0, stage + STAGE)
+        ptx.await_copies(0, CARD)
+        ptx.await_warp(CARD)
         for at in tl.static_range(STRIPS * FOURS):
             both = totals[at // FOURS][at % FOURS]
             words = both[0].to(tl.int32, bitcast=True), both[1].to(tl.int32, bitcast=True)
-            ptx.write(room, own + lane * 2 + at * 64, words, PLAN.card)
+            ptx.write(room, own + lane * 2 + at * 64, words, CARD)
         tl.debug_barrier()
-        for done in tl.static_range(0, PIECES, WARPS):
-            piece = tl.minimum(done + warp, PLAN.tiles * FOURS - 1)
-            first, output = team * (PLAN.warps * PLAN.warp_words) + piece * 64 + lane * 2, piece % FOURS * 4 + lane % 4
-            is_output = (done + warp == piece) & (output < TOKENS)
-            if chosen is not None:
-                for token in tl.static_range(TOKENS):
-                    output = tl.where(lane % 4 == token, outputs[token], output)
-            products = _across_warps(room, first, PLAN)
+        for done in tl.static_range(0, PIECES, WARPS):  # a piece is a tile's sums for four tokens
+            piece = tl.minimum(done + warp, PIECES - 1)
+            first, token = team * (WARPS * PLAN.warp_words) + piece * 64 + lane * 2, piece % FOURS * 4 + lane % 4
+            output = outputs[0] + token if chosen is None else _one_of(outputs, 0, token)
+            is_output = (done + warp == piece) & (token < TOKENS) & (output < count)
+            row = (own_tile + piece // FOURS) * 16 + lane // 4 * 2
+            values = _total(room, first, matrix[3] + first_row, row, rows, FORM.has_bias, PLAN)
             if gate is not None:
-                openings = _across_warps(room, first + PLAN.tiles * FOURS * 64, PLAN)
+                openings = _total(room, first + PIECES * 64, gate[3] + first_row, row, rows, GATE_FORM.has_bias, PLAN)
+                values = _gated(values[0], openings[0], GATING), _gated(values[1], openings[1], GATING)
             for which in tl.static_range(2):
-                row, value = (own_tile + piece // FOURS) * 16 + lane // 4 * 2 + which, products[which]
-                if FORM.has_bias:
-                    value += tl.load(matrix[3] + first_row + row, mask=row < rows, other=0.0)
-                if gate is not None:
-                    opening = openings[which]
-                    if GATE_FORM.has_bias:
-                        opening += tl.load(gate[3] + first_row + row, mask=row < rows, other=0.0)
-                    if GATING.is_cut:
-                        opening = tl.minimum(opening, GATING.limit)
-                        value = tl.minimum(tl.maximum(value, -GATING.limit), GATING.limit)
-                    value = opening * tl.sigmoid(opening * GATING.slope) * (value + GATING.shift)
-                tl.store(out + output * rows + row, value, mask=is_output & (output < count) & (row < rows))
-
-
-def _warps(forms: list[Form], tiles: int, spans: int) -> int:
-    """As many as fill the card for one token. This sets the order of the sums, so it must not depend on the tokens."""
-    words = 2 * sum(form.slot_words for form in forms) + 4 * SPAN.value  # the least that a warp can work with
-    most = min(spans, _WARPS_TO_FILL // tiles, _SHARED_WORDS // words, 16 if sum(f.bits for f in forms) <= 32 else 8)
-    return next((warps for warps in (16, 8) if warps <= most), 4 if spans > 4 and 4 * words <= _SHARED_WORDS else 2)
+                tl.store(out + output * rows + row + which, values[which], mask=is_output & (row + which < rows))
 
 
 @functools.cache
-def _plan(card: cards.Card, forms: tuple[Form, ...], tiles: int, spans: int, picks: int, tokens: int) -> _Plan:
-    """Each token picks so many matrices of `tiles`, or with 0 there is only one."""
-    reads, slots = max(picks, 1), sum(form.slot_words for form in forms)
-    warps, is_split = _warps(list(forms), tiles * reads, spans), not picks and tokens > 2
-    inputs, is_wide = 0 if is_split else tokens * SPAN.value, any(form.bits > 8 for form in forms)
+def _plan(card: cards.Card, forms: tuple[Form, ...], grids: int, tiles: int, spans: int, tokens: int) -> _Plan:
+    """For a matrix, or one token's experts, of so many tiles in all. `grids` is their size in shared memory.
+
+    There are as many warps as fill the card. That sets the order of the sums, so it must not depend on the tokens.
+    """
+    slots, room, is_wide = sum(form.slot_words for form in forms), _SHARED_WORDS - grids, any(f.bits > 8 for f in forms)
+
+    def fits(warps: int, tiles: int, inputs: int) -> bool:
+        return warps * (min(2, triton.cdiv(spans, warps)) * tiles * slots + inputs) <= room
+
+    most = min(spans, _WARPS_TO_FILL // tiles, 16 if sum(form.bits for form in forms) <= 32 else 8)
+    warps = next((n for n in (16, 8, 4) if (n <= most or n == 4 < spans) and fits(n, 1, SPAN.value)), 2)
+    inputs = SPAN.value if tokens == 1 else 0
     # Two tiles share each load of the inputs, but few programs would leave some multiprocessors idle.
-    is_tall = tiles * reads >= (2 if tokens > 4 else 4) * _MULTIPROCESSORS
-    own = 2 if len(forms) == 1 and not is_wide and is_tall and warps * (4 * slots + inputs) <= _SHARED_WORDS else 1
-    room = min(_SHARED_WORDS // warps, _WARP_WORDS) - inputs
-    depth = 1 if is_wide or card.capability < 80 else max(1, min(4, triton.cdiv(spans, warps), room // (own * slots)))
-    words = max(depth * own * slots + inputs, own * len(forms) * triton.cdiv(tokens, 4) * 64)
+    is_tall = tiles >= 4 * _MULTIPROCESSORS
+    own = 2 if len(forms) == 1 and not is_wide and is_tall and fits(warps, 2, inputs) else 1
+    stage, depth, is_single = own * slots, 1, own * len(forms) == 1
+    if not is_wide and card.capability >= 80:
+        # More in flight would delay the inputs, and leave L1 less room.
+        depth = max(1, min(4 if is_single else 2, triton.cdiv(spans, warps), (room // warps - inputs) // stage))
+    words = max(depth * stage + inputs, own * len(forms) * triton.cdiv(tokens, 4) * 64)
     teams = 1 if card.is_real else min(32, triton.next_power_of_2(triton.cdiv(tiles, own)))  # it is quicker so
-    return _Plan(card.capability * card.is_real, warps, teams, own, tokens, depth, own * slots, words, is_split)
+    loads_ahead, unroll = tokens == 4 and not is_wide, 2 if is_single and tokens <= 4 and not is_wide else 1
+    capability = card.capability if card.is_real else 0
+    return _Plan(capability, warps, teams, own, tokens, depth, stage, words, grids, loads_ahead, unroll)
 
 
 def _registers(plan: _Plan, forms: tuple[Form, ...], programs: int) -> int | None:
     """The most with which all programs run at once, unless that is too few."""
     if any(form.bits > 8 for form in forms):
         return None
-    at_once = triton.cdiv(programs, _MULTIPROCESSORS) * plan.warps
-    least = 128 if plan.tokens > 8 else 96 if plan.tiles * len(forms) > 1 else 80
+    at_once, is_single = triton.cdiv(programs, _MULTIPROCESSORS) * plan.warps, plan.tiles * len(forms) == 1
+    least = (128 if is_single else 168) if plan.tokens > 8 else 80 if is_single else 96
     return min(max(512 // triton.cdiv(at_once, 4) // 8 * 8, least), 2048 // plan.warps, 168)
 
 
@@ -409,6 +413,11 @@ def _aligned(x: Tensor) -> Tensor:
     if spare := -x.shape[1] % 8:
         return pad(x, (0, spare))
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _operands(weights: Weights, device: torch.device) -> tuple[tuple[Tensor, ...], Form]:
+    weight, bias = weights
+    return operands((_aligned(weight) if isinstance(weight, Tensor) else weight, bias), device)
 
 
 def product(
@@ -421,28 +430,27 @@ def product(
     product comes first, and the next takes its result, with the number of `tokens` that chose.
     """
     card, x, tokens = cards.card_of(x.device), _aligned(x), tokens or len(x)
-    given = [
-        (_aligned(each) if isinstance(each, Tensor) else each, bias) for each, bias in filter(None, (weights, gate))
-    ]
-    (matrix, form), (gate_matrix, gate_form) = (*(operands(each, x.device) for each in given), (None, None))[:2]
-    assert tokens <= FEW_TOKENS and form is not None
+    matrix, form = _operands(weights, x.device)
+    gate_matrix, gate_form = _operands(gate, x.device) if gate else (None, None)
+    forms, grids = (form,), form.grid_words
+    if gate_matrix and gate_form:
+        assert gate_form.is_tiled == form.is_tiled  # they take the inputs in the same order
+        forms, grids = (form, gate_form), grids + gate_form.grid_words * (gate_matrix[4] is not matrix[4])
     (inputs, width), count = x.shape, len(x) if chosen is None else len(chosen)
-    spans, at_once = (
-        triton.cdiv(width, SPAN.value),
-        tokens if tokens <= 2 else 4 if chosen is not None else tokens + -tokens % 4,
-    )
-    forms, picks = (form, gate_form) if gate_form else (form,), 0 if chosen is None else count // tokens
-    plan = _plan(card, forms, triton.cdiv(rows, TILE), spans, picks, at_once)
-    grid = triton.cdiv(rows, TILE * plan.tiles * plan.teams), count if picks else 1
-    out, factors, source = x.new_empty(count, rows), None, x
-    if plan.is_split:
+    spans, picks = triton.cdiv(width, SPAN.value), 0 if chosen is None else count // tokens
+    at_once = 1 if tokens == 1 else min(tokens + -tokens % 4, 4 if picks else FEW_TOKENS)
+    plan = _plan(card, forms, grids, triton.cdiv(rows, TILE) * max(picks, 1), spans, at_once)
+    grid = triton.cdiv(rows, TILE * plan.tiles * plan.teams), count if picks else triton.cdiv(count, at_once)
+    out, source, factors, stand_in = x.new_empty(count, rows), x, None, None
+    if at_once > 1:
         source, factors = x.new_empty(inputs, spans, SPAN.value, dtype=torch.int32), x.new_empty(inputs, spans)
         _split_inputs[triton.cdiv(spans, 4), inputs](x, source, factors, width, form.is_tiled, 4, plan.card, **early(x))
-    stand_in = None if card.is_real else x.new_empty(plan.warps * plan.teams * plan.warp_words, dtype=torch.int32)
+    if not card.is_real:
+        stand_in = x.new_empty(plan.warps * plan.teams * plan.warp_words + grids, dtype=torch.int32)
     _product[grid](
         matrix, gate_matrix, source, factors, chosen, out, stand_in, count, rows, width, form, gate_form,
         gating and _Gating(*gating, math.isfinite(gating.limit)), count // inputs,
-        picks and triton.next_power_of_2(picks * FEW_TOKENS), plan, num_warps=plan.warps, num_stages=1,
+        picks and triton.next_power_of_2(picks * max(tokens, FEW_TOKENS)), plan, num_warps=plan.warps, num_stages=1,
         maxnreg=_registers(plan, forms, math.prod(grid)), enable_fp_fusion=False, **early(x),
     )  # fmt: skip
     return out

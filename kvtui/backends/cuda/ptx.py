@@ -31,7 +31,8 @@ def load(
         )  # fmt: skip
     out = ()
     for word in tl.static_range(WORDS):
-        out += (found[word] if CARD and WORDS > 1 else tl.load(address + word, mask=inside, other=0),)
+        each = found[word] if CARD and WORDS > 1 else tl.load(address + word, mask=inside, other=0)
+        out += (each,)  # type: ignore[assignment]
     return out
 
 
@@ -43,6 +44,11 @@ def shared_memory(stand_in: tl.tensor, thread: tl.tensor, WORDS: tl.constexpr, C
             f"{{.shared .align 128 .b32 room[{WORDS}]; mov.u32 $0, room;}}", "=r,r", [thread], tl.int32, False, 1
         )
     return stand_in
+
+
+@triton.jit
+def advanced(room: tl.tensor, words: tl.tensor, CARD: tl.constexpr) -> tl.tensor:
+    return room + (4 * words if CARD else words)
 
 
 @triton.jit

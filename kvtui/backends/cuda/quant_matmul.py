@@ -26,18 +26,16 @@ def _narrow(form: Format, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if takes_bfloat16 and form.floats != torch.float16 else torch.float16
 
 
-def _times_matrix(
-    x: Tensor, weights: tuple[Packed, Tensor | None], rows: int, is_exact: bool, *routes: Tensor
-) -> Tensor:
+def _times_matrix(x: Tensor, weights: tuple[Packed, Tensor | None], rows: int, *routes: Tensor) -> Tensor:
     """`routes` are the `starts`, `inputs` and `outputs` of `packed_matrix`."""
     (matrix, form), has_units = operands(weights, x.device), cards.card_of(x.device).has_matrix_units
     count, experts = (len(routes[1]), len(routes[0]) - 1) if routes else (len(x), 1)
     narrow: Any = tl.bfloat16 if _narrow(weights[0].format, x.device) == torch.bfloat16 else tl.float16
     if not has_units or form.bits == 32:
-        narrow, is_exact = tl.float32, False
-    tokens, out = 16 if is_exact or narrow == tl.float32 else 64, x.new_empty(count, rows)
+        narrow = tl.float32
+    tokens, out = 16 if narrow == tl.float32 else 64, x.new_empty(count, rows)
     packed_matrix[triton.cdiv(count, tokens * experts), triton.cdiv(rows, 64), experts](
-        matrix, x, *routes or [None] * 3, out, count, rows, x.shape[1], form, narrow, is_exact, tokens, 64
+        matrix, x, *routes or [None] * 3, out, count, rows, x.shape[1], form, narrow, tokens, 64
     )
     return out
 
@@ -67,10 +65,10 @@ def _as_rows(x: Tensor, weight: Packed | Tensor) -> Tensor:
 def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None = None) -> Tensor:
     """Weights that are not packed are for a few tokens only."""
     given, rows = _as_rows(x, weight), weight.shape[0]
-    if len(given) <= FEW_TOKENS or isinstance(weight, Tensor):
+    if len(given) <= EXACT_TOKENS or isinstance(weight, Tensor):
         out = gemv.product(given, (weight, bias), rows)
     elif len(given) < LIBRARY_TOKENS:
-        out = _times_matrix(given, (weight, bias), rows, len(given) <= EXACT_TOKENS)
+        out = _times_matrix(given, (weight, bias), rows)
     else:
         out = _through_library(given, weight) if bias is None else _through_library(given, weight).add_(bias)
     return out.view(*x.shape[:-1], rows)
@@ -92,12 +90,12 @@ def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Te
     gate, up, down = zip(mixture.matrices, mixture.biases or [None] * 3, strict=True)
     x, shares, picks = _as_rows(x, mixture.up), shares.float().contiguous(), chosen.flatten().long().contiguous()
     width, inner = x.shape[1], mixture.down.shape[1]
-    if len(x) <= FEW_TOKENS:
+    if len(x) <= EXACT_TOKENS:
         opened = gemv.product(x, up, inner, gate, mixture.gating, picks)
         return gemv.weighted_sum(gemv.product(opened, down, width, chosen=picks, tokens=len(x)), shares)
     by_expert, order = picks.sort(stable=True)
     starts = torch.searchsorted(by_expert, torch.arange(mixture.experts + 1, device=x.device))
-    is_exact, tokens = len(x) <= EXACT_TOKENS, order // chosen.shape[1]
-    opened = mixture.gating(*(_times_matrix(x, each, inner, is_exact, starts, tokens, order) for each in (gate, up)))
-    each = _times_matrix(opened, down, width, is_exact, starts, order, order)
+    tokens = order // chosen.shape[1]
+    opened = mixture.gating(*(_times_matrix(x, each, inner, starts, tokens, order) for each in (gate, up)))
+    each = _times_matrix(opened, down, width, starts, order, order)
     return each.view(len(x), -1, width).mul_(shares[..., None]).sum(1)

@@ -8,7 +8,11 @@ Codes are copied ahead into the warp's own shared memory, where a span takes a *
 then its offsets. Floats of 16 or 32 bits go straight to the registers.
 
 Converting an integer to a float is slow. So a code is put into the lowest bits of 1024.0, and 1024 is taken off again.
+A compact format without offsets needs not even that. Its code is a subnormal, and the scale comes after the sums.
 """
+
+# Triton keeps values in tuples that grow as it unrolls a loop, which mypy cannot follow.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
@@ -45,6 +49,18 @@ def request(
             ptx.start_copy(
                 room, slot + lane + (4 * FORM.stride + which * COUNT + first), values, lane < COUNT, inside, 1, CARD
             )
+
+
+@triton.jit
+def request_grid(
+    room: tl.tensor, grid: tl.tensor, thread: tl.tensor, FIRST: tl.constexpr, FORM: tl.constexpr, CARD: tl.constexpr
+) -> tl.tensor:
+    """Start to copy the grid to the word FIRST of shared memory, if it belongs there. Gives where it will be."""
+    WORDS: tl.constexpr = FORM.grid_words
+    for first in tl.static_range(0, WORDS, 4 * thread.shape[0]):
+        word = first + 4 * thread
+        ptx.start_copy(room, FIRST + word, grid + word, word < WORDS, word < WORDS, 4, CARD)
+    return ptx.advanced(room, FIRST, CARD) if WORDS else grid
 
 
 @triton.jit
@@ -95,32 +111,42 @@ def fetch_floats(
 
 
 @triton.jit
-def _stepped(
-    values: tl.tensor, extra: tl.tensor, INDEX: tl.constexpr, FORM: tl.constexpr, CARD: tl.constexpr
+def _step(
+    extra: tl.tensor, INDEX: tl.constexpr, TIMES: tl.constexpr, FORM: tl.constexpr, CARD: tl.constexpr
 ) -> tl.tensor:
-    """Both rows' scales or offsets, times the block's INDEX-th step."""
+    """Both rows' factors for the block's INDEX-th step, times a power of two."""
     steps = extra[FORM.high_bytes + INDEX * FORM.step_bits // 8]
     if FORM.step_bits == 4:
         steps = steps >> INDEX % 2 * 4 & 0x0F0F
     unit, base = ptx.twice(FORM.step_unit), ptx.twice(FORM.step_base - 1024 * FORM.step_unit)
     factors = ptx.multiply_add(ptx.permute(steps, 0x64, 0x4140, CARD), unit, base, None, CARD)
-    return ptx.multiply_add(values, factors, 0, None, CARD)
+    return factors if TIMES == 1 else ptx.multiply_add(factors, ptx.twice(TIMES), 0, None, CARD)
 
 
 @triton.jit
 def scaling(fetched: tl.tensor, FORM: tl.constexpr, CARD: tl.constexpr) -> tl.tensor:
-    """The scale and the offset of each half of the block, or of the whole: pairs, for the two rows."""
+    """What multiplies the levels of each half of the block, or of the whole, and what is added: pairs, for two rows."""
     extra, scales, offsets = fetched[1], fetched[2], fetched[3]
     HALVES: tl.constexpr = FORM.halves
-    out = ()
+    out, zero = (), scales[0] & 0
     for half in tl.static_range(HALVES):
-        if FORM.step_bits:
-            scale = _stepped(scales[0], extra, half, FORM, CARD)
-            offset = _stepped(offsets[0], extra, HALVES + half, FORM, CARD) if FORM.has_offsets else scale & 0
+        if FORM.scales_late:
+            scale = _step(extra, half, 256, FORM, CARD) if FORM.step_bits else zero | ptx.twice(256)
+            offset = ptx.multiply_add(scale, 0x10001 * FORM.zero - 0x7FFF8000, 0, None, CARD) if FORM.zero else zero
+        elif FORM.step_bits:
+            scale = ptx.multiply_add(scales[0], _step(extra, half, 1, FORM, CARD), 0, None, CARD)
+            offset = ptx.multiply_add(offsets[0], _step(extra, HALVES + half, 1, FORM, CARD), 0, None, CARD)
         else:
-            scale, offset = scales[half], offsets[half] if FORM.has_offsets else scales[half] & 0
+            scale, offset = scales[half], offsets[half] if FORM.has_offsets else zero
         out += ((scale, offset),)
     return out
+
+
+@triton.jit
+def late_scales(fetched: tl.tensor) -> tl.tensor:
+    """For the two rows' sums. The weights were codes read as 2^-24 of their value, times 2^8 of their steps."""
+    upper, lower = ptx.unpair(fetched[2][0])
+    return upper * 65536.0, lower * 65536.0
 
 
 @triton.jit
@@ -133,9 +159,11 @@ def _looked_up(nibbles: tl.tensor, FORM: tl.constexpr, CARD: tl.constexpr) -> tl
 
 
 @triton.jit
-def _grid_index(
-    words: tl.tensor, extra: tl.tensor, ROW: tl.constexpr, ENTRY: tl.constexpr, FORM: tl.constexpr, CARD: tl.constexpr
-) -> tl.tensor:
+def _entry(
+    grid: tl.tensor, words: tl.tensor, extra: tl.tensor, ROW: tl.constexpr, ENTRY: tl.constexpr, FORM: tl.constexpr,
+    CARD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The grid's one or two words for one of a block's indices."""
     index = ptx.permute(words[ENTRY // 4], 0, 0x4440 + ENTRY % 4, CARD)
     if FORM.high_bits:
         FIRST: tl.constexpr = ENTRY * FORM.high_bits
@@ -144,7 +172,12 @@ def _grid_index(
         if FIRST % 8 + FORM.high_bits > 8:  # it goes on in the next byte
             high = ptx.permute(high, extra[FIRST // 8 + 1], 0x40 + 0x11 * ROW, CARD) << AT
         index = ptx.mask_onto(high << 8 >> AT + FIRST % 8, (1 << FORM.high_bits) - 1 << 8, index, CARD)
-    return index.to(tl.uint32)
+    QUADS: tl.constexpr = FORM.grid_columns // 4
+    if FORM.grid_words:
+        out = ptx.read(grid, index * QUADS, QUADS, CARD)
+    else:
+        out = ptx.load(grid + (index * QUADS).to(tl.uint32), index >= 0, QUADS, False, CARD)
+    return out
 
 
 @triton.jit
@@ -173,15 +206,17 @@ def _levels(
         both = _looked_up(words[OCTET], FORM, CARD), _looked_up(words[OCTET] >> 16, FORM, CARD)
         quads = ptx.permute(both[0], both[1], 0x6420, CARD), ptx.permute(both[0], both[1], 0x7531, CARD)
     elif FORM.grid_columns == 8:
-        entry = tl.load(grid.to(tl.pointer_type(tl.int64)) + _grid_index(words, fetched[1], ROW, OCTET, FORM, CARD))
-        quads = entry.to(tl.int32), (entry >> 32).to(tl.int32)
+        quads = _entry(grid, words, fetched[1], ROW, OCTET, FORM, CARD)
     elif FORM.kind == GRID:
-        first = tl.load(grid + _grid_index(words, fetched[1], ROW, 2 * OCTET, FORM, CARD))
-        quads = first, tl.load(grid + _grid_index(words, fetched[1], ROW, 2 * OCTET + 1, FORM, CARD))
-    elif FORM.bits != 4:
+        quads = _entry(grid, words, fetched[1], ROW, 2 * OCTET, FORM, CARD)
+        quads += _entry(grid, words, fetched[1], ROW, 2 * OCTET + 1, FORM, CARD)
+    elif FORM.bits != 4 or FORM.scales_late:
         quads = _quad(words, 2 * OCTET, FORM, CARD), _quad(words, 2 * OCTET + 1, FORM, CARD)
     for at in tl.static_range(4):
-        if FORM.kind == FLOAT8:  # in a float16's fields, it reads as 2^-8 of its level
+        if FORM.scales_late:
+            signs = words[FORM.bits - 1] << 7 - 2 * OCTET - at // 2 & -0x7F7F7F80 if FORM.has_signs else 0
+            levels = ptx.permute(quads[at // 2], signs, 0x6240 + at % 2 * 0x1111, CARD)
+        elif FORM.kind == FLOAT8:  # in a float16's fields, it reads as 2^-8 of its level
             on_top = quads[at // 2] << 8 - at % 2 * 8
             levels = ptx.mask_onto(on_top, -0x7FFF8000, on_top >> 1 & 0x3F803F80, CARD)
         elif FORM.kind == INTEGER and FORM.bits == 4:  # the lowest bits of 1024.0 count in ones, as do the next of 64.0
@@ -192,8 +227,6 @@ def _levels(
         else:
             levels = ptx.permute(quads[at // 2], 0x64, 0x4240 + at % 2 * 0x0101, CARD)
             levels = ptx.multiply_add(levels, ptx.twice(1), ptx.twice(-1024 - FORM.zero), None, CARD)
-        if FORM.has_signs:
-            levels = ptx.mask_onto(words[FORM.bits - 1] << 15 - 4 * OCTET - at, -0x7FFF8000, levels, CARD)
         out += (levels,)
     return out
 

@@ -8,10 +8,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import weight_layout
 from kvtui.backends.weight_layout import BLOCK, E4M3, TILE, Format, Grid, Steps
 from kvtui.backends.weight_quant import Packed
 
-SPAN = tl.constexpr(4 * BLOCK)  # the columns that a warp takes at a time
+SPAN = tl.constexpr(weight_layout.SPAN)
+_MOST_SHARED_GRID = 2048  # words. Lanes that look up different lines of L1 take turns, so a grid goes in shared memory
 # How a code becomes a level.
 INTEGER, TABLE, GRID, FLOAT8, BFLOAT16, FLOAT16, FLOAT32 = map(tl.constexpr, range(7))
 _FLOATS = {E4M3: FLOAT8, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
@@ -20,7 +22,7 @@ Weights = tuple[Packed | Tensor, Tensor | None]  # packed or [rows, columns], an
 
 
 class Form(NamedTuple):
-    """The kernels read the levels of a table or a grid as unsigned bytes, so their `zero` is 128."""
+    """The kernels read the levels of a table or a grid as unsigned bytes, so `zero` is 128 if some are negative."""
 
     kind: int
     is_tiled: bool  # or else row after row
@@ -44,6 +46,8 @@ class Form(NamedTuple):
     stride: int  # words from block to block in a slot of shared memory, which keeps a read's threads in different banks
     scale_words: int  # in a slot: those of the span's one group, or else each block's own
     slot_words: int
+    grid_words: int  # in shared memory
+    scales_late: bool  # whether the scale multiplies a span's sums, and only the steps its weights
 
 
 @functools.cache
@@ -57,18 +61,38 @@ def _form(form: Format, is_tiled: bool, has_bias: bool) -> Form:
         8 if form.group % SPAN.value == 0 else 64 if form.group == 16 else 32,
     )
     slot_words = 0 if form.bits > 8 else 4 * stride + scale_words * (1 + form.has_offsets)
+    grid_words = grid.levels.numel() // 4 if grid else 0
     return Form(
-        kind.value, is_tiled, has_bias, form.bits, 8 if form.bits >= 8 else 4 if form.bits >= 4 else 2,
-        form.extra_bytes, words, form.group, 2 if steps.columns == BLOCK // 2 else 1,
-        128 if form.table or grid else form.zero, form.has_offsets, table, steps.bits, float(steps.unit),
-        float(steps.base), *((BLOCK // grid.indices, grid.high_bits, grid.high_bytes) if grid else (0, 0, 0)),
-        bool(grid and grid.has_signs), stride, scale_words, slot_words,
-    )  # fmt: skip
+        kind=kind.value,
+        is_tiled=is_tiled,
+        has_bias=has_bias,
+        bits=form.bits,
+        plane=8 if form.bits >= 8 else 4 if form.bits >= 4 else 2,
+        extra_bytes=form.extra_bytes,
+        block_words=words,
+        group=form.group,
+        halves=2 if steps.columns == BLOCK // 2 else 1,
+        zero=128 if form.table or (grid and not grid.has_signs) else form.zero,
+        has_offsets=form.has_offsets,
+        table=table,
+        step_bits=steps.bits,
+        step_unit=float(steps.unit),
+        step_base=float(steps.base),
+        grid_columns=BLOCK // grid.indices if grid else 0,
+        high_bits=grid.high_bits if grid else 0,
+        high_bytes=grid.high_bytes if grid else 0,
+        has_signs=bool(grid and grid.has_signs),
+        stride=stride,
+        scale_words=scale_words,
+        slot_words=slot_words,
+        grid_words=grid_words if grid_words <= _MOST_SHARED_GRID else 0,
+        scales_late=form.is_compact and not form.has_offsets,
+    )
 
 
 @functools.cache
 def _entries(grid: Grid, device: torch.device) -> Tensor:
-    return (grid.levels.view(torch.uint8) ^ 128).view(torch.int32).to(device)
+    return (grid.levels.view(torch.uint8) ^ (0 if grid.has_signs else 128)).view(torch.int32).to(device)
 
 
 def operands(weights: Weights, device: torch.device) -> tuple[tuple[Tensor, ...], Form]:
@@ -77,7 +101,7 @@ def operands(weights: Weights, device: torch.device) -> tuple[tuple[Tensor, ...]
     if isinstance(weight, Tensor):
         form, parts = Format.plain(weight.dtype), (weight, None, None, bias, None)
         return tuple(weight if part is None else part for part in parts), _form(form, False, bias is not None)
-    grid = weight.format.grid and _entries(weight.format.grid, device)
+    grid = _entries(weight.format.grid, device) if weight.format.grid else None
     packed = weight.codes, weight.scales, weight.offsets, bias, grid
     return tuple(weight.codes if part is None else part for part in packed), _form(
         weight.format, True, bias is not None

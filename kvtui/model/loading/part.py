@@ -9,6 +9,7 @@ from pathlib import Path
 from kvtui.errors import KvtuiError
 
 _READERS, _LEAST_PIECE = 4, 2**20  # one thread copies from the page cache at a fraction of PCIe's speed
+_POOL = ThreadPoolExecutor(_READERS - 1, "kvtui-read")  # its threads start with the first large read
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,12 @@ class Part:
             target[:] = self.read(start, len(target))
             return
         piece, fill = max(_LEAST_PIECE, -(-len(target) // _READERS)), functools.partial(_fill, self.path)
-        with ThreadPoolExecutor(_READERS, "kvtui-read") as pool:
-            list(pool.map(lambda at: fill(start + at, target[at : at + piece]), range(0, len(target), piece)))
+        others = [_POOL.submit(fill, start + at, target[at : at + piece]) for at in range(piece, len(target), piece)]
+        try:
+            fill(start, target[:piece])
+        finally:
+            for each in others:
+                each.result()
 
 
 def _fill(path: Path, start: int, target: memoryview) -> None:

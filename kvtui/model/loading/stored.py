@@ -92,9 +92,9 @@ class Stored:
     def _in_groups_of(self, width: int) -> "Stored":
         """Repeat the scales of wider groups, or else dequantise."""
         assert self.form is not None
-        if self.form.group % width or width % BLOCK:
-            return self.changed(Tensor.float)
         times, form = self.form.group // width, replace(self.form, group=width)
+        if self.form.group % width or width % BLOCK or not form.holds(self.shape[1]):
+            return self.changed(Tensor.float)
 
         def read(start: int, stop: int) -> Parts:
             codes, *rest = self.read(start, stop)
