@@ -261,7 +261,7 @@ def _gated(value: tl.tensor, opening: tl.tensor, GATING: tl.constexpr) -> tl.ten
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
-def _product(
+def _multiply_tiles(
     matrix: tl.tensor, gate: tl.tensor, x: tl.tensor, factors: tl.tensor, chosen: tl.tensor, out: tl.tensor,
     stand_in: tl.tensor, count: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr,
     GATE_FORM: tl.constexpr, GATING: tl.constexpr, USES: tl.constexpr, PICKS: tl.constexpr, PLAN: tl.constexpr,
@@ -447,7 +447,7 @@ def product(
         _split_inputs[triton.cdiv(spans, 4), inputs](x, source, factors, width, form.is_tiled, 4, plan.card, **early(x))
     if not card.is_real:
         stand_in = x.new_empty(plan.warps * plan.teams * plan.warp_words + grids, dtype=torch.int32)
-    _product[grid](
+    _multiply_tiles[grid](
         matrix, gate_matrix, source, factors, chosen, out, stand_in, count, rows, width, form, gate_form,
         gating and _Gating(*gating, math.isfinite(gating.limit)), count // inputs,
         picks and triton.next_power_of_2(picks * max(tokens, FEW_TOKENS)), plan, num_warps=plan.warps, num_stages=1,
