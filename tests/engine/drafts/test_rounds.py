@@ -81,7 +81,7 @@ def test_drafts_and_batches_change_no_token_logprob_or_digest(architecture, sett
     settings = settings_for(architecture, retriever="native+tailq", max_new_tokens=20, device=str(device), draft="off")
     driven = Driven(settings)
     assert shares_passes(driven) or architecture == "granite-h"  # Mamba's layers take one token at a time
-    asked = [("One?", {}, False), ("And two?", SEEDED, True), ("Three!", SEEDED | {"top_k": 9, "seed": 1}, False)]
+    asked = [("One?", {}, False), ("And two?", SEEDED | {"record_indices": True}, True), ("Three!", SEEDED | {"top_k": 9, "seed": 1}, False)]
 
     def ask(index, **changes):
         question, sampling, watched = asked[index]
@@ -144,6 +144,32 @@ def test_a_conversation_with_drafts_goes_on_exactly_when_it_is_restored(architec
     assert torch.equal(restored.sequence.rows(0)["keys"], session.conversation.sequence.rows(0)["keys"])
     assert driven.answer("Three?", new=False) == known[2]
     assert torch.equal(session.conversation.sequence.rows(0)["keys"], rows["keys"])
+
+
+def test_a_switch_and_a_stop_act_when_the_round_ends(settings_for, monkeypatch):
+    monkeypatch.setattr(drafter.PassCosts, "seconds", lambda self, most: [1.0] * (most + 1))
+    settings, counts = settings_for("qwen3.5", max_new_tokens=200, draft="auto", draft_tokens=3), []
+    driven = Driven(settings)
+    quoted, session = driven.session.cache.text.ids[200:].tolist(), driven.session
+    session.scheduler.submit(
+        request := Request(
+            [5, 6],
+            settings,
+            ignore_end=True,
+            allowed=lambda answer: torch.arange(VOCABULARY) == quoted[len(answer)],
+            turn=ChatTurn("", session.conversation, [], (None, 0), "", lambda: (session.settings, False)),
+            job=driven.job,
+        )
+    )
+    for act in (lambda: session.configure(replace(settings, retriever="native"), driven.job), driven.job.stop):
+        for _ in range(12):
+            session.scheduler.step()
+        counts.append(len(request.report.tokens))
+        act()
+    drain(driven)
+    names = [step.retriever for event in driven.of(Tokens) for step in event.steps]
+    assert names == ["full"] * counts[0] + ["native"] * (counts[1] - counts[0])
+    assert (request.finish_reason, counts[1]) == ("stopped", counts[0] + 12 * 4)
 
 
 def test_lookup_drafts_a_quotation_of_the_text(settings_for, monkeypatch):
