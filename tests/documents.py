@@ -137,7 +137,7 @@ def _links(*links):
 def docx(body, **others):
     """`others` are the contents of styles, numbering or footnotes."""
     spaces = f'xmlns:w="{_OFFICE}/wordprocessingml/2006/main" xmlns:m="{_OFFICE}/officeDocument/2006/math"'
-    spaces += ' xmlns:v="urn:schemas-microsoft-com:vml"'
+    spaces += f' xmlns:v="urn:schemas-microsoft-com:vml" xmlns:r="{_LINKS}"'
     contents = {"document": f"<w:body>{body}</w:body>"} | others
     parts = {f"word/{name}.xml": f"<w:{name} {spaces}>{content}</w:{name}>" for name, content in contents.items()}
     return zipped(parts | {"word/_rels/document.xml.rels": _links(*((name, f"{name}.xml") for name in others))})
@@ -185,6 +185,19 @@ def xlsx(**sheets):
     for number, content in enumerate(sheets.values()):
         parts[f"xl/worksheets/{number}.xml"] = f"<worksheet {spaces}>{content}</worksheet>"
     return zipped(parts)
+
+
+def with_parts(data, more):
+    """`more` is given the parts, and returns those to add or replace."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    return zipped(parts | more(parts))
+
+
+def with_links(data, holder, *links, **parts):
+    """The part `holder` gets relationships r0, r1 and so on, each a kind and a target."""
+    folder, _, name = holder.rpartition("/")
+    return with_parts(data, lambda _: {f"{folder}/_rels/{name}.rels": _links(*links), **parts})
 
 
 def notebook(*cells):

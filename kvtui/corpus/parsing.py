@@ -13,7 +13,7 @@ from kvtui.corpus.reading import Item, Sheet
 from kvtui.corpus.worker import TooCostly, bounded
 
 MOST_SHEETS = 10_000
-_MARKUP = (".xml", ".rels", ".opf", ".xhtml", ".html", ".htm")
+_MARKUP = (".xml", ".rels", ".opf", ".xhtml", ".html", ".htm", ".mht")
 Sheets = dict[str | None, list[Item]]
 
 

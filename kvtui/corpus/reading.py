@@ -1,11 +1,10 @@
 """What the reader of a format gives beside the text, and the limits that all of them share."""
 
-import zipfile
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from kvtui.units import format_bytes
 
-READER = 3  # raised whenever a file that has not changed comes to read differently
+READER = 4  # raised whenever a file that has not changed comes to read differently
 MOST_PARSED = 64 * 10**6  # bytes of markup that are parsed in one piece, which takes many times their size in memory
 
 
@@ -50,15 +49,3 @@ def too_large(size: int, largest: int, what: str) -> Unreadable:
     limit = format_bytes(largest)
     advice = f"holds {format_bytes(size)}, and the limit for {what} is {limit}. Split it, or save it as plain text."
     return Unreadable(f"over the limit of {limit} for {what}", advice)
-
-
-def unpacked_markup(file: BinaryIO) -> dict[str, bytes]:
-    """An office document's parts by name, without its pictures and other media."""
-    if file.read(4) == b"\xd0\xcf\x11\xe0":
-        advice = "needs a password, or is in Office's older binary format. Save it again in today's, with no password."
-        raise Unreadable("needs a password, or is in an older format", advice)
-    archive = zipfile.ZipFile(file)
-    parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels", "mimetype"))]
-    if (size := sum(part.file_size for part in parts)) > MOST_PARSED:
-        raise too_large(size, MOST_PARSED, "a document's unpacked text")
-    return {part.filename: archive.read(part) for part in parts}

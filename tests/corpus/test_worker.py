@@ -1,6 +1,4 @@
-import io
 import os
-import zipfile
 import zlib
 from itertools import count
 
@@ -9,13 +7,7 @@ import pytest
 from kvtui.corpus import parsing, worker
 from kvtui.corpus.worker import TooCostly, bounded
 from kvtui.errors import KvtuiError
-from tests.documents import Page, docx, epub, load, odt, pdf, text_of, write, xlsx, zipped
-
-
-def with_parts(data, more):
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        parts = {name: archive.read(name) for name in archive.namelist()}
-    return zipped(parts | more(parts))
+from tests.documents import Page, docx, epub, load, odt, pdf, text_of, with_parts, write, xlsx, zipped
 
 
 def shared_string(rows=100_000):

@@ -37,12 +37,16 @@ def _printed_once(glyphs: list[Glyph]) -> Iterator[Glyph]:
         if rest and not any(each.before for each in rest):
             text, rest = text + "".join(each.text for each in rest), []
             # PDFium reverses right-to-left text letter by letter, unless it took the ligature apart itself.
-            if unicodedata.bidirectional(text[0]) in ("R", "AL") and text not in _LIGATURES:
+            if _reads_leftwards(text) and text not in _LIGATURES:
                 text = text[::-1]
             first = first._replace(text=text)
         if not any(abs(left - x) < near for y in (row - 1, row, row + 1) for x in seen.get((text, y), ())):
             yield from (first, *rest)
         seen.setdefault((text, row), []).append(left)
+
+
+def _reads_leftwards(text: str) -> bool:
+    return any(unicodedata.bidirectional(letter) in ("R", "AL") for letter in text)
 
 
 def _accented(glyphs: list[Glyph]) -> list[Glyph]:
@@ -70,7 +74,8 @@ def _in_their_cells(glyphs: list[Glyph]) -> list[Glyph]:
             continue
         if is_level and left > glyphs[start].left + 2 * height and last.text != "_":
             run = glyphs[start:index]
-            if any(each.left - height / 2 < left < each.right for each in run):
+            is_over = any(each.left - height / 2 < left < each.right for each in run)
+            if is_over and not _reads_leftwards(last.text + glyphs[index].text):
                 glyphs[start:index] = [each.short_of(left) for each in run]
         start = index
     return glyphs

@@ -19,7 +19,7 @@ from kvtui.corpus.decoding import decoded
 from kvtui.corpus.formats.marks import LOWERED, RAISED, STRUCK, marked
 from kvtui.corpus.formats.mathml import latex
 from kvtui.corpus.formats.tables import Cell, one_cell, table_lines
-from kvtui.corpus.reading import Item, Remark, only_a_picture
+from kvtui.corpus.reading import Item, Omitted, Remark, only_a_picture
 
 LABEL = "data-label"  # of a list item: the number that the reader sees, or a space for none
 _BLOCKS = "section dl dt dd details summary caption center fieldset legend form hr menu dir dialog search textarea"
@@ -48,8 +48,11 @@ _BULLETS = {"disc": "*", "circle": "*", "square": "*", "none": " "}
 def read_html(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     markup, remarks = decoded_html(file.read(), legacy)
     text = html_text(markup)
-    if not text.strip() and re.search(r"(?i)<(img|svg)\b", re.sub(_NO_MARKUP, "", markup)):
+    tags = re.sub(_NO_MARKUP, "", markup)
+    if not text.strip() and re.search(r"(?i)<(img|svg)\b", tags):
         raise only_a_picture()
+    frames = re.findall(r"(?i)<(i?frame|object|embed)[\s>]", tags)
+    yield from (Omitted(f"{tag.lower()} {number}", "an embedded object") for number, tag in enumerate(frames, 1))
     yield from remarks
     yield text
 

@@ -22,6 +22,12 @@ def read_mail(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     yield "\n\n".join(item for item in items if isinstance(item, str))
 
 
+def read_web_archive(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
+    """MHT: a page with its pictures and style sheets, packed as an email is."""
+    message = email.message_from_bytes(file.read().removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default)
+    yield from _body(message.get_body(("html", "plain")) or message, legacy, False)
+
+
 def _message(message: Any, legacy: str | None, is_unicode: bool) -> Iterator[Item]:
     # The parser takes bytes in a header for UTF-8, whatever they are.
     raw = [(name.title(), value.encode(errors="surrogateescape")) for name, value in message.raw_items()]

@@ -42,7 +42,9 @@ def read_pdf(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
             raise
         document.init_forms()
         count, is_xfa = len(document), document.get_formtype() == raw.FORMTYPE_XFA_FULL
+        attached = [document.get_attachment(index).get_name() for index in range(document.count_attachments())]
     try:
+        yield from (Omitted(name, "an attachment") for name in attached)
         yield from [Remark("The XFA form in {} cannot be read. Print it to a new PDF.")] * is_xfa
         hyphens = Hyphens()
         for number, page in enumerate(_unless_scanned(_page(document, index) for index in range(count)), 1):

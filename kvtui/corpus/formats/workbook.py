@@ -1,24 +1,25 @@
-"""An xlsx workbook: a document for each sheet, with a page for each row.
+"""An xlsx workbook: a document for each sheet, with a page for each row, and one more for its charts and text boxes."""
 
-anydoc gives each value in its number format, but trims a sheet and knows no marks. So each row first gets one more
-cell, which says where it stands and which of its cells are struck out.
-"""
-
-import posixpath
-import re
+import io
 import zipfile
+from bisect import bisect, bisect_left
 from collections.abc import Iterator
-from itertools import repeat
+from functools import cache
+from itertools import product, repeat
 from typing import Any, BinaryIO
 
 from lxml import etree
 
+from kvtui.corpus.formats.charts import chart_text
 from kvtui.corpus.formats.marks import LOWERED, RAISED, STRUCK, marked
-from kvtui.corpus.formats.office import converted, named, parsed, sibling_tag
+from kvtui.corpus.formats.package import Package, Value, named, parsed, shown
 from kvtui.corpus.formats.tables import Cell, table_lines
-from kvtui.corpus.reading import MOST_PARSED, Item, Remark, Sheet, unpacked_markup
+from kvtui.corpus.reading import MOST_PARSED, Item, Omitted, Remark, Sheet
 
-_BOOK, _ON, _LAST_ROW = "xl/workbook.xml", ("1", "true"), 2**20
+_BOOK, _ON, _LAST_ROW, _LAST_COLUMN = "xl/workbook.xml", ("1", "true"), 2**20, 2**14
+_HIDDEN = Remark("What is hidden in {} is left out.")
+_UNCOMPUTED = Remark("Formulas in {} have no saved result. Open the workbook and save it.")
+Styles = dict[str, tuple[str | int, bool]]  # each one's number format, and whether it is struck out
 
 
 def sheet_names(path: str) -> list[str]:
@@ -31,121 +32,122 @@ def sheet_names(path: str) -> list[str]:
 
 
 def read_xlsx(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
-    parts = unpacked_markup(file)
-    targets = {link.get("Id"): link.get("Target") for link in parsed(parts["xl/_rels/workbook.xml.rels"])}
-    sheets, struck = list(parsed(parts[_BOOK]).iter("{*}sheet")), _struck_styles(parts.get("xl/styles.xml"))
-    remarks: list[list[Remark]] = []
-    for number, sheet in enumerate(sheets):
-        name = posixpath.normpath(posixpath.join("/xl", targets[named(sheet, "id")]))[1:]
-        root = parsed(parts[name])
-        remarks.append(_remarks(sheet, root))
-        _label_rows(root, number, struck)
-        parts[name] = _with_marks(root)
-    for name in [name for name in parts if name.lower().endswith("sharedstrings.xml")]:
-        parts[name] = _with_marks(parsed(parts[name]))
-    rows: dict[int, dict[int, str]] = {}
-    for block in converted(parts, "xlsx").blocks:
-        if block.table:
-            grid = [[_cell(slot.cell) for slot in slots if slot.cell] for slots in block.table.grid]
-            for (number, row), line in _placed_lines(grid, block.table.grid):
-                rows.setdefault(number, {})[row] = line
-    for number, sheet in enumerate(sheets):
+    package = Package(file)
+    book, links = parsed(package.parts[_BOOK]), package.links(_BOOK)
+    tables = (data for name, data in package.parts.items() if name.lower().endswith("sharedstrings.xml"))
+    strings = [_rich_text(item) for data in tables for item in _streamed(data, "{*}si")]
+    styles = _styles(parsed(package.parts.get("xl/styles.xml") or b"<none/>"))
+    from_1904 = any(each.get("date1904") in _ON for each in book.iter("{*}workbookPr"))
+    for sheet in book.iter("{*}sheet"):
         yield Sheet(sheet.get("name", ""))
-        yield from remarks[number]
-        done = 0
-        for row, line in sorted(rows.get(number, {}).items()):
-            yield from [*repeat("", row - done - 1), line]
-            done = row
+        if sheet.get("state", "visible") != "visible":
+            yield _HIDDEN
+            continue
+        name = links[named(sheet, "id")]
+        yield from _rows(package.parts[name], strings, styles, from_1904)
+        yield from package.unread(name)
+        for drawing in package.links(name, "drawing").values():
+            omitted: list[Omitted] = list(package.unread(drawing))
+            texts = [chart_text(package, chart, omitted) for chart in package.links(drawing, "chart").values()]
+            boxes = parsed(package.parts.get(drawing) or b"<none/>").iterfind("*/{*}sp/{*}txBody/{*}p")
+            yield from [*omitted, "\n\n".join(texts + [_rich_text(paragraph) for paragraph in boxes])]
 
 
-def _remarks(sheet: Any, root: Any) -> list[Remark]:
-    hides = any(each.get("hidden") in _ON for each in root.iter("{*}row", "{*}col"))
-    hides = hides or sheet.get("state", "visible") != "visible"
-    uncomputed = any(not formula.getparent().findtext("{*}v") for formula in root.iter("{*}f") if _is_number(formula))
-    return [
-        *[Remark("What is hidden in {} is left out.")] * hides,
-        *[Remark("Formulas in {} have no saved result. Open the workbook and save it.")] * uncomputed,
-    ]
-
-
-def _is_number(formula: Any) -> bool:
-    cell = formula.getparent()
-    return bool(cell.tag.endswith("}c") and cell.get("t") != "str")
+def _streamed(data: bytes, *tags: str) -> Iterator[Any]:
+    """A whole sheet's tree would take ten times its size."""
+    for _, element in etree.iterparse(io.BytesIO(data), tag=tags, resolve_entities=False, huge_tree=True):
+        yield element
+        element.clear()
 
 
 def _is_struck(font: Any) -> bool:
     return any(strike.get("val", "1") in _ON for strike in font.iter("{*}strike"))
 
 
-def _struck_styles(styles: bytes | None) -> set[str]:
-    if styles is None:
-        return set()
-    root = parsed(styles)
-    fonts = {str(number) for number, font in enumerate(root.iterfind("{*}fonts/{*}font")) if _is_struck(font)}
+def _styles(root: Any) -> Styles:
+    codes = {each.get("numFmtId"): each.get("formatCode") for each in root.iterfind("{*}numFmts/{*}numFmt")}
+    struck = {str(number) for number, font in enumerate(root.iterfind("{*}fonts/{*}font")) if _is_struck(font)}
     return {
-        str(number) for number, style in enumerate(root.iterfind("{*}cellXfs/{*}xf")) if style.get("fontId") in fonts
+        str(number): (codes.get(code := style.get("numFmtId", "0")) or int(code), style.get("fontId") in struck)
+        for number, style in enumerate(root.iterfind("{*}cellXfs/{*}xf"))
     }
 
 
-def _with_marks(root: Any) -> bytes:
-    for font in root.iter("{*}rPr"):
-        if (text := font.getparent().find("{*}t")) is not None:
-            heights = [each.get("val") for each in font.iter("{*}vertAlign")]
-            marks = [STRUCK] * _is_struck(font) + [RAISED] * ("superscript" in heights)
-            text.text = marked(text.text or "", *marks, *[LOWERED] * ("subscript" in heights))
-    return bytes(etree.tostring(root, encoding="utf-8"))
+def _rich_text(item: Any) -> str:
+    text = item.findtext("{*}t", "")
+    for run in item.iterchildren("{*}r"):
+        heights = [{"superscript": RAISED, "subscript": LOWERED}.get(up.get("val")) for up in run.iter("{*}vertAlign")]
+        text += marked(run.findtext("{*}t", ""), *[STRUCK] * _is_struck(run), *filter(None, heights))
+    return str(text)
 
 
-def _column(reference: str) -> int:
-    """From 1, of a cell such as AB12."""
-    letters = re.sub("[^A-Z]", "", reference.upper())
-    return sum((ord(letter) - ord("@")) * 26**place for place, letter in enumerate(reversed(letters)))
+@cache
+def _column(letters: str) -> int:
+    """From 1."""
+    return sum((ord(letter) - ord("@")) * 26**place for place, letter in enumerate(reversed(letters.upper())))
 
 
-def _letters(column: int) -> str:
-    return _letters((column - 1) // 26) + chr(ord("A") + (column - 1) % 26) if column else ""
+def _place(reference: str) -> tuple[int, int]:
+    letters = reference.rstrip("0123456789")
+    return int(reference[len(letters) :] or 0), min(_column(letters.replace("$", "")), _LAST_COLUMN)
 
 
-def _label_rows(root: Any, sheet: int, struck_styles: set[str]) -> None:
-    merged = (each.get("ref", "").rpartition(":")[2] for each in root.iter("{*}mergeCell"))
-    width, number, rows = max(map(_column, merged), default=0), 0, []
-    for row in root.iterfind("{*}sheetData/{*}row"):
-        number, column, filled = int(row.get("r", number + 1)), 0, {}
-        if not 0 < number <= _LAST_ROW:
-            raise ValueError(f"it has a row {number:,}, and a sheet ends at {_LAST_ROW:,}")
-        for cell in row:
-            column = _column(cell.get("r", "")) or column + 1
-            if len(cell):
-                filled[column] = cell.get("s") in struck_styles
-        if filled:
-            width = max(width, *filled)
-            rows.append((row, number, [column for column, is_struck in filled.items() if is_struck]))
-    hidden: set[int] = set()
-    for span in root.iter("{*}col"):
-        if span.get("hidden") in _ON:
-            columns = range(int(span.get("min")), min(width, int(span.get("max"))) + 1)
-            hidden.update(columns)
-            span.attrib.update({"max": str(columns[-1])} if columns else {"hidden": "0"})
-    from_right = {column: place for place, column in enumerate(sorted({*range(1, width + 1)} - hidden)[::-1], 1)}
-    for row, number, struck in rows:
-        label = etree.SubElement(row, sibling_tag(row, "c"), r=f"{_letters(width + 1)}{number}", t="str")
-        places = [sheet, number, *(from_right[column] for column in struck if column in from_right)]
-        etree.SubElement(label, sibling_tag(row, "v")).text = " ".join(map(str, places))
+def _rows(data: bytes, strings: list[str], styles: Styles, from_1904: bool) -> Iterator[Item]:
+    cells: dict[int, dict[int, Value]] = {}
+    hidden_rows, hidden_columns, struck = set[int](), set[int](), set[tuple[int, int]]()
+    number, merges, uncomputed = 0, [], False
+    for element in _streamed(data, "{*}row", "{*}col", "{*}mergeCell"):
+        if element.tag.endswith("mergeCell"):
+            corners = element.get("ref", "").split(":")
+            merges.append((*_place(corners[0]), *_place(corners[-1])))
+        elif element.tag.endswith("col") and element.get("hidden") in _ON:
+            hidden_columns.update(range(int(element.get("min")), min(int(element.get("max")), _LAST_COLUMN) + 1))
+        elif element.tag.endswith("row") and element.getparent().tag.endswith("sheetData"):
+            number, column = int(element.get("r", number + 1)), 0
+            if not 0 < number <= _LAST_ROW:
+                raise ValueError(f"it has a row {number:,}, and a sheet ends at {_LAST_ROW:,}")
+            hidden_rows.update([number] * (element.get("hidden") in _ON))
+            for cell in element.iterchildren("{*}c"):
+                column = _place(cell.get("r", ""))[1] or column + 1
+                if len(cell):
+                    code, is_struck = styles.get(cell.get("s", "0"), (0, False))
+                    cells.setdefault(number, {})[column] = value = _value(cell, strings, code)
+                    struck.update([(number, column)] * is_struck)
+                    uncomputed |= not value.stored and value.kind != "str" and cell.find("{*}f") is not None
+    yield from [_HIDDEN] * bool(hidden_rows or hidden_columns) + [_UNCOMPUTED] * uncomputed
+    known = shown((value for row in cells.values() for value in row.values()), from_1904)
+    texts = {number: {column: known[value] for column, value in row.items()} for number, row in cells.items()}
+    for number, column in struck:
+        texts[number][column] = marked(texts[number][column], STRUCK)
+    yield from _lines(texts, sorted(texts.keys() - hidden_rows), hidden_columns, merges)
 
 
-def _cell(cell: Any) -> Cell:
-    text = " ".join("".join(inline.text or " " for inline in block.content or ()) for block in cell.blocks)
-    return Cell(text, cell.col_span, cell.row_span)
+def _value(cell: Any, strings: list[str], code: str | int) -> Value:
+    kind, stored = cell.get("t", "n"), next((each.text or "" for each in cell.iterchildren("{*}v")), "")
+    if kind == "s":
+        return Value(strings[int(stored)] if stored else "", "str", code)
+    if kind == "inlineStr":
+        return Value("".join(map(_rich_text, cell.iterchildren("{*}is"))), "str", code)
+    return Value(stored, kind if kind in ("str", "b", "e", "d") else "n", code)
 
 
-def _placed_lines(grid: list[list[Cell]], slots: list[list[Any]]) -> Iterator[tuple[tuple[int, int], str]]:
-    """Each line with its sheet and row."""
-    labels = [[int(word) for word in cells.pop().text.split()] for cells in grid]
-    for cells, label, row in zip(grid, labels, slots, strict=True):
-        for place in label[2:]:
-            if place < len(row) and row[-1 - place].cell:
-                index = sum(1 for slot in row[: -1 - place] if slot.cell)
-                cells[index] = cells[index]._replace(text=marked(cells[index].text, STRUCK))
-    for label, line in zip(labels, table_lines(grid), strict=True):
-        if label and line.strip("| "):
-            yield (label[0], label[1]), line
+def _lines(
+    texts: dict[int, dict[int, str]], rows: list[int], hidden: set[int], merges: list[tuple[int, int, int, int]]
+) -> Iterator[str]:
+    """Without the columns that are hidden, or empty and at the left."""
+    last = max([*(max(row) for row in texts.values()), *(merge[3] for merge in merges)], default=0)
+    filled = {column for row in rows for column, text in texts[row].items() if text} - hidden
+    columns = [column for column in range(min(filled, default=last + 1), last + 1) if column not in hidden]
+    merged: dict[tuple[int, int], Cell | None] = {}
+    for top, left, bottom, right in merges:
+        down = rows[bisect_left(rows, top) : bisect(rows, bottom)]
+        across = columns[bisect_left(columns, left) : bisect(columns, right)]
+        if down and across:
+            merged |= dict.fromkeys(product(down, across))
+            merged[down[0], across[0]] = Cell(texts.get(top, {}).get(left, ""), len(across), len(down))
+    grid = ([*filter(None, (merged.get((r, c), Cell(texts[r].get(c, ""))) for c in columns))] for r in rows)
+    done = 0
+    for row, line in zip(rows, table_lines(grid), strict=True):
+        if line.strip("| "):
+            yield from [*repeat("", row - done - 1), line]
+            done = row

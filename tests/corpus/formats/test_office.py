@@ -1,7 +1,7 @@
 import pytest
 
 from kvtui.corpus.tokens import tokenise
-from tests.documents import by_character, docx, load, odt, paragraph, pptx, read_as, run, write, xlsx
+from tests.documents import by_character, docx, load, odt, paragraph, pptx, read_as, run, with_links, write, xlsx
 
 MARKED = "10^5 of H_{2}O, ~~300~~450"
 RAISED, LOWERED = '<w:vertAlign w:val="superscript"/>', '<w:vertAlign w:val="subscript"/>'
@@ -185,3 +185,105 @@ def test_a_workbook_is_cited_by_sheet_and_row_with_its_values_as_shown(tmp_path)
         "What is hidden in a.xlsx#Fees is left out.",
         "Formulas in a.xlsx#Last have no saved result. Open the workbook and save it.",
     ]
+
+
+def test_a_sheet_of_more_cells_than_anydoc_takes_is_read_whole(tmp_path):
+    row = "<row>" + "".join(f'<c s="1"><v>0.{n:02}</v></c>' for n in range(100)) + "</row>"
+    lines = read_as(tmp_path, "a.xlsx", xlsx(A=f"<sheetData>{row * 7000}</sheetData>"))
+    assert lines[-7000:] == [" | ".join(f"{n}%" for n in range(100))] * 7000
+
+
+@pytest.mark.parametrize("bound", [False, True], ids=["the style names the level", "the level names the style"])
+def test_clauses_are_numbered_at_the_level_of_their_style(tmp_path, bound):
+    def style(name, inside):
+        return f'<w:style w:type="paragraph" w:styleId="{name}">{inside}</w:style>'
+
+    levels = "".join(
+        f'<w:lvl w:ilvl="{n}"><w:start w:val="1"/><w:numFmt w:val="decimal"/><w:lvlText w:val="{text}"/>'
+        + f'<w:pStyle w:val="L{n}"/>' * bound
+        + "</w:lvl>"
+        for n, text in enumerate(["%1.", "%1.%2."])
+    )
+    numbering = f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
+    numbering += '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    styles = style("L0", '<w:pPr><w:numPr><w:numId w:val="1"/></w:numPr></w:pPr>')
+    styles += style(
+        "L1", f'<w:basedOn w:val="L0"/><w:pPr><w:numPr><w:ilvl w:val="{int(not bound)}"/></w:numPr></w:pPr>'
+    )
+    styles += style("Like", '<w:basedOn w:val="L1"/>')
+    body = "".join(f'<w:p><w:pPr><w:pStyle w:val="{n}"/></w:pPr>{run("x")}</w:p>' for n in ("L0", "L1", "Like", "L0"))
+    lines = read_as(tmp_path, "a.docx", docx(body, styles=styles, numbering=numbering))
+    assert [line.split()[0] for line in lines if line] == ["1.", "1.1.", "1.2.", "2."]
+
+
+def test_an_odts_list_takes_its_numbering_from_its_paragraphs_style(tmp_path):
+    level = '<text:list-level-style-number text:level="{0}" text:display-levels="{0}" '
+    level += 'style:num-format="1" style:num-suffix="."/>'
+    styles = f'<text:list-style style:name="N">{level.format(1)}{level.format(2)}</text:list-style>'
+    styles += '<style:style style:name="P" style:family="paragraph" style:list-style-name="N"/>'
+    item = '<text:list-item><text:p text:style-name="P">x</text:p>{}</text:list-item>'.format
+    inner = f"<text:list>{item('') * 2}</text:list>"
+    body = f"<text:list>{item(inner)}{item('')}</text:list>"
+    assert [line.split()[0] for line in read_as(tmp_path, "a.odt", odt(body, styles)) if line] == [
+        "1.",
+        "1.1.",
+        "1.2.",
+        "2.",
+    ]
+
+
+MHT = """MIME-Version: 1.0
+Subject: Saved page
+Content-Type: multipart/related; boundary=a
+
+--a
+Content-Type: text/html; charset=iso-8859-1
+Content-Transfer-Encoding: quoted-printable
+
+<p>Caf=E9 10<sup>5</sup>
+--a
+Content-Type: image/png
+
+AAAA
+--a--
+"""
+
+
+def embedding(kind, content):
+    data = docx(f'{paragraph("before")}<w:altChunk r:id="r0"/>{paragraph("after")}')
+    types = f'<Types><Override PartName="/word/a.dat" ContentType="{kind}"/></Types>'
+    parts = {"word/a.dat": content, "[Content_Types].xml": types}
+    return with_links(data, "word/document.xml", ("aFChunk", "/word/a.dat"), **parts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("text/html", "<p>Café 10<sup>5</sup>".encode("utf-16")),
+        ("message/rfc822", MHT),
+        ("application/rtf", r"{\rtf1\ansi Caf\'e9 10{\super 5}}"),
+        ("text/plain", "Café 10^5"),
+        ("application/vnd.openxmlformats-officedocument.wordprocessingml.document", docx(paragraph("Café 10^5"))),
+    ],
+    ids=["html", "mht", "rtf", "text", "docx"],
+)
+def test_a_document_inside_a_docx_is_read_in_its_place(tmp_path, kind, content):
+    assert read_as(tmp_path, "a.docx", embedding(kind, content)) == ["before", "", "Café 10^5", "", "after"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "part"),
+    [
+        ("a.docx", embedding("application/rtf", "damaged"), "a.dat"),
+        ("a.docx", embedding("application/pdf", "%PDF-"), "a.dat"),
+        ("a.odt", odt("<text:p>after<draw:frame><draw:object-ole/></draw:frame></text:p>"), "object"),
+        ("a.rtf", r"{\rtf1 after{\object\objemb{\*\objdata 00}}}", "object 1"),
+        ("a.html", "<p>after<iframe src=b.html></iframe>", "iframe 1"),
+    ],
+    ids=lambda value: value if len(value) < 9 else "",
+)
+def test_what_is_embedded_and_cannot_be_read_is_listed(tmp_path, name, data, part):
+    write(tmp_path, {name: data})
+    corpus = load(tmp_path / name)
+    assert "after" in "".join(corpus.text())
+    assert corpus.skipped[f"{name}:{part}"].startswith("an embedded")
