@@ -93,7 +93,7 @@ class CapturedStep:
     def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
         """Unless it is `lasting`, all of it but the picks is overwritten by the next pass."""
         self._inputs.copy_(decode_pass.pack(parts, self._size), non_blocking=True)
-        decode_pass.write_late_drafts(parts, self._inputs)
+        decode_pass.write_late_drafts(parts, self._inputs, self._size)
         if self._previous is not None:
             decode_pass.write_previous(parts, self._previous)
         self._graph.replay()
@@ -102,5 +102,5 @@ class CapturedStep:
         if lasting:
             fetched, logits = [each.clone() for each in _for_host(self._output)], logits.clone()
             hidden = hidden.clone() if hidden is not None and any(part.hidden for part in parts) else None
-        bars, *watched = [None, *fetched] if bars is None else fetched
+        bars, watched = (None, fetched) if bars is None else (fetched[0], fetched[1:])
         return PassOutput(logits, hidden, bars, watched, None if picks is None else picks.clone())

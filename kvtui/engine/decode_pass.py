@@ -50,13 +50,15 @@ def pack(parts: list[Part], size: int) -> Tensor:
     return PassTable.pack(spans, size)
 
 
-def write_late_drafts(parts: list[Part], table: Tensor) -> Tensor:
-    """Into the packed table on the device, which begins with the tokens."""
+def write_late_drafts(parts: list[Part], table: Tensor, size: int = 0) -> Tensor:
+    """Into the packed table on the device, which begins with the tokens, padded to `size`."""
     end = 0
     for part in parts:
         end += part.tokens
         if part.late_drafts is not None:
             table[end - part.drafts : end].copy_(part.late_drafts)
+            if part is parts[-1] and end < size:
+                table[end:size].copy_(part.late_drafts[-1:])
     return table
 
 

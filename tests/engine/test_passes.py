@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from kvtui.backends.kv import KV
 from kvtui.engine.batch import Batch
 from kvtui.engine.watching import WatchOptions
 from kvtui.messages import Status
@@ -97,3 +98,18 @@ def test_the_status_says_when_a_pass_holds_one_token(settings_for):
     for retriever, is_said in (("full", False), ("topk", True)):
         made = Entries(settings_for(length=60, retriever=retriever))
         assert ("one token a pass" in made.driven.of(Status)[-1].kernel) == is_said
+
+
+@pytest.mark.parametrize("position", [7, 24, 101])
+def test_a_window_s_state_has_position_p_in_row_p_modulo_the_window(position, settings_for):
+    """As stored caches have it, though the ring in use has spare rows."""
+    cache = Entries(settings_for("gemma3", length=60)).cache.new_sequence().slot.attention[0]
+    keys = torch.arange(1.0, position + 1)[None, :, None].expand(2, -1, 32)
+    cache.attend(torch.ones(4, position, 32), KV(keys, keys), 1.0, 0, 0, None, None)
+    state, expected = cache.state(position), torch.zeros(24)
+    for at in range(position):
+        expected[at % 24] = at + 1
+    assert torch.equal(state["window.0"], expected[:, None].expand(2, 2, -1, 32))
+    cache.ring.zero_()
+    cache.restore(state, position)
+    assert torch.equal(cache.state(position)["window.0"], state["window.0"])

@@ -309,7 +309,7 @@ class HybridLayer(nn.Module):
         out, (norm, *_) = out.float().contiguous(), self.following
         normed = layers.normalise(out, norm.weight, norm.epsilon, residual=x, shared=shared)
         if norm is not own.input_layernorm:
-            out.kvtui_normed = normed
+            setattr(out, "kvtui_normed", normed)  # noqa: B010
         return out
 
     def _attend(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], kvtui_attend: Attend, **_: Any) -> Tensor:
@@ -345,9 +345,9 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
             else:
                 differing.add(type(block).__name__)
             torch.cuda.empty_cache()  # the weights that were joined
-    if Phases.fits(rotary := getattr(decoder, "rotary_emb", None)):
-        far = torch.arange(5, device=device).expand(3, 1, -1) * 250_001
-        if torch.allclose(*(torch.cat(each(trials[0], far)) for each in (Phases(rotary), rotary)), atol=1e-5):
+    if Phases.fits(getattr(decoder, "rotary_emb", None)):
+        rotary, given = decoder.rotary_emb, (trials[0], torch.arange(5, device=device).expand(3, 1, -1) * 250_001)
+        if torch.allclose(torch.cat(Phases(rotary)(*given)), torch.cat(rotary(*given)), atol=1e-5):
             decoder.rotary_emb = Phases(rotary)
         else:
             differing.add(type(rotary).__name__)
