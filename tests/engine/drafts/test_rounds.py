@@ -81,7 +81,11 @@ def test_drafts_and_batches_change_no_token_logprob_or_digest(architecture, sett
     settings = settings_for(architecture, retriever="native+tailq", max_new_tokens=20, device=str(device), draft="off")
     driven = Driven(settings)
     assert shares_passes(driven) or architecture == "granite-h"  # Mamba's layers take one token at a time
-    asked = [("One?", {}, False), ("And two?", SEEDED | {"record_indices": True}, True), ("Three!", SEEDED | {"top_k": 9, "seed": 1}, False)]
+    asked = [
+        ("One?", {}, False),
+        ("And two?", SEEDED | {"record_indices": True}, True),
+        ("Three!", SEEDED | {"top_k": 9, "seed": 1}, False),
+    ]
 
     def ask(index, **changes):
         question, sampling, watched = asked[index]
