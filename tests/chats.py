@@ -22,13 +22,6 @@ OWN = {
     "bare": _TURNS.replace(
         "CALL", '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
     ),
-    "channels": "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"
-    "{% for message in messages %}{% if message.thinking %}<|start|>assistant<|channel|>analysis<|message|>"
-    "{{ message.thinking }}<|end|>{% endif %}<|start|>{{ message.role }}{% for c in message.tool_calls %}"
-    " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
-    "{{ c.function.arguments | tojson }}<|call|>"
-    "{% else %}{{ '<|channel|>final' if message.role == 'assistant' }}<|message|>{{ message.content }}<|end|>"
-    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}{# <|return|> <|constrain|> #}",
 }
 WEATHER = {
     "type": "function",

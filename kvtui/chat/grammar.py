@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtui.chat.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat, parameters_of, types_of
-from kvtui.chat.schemas import PARSER_LIMITS, checked, require_compiles, require_size
+from kvtui.chat.arguments import alternatives, parameters_of, types_of
+from kvtui.chat.replies import ARGUMENTS, NAME, XML_CALLS, ReplyFormat
+from kvtui.chat.schemas import PARSER_LIMITS, checked, has_open_objects, places_of, require_compiles, require_size
 from kvtui.errors import KvtuiError, UsageError
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ Allowed = Callable[[list[int]], Tensor]  # the answer's tokens so far -> bool [v
 
 # JSON is spaced as chat templates write it. If whitespace is free, a small model can emit it until the token limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_ORDER = 64  # parameters: llguidance keeps one bit for each that has been written
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "description", "title", "$schema"}
 
 
 class Constraints(NamedTuple):
@@ -86,6 +89,13 @@ class Grammars:
             bias = matcher.compute_logit_bias()
             if matcher.is_error():
                 reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().splitlines()[0]).rstrip(".")
+                if "oneOf" in reason:
+                    strict = [each.get("parameters") for each in constraints.functions if each.get("strict")]
+                    places = [place for each in (constraints.schema, *strict) for place in places_of("oneOf", each)]
+                    raise UsageError(
+                        f"oneOf at {' or '.join(places[:5])} cannot be enforced, "
+                        "because a value could fit two of its choices. Use anyOf."
+                    )
                 if "too many expressions" in reason:
                     reason = f"one token takes more than the limit of {limits.step_lexer_fuel:,} steps of the lexer"
                 raise UsageError(f"The schema cannot be enforced: {reason[:300]}. Simplify it.")
@@ -145,28 +155,63 @@ class _Lark:
         if not any(map(schema.get, ("properties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf"))):
             schema = {"additionalProperties": False} | schema
         lenient = not function.get("strict")
-        schema = checked(schema, lenient)
-        if self._form.calls is not XML_CALLS:
-            return self._json(schema, lenient)
-        shared = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not isinstance(properties, dict) or not isinstance(required, list):
+        try:
+            schema = checked(schema, lenient)
+        except UsageError as error:
+            raise UsageError(f"{function['name']}: {error}") from error
+        if not isinstance(schema.get("properties", {}), dict) or not isinstance(schema.get("required", []), list):
             raise KvtuiError(f"The parameters of {function['name']} are not a JSON schema. Correct them.")
-        parameters, end = [], "\n</parameter>\n"
-        for name, each in parameters_of(schema).items():
-            if (
-                each.get("enum")
-                and isinstance(each["enum"], list)
-                and all(isinstance(one, str) for one in each["enum"])
-            ):
-                value = f"({' | '.join(json.dumps(one + end) for one in each['enum'])})"
-            elif "string" in types_of(each) or not types_of(each):  # strings are written without quotes
-                value = self._rule(f"TEXT {json.dumps(end)}", "[lazy]")
-            else:
-                value = f"{self._json(each | shared, lenient)} {json.dumps(end)}"
-            opening = json.dumps(f"<parameter={name}>\n")
-            parameters.append(f"({opening} {value}){'' if name in required else '?'}")
-        return " ".join(parameters)
+        properties, required = parameters_of(schema)
+        if self._form.calls is XML_CALLS:
+            members = {name: self._element(schema, name, each, lenient) for name, each in properties.items()}
+            if len(members) <= _ANY_ORDER:
+                return self._any_order(members, required, "") if members else ""
+            return " ".join(f"({member}){'' if name in required else '?'}" for name, member in members.items())
+        is_plain = (
+            schema.keys() <= _PLAIN_OBJECT and not schema.get("additionalProperties") and required <= properties.keys()
+        )
+        is_plain &= all(isinstance(each, dict) for each in properties.values()) and '"$ref"' not in json.dumps(schema)
+        if not is_plain or not 1 < len(properties) <= _ANY_ORDER:
+            return self._json(schema, lenient)  # which keeps the schema's order
+        members = {
+            name: f"{json.dumps(json.dumps(name, ensure_ascii=False) + ': ')} {self._json(each, lenient)}"
+            for name, each in properties.items()
+        }
+        return f'"{{" {self._any_order(members, required, ", ")} "}}"'
+
+    def _element(self, root: dict[str, Any], name: str, schema: Any, lenient: bool) -> str:
+        """One parameter in XML, where strings are written without quotes."""
+        end, types = "\n</parameter>\n", types_of(root, schema)
+        leaves = [
+            each
+            for each in alternatives(root, schema, ("anyOf", "oneOf", "allOf"))
+            if each.keys() & {"type", "enum", "const"}
+        ]
+        listed = [
+            [each["const"]] if "const" in each else [None] if each.get("type") == "null" else each.get("enum")
+            for each in leaves
+        ]
+        if "string" in types and all(isinstance(each, list) and each for each in listed):
+            words = [one if isinstance(one, str) else json.dumps(one) for each in listed for one in each or ()]
+            value = f"({' | '.join(json.dumps(word + end) for word in words)})"
+        elif "string" in types or not types:
+            value = self._rule(f"TEXT {json.dumps(end)}", "[lazy]")
+        else:
+            shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
+            value = f"{self._json(schema | shared, lenient)} {json.dumps(end)}"
+        opening = json.dumps(f"<parameter={name}>\n")
+        return f"{opening} {value}"
+
+    def _any_order(self, members: dict[str, str], required: set[str], separator: str) -> str:
+        """Each member at most once, and all the required ones. The rule's parameter has a bit for each."""
+        bodies = [self._rule(members[name]) for name in sorted(members, key=lambda name: name not in required)]
+        rule, count = f"rule{len(self._rules)}", len(required & members.keys())
+        lead = json.dumps(separator) if separator else ""
+        more = [f"{lead} {body} {rule}::set_bit({bit}) %if bit_clear({bit})" for bit, body in enumerate(bodies)]
+        end = f'"" %if is_ones([0:{count}])' if count else '""'
+        self._rules.append(f"{rule}::_: {' | '.join([end, *more])}")
+        first = " | ".join(f"{body} {rule}::{1 << bit:#x}" for bit, body in enumerate(bodies))
+        return self._rule(first) + ("" if count else "?")
 
     def _rule(self, body: str, options: str = "") -> str:
         self._rules.append(f"rule{len(self._rules)}{options}: {body}")
@@ -174,7 +219,7 @@ class _Lark:
 
     def _json(self, schema: dict[str, Any], lenient: bool = False) -> str:
         options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-        if not re.search(r'"(allOf|oneOf|not)": ', json.dumps(schema)):  # closing objects would change these keywords
+        if not has_open_objects(schema):
             schema = _forbid_extra_properties(schema)
         self.schemas.append(body := f"%json {json.dumps(schema | {'x-guidance': options})}")
         self._size += len(body)

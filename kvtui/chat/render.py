@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from kvtui.chat.reasoning import CLOSES, OPENS
 from kvtui.chat.template import GUARD, ChatTemplate
 from kvtui.errors import KvtuiError
 
@@ -27,6 +28,8 @@ _CACHED_CHARACTERS = 2**25
 _LONG_TOKEN = 8  # characters a token; a text longer than this times the window is first tokenised in part
 _ENDING = 4096  # characters of the prompt's end that are kept
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_COUNTED_WINDOWS = 8  # a text that is only counted or tokenised may be this much longer than a prompt
 _PROBE_CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -50,6 +53,7 @@ class PromptTooLong(KvtuiError):
             f"The request ({'' if is_whole else 'over '}{tokens} tokens) exceeds the available context size "
             f"({window} tokens, with the answer). Shorten the messages."
         )
+        self.tokens, self.window = tokens, window
 
 
 class ChatRenderer:
@@ -69,11 +73,32 @@ class ChatRenderer:
         self._shows_system = self._renders_roles("system", "user")
         self._shows_any_order = self._renders_roles("system", "system", "user", "user", "assistant", "system", "user")
         self._shows_results = self._renders_roles("user", "call", "tool")
+        self._shows_user_after_result = self._renders_roles("user", "call", "tool", "user")
+        self._efforts = [
+            each
+            for each in _EFFORTS
+            if self._probe([_message("user", "a")], reasoning_effort=each, enable_thinking=True)
+        ]
         self._shows_calls = "probe_call" in self._probe([_message("user", "a"), _PROBE_CALL])
         self.shows_tools = "probe_tool" in self._probe([_message("user", "a")], tools=[_PROBE_TOOL])
 
-    def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> Prompt:
-        """Render a chat. Each message's content must be a string, and each call's arguments an object."""
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        continues: bool = False,
+        is_counting: bool = False,
+    ) -> Prompt:
+        """Render a chat. Each message's content must be a string, and each call's arguments an object.
+
+        If it `continues`, the last message is the beginning of the answer.
+        """
+        window, begun = self._window * (_COUNTED_WINDOWS if is_counting else 1), None
+        if continues:
+            *messages, begun = messages
+            if begun["role"] != "assistant" or "tool_calls" in begun or not messages:
+                raise KvtuiError("Only an assistant's text, with no calls and after another message, can be continued.")
         if reserved := sorted(self._reserved & variables.keys()):
             raise KvtuiError(f"chat_template_kwargs cannot set {', '.join(reserved)}. Leave it out.")
         if not self._shows_results and any(message["role"] == "tool" for message in messages):
@@ -81,13 +106,34 @@ class ChatRenderer:
         for name, twin in (("enable_thinking", "thinking"), ("thinking", "enable_thinking")):
             variables = ({twin: variables[name]} if name in variables else {}) | variables
         variables = self._defaults | variables | ({"tools": tools} if tools else {})
+        if variables.get("reasoning_effort") in _EFFORTS and self._efforts:
+            variables["reasoning_effort"] = self._nearest_effort(variables["reasoning_effort"])
         messages = [self._adapted(message) for message in messages]
-        self._encoder.refuse_huge("".join(message["content"] for message in messages), self._window)
+        self._encoder.refuse_huge("".join(message["content"] for message in messages), window)
         if self._base:
             start, text = self._after_base(messages, variables)
         else:
             start, text = [], self._apply(self._system * (messages[0]["role"] != "system") + messages, variables)
-        return Prompt(self._encoder.encode(text, start, self._window), text[-_ENDING:], bool(variables["thinking"]))
+        if begun and begun["content"]:
+            text += self._answer_so_far(text, begun)
+        thinking = bool(variables["thinking"]) and not (begun and begun["content"])
+        return Prompt(self._encoder.encode(text, start, window), text[-_ENDING:], thinking)
+
+    def tokenize(self, text: str, with_bos: bool) -> list[int]:
+        """A raw text's tokens. Unlike in a message, the name of a special token becomes that token."""
+        self._encoder.refuse_huge(text, self._window * _COUNTED_WINDOWS)
+        return self._encoder.raw(text, with_bos)
+
+    def _answer_so_far(self, prompt: str, begun: Message) -> str:
+        """What follows the generation prompt. Reasoning that the template has opened is closed first."""
+        text, reasoning = self._template.guarded([begun["content"], begun.get("reasoning_content", "")])
+        if prompt.rstrip().endswith(OPENS):
+            return f"{reasoning}\n{CLOSES}\n\n{text}"
+        return f"<|channel|>final<|message|>{text}" if "<|channel|>final" in self._source else str(text)
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Each API and each template knows only some of the levels. Of two that are as near, it takes the higher."""
+        return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
 
     def _after_base(self, messages: list[Message], variables: dict[str, Any]) -> tuple[list[int], str]:
         """Render a chat after the cached text.
@@ -148,10 +194,16 @@ class ChatRenderer:
         return message
 
     def _alternate_roles(self, messages: list[Message]) -> list[Message]:
-        """Make roles alternate, for templates that need it: late system messages become user's, and repeats merge."""
+        """Make roles alternate, for templates that need it: late system messages become user's, and repeats merge.
+
+        One that follows a tool's result joins it. As a user's, it would make templates drop the turn's reasoning.
+        """
         joined: list[Message] = []
         for message in messages:
             is_late = bool(joined) and joined[-1]["role"] != "system"
+            if message["role"] == "system" and is_late and joined[-1]["role"] == "tool":
+                joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
+                continue
             if message["role"] == "system" and (is_late or not self._shows_system):
                 message = message | {"role": "user"}
             if joined and joined[-1]["role"] == message["role"] != "tool" and "tool_calls" not in joined[-1]:
@@ -162,6 +214,8 @@ class ChatRenderer:
     def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
         if not self._shows_any_order:
             messages = self._alternate_roles(messages)
+        if not self._shows_user_after_result:
+            messages = _with_answers_after_results(messages)
         try:
             return self._template.apply(self._template.guarded(messages), **self._template.guarded(variables))
         except Exception as error:  # a template is a program, and a client's values can fail it in any way
@@ -174,17 +228,27 @@ class ChatRenderer:
         ]
         messages = [_PROBE_CALL if message["role"] == "call" else message for message in messages]
         text = self._probe(messages)
-        return all(message["content"] in text for message in messages) and bool(text)
+        places = [text.find(message["content"]) for message in messages if message["content"]]
+        # Mistral Nemo's puts the first system message last. One that moves a later message would change the prefix.
+        return min(places) >= 0 and places[1:] == sorted(places[1:])
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:
-            return self._template.apply(messages, **self._defaults, **variables)
+            return self._template.apply(messages, **self._defaults | variables)
         except Exception:
             return ""
 
 
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def _with_answers_after_results(messages: list[Message]) -> list[Message]:
+    """Mistral's templates want an answer, which may not be empty, between a tool's result and a user's message."""
+    filled = messages[:1]
+    for earlier, message in pairwise(messages):
+        filled += [_message("assistant", " ")] * ((earlier["role"], message["role"]) == ("tool", "user")) + [message]
+    return filled
 
 
 def _short_id(given: str) -> str:
@@ -230,6 +294,9 @@ class _Encoder:
             if (count := len(self._ids(text[:part]))) > window:
                 raise PromptTooLong(count, window, is_whole=False)
             part *= 2
+
+    def raw(self, text: str, with_bos: bool) -> list[int]:
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=with_bos)[0].ids)
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)  # releases the GIL

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from kvtui.chat.schemas import referred
+from kvtui.chat.arguments import JsonArguments, XmlArguments, parameter_types, typed
 from kvtui.chat.template import ChatTemplate
 
 NAME, ARGUMENTS = "\0name\0", "\0arguments\0"
@@ -23,7 +23,18 @@ class Text(NamedTuple):
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, or its beginning
+    is_whole: bool = True
+
+
+class MoreArguments(NamedTuple):
+    """The next piece of a call that was not whole."""
+
+    text: str
+    is_last: bool
+
+
+Part = Text | Call | MoreArguments
 
 
 class CallSyntax(NamedTuple):
@@ -39,15 +50,9 @@ class CallSyntax(NamedTuple):
     closing: str = ""  # what the field's closing pattern matches
 
 
-_JSON_TYPES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+# A shorter call is held until it is whole, so that a malformed one can still become content.
+_STREAMED_FROM = 256  # characters
+_CALL_HEAD = re.compile(r'[\s\[]*\{\s*"name":\s*"([\w.-]+)",\s*"(?:arguments|parameters)":\s*(?=\{)')
 _JSON = {"content": "json", "content_args": {"allow_non_json": True}}
 _NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 _OBJECT = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'
@@ -55,8 +60,9 @@ XML_CALLS = CallSyntax(  # Qwen3.5
     "<function=",
     "<tool_call>",
     {
-        "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-        "close_pattern": r"</function>\s*</tool_call>",
+        "open_pattern": r"\s*(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",  # Qwen3-Coder often omits the outer tag
+        "close_pattern": r"</function>(?:\s*</tool_call>|(?=\s*<(?:function=|tool_call>))|\s*\Z"
+        r"|(?<=</parameter>\s*</function>)(?=\s*[^\s<]))",
         "content": "xml-inline",
         # Only the line ends next to the tags are markup: a value may be indented code.
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
@@ -107,7 +113,7 @@ _CALL_SYNTAXES = (
         "]",
     ),
     CallSyntax(  # gpt-oss
-        "to=functions.",
+        "<|channel|>commentary",
         "<|channel|>commentary to=",
         {
             "open_pattern": r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+)[\w <|>]*?<\|message\|>",
@@ -127,33 +133,10 @@ _CALL_SYNTAXES = (
 )
 
 
-def parameters_of(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return each parameter's schema, with a plain `$ref` resolved."""
-    properties, found = schema.get("properties"), {}
-    for name, each in properties.items() if isinstance(properties, dict) else ():
-        each = each if isinstance(each, dict) else {}
-        target = referred(schema, each.get("$ref"))
-        is_alias = isinstance(target, dict) and each.keys() <= {"$ref", "title", "description", "default"}
-        found[name] = target if is_alias else each
-    return found
-
-
-def types_of(schema: dict[str, Any]) -> list[Any]:
-    """Return the types that a schema allows, from `type`, a union or its values. A `$ref` counts as an object."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    implied = [_JSON_TYPES[type(each)] for each in values] if isinstance(values, list) else []
-    named = schema.get("type", ["object"] if "$ref" in schema else list(dict.fromkeys(implied)))
-    union = schema.get("anyOf") or schema.get("oneOf")
-    inner = [types_of(each) for each in union if isinstance(each, dict)] if isinstance(union, list) else []
-    return [*(named if isinstance(named, list) else [named]), *(name for each in inner for name in each)]
-
-
 def _tool_for_parser(function: dict[str, Any]) -> dict[str, Any]:
     """Reduce a tool to its parameters' types. A number is tried as an integer first, as a double could round it."""
-    properties = {}
-    for name, each in parameters_of(function.get("parameters") or {}).items():
-        types = types_of(each)
-        properties[name] = {"type": ["integer"] * ("number" in types) + types, "nullable": each.get("nullable")}
+    kinds = parameter_types(function.get("parameters") or {})
+    properties = {name: {"type": ["integer"] * ("number" in types) + types} for name, types in kinds.items()}
     return {"type": "function", "function": {"name": function["name"], "parameters": {"properties": properties}}}
 
 
@@ -175,13 +158,17 @@ class ReplyFormat:
             self.answer_opening = "<|channel|>final<|message|>"
             end = {"close": self.reasoning[1]}
             self._fields["reasoning_content"] = {"open": self.reasoning[0], **end}
-            self._fields["answer"] = {"open": [self.answer_opening, "<|channel|>commentary<|message|>"], **end}
+            self._fields["answer"] = {
+                "open_pattern": r"<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>",
+                **end,
+            }
         elif markers := next((pair for pair in _REASONING_MARKERS if pair[1] in source), None):
             self.reasoning = markers
             opens, closes = map(re.escape, markers)
-            # The marker counts only at the start. Later in an answer it is ordinary text.
+            # `<think>` counts only at the start, and is ordinary text later. Gemma 4 can open its channel anywhere.
+            start = r"\A\s*" if markers[1] != "<channel|>" else r"(?:\A\s*)?"
             self._fields["reasoning_content"] = {
-                "open_pattern": rf"\A\s*{opens}\s*",
+                "open_pattern": rf"{start}{opens}\s*",
                 "close_pattern": rf"\s*{closes}\s*",
             }
             if "<response>" in source:  # granite 3.3
@@ -210,22 +197,47 @@ class ReplyFormat:
             return ResponseParser(self.own, prefix=ending, tools=tools)
         fields = self._fields | ({"tool_calls": self.calls.field} if tools and self.calls else {})
         begun = self.reasoning[0] if self.reasoning and self.opens_reasoning(ending) else ""
+        tools = [] if self.calls is XML_CALLS else tools  # whose values get their types as they are streamed
         return ResponseParser({"start_anchor": "\0", "fields": fields}, prefix=begun, tools=tools)
 
 
-class ReplyReader:
-    """Turns tokens into text and tool calls. A call is emitted whole, or as content if it is cut off or malformed."""
+class RawReader:
+    """Turns tokens into text, with no markers read. It first takes the prompt's end, which decides a leading space."""
 
-    def __init__(self, form: ReplyFormat, ending: str, tools: list[dict[str, Any]]) -> None:
-        self._form, self._tools = form, tools
+    def __init__(self, template: ChatTemplate, prompt: list[int]) -> None:
+        self._piece = template.piecewise_decoder(special=True)
+        for token in prompt[-4:]:
+            self._piece(token)
+
+    def add(self, token: int) -> list[Part]:
+        return [Text("content", self._piece(token))]
+
+    def finish(self, is_whole: bool) -> list[Part]:
+        return []
+
+
+class ReplyReader:
+    """Turns tokens into text and tool calls. A call that is cut off or malformed becomes content.
+
+    If it `streams`, a long call comes in pieces as it is written, and so stays a call whatever follows.
+    """
+
+    def __init__(self, form: ReplyFormat, ending: str, tools: list[dict[str, Any]], streams: bool = False) -> None:
+        self._form, self._tools, self._streams = form, tools, streams
+        self._syntax = None if form.own or not tools else form.calls
+        self._types = {
+            tool["function"]["name"]: parameter_types(tool["function"].get("parameters") or {}) for tool in tools
+        }
         self._parser = form.parser(ending, tools)
         self._piece = form.template.piecewise_decoder(special=True)
         self._undecoded: list[int] = []  # tokens that end inside a character
         self._written: list[str] = []
         self._call = ""  # the text so far of the call that is being written
+        self._arguments: JsonArguments | XmlArguments | None = None  # of that call, once it is being streamed
         self._after_call = False
+        self._held = ""  # reasoning from where a call begins in it
 
-    def add(self, token: int) -> list[Text | Call]:
+    def add(self, token: int) -> list[Part]:
         if token in self._form.silent_tokens:
             return []
         if not (text := self._piece(token)):
@@ -234,17 +246,18 @@ class ReplyReader:
         self._undecoded.clear()
         return self._feed(text)
 
-    def finish(self, is_whole: bool) -> list[Text | Call]:
+    def finish(self, is_whole: bool) -> list[Part]:
         """Return the remaining parts. `is_whole` says that the model ended the answer itself."""
         parts = self._feed(self._form.template.decode(self._undecoded)) if self._undecoded else []
         closing = self._form.calls.closing if self._form.calls else ""
         is_closed = bool(closing) and "".join(self._written).endswith(closing)
         try:
-            return parts + self._parts(self._parser.finalize()[1], is_whole or is_closed, is_closed)
+            parts += self._parts(self._parser.finalize()[1], is_whole or is_closed, is_closed)
         except (ValueError, KeyError):
-            return parts + [Text("content", self._call)] * bool(self._call)
+            parts += [Text("content", self._call)] * bool(self._call)
+        return parts + (self._calls_in_reasoning() if is_whole and self._held else self._release())
 
-    def _feed(self, text: str) -> list[Text | Call]:
+    def _feed(self, text: str) -> list[Part]:
         self._written.append(text)
         try:
             return self._parts(self._parser.feed(text), is_whole=True, is_closed=True)
@@ -252,29 +265,85 @@ class ReplyReader:
             self._parser, text, self._call = self._form.parser("", self._tools), self._call + text, ""
             return [Text("content", text)]
 
-    def _parts(self, events: list[dict[str, Any]], is_whole: bool, is_closed: bool) -> list[Text | Call]:
-        parts: list[Text | Call] = []
+    def _parts(self, events: list[dict[str, Any]], is_whole: bool, is_closed: bool) -> list[Part]:
+        parts: list[Part] = []
         for event in events:
             field, text = event["field"], event.get("text", "")
             if field == "tool_calls":
-                self._call += text
+                parts += [*self._release(), *self._add_to_call(text)]
                 if event["type"] == "region_close":
-                    calls = _calls(event["value"]) if is_whole and self._tools else []
-                    parts += calls or [Text("content", self._raw_call(is_closed))]
-                    self._call, self._after_call = "", bool(calls)
+                    parts += self._close_call(event["value"], is_whole, is_closed)
             elif field in ("reasoning_content", "reasoning", "thinking"):
-                parts += [Text("reasoning_content", text)] * bool(text)
+                parts += self._reason(text)
             elif text := text.lstrip() if self._after_call else text:
                 self._after_call = False
-                parts.append(Text("content", text))
+                parts += [*self._release(), Text("content", text)]
         return parts
+
+    def _reason(self, text: str) -> list[Part]:
+        """Hold back a call in the reasoning. It is a draft if an answer follows, and otherwise it is the answer."""
+        text, opening = self._held + text, self._syntax.opening if self._syntax and self._syntax.closing else ""
+        start = text.find(opening) if opening else len(text)
+        if start < 0:
+            start = next(
+                at for at in range(max(len(text) - len(opening), 0), len(text) + 1) if opening.startswith(text[at:])
+            )
+        self._held = text[start:]
+        return [Text("reasoning_content", text[:start])] if start else []
+
+    def _release(self) -> list[Part]:
+        held, self._held = self._held, ""
+        return [Text("reasoning_content", held)] if held else []
+
+    def _calls_in_reasoning(self) -> list[Part]:
+        reader = ReplyReader(self._form, "", self._tools)
+        parts = reader._feed(self._held) + reader.finish(is_whole=True)
+        if not parts or not isinstance(parts[-1], Call):
+            return self._release()
+        return [Text("reasoning_content", part.text) if isinstance(part, Text) else part for part in parts]
+
+    def _add_to_call(self, text: str) -> list[Part]:
+        self._call += text
+        if self._arguments:
+            return [MoreArguments(self._arguments.add(text), is_last=False)]
+        is_due = len(self._call) - len(text) <= _STREAMED_FROM < len(self._call)
+        if not (self._streams and self._syntax and is_due):
+            return []
+        if "transform" in self._syntax.field:  # the name is in the opening
+            name, text = self._openings()[-1]["name"], self._call.lstrip()
+        elif head := _CALL_HEAD.match(self._call):
+            name, text = head[1], self._call[head.end() :]
+        else:
+            return []
+        if name not in self._types or not text.startswith("<" if self._syntax is XML_CALLS else "{"):
+            return []
+        self._arguments = XmlArguments(self._types[name]) if self._syntax is XML_CALLS else JsonArguments()
+        return [Call(name, self._arguments.add(text), is_whole=False)]
+
+    def _close_call(self, value: Any, is_whole: bool, is_closed: bool) -> list[Part]:
+        if self._syntax is XML_CALLS:
+            function, types = value["function"], self._types.get(value["function"]["name"], {})
+            function["arguments"] = {
+                name: typed(text, types.get(name, [])) for name, text in function["arguments"].items()
+            }
+        parts: list[Part] = [*_calls(value)] if is_whole and self._tools else []
+        if self._arguments:
+            parts[:1] = [MoreArguments(self._arguments.close() if is_whole else "", is_last=is_whole)]
+        self._after_call, self._arguments = bool(parts), None
+        parts, self._call = parts or [Text("content", self._raw_call(is_closed))], ""
+        return parts
+
+    def _openings(self) -> list[re.Match[str]]:
+        """Those before the current call's text."""
+        assert self._syntax is not None
+        written = "".join(self._written)
+        return list(re.finditer(self._syntax.field["open_pattern"], written[: written.rfind(self._call) + 16]))
 
     def _raw_call(self, is_closed: bool) -> str:
         """Return the current call's raw text, with the markers that the parser removed."""
-        if self._form.own or not (syntax := self._form.calls):
+        if not self._syntax:
             return self._call
-        openings = [found[0] for found in re.finditer(syntax.field["open_pattern"], "".join(self._written))]
-        return "".join(openings[-1:]) + self._call + syntax.closing * is_closed
+        return "".join(found[0] for found in self._openings()[-1:]) + self._call + self._syntax.closing * is_closed
 
 
 def _calls(value: Any) -> list[Call]:

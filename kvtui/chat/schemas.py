@@ -30,7 +30,24 @@ _BOUNDS = {
     "exclusiveMaximum": operator.lt,
 }
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_DATA = ("const", "enum", "default", "examples", "example")
+# llguidance cannot enforce these keywords. With the values listed, they restrict nothing.
+_ANYTHING = (True, {})
+_UNENFORCED: dict[str, tuple[Any, ...]] = {
+    "propertyNames": (*_ANYTHING, {"type": "string"}),
+    "uniqueItems": (False,),
+    "not": (False,),
+    "contains": (),
+    "dependencies": ({},),
+    "dependentRequired": ({},),
+    "dependentSchemas": ({},),
+    "unevaluatedItems": _ANYTHING,
+    "unevaluatedProperties": _ANYTHING,
+    "then": _ANYTHING,
+    "else": _ANYTHING,
+}
+# These only describe a value, or only tune one of the keywords above.
+_INERT = {"if", "minContains", "maxContains", "contentEncoding", "contentMediaType", "contentSchema", "deprecated"}
+_SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 
 
 def require_size(size: int) -> None:
@@ -39,12 +56,27 @@ def require_size(size: int) -> None:
 
 
 def checked(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    """Check a schema's limits. A number that would be rounded is tightened or refused, or dropped if `lenient`."""
+    """Check a schema's limits. What cannot be enforced is refused, or dropped if `lenient`."""
     if max(depth for _, depth in _walk(schema)) > MAX_NESTING:
         raise UsageError(f"The schema nests deeper than the limit of {MAX_NESTING} levels of JSON. Flatten it.")
     require_size(len(json.dumps(schema)))
     _require_short_chains(schema)
-    return dict(_checked(schema, lenient))
+    return dict(_checked(schema, lenient, "#"))
+
+
+def has_open_objects(schema: dict[str, Any]) -> bool:
+    """Whether an object may get properties from two places, so that forbidding unlisted ones would change it."""
+    return any(
+        each.keys() & {"allOf", "oneOf"} or ("$ref" in each and each.keys() & {"properties", "required"})
+        for each, _ in _walk(schema)
+        if isinstance(each, dict)
+    )
+
+
+def places_of(keyword: str, schema: Any, place: str = "#") -> Iterator[str]:
+    inner = schema.items() if isinstance(schema, dict) else enumerate(schema) if isinstance(schema, list) else ()
+    for name, each in inner:
+        yield from [place] if name == keyword else places_of(keyword, each, f"{place}/{name}")
 
 
 def referred(root: dict[str, Any], reference: Any) -> Any:
@@ -99,9 +131,29 @@ def _require_short_chains(root: dict[str, Any]) -> None:
     follow({name: each for name, each in root.items() if name not in ("$defs", "definitions")}, 0)
 
 
-def _checked(schema: Any, lenient: bool) -> Any:
+@functools.lru_cache(1024)
+def _is_known(keyword: str, value: str) -> bool:
+    """Whether llguidance can read this pattern or format. It has no look-around, for example."""
+    from llguidance import LLMatcher
+
+    return not LLMatcher.validate_grammar(f"start: %json {json.dumps({'type': 'string', keyword: value})}")
+
+
+def _is_kept(keyword: str, value: Any, lenient: bool, place: str) -> bool:
+    if keyword in _INERT or value in _UNENFORCED.get(keyword, ()):
+        return False
+    if keyword == "format" and isinstance(value, str):
+        return _is_known(keyword, value)  # JSON Schema takes any other for a description
+    is_unread = keyword == "pattern" and isinstance(value, str) and not _is_known(keyword, value)
+    if (is_unread or keyword in _UNENFORCED) and not lenient:
+        why = ", as it is invalid or has a look-around or a back-reference" * is_unread
+        raise UsageError(f"The schema cannot be enforced because of {keyword} at {place[:200]}{why}. Leave it out.")
+    return not is_unread and keyword not in _UNENFORCED
+
+
+def _checked(schema: Any, lenient: bool, place: str) -> Any:
     if isinstance(schema, list):
-        return [_checked(each, lenient) for each in schema]
+        return [_checked(each, lenient, f"{place}/{number}") for number, each in enumerate(schema)]
     if not isinstance(schema, dict):
         return schema
     if isinstance(properties := schema.get("properties"), dict):
@@ -117,9 +169,9 @@ def _checked(schema: Any, lenient: bool) -> Any:
             if not lenient:
                 kept[keyword] = _tightened(keyword, number)
         elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-            kept[keyword] = {name: _checked(each, lenient) for name, each in value.items()}
-        else:
-            kept[keyword] = value if keyword in _DATA else _checked(value, lenient)
+            kept[keyword] = {name: _checked(each, lenient, f"{place}/{keyword}/{name}") for name, each in value.items()}
+        elif _is_kept(keyword, value, lenient, place):
+            kept[keyword] = _checked(value, lenient, f"{place}/{keyword}") if keyword in _SUBSCHEMAS else value
     return kept
 
 

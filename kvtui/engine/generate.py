@@ -16,6 +16,7 @@ from kvtui.engine.prefill import prefill
 from kvtui.engine.prefix import PromptPrefix, message_ends
 from kvtui.engine.report import AnswerReport
 from kvtui.engine.request import Finished, Generated, Request, Started
+from kvtui.engine.score import score_prompt
 from kvtui.engine.verify import Rules, Sampled
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
@@ -30,6 +31,8 @@ _LONG_PROMPT = 256  # tokens: reading more through the retriever reports its pro
 
 
 def run_request(request: Request, contexts: ContextPool) -> Steps[None]:
+    if request.on_scores:
+        yield from score_prompt(request, contexts.runner, request.on_scores)
     text, turn = contexts.text if request.follows_text else None, request.turn
     earlier = turn.earlier if turn else []
     tokens, model = chat_tokens(earlier) + request.prompt, contexts.runner.model
@@ -70,8 +73,9 @@ def _load(
     prefix = PromptPrefix(contexts.runner.model, request.store, base, ids)
     yield from _look_up(request, contexts, prefix, stack)
     cached, length = prefix.length, start + boundary.context
+    label = "Moving the conversation into the context" if request.turn else "Reading a prompt"
     if cached < length:  # otherwise the retriever comes first, as the prefill can read its rows
-        yield from _prefill(contexts, prefix, job, request.turn is not None)
+        yield from _prefill(contexts, prefix, job, label)
         request.lap("prefill")
     cache = text if text and not boundary.context else contexts.grown(prefix, length)
     stack.enter_context(contexts.using(cache))
@@ -81,7 +85,7 @@ def _load(
     yield from _sketch(cache, settings, prefix.used, job)
     yield from contexts.build_retriever(cache, settings, job)
     request.lap("open")
-    yield from _prefill(contexts, prefix, job, request.turn is not None)
+    yield from _prefill(contexts, prefix, job, label)
     request.lap("prefill")
     yield from contexts.build_retriever(cache, settings, job)  # another request may have needed its memory
     chat = chat or ChatSequence(cache)
@@ -113,16 +117,16 @@ def _announced(contexts: ContextPool, prefix: PromptPrefix, first: bool = False)
         contexts.prefixes.remove(prefix)
 
 
-def _prefill(contexts: ContextPool, prefix: PromptPrefix, job: Job, shows_progress: bool = False) -> Steps[None]:
+def _prefill(contexts: ContextPool, prefix: PromptPrefix, job: Job, label: str = "") -> Steps[None]:
     def between_layers() -> None:
         if contexts.between_layers:
             contexts.between_layers()
 
     start = prefix.length
     for _ in prefill(contexts.runner, prefix, job, contexts.longest_held(prefix), between_layers):
-        if shows_progress:
+        if label:
             done, total = prefix.length - start, len(prefix.tokens) - start
-            job.progress("open", "Moving the conversation into the context", done, total, "tokens")
+            job.progress("open", label, done, total, "tokens")
         yield Pause.WORKED
 
 

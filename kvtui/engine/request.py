@@ -88,6 +88,7 @@ class Request:
     # `settings.thinking_budget` limits the reasoning and `settings.max_new_tokens` the rest. This limits their sum.
     max_tokens: int | None = None
     timed: Timed | None = None
+    on_scores: Callable[[list[Generated]], None] | None = None  # gets the prompt's own log-probabilities first
     turn: ChatTurn | None = None
     follows_text: bool = True  # if the engine has one open
     store: BlockStore | None = None  # for the blocks that it prefills

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server in front of the scheduler."""
+"""A server of OpenAI's and Anthropic's APIs, in front of the scheduler."""

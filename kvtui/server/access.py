@@ -27,6 +27,7 @@ class Access:
     host: str = "127.0.0.1"
     port: int = 8000
     key: Secret | None = None
+    origins: tuple[str, ...] = ()  # of the web pages and desktop apps that may call it
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -35,6 +36,12 @@ class Access:
             raise UsageError("--host is empty. Give an address, or leave it out.")
         if self.key and not re.fullmatch(r"[!-~]+", self.key.value):
             raise UsageError("--serve-key must fit in a header. Use ASCII letters, digits and signs, with no spaces.")
+        for origin in self.origins:
+            if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", origin, re.ASCII):
+                raise UsageError(
+                    f"--allow-origin is {origin!r}. Give one origin as the client sends it, with no path or wildcard, "
+                    "such as http://localhost:3000 or app://obsidian.md."
+                )
         if not self.key and not _is_loopback(self.host):
             raise UsageError(
                 f"Other machines could reach {self.host}, so it needs a key. Set KVTUI_SERVE_KEY or give --serve-key, "
@@ -58,19 +65,25 @@ class Access:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
         return listener
 
-    def check(self, headers: Mapping[str, str], needs_key: bool) -> None:
+    def check_source(self, headers: Mapping[str, str]) -> None:
         host = headers.get("host", "")
         name = re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+)(?::\d+)?", host)
         # Check Host against DNS rebinding. A server on another address can have many names, and its key protects it.
         is_local = bool(name and _is_loopback(name[1] or name[2]))
         if _is_loopback(self.host) and not is_local:
             raise ApiError(403, "The Host header does not name this machine. Use localhost.", "host_not_allowed")
-        if "origin" in headers and not (is_local and headers["origin"] == f"http://{host}"):
-            raise ApiError(403, "Requests from web pages are refused: this one has an Origin.", "origin_not_allowed")
-        if self.key and needs_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            digests = (hashlib.sha256(each.encode()).digest() for each in (given.strip(), self.key.value))
-            if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":  # digests hide the key's length too
-                raise ApiError(
-                    401, "The API key is missing or wrong. Give the server's --serve-key.", "invalid_api_key"
-                )
+        origin = headers.get("origin")
+        if origin is not None and origin not in self.origins and not (is_local and origin == f"http://{host}"):
+            message = (
+                f"Requests from the origin {origin[:100]!r} are refused. If you trust it, give it to --allow-origin."
+            )
+            raise ApiError(403, message, "origin_not_allowed")
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        if not self.key:
+            return
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        key, *digests = (hashlib.sha256(each.encode()).digest() for each in (self.key.value, *given))
+        if not any(hmac.compare_digest(key, each) for each in digests):  # digests hide the key's length too
+            raise ApiError(401, "The API key is missing or wrong. Give the server's --serve-key.", "invalid_api_key")

@@ -1,5 +1,6 @@
 """What the server sees of a session: the model's facts, and a way to submit requests."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv.catalogue import protect_caches
 from kvtui.kv.store import BlockStore, PromptCache
-from kvtui.messages import AnswerStarted, Event, FileSpan, Notice, Passage, Settings, Usage
+from kvtui.messages import AnswerStarted, Event, FileSpan, Notice, Passage, Progress, Settings, Usage
 from kvtui.recording.requests import Served
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail.files import TailRefused
@@ -32,6 +33,7 @@ from kvtui.units import format_bytes
 
 DISK_SHARE = 4  # by default, stored prompts take up to a quarter of the space that is free for them
 PROMPT_FILE = "prompt"  # what sources cite where there is no text
+_QUIET_S = 2  # a request that takes longer shows its progress
 _QUESTION = 256  # tokens
 
 
@@ -70,7 +72,7 @@ class Endpoint:
         """Its prompt is what follows `base_tokens`."""
         log, length = self._host.requests, len(self.base_tokens) + len(request.prompt)
         served = log.begin(request.title, length) if log else None  # the app shows it like a conversation
-        request.job, request.on_end = Job(partial(self._hear, served)), partial(self._ended, request, served)
+        request.job, request.on_end = Job(partial(self._hear, request, served)), partial(self._ended, request, served)
         request.follows_text, request.store = self._host.with_text, self._store
         if request.watched or served:
             request.watched, request.on_start = True, partial(self._announce, request, served is not None)
@@ -81,11 +83,13 @@ class Endpoint:
         self.scheduler.drain()
         self._store.close()
 
-    def _hear(self, served: Served | None, event: Event) -> None:
+    def _hear(self, request: Request, served: Served | None, event: Event) -> None:
         if isinstance(event, Notice):
             self._emit(event)
         elif served:
             served(event)
+        elif isinstance(event, Progress) and time.perf_counter() > request.submitted + _QUIET_S:
+            self._emit(event)
 
     def _ended(self, request: Request, served: Served | None, error: BaseException | None) -> None:
         has_failed = error is not None and not isinstance(error, Interrupted)

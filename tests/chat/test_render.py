@@ -87,13 +87,36 @@ def test_reasoning_and_ids_reach_a_template_in_its_own_form():
     qwen = template_for("qwen3")
     inline = [CHAT[1], said("assistant", "<think>\nHm.\n</think>\n\nNo"), CHAT[3]]
     assert ChatRenderer(qwen, 1000, []).render(inline, [], {}).tokens == stock(qwen, inline)
-    assert "<|channel|>analysis<|message|>Look it up." in spelled(template_for("channels"), AGENT)
+    assert "<|channel|>analysis<|message|>Look it up." in spelled(template_for("gpt_oss"), AGENT)
     assert '[{"name": "weather", "arguments": {"city": "Oslo"}}]' in spelled(template_for("granite3_3"), AGENT)
     call = said("assistant", "", tool_calls=[called("weather", {}, id="call_of_any_length")])
     text = spelled(
         template_for("mistral_small3_2"), [CHAT[1], call, said("tool", "", tool_call_id="call_of_any_length")]
     )
     assert text.split("[CALL_ID]")[1].split("[ARGS]")[0] == text.split("[TOOL_RESULTS]")[1].split("[TOOL_CONTENT]")[0]
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, "gpt_oss", "ministral3_reasoning", "qwen3_8", "qwen3_coder"])
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_message_can_follow_a_tools_result(name, role):
+    text = spelled(template_for(name), [*AGENT, said(role, "Go on")], [WEATHER])
+    assert text.index("rain") < text.index("Go on")
+
+
+def test_an_effort_that_the_template_lacks_becomes_the_nearest_that_it_has():
+    template = template_for("qwen3_8")
+    for asked, taken in {"high": "xhigh", "minimal": "low", "medium": "medium", "max": "xhigh"}.items():
+        tokens = (
+            ChatRenderer(template, 10_000, []).render(CHAT, [], {"reasoning_effort": asked, "thinking": True}).tokens
+        )
+        assert tokens == stock(template, CHAT, thinking=True, reasoning_effort=taken)
+
+
+@pytest.mark.parametrize("name", ["json", "qwen2_5", "qwen3", "qwen3_6", "mistral_small3_2"])
+def test_a_continued_answer_has_the_tokens_of_continue_final_message(name):
+    template = template_for(name)
+    expected = template.tokenizer.apply_chat_template(CHAT[:3], continue_final_message=True, return_dict=False)
+    assert ChatRenderer(template, 10_000, []).render(CHAT[:3], [], {}, continues=True).tokens == expected
 
 
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "tools", "eos_token", "conversations"])

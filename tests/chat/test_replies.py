@@ -16,7 +16,7 @@ CALLS = [
     ("write", {"text": '    a = "é</tool_call>"\n\n  12', "lines": [1, 2]}),
     ("weather", {"city": "Oslo", "days": 3}),
 ]
-SYNTAXES = ["json", "bare", "channels", "qwen2_5", "qwen3", "qwen3_5_think", "mistral_nemo", "mistral_small3_2"]
+SYNTAXES = ["json", "bare", "gpt_oss", "qwen2_5", "qwen3", "qwen3_5_think", "mistral_nemo", "mistral_small3_2"]
 
 
 def read(template, answer, ending="", tools=TOOLS, is_whole=True):
@@ -34,7 +34,7 @@ def read(template, answer, ending="", tools=TOOLS, is_whole=True):
 @pytest.mark.parametrize("tags", [True, False])
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_calls_read_back_as_the_template_wrote_them(name, tags):
-    template, calls = template_for(name, tags=tags), CALLS[: 1 if name in ("bare", "channels") else 2]
+    template, calls = template_for(name, tags=tags), CALLS[: 1 if name in ("bare", "gpt_oss") else 2]
     question = [said("user", "Go")]
     prompt = template.apply(question, enable_thinking=False)
     answer = said("assistant", "", tool_calls=[called(*call) for call in calls])
@@ -53,15 +53,20 @@ def test_calls_read_back_as_the_template_wrote_them(name, tags):
         (
             "json",
             "<think>\n",
-            'A <tool_call>{"name": "f"}</tool_call>',
-            ('A <tool_call>{"name": "f"}</tool_call>', "", []),
+            'A <tool_call>{"name": "f"}</tool_call></think>No.',
+            ('A <tool_call>{"name": "f"}</tool_call>', "No.", []),
         ),
+        ("json", "<think>\n", 'A <tool_call>{"name": "f"}</tool_call>', ("A ", "", [("f", {})])),
+        ("json", "<think>\n", 'A <tool_call>{"name": "f"}</tool_call>\n</think>\n', ("A ", "", [("f", {})])),
+        ("qwen3_coder", "", "So.\n<function=f>\n</function>\n</tool_call>", ("", "So.", [("f", {})])),
+        ("qwen3_coder", "", "<function=f>\n</function>\n<function=g>\n</function>", ("", "", [("f", {}), ("g", {})])),
+        ("gpt_oss", "", "<|channel|>final <|constrain|>json<|message|>{}", ("", "{}", [])),
         ("json", "", 'So.\n<tool_call>\n{"name": "f", "arguments": "{}"}\n</tool_call>\n', ("", "So.", [("f", {})])),
         ("bare", "", '{"name": 5}', ("", '{"name": 5}', [])),
         ("granite3_3", "", '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]', ("", "", [("f", {"a": 1})])),
         ("granite3_3", "", "<think>Hm.</think><response>Yes.</response>", ("Hm.", "Yes.", [])),
         (
-            "channels",
+            "gpt_oss",
             "<|start|>assistant",
             "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
             ("Hm.", "Yes.", []),
@@ -83,6 +88,82 @@ def test_reasoning_content_and_calls_are_told_apart(name, ending, answer, expect
 )
 def test_a_call_that_is_malformed_or_cut_off_comes_back_as_it_was_written(name, answer, is_whole):
     assert read(template_for(name), answer, is_whole=is_whole) == ("", answer, [])
+
+
+@pytest.mark.parametrize("name", [*SYNTAXES, "qwen3_coder"])
+def test_a_long_call_is_streamed_as_it_is_written(name):
+    template, question = template_for(name), [said("user", "Go")]
+    arguments = {"lines": [1, {"a": "}"}], "text": '  é = "}\\"\n</parameter\n\n' * 40}
+    prompt, answer = (
+        template.apply(question, enable_thinking=False),
+        said("assistant", "", tool_calls=[called("write", arguments)]),
+    )
+    written = template.apply([*question, answer], add_generation_prompt=False, enable_thinking=False)
+    tokens = template.tokenizer.encode(written.removeprefix(prompt).rstrip(), add_special_tokens=False)
+    reader = ReplyReader(ReplyFormat(template), prompt, TOOLS, streams=True)
+    early = [part for token in tokens[: len(tokens) // 2] for part in reader.add(token)]
+    call, *pieces = (
+        early + [part for token in tokens[len(tokens) // 2 :] for part in reader.add(token)] + reader.finish(True)
+    )
+    assert (call.name, len(early) > 100, pieces[-1].is_last) == ("write", True, True)
+    assert json.loads(call.arguments + "".join(piece.text for piece in pieces)) == arguments
+
+
+REFERRING = {
+    "type": "object",
+    "properties": {
+        "unit": {"$ref": "#/$defs/Unit"},
+        "place": {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]},
+        "spare": {"allOf": [{"$ref": "#/$defs/Unit"}], "description": "Another"},
+    },
+    "required": ["unit", "place", "spare"],
+    "$defs": {
+        "Unit": {"type": "string", "enum": ["c", "12"]},
+        "Place": {"type": "object", "properties": {"x": {"const": 1}}, "required": ["x"]},
+    },
+}
+EXTENDING = {
+    "$ref": "#/$defs/Place",
+    "properties": {"y": {"const": 2}},
+    "required": ["y"],
+    "$defs": REFERRING["$defs"],
+}
+
+
+@pytest.mark.parametrize("schema", [REFERRING, EXTENDING])
+def test_parameters_in_xml_get_their_types_through_references(schema):
+    template, function = template_for("qwen3_coder"), {"name": "f", "parameters": schema, "strict": True}
+    for seed in range(4):
+        tokens = wander(template, Constraints(None, [function], True, False), seed)
+        ((_, arguments),) = read(template, tokens, tools=[{"function": function}])[2]
+        jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("name", ["json", "qwen3_coder"])
+def test_a_held_call_takes_its_arguments_in_any_order(name):
+    template, constraints = template_for(name), Constraints(None, [WEATHER["function"]], True, False)
+    orders = {tuple(read(template, wander(template, constraints, seed))[2][0][1]) for seed in range(8)}
+    assert orders == {("city", "days"), ("days", "city")}
+
+
+def test_a_keyword_is_accepted_left_out_or_refused_with_its_place():
+    template = template_for("json")
+    grammars = Grammars(ReplyFormat(template), len(template.tokenizer))
+
+    def hold(schema, strict=True):
+        function = {"name": "f", "parameters": {"properties": {"a": schema}}, "strict": strict}
+        return grammars.allowed(Constraints(None, [function], True, False), "")
+
+    hold({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "string", "format": "binary"}})
+    wander(template, Constraints(EXTENDING | {"type": "object", "maxProperties": 2}, [], False, True), 0, start='{"')
+    for keyword, value in {
+        "pattern": "^(?!-)a$",
+        "uniqueItems": True,
+        "oneOf": [{"minimum": 1}, {"maximum": 5}],
+    }.items():
+        hold({keyword: value}, strict=False)
+        with pytest.raises(KvtuiError, match=f"{keyword} at #/properties/a"):
+            hold({keyword: value})
 
 
 def test_a_tokenizers_own_response_template_is_followed():
@@ -112,9 +193,9 @@ def wander(template, constraints, seed, ending="", start=""):
 @pytest.mark.parametrize("name", [*SYNTAXES, "granite3_3"])
 def test_a_required_call_is_valid_whatever_the_model_prefers(name, tags):
     template, constraints = template_for(name, tags=tags), Constraints(None, [WEATHER["function"]], True, True)
-    ending = "" if name == "channels" else "</think>"
+    ending = "" if name == "gpt_oss" else "</think>"
     for seed in range(3):
-        start = "<|channel|>commentary" * (name == "channels")
+        start = "<|channel|>commentary" * (name == "gpt_oss")
         _, content, calls = read(template, wander(template, constraints, seed, ending, start), ending)
         assert (content, {name for name, _ in calls}) == ("", {"weather"})
         for _, arguments in calls:

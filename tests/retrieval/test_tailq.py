@@ -13,7 +13,7 @@ from kvtui.errors import UsageError
 from kvtui.messages import Settings
 from kvtui.messages.computation import Retrieval
 from kvtui.retrieval.pool import _key
-from kvtui.server.protocol import ApiError, parse_request
+from kvtui.server import protocol
 from tests.attention import exact_scores, random_context, random_query, retriever_for
 
 SPECS = ["native+tailq", "native+q8+tailq", "native+q4+tailq"]
@@ -78,7 +78,6 @@ def test_the_flag_is_refused_where_it_has_no_effect():
 
 
 def test_a_request_sets_its_own_tolerance():
-    body = b'{"messages": [{"role": "user", "content": "Hi"}], "kvtui": {"tolerance": %b}}'
-    assert parse_request(body % b"0.01").settings(Settings()).tolerance == 0.01
-    with pytest.raises(ApiError, match=r"kvtui\.tolerance: The tolerance is 0"):
-        parse_request(body % b"0").settings(Settings())
+    assert protocol.Options(kvtui=protocol.Extension(tolerance=0.01)).settings(Settings()).tolerance == 0.01
+    with pytest.raises(protocol.ApiError, match=r"kvtui\.tolerance: The tolerance is 0"):
+        protocol.Options(kvtui=protocol.Extension(tolerance=0)).settings(Settings())

@@ -3,6 +3,7 @@ import threading
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
@@ -40,6 +41,9 @@ class Scripted:
                 break
         tell(Finished("stopped" if request.finishing.is_set() else "end", count, 1.0, [], 0))
 
+    def prompt(self):
+        return self.config.template.tokenizer.decode(self.next().prompt)
+
     def next(self):
         return self.requests.get(timeout=30)
 
@@ -60,9 +64,15 @@ def serve(scripted):
             if ready:
                 server.serve(scripted, Settings())
             server.lines, server.client = lines, stack.enter_context(client_for(server))
+            server.anthropic = stack.enter_context(anthropic_for(server))
             return server
 
         yield start
+
+
+def anthropic_for(server):
+    url = server.url.removesuffix("/v1")
+    return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, _strict_response_validation=True)
 
 
 def client_for(server):

@@ -152,7 +152,7 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
     for fields, param, words in [
         ({"n": 2}, "n", "n other than 1"),
         ({"grammar": 'root ::= "a"'}, "grammar", "Use response_format"),
-        ({"continue_final_message": True}, "continue_final_message", "other than false"),
+        ({"continue_final_message": True}, None, "Only an assistant's text"),
         ({"add_generation_prompt": False}, "add_generation_prompt", "other than true"),
         ({"guided_choice": ["a"]}, "guided_choice", "guided_choice"),
         ({"ignore_eos": True}, "ignore_eos", "ignore_eos"),
@@ -165,11 +165,6 @@ def test_what_cannot_be_served_is_a_400_that_names_it(serve, scripted):
         ({"messages": []}, "messages", "length"),
         ({"messages": [said("wizard", "Hi")]}, "messages[0].role", "wizard"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "no content"),
-        (
-            {"messages": [said("assistant", "", tool_calls=[called("f", "{")])]},
-            "messages[0].tool_calls[0].function.arguments",
-            "JSON",
-        ),
         ({"temperature": -1}, "temperature", "-1"),
         ({"max_tokens": 0}, "max_tokens", ">= 1"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -297,8 +292,8 @@ def test_a_key_guards_all_but_health_and_is_never_logged(serve):
     assert [fetch(server, None, path)[0] for path in ("/v1/models", "/health")] == [401, 200]
     assert server.client.with_options(api_key="sesame").chat.completions.create(**HELLO).choices[0].message.content
     server.close()
-    assert len(server.lines) == 1
-    assert "sesame" not in server.lines[0]
+    assert ["Error 401" in line for line in server.lines] == [True] * 7 + [False]
+    assert "sesam" not in "".join(server.lines)
 
 
 def test_the_command_refuses_an_open_address_and_a_port_in_use(capsys, monkeypatch):

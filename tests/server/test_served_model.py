@@ -23,7 +23,7 @@ from kvtui.server.access import Access
 from kvtui.server.app import Server
 from kvtui.session.worker import Engine, Host
 from tests.chats import WEATHER, WRITE, said, tokenizer_for
-from tests.server.conftest import client_for
+from tests.server.conftest import anthropic_for, client_for
 from tests.tiny import VOCABULARY, prose, stock, stock_greedy
 
 CHAT = [said("system", "Be brief."), said("user", prose(300))]
@@ -50,7 +50,13 @@ def serving(folder, cache, limit=None, **text):
     engine = Engine(host=Host(server, settings, bool(text), limit))
     with closing(engine), closing(server), client_for(server) as client:
         engine.start_serving(lambda _: None)
-        yield lambda messages=CHAT, **fields: client.chat.completions.create(model="any", messages=messages, **fields)
+
+        def ask(messages=CHAT, **fields):
+            return client.chat.completions.create(model="any", messages=messages, **fields)
+
+        with anthropic_for(server) as ask.anthropic:
+            ask.client = client
+            yield ask
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +90,31 @@ def test_logprobs_are_those_of_stock_transformers(ask, folder, tokenizer, infere
     given = torch.tensor([[each.logprob for each in (entry, *entry.top_logprobs)] for entry in entries])
     torch.testing.assert_close(given, best[:, [0, 0, 1, 2]], atol=1e-3, rtol=0)
     assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == tokenizer.decode(tokens)
+
+
+def test_every_api_gets_the_answer_of_stock_transformers_from_one_cache(ask, folder, tokenizer, inference):
+    system, question, ids = CHAT[0]["content"], CHAT[1]["content"], ids_of(tokenizer, CHAT)
+    expected = tokenizer.decode(stock_greedy(folder, ids, 8), skip_special_tokens=True)
+    response = ask.client.responses.create(model="any", instructions=system, input=question, max_output_tokens=8)
+    assert (response.output_text, response.status, response.usage.input_tokens) == (expected, "incomplete", len(ids))
+    with ask.anthropic.messages.stream(model="any", system=system, messages=CHAT[1:], max_tokens=8) as stream:
+        message = stream.get_final_message()
+    assert (message.content[0].text, message.stop_reason) == (expected, "max_tokens")
+    assert (message.usage.cache_read_input_tokens, message.usage.input_tokens) == (len(ids) - 1, 1)
+
+
+@pytest.mark.parametrize(("length", "new"), [(150, 3), (150, 0), (1, 2)])
+def test_an_echoed_prompt_has_the_logprobs_of_stock_transformers(ask, folder, tokenizer, inference, length, new):
+    ids = tokenizer.encode(prose(200))[:length]
+    tokens = ids + (stock_greedy(folder, ids, new) if new else [])
+    expected = stock(folder)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    create = ask.client.completions.with_raw_response.create  # the client's types lack the first token's null
+    (choice,) = json.loads(create(model="any", prompt=[ids], max_tokens=new, echo=True, logprobs=2).text)["choices"]
+    first, *own = choice["logprobs"]["token_logprobs"]
+    best = [max(each.values()) for each in choice["logprobs"]["top_logprobs"][1:]]
+    assert first is None and choice["text"].startswith(tokenizer.decode(ids))
+    torch.testing.assert_close(torch.tensor(own), expected[range(len(own)), tokens[1:]], atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.tensor(best), expected.max(-1).values, atol=1e-3, rtol=0)
 
 
 def test_a_seed_repeats_an_answer_and_a_stop_string_cuts_it(ask):

@@ -1,4 +1,4 @@
-"""Several clients edit their chats and hang up, while the server's prompt cache evicts. --long sends 504 requests."""
+"""Clients of three APIs edit their chats and hang up, while the prompt cache evicts. --long sends 504 requests."""
 
 import random
 import sys
@@ -13,7 +13,7 @@ from kvtui.server.access import Access
 from kvtui.server.app import Server
 from kvtui.session.worker import Engine, Host
 from tests.chats import said
-from tests.server.conftest import client_for
+from tests.server.conftest import anthropic_for, client_for
 from tests.tiny import prose
 
 CLIENTS, TEXT = 8, prose(100_000)
@@ -23,19 +23,28 @@ CLIENTS, TEXT = 8, prose(100_000)
 def serving(settings, cache_limit):
     server = Server(Access(port=0), lambda _: None)
     engine = Engine(host=Host(server, settings, False, cache_limit))
-    with closing(engine), closing(server), client_for(server) as client:
+    with closing(engine), closing(server), client_for(server) as client, anthropic_for(server) as other:
         engine.start_serving(lambda _: None)
-        yield client
+        yield client, other
 
 
-def ask(client, messages, tokens, hang_up_after=None):
-    """The answer's text, or None if the client hung up after so many chunks."""
-    text = ""
-    with client.chat.completions.create(model="any", messages=messages, max_tokens=tokens, stream=True) as chunks:
-        for count, chunk in enumerate(chunks):
+def ask(clients, messages, tokens, api="chat", hang_up_after=None):
+    """The answer's text, or None if the client hung up after so many events."""
+    (openai, anthropic), fields, text = clients, {"model": "any", "stream": True}, ""
+    if api == "chat":
+        events = openai.chat.completions.create(messages=messages, max_tokens=tokens, **fields)
+    elif api == "responses":
+        events = openai.responses.create(input=messages, max_output_tokens=tokens, **fields)
+    else:
+        events = anthropic.messages.create(messages=messages, max_tokens=tokens, **fields)
+    with events:
+        for count, event in enumerate(events):
             if count == hang_up_after:
                 return None
-            text += "".join(choice.delta.content or "" for choice in chunk.choices)
+            if api == "chat":
+                text += "".join(choice.delta.content or "" for choice in event.choices)
+            elif event.type in ("response.output_text.delta", "content_block_delta"):
+                text += event.delta if api == "responses" else event.delta.text
     return text
 
 
@@ -50,8 +59,8 @@ def test_busy_clients_get_the_answers_of_a_server_that_stores_nothing(settings_f
             kept = draw.choice([0, max(0, len(chat) - 2), len(chat), len(chat)]) if len(chat) < 10 else 0
             start = draw.choice([0, 5000, draw.randrange(90_000)])
             asked = [*chat[:kept], said("user", TEXT[start : start + draw.choice([20, 20, 200, 700])])]
-            tokens = draw.randint(1, 8)
-            if (text := ask(client, asked, tokens, draw.choice([None, None, None, 0, 1]))) is not None:
+            tokens, api = draw.randint(1, 8), draw.choice(["chat", "responses", "messages"])
+            if (text := ask(client, asked, tokens, api, draw.choice([None, None, None, 0, 1]))) is not None:
                 answered.append((asked, tokens, text))
                 chat = [*asked, said("assistant", text)]
             ram.append(psutil.Process().memory_info().rss)
