@@ -16,7 +16,7 @@ from tests.chats import WEATHER, WRITE, called, said
 from tests.server.test_protocol import CALL, HELLO, fetch, send
 
 ASK = HELLO | {"max_tokens": 900}
-BOTH = HELLO | {"input": "Hi", "prompt": "Hi", "tokens": [5]}
+BOTH = HELLO | {"input": "Hi", "tokens": [5]}
 ROUTES = ["/v1/messages", "/v1/responses", "/v1/completions", "/v1/messages/count_tokens", "/tokenize", "/detokenize"]
 FUNCTION = WEATHER["function"]
 TOOL = {"name": "weather", "description": FUNCTION["description"], "input_schema": FUNCTION["parameters"]}
@@ -163,6 +163,7 @@ def test_a_broken_earlier_call_does_not_block_the_chat(serve, scripted):
     assert "cut" in chat_prompt(serve(), scripted, chat)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_raw_prompt_is_text_or_tokens(serve, scripted):
     server, scripted.answer, text = serve(), "<think>a b", "é<|im_end|>"
     tokens = fetch(server, {"content": text}, "/tokenize")[1]["tokens"]
@@ -194,7 +195,7 @@ def test_every_route_has_the_guards_and_each_refusal_is_logged(serve):
         assert fetch(server, BOTH, path, origin="https://page.invalid", **key)[0] == 403
         assert fetch(server, b"", path, content_length=str(app.MAX_BODY + 1), **key)[0] == 413
         assert fetch(server, b"{", path, **key)[0] == 400
-        assert fetch(server, BOTH, path, **key)[0] == 200
+        assert fetch(server, {"prompt": "Hi"} if path == "/v1/completions" else BOTH, path, **key)[0] == 200
     assert [fetch(server, None, "/metrics")[0], fetch(server, None, "/v1/other", **key)[0]] == [401, 404]
     server.close()
     assert sum(": Error 4" in line for line in server.lines) == 4 * len(ROUTES) + 2
