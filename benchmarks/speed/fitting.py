@@ -94,9 +94,8 @@ def main(size: str, lengths: str, /, *, model: Model, prefill: bool = False, tok
                 session.load_plan(plan_tokens(ids[::-1][: 3 * SEGMENT_TOKENS], "warm", base, config), base, job)
                 torch.cuda.reset_peak_memory_stats()
                 session.open(base, job, plan=plan)
-                print(
-                    f"{model} in {size}: a prefill of {length:,} tokens, {session.cache.context.manifest.prefill_s:.1f} s"
-                )
+                seconds = session.cache.context.manifest.prefill_s
+                print(f"{model} in {size}: a prefill of {length:,} tokens, {seconds:.1f} s")
                 _compare(session, estimated)
             settings, started = replace(base, synthetic=True, context=length), time.perf_counter()
             estimated = _estimated(session.make_plan(settings, job), settings)

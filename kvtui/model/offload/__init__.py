@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kvtui.backends.backend import Backend
 from kvtui.model.experts import Experts
-from kvtui.model.offload.dense import ALIGNMENT, DenseWeights
+from kvtui.model.offload.dense import ALIGNMENT, DenseWeights, matrices_of, other_matrices_of
 from kvtui.model.offload.experts import CachedExperts
 from kvtui.model.offload.ring import Ring
 
@@ -114,9 +114,14 @@ class Offload:
     def close_gaps(self) -> None:
         """Give each layer in VRAM one allocation. Loading leaves gaps between its matrices, which experts can use."""
         for number in [number for number in self._layers if number not in self._dense]:
-            weights = self._dense[number] = DenseWeights(self._layers[number])
-            weights.point_at(weights.copy_to(self._backend.empty([max(weights.nbytes, ALIGNMENT)], torch.uint8)))
-            self._backend.empty_cache()
+            self._dense[number] = self._joined(matrices_of(self._layers[number]))
+        self._joined([each for layer in self._layers.values() for each in other_matrices_of(layer)])
+
+    def _joined(self, tensors: list[Tensor]) -> DenseWeights:
+        weights = DenseWeights(tensors)
+        weights.point_at(weights.copy_to(self._backend.empty([max(weights.nbytes, ALIGNMENT)], torch.uint8)))
+        self._backend.empty_cache()
+        return weights
 
     def each_in_vram(self, layers: Sequence[nn.Module]) -> Iterator[int]:
         """Yield each layer's number while it is in VRAM, so that its modules can be fused. It may be replaced."""
@@ -151,7 +156,7 @@ class Offload:
     def _move_dense_out(self, number: int) -> None:
         if self._dense_ring is None:
             self._dense_ring = Ring(self._backend, max(map(self._dense_bytes, range(len(self.sizes)))), 2)
-        weights = self._dense[number] = self._dense.get(number) or DenseWeights(self._layers[number])
+        weights = self._dense[number] = self._dense.get(number) or DenseWeights(matrices_of(self._layers[number]))
         in_ram, buffer = weights.copy_to(self._pinned_dense[number]), self._dense_ring.buffer(number)
         weights.point_at(buffer)
         self._dense_ring.layers[number] = [(buffer[None, : weights.nbytes], in_ram[None, : weights.nbytes])]

@@ -10,20 +10,21 @@ from kvtui.backends.weight_quant import Packed
 from kvtui.model.linear import Linear
 
 ALIGNMENT = 512  # as torch's allocator gives, since cuBLAS chooses its kernels by it
+_SMALL_BYTES = 2**20  # torch packs tensors up to this size into segments of their own
 
 
-def _linears(value: Any, seen: set[int]) -> Iterator[Linear]:
+def _leaves(value: Any, seen: set[int]) -> Iterator[Linear | Tensor]:
     """All that a layer refers to, with those that a fused module has joined and keeps outside torch's module tree."""
     if id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, Linear):
+    if isinstance(value, Linear | Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _linears(each, seen)
+            yield from _leaves(each, seen)
     elif isinstance(value, nn.Module) or type(value).__module__.startswith("kvtui.model.fused"):
-        yield from _linears(getattr(value, "__dict__", None), seen)
+        yield from _leaves(getattr(value, "__dict__", None), seen)
 
 
 def tensors_of(weight: Packed | Tensor) -> list[Tensor]:
@@ -39,13 +40,23 @@ def tensors_of(weight: Packed | Tensor) -> list[Tensor]:
     return found
 
 
-class DenseWeights:
-    """A layer's matrices, laid end to end. Its tensors are pointed at a copy in place, so no module need know."""
+def matrices_of(layer: nn.Module) -> list[Tensor]:
+    """The tensors of its linear layers."""
+    return [each for leaf in _leaves(layer, set()) if isinstance(leaf, Linear) for each in tensors_of(leaf.weight)]
 
-    def __init__(self, layer: nn.Module) -> None:
+
+def other_matrices_of(layer: nn.Module) -> list[Tensor]:
+    """Such as a router's. They never leave VRAM."""
+    return [leaf for leaf in _leaves(layer, set()) if isinstance(leaf, Tensor) and leaf.nbytes > _SMALL_BYTES]
+
+
+class DenseWeights:
+    """Tensors laid end to end. They are pointed at a copy in place, so no module need know."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
         self._places: list[tuple[Tensor, int]] = []  # each tensor, and its first byte
         self.nbytes, starts = 0, dict[int, int]()
-        for tensor in (each for linear in _linears(layer, set()) for each in tensors_of(linear.weight)):
+        for tensor in tensors:
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in starts:
                 starts[storage.data_ptr()] = self.nbytes
