@@ -68,10 +68,11 @@ def _activation_bytes(config: ModelConfig, backend: Backend) -> int:
         mlp = chosen * each // 2
     else:
         mlp = 3 * size("shared_intermediate_size", "intermediate_size")
-    delta = 16 * size("linear_num_value_heads") * size("linear_value_head_dim")
+    delta = (8 if backend.has_own_memory else 16) * size("linear_num_value_heads") * size("linear_value_head_dim")
     mamba = 4 * size("mamba_n_heads") * (size("mamba_chunk_size") + size("mamba_d_state") + 2 * size("mamba_d_head"))
     recurrent = delta + mamba if RECURRENT in config.layer_kinds else 0
-    return int(4 * (6 * text.hidden_size + 4 * heads * dim + max(mlp, recurrent)) * _ALLOCATOR_SLACK)
+    widest = max(6 * heads * dim, mlp, recurrent) if backend.has_own_memory else 4 * heads * dim + max(mlp, recurrent)
+    return int(4 * (6 * text.hidden_size + widest) * _ALLOCATOR_SLACK)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from kvtui.backends import cards, cuda, kv_quant
 from kvtui.backends.cuda import delta, dense, layers, overlap, routing, rows, slots
+from kvtui.backends.cuda.expert_cache import ExpertCache
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.kv import KV
 from kvtui.backends.partial import Partial, Picks
@@ -96,6 +97,11 @@ def packed_weights(dtype):
     cuda.look_up_packed(weight, tensor(1, dtype=torch.int64))
 
 
+def expert_cache(_):
+    cache = ExpertCache(tensor(256 * 2**14, dtype=torch.uint8), [2**14], 256, tensor(64 * 2**14, dtype=torch.uint8))
+    cache.admit(cache.steered(tensor(1, 8), 0.8, 0))
+
+
 def launched_kernels():
     """Those that no other kernel calls."""
     modules = [importlib.import_module(f"{cuda.__name__}.{each.name}") for each in pkgutil.iter_modules(cuda.__path__)]
@@ -136,7 +142,7 @@ def compile_for(capability, shared_kib):
         )
     )
     with patch.object(triton.JITFunction, "run", compile_only), patch.object(cards, "card_of", lambda _: card):
-        for launch in (attention, search, model_layers, packed_weights):
+        for launch in (attention, search, model_layers, packed_weights, expert_cache):
             launch(torch.bfloat16 if capability >= 80 else torch.float16)
     return needs
 
