@@ -27,7 +27,7 @@ from kvtui.retrieval.registry import TAILQ, parse_spec
 
 _ALLOCATOR_SLACK = 1.2
 _WIDENED_BYTES = 2**28  # a prefill widens packed weights a slab at a time
-_STEP_BYTES = 160 * 2**20  # logits, drafts, and the libraries' workspaces
+_STEP_BYTES = 224 * 2**20  # logits, drafts, and the libraries' workspaces
 _LIVE_TOKENS, _QUESTION_TOKENS = 3072, 256  # a conversation of 2,048 tokens, while its buffers double
 _STATES = 3  # of recurrent layers: the sequence's, the context's, and a snapshot
 SMALLEST_CHUNK, _SMALLEST_FAST_CHUNK = 256, 1024
@@ -63,9 +63,10 @@ def _activation_bytes(config: ModelConfig, backend: Backend) -> int:
         return next((value for name in names if isinstance(value := getattr(text, name, None), int) and value), 0)
 
     inner, chosen = size("moe_intermediate_size", "intermediate_size"), size("num_experts_per_tok")
-    if chosen:  # experts take half a chunk at a time
-        each = text.hidden_size + 4 * inner if backend.has_own_memory else 4 * text.hidden_size + 3 * inner
-        mlp = chosen * each // 2
+    if chosen:  # on a CPU, experts take half a chunk at a time
+        mlp = chosen * (
+            text.hidden_size + 4 * inner if backend.has_own_memory else (4 * text.hidden_size + 3 * inner) // 2
+        )
     else:
         mlp = 3 * size("shared_intermediate_size", "intermediate_size")
     delta = (8 if backend.has_own_memory else 16) * size("linear_num_value_heads") * size("linear_value_head_dim")

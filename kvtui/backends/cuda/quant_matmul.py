@@ -17,7 +17,8 @@ from kvtui.backends.weight_quant import BLOCK, Format, Gating, Mixture, Packed
 
 LIBRARY_TOKENS = 256  # from so many on, widening the weights for cuBLAS costs little beside the product
 _WIDENED_AT_ONCE = 2**26  # weights
-_TOKENS_AT_ONCE = 2048  # through experts, whose activations are several times a dense layer's
+_TOKENS_AT_ONCE = 4096  # through experts, whose activations are several times a dense layer's
+_UNEVEN = 4  # an expert gets programs for this many times the mean of tokens, or all would wait for a popular one
 
 
 def _narrow(form: Format, device: torch.device) -> torch.dtype:
@@ -34,7 +35,7 @@ def _times_matrix(x: Tensor, weights: tuple[Packed, Tensor | None], rows: int, *
     if not has_units or form.bits == 32:
         narrow = tl.float32
     tokens, out = 16 if narrow == tl.float32 else 64, x.new_empty(count, rows)
-    packed_matrix[triton.cdiv(count, tokens * experts), triton.cdiv(rows, 64), experts](
+    packed_matrix[triton.cdiv(count, tokens * experts) * (_UNEVEN if routes else 1), triton.cdiv(rows, 64), experts](
         matrix, x, *routes or [None] * 3, out, count, rows, x.shape[1], form, narrow, tokens, 64
     )
     return out
