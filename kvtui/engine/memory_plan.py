@@ -208,6 +208,8 @@ def _plan_prefill(needs: Needs, vram: int, ram: int) -> tuple[Placement, int, in
         for arena, buffers in ((max(needs.ring, min(needs.arena, vram // 4)), 2), (needs.ring, 2), (needs.ring, 1)):
             room = vram - needs.prefill_bytes(chunk) - arena
             placement = place_weights(weights, room, ram, buffers)
+            if arena > needs.ring and placement.expert_layers and placement.streamed_layers:
+                continue  # with no expert cached, the arena is not worth more weights in RAM
             if weights.vram(placement) <= room and weights.pinned(placement) <= max(ram, 0):
                 return placement, chunk, arena
     return placement, chunk, arena
