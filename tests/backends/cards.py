@@ -89,11 +89,11 @@ def packed_weights(dtype):
     """A table, whose look-up is assembly; floats; and experts."""
     codes, scales = tensor(256, 128, 4, 16, dtype=torch.int32), tensor(256, 128, 16, dtype=torch.float16)
     weight = Packed(FORMATS["MXFP4"], (4096, 4096), codes, scales, None)
-    for tokens in (8, 128):
-        cuda.multiply(tensor(tokens, 4096), weight)
+    cuda.multiply(tensor(8, 4096), weight)
     cuda.multiply(tensor(1, 4096), tensor(4096, 4096, dtype=dtype))
     mixture = Mixture(1, weight, weight, weight, None, Gating())
-    cuda.fused_moe(tensor(2, 4096), tensor(2, 1, dtype=torch.int64), tensor(2, 1), mixture)
+    for tokens in (2, 128):
+        cuda.fused_moe(tensor(tokens, 4096), tensor(tokens, 1, dtype=torch.int64), tensor(tokens, 1), mixture)
     cuda.look_up_packed(weight, tensor(1, dtype=torch.int64))
 
 

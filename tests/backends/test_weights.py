@@ -93,7 +93,7 @@ def test_a_long_row_takes_inputs_of_any_size_and_shows_a_nan(side):
     assert found[2].isnan().all()
 
 
-@pytest.mark.parametrize("tokens", [65, pytest.param(300, marks=pytest.mark.skipif(not HAS_CUDA, reason="needs CUDA"))])
+@pytest.mark.parametrize("tokens", [65, 300])
 def test_a_prefill_is_rounded_to_16_bits_at_most(tokens, side):
     kernels, device = side
     (packed, values), x, bias = random_matrix(FORMATS["Q6_K"], 70, 64), torch.randn(tokens, 64), torch.randn(70)

@@ -1,4 +1,4 @@
-"""Many tokens times packed weights, which are widened a block at a time for the matrix units, and rows as floats."""
+"""Many tokens times packed experts, which are widened a block at a time for the matrix units, and rows as floats."""
 
 import triton
 import triton.language as tl
@@ -116,26 +116,24 @@ def packed_rows(
     tl.store(target, weights, mask=(index < count)[None, :])
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def packed_matrix(
     matrix: tl.tensor, x: tl.tensor, starts: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, out: tl.tensor,
-    count: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, NARROW: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x [count, WIDTH] times `rows` rows. Both operands are rounded to NARROW.
+    """Rows of x times experts of `rows` rows each. Both operands are rounded to NARROW.
 
-    With `starts`, expert e takes the places from starts[e] to starts[e + 1]. A place reads the row of x that
-    `inputs` gives, and writes the row of `out` that `outputs` gives.
+    Expert e takes the places from starts[e] to starts[e + 1]. A place reads the row of x that `inputs` gives, and
+    writes the row of `out` that `outputs` gives.
     """
     own_row, expert = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(2).to(tl.int64)
-    row, inside, start, stop = expert * rows + own_row, own_row < rows, 0, count
-    if starts is not None:
-        start, stop = tl.load(starts + expert).to(tl.int32), tl.load(starts + expert + 1).to(tl.int32)
+    row, inside = expert * rows + own_row, own_row < rows
+    start, stop = tl.load(starts + expert).to(tl.int32), tl.load(starts + expert + 1).to(tl.int32)
     for first in range(start + tl.program_id(0) * TOKENS, stop, tl.num_programs(0) * TOKENS):
         place = first + tl.arange(0, TOKENS)
-        source, target, is_token = place.to(tl.int64), place.to(tl.int64), place < stop
-        if starts is not None:
-            source, target = tl.load(inputs + place, is_token, 0), tl.load(outputs + place, is_token, 0)
+        is_token = place < stop
+        source, target = tl.load(inputs + place, is_token, 0), tl.load(outputs + place, is_token, 0)
         sums = tl.zeros([TOKENS, ROWS], tl.float32)
         for block in range(WIDTH // 32):
             given = tl.load(x + source[:, None] * WIDTH + block * 32 + tl.arange(0, 32), is_token[:, None], 0.0)

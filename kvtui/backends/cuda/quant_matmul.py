@@ -15,7 +15,6 @@ from kvtui.backends.cuda.gemv import FEW_TOKENS as FEW_TOKENS
 from kvtui.backends.cuda.weight_forms import Weights, operands
 from kvtui.backends.weight_quant import BLOCK, Format, Gating, Mixture, Packed
 
-LIBRARY_TOKENS = 256  # from so many on, widening the weights for cuBLAS costs little beside the product
 _WIDENED_AT_ONCE = 2**26  # weights
 _TOKENS_AT_ONCE = 4096  # through experts, whose activations are several times a dense layer's
 _UNEVEN = 4  # an expert gets programs for this many times the mean of tokens, or all would wait for a popular one
@@ -27,16 +26,16 @@ def _narrow(form: Format, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if takes_bfloat16 and form.floats != torch.float16 else torch.float16
 
 
-def _times_matrix(x: Tensor, weights: tuple[Packed, Tensor | None], rows: int, *routes: Tensor) -> Tensor:
+def _through_experts(x: Tensor, weights: tuple[Packed, Tensor | None], rows: int, *routes: Tensor) -> Tensor:
     """`routes` are the `starts`, `inputs` and `outputs` of `packed_matrix`."""
     (matrix, form), has_units = operands(weights, x.device), cards.card_of(x.device).has_matrix_units
-    count, experts = (len(routes[1]), len(routes[0]) - 1) if routes else (len(x), 1)
+    count, experts = len(routes[1]), len(routes[0]) - 1
     narrow: Any = tl.bfloat16 if _narrow(weights[0].format, x.device) == torch.bfloat16 else tl.float16
     if not has_units or form.bits == 32:
         narrow = tl.float32
     tokens, out = 16 if narrow == tl.float32 else 64, x.new_empty(count, rows)
-    packed_matrix[triton.cdiv(count, tokens * experts) * (_UNEVEN if routes else 1), triton.cdiv(rows, 64), experts](
-        matrix, x, *routes or [None] * 3, out, count, rows, x.shape[1], form, narrow, tokens, 64
+    packed_matrix[triton.cdiv(count, tokens * experts) * _UNEVEN, triton.cdiv(rows, 64), experts](
+        matrix, x, *routes, out, rows, x.shape[1], form, narrow, tokens, 64
     )
     return out
 
@@ -49,11 +48,17 @@ def widened(weight: Packed, dtype: torch.dtype, ids: Tensor | None = None) -> Te
     return out
 
 
+def _in_float32(a: Tensor, b: Tensor) -> Tensor:
+    """Triton's interpreter has its tensors on the CPU, where torch takes no `out_dtype`."""
+    return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
+
+
 def _through_library(x: Tensor, weight: Packed) -> Tensor:
+    """Widening the weights for cuBLAS costs about as much as the decode kernel takes for 100 tokens."""
     (rows, width), narrow = weight.shape, x.to(_narrow(weight.format, x.device))
     step = max(1, _WIDENED_AT_ONCE // width // 256) * 256
     slabs = (weight.rows(start, start + step) for start in range(0, rows, step))
-    parts = [torch.mm(narrow, widened(slab, narrow.dtype).T, out_dtype=torch.float32) for slab in slabs]
+    parts = [_in_float32(narrow, widened(slab, narrow.dtype).T) for slab in slabs]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -68,8 +73,6 @@ def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None = None) -> 
     given, rows = _as_rows(x, weight), weight.shape[0]
     if len(given) <= EXACT_TOKENS or isinstance(weight, Tensor):
         out = gemv.product(given, (weight, bias), rows)
-    elif len(given) < LIBRARY_TOKENS:
-        out = _times_matrix(given, (weight, bias), rows)
     else:
         out = _through_library(given, weight) if bias is None else _through_library(given, weight).add_(bias)
     return out.view(*x.shape[:-1], rows)
@@ -97,6 +100,6 @@ def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Te
     by_expert, order = picks.sort(stable=True)
     starts = torch.searchsorted(by_expert, torch.arange(mixture.experts + 1, device=x.device))
     tokens = order // chosen.shape[1]
-    opened = mixture.gating(*(_times_matrix(x, each, inner, starts, tokens, order) for each in (gate, up)))
-    each = _times_matrix(opened, down, width, starts, order, order)
+    opened = mixture.gating(*(_through_experts(x, each, inner, starts, tokens, order) for each in (gate, up)))
+    each = _through_experts(opened, down, width, starts, order, order)
     return each.view(len(x), -1, width).mul_(shares[..., None]).sum(1)
