@@ -13,7 +13,7 @@ Points = dict[int, str]  # by index, which skips a gap
 
 def chart_text(package: Package, name: str, omitted: list[Omitted]) -> str:
     root = parsed(package.parts.get(name) or b"<none/>")
-    axes = root.xpath("*/*[local-name() = 'plotArea']/*[contains(local-name(), 'Ax')]")
+    axes = [each for each in root.iterfind("{*}chart/{*}plotArea/{*}*") if each.tag.endswith("Ax")]
     titles, tables = [_words(root.find("{*}chart/{*}title"))], dict[tuple[str, str], list[tuple[str, Points]]]()
     labels: Points = {}
     for series in root.iterfind("{*}chart/{*}plotArea/*/{*}ser"):
@@ -61,7 +61,7 @@ def _points(series: Any, tag: str, otherwise: str | int) -> Points:
     levels: list[Points] = []
     from_1904 = series.getroottree().find("{*}date1904[@val='1']") is not None
     for level in dict.fromkeys(point.getparent() for point in series.iterfind(f"{tag}//{{*}}pt")):
-        kind, values = "n" if level.tag.endswith(("numCache", "numLit")) else "str", {}
+        kind, values = "n" if level.tag.endswith(("numCache", "numLit")) else "str", dict[int, Value]()
         for point in level.iterfind("{*}pt"):
             code, stored = point.get("formatCode") or level.findtext("{*}formatCode"), point.findtext("{*}v", "")
             code = code if code and code != "General" else otherwise or 0

@@ -70,12 +70,13 @@ def _in_their_cells(glyphs: list[Glyph]) -> list[Glyph]:
     for index in range(1, len(glyphs)):
         last, (_, _, left, _, base, height) = glyphs[index - 1], glyphs[index]
         is_level = abs(base - last.base) < 0.08 * height
-        if is_level and left > last.right - 0.45 * height:
+        if is_level and left > last.right - height:  # less is kerning, or Chinese punctuation set tight
             continue
         if is_level and left > glyphs[start].left + 2 * height and last.text != "_":
             run = glyphs[start:index]
             is_over = any(each.left - height / 2 < left < each.right for each in run)
-            if is_over and not _reads_leftwards(last.text + glyphs[index].text):
+            is_mirrored = any(each.left < left and each.base == base for each in glyphs[index + 1 : index + 2])
+            if is_over and not is_mirrored and not _reads_leftwards(last.text + glyphs[index].text):
                 glyphs[start:index] = [each.short_of(left) for each in run]
         start = index
     return glyphs

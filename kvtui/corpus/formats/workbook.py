@@ -50,7 +50,8 @@ def read_xlsx(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
             omitted: list[Omitted] = list(package.unread(drawing))
             texts = [chart_text(package, chart, omitted) for chart in package.links(drawing, "chart").values()]
             boxes = parsed(package.parts.get(drawing) or b"<none/>").iterfind("*/{*}sp/{*}txBody/{*}p")
-            yield from [*omitted, "\n\n".join(texts + [_rich_text(paragraph) for paragraph in boxes])]
+            yield from omitted
+            yield "\n\n".join(texts + [_rich_text(paragraph) for paragraph in boxes])
 
 
 def _streamed(data: bytes, *tags: str) -> Iterator[Any]:
@@ -136,7 +137,8 @@ def _lines(
 ) -> Iterator[str]:
     """Without the columns that are hidden, or empty and at the left."""
     last = max([*(max(row) for row in texts.values()), *(merge[3] for merge in merges)], default=0)
-    filled = {column for row in rows for column, text in texts[row].items() if text} - hidden
+    filled = {column for row in rows for column, text in texts[row].items() if text}
+    filled = (filled | {left for top, left, *_ in merges if texts.get(top, {}).get(left)}) - hidden
     columns = [column for column in range(min(filled, default=last + 1), last + 1) if column not in hidden]
     merged: dict[tuple[int, int], Cell | None] = {}
     for top, left, bottom, right in merges:

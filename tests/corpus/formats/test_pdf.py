@@ -142,3 +142,13 @@ def test_a_cell_that_is_cut_off_leaves_the_next_in_its_column(tmp_path, frame, c
     page += drawn("Pay", y=660) + drawn("25", 300, 660)
     across, down = [(70, y, 400, y) for y in (714, 694, 674, 654)], [(x, 654, x, 714) for x in (70, 198, 298, 400)]
     assert read(tmp_path, page + rules(*across, *down) * frame)[1:] == [f"{long} | 5830 |", "Pay | | 25"]
+
+
+def test_tightly_set_punctuation_starts_no_cell(tmp_path):
+    assert read(tmp_path, "BT /M 12 Tf 72 700 Td [(in the end,) 560 (all)] TJ ET") == ["in the end,all"]
+
+
+def test_attachments_are_listed(tmp_path):
+    names = b"/Catalog /Names << /EmbeddedFiles << /Names [(a) << /Type /Filespec /F (fees.xlsx) >>] >> >>"
+    write(tmp_path, {"a.pdf": pdf("See the attachment.").replace(b"/Catalog", names)})
+    assert load(tmp_path).skipped == {"a.pdf:fees.xlsx": "an attachment"}
