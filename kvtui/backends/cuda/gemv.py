@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
     warps: int  # that share a tile's columns
     teams: int  # of so many warps in a program, each with tiles of its own
     tiles: int  # for each team
-    tokens: int  # for each program: 1, or a multiple of 4
+    tokens: int  # for each program: 1, 4, 8 or 16
     depth: int  # spans that are copied ahead
     stage_words: int  # the slots of one span, for all of a team's tiles
     warp_words: int  # of shared memory
@@ -438,7 +438,7 @@ def product(
         forms, grids = (form, gate_form), grids + gate_form.grid_words * (gate_matrix[4] is not matrix[4])
     (inputs, width), count = x.shape, len(x) if chosen is None else len(chosen)
     spans, picks = triton.cdiv(width, SPAN.value), 0 if chosen is None else count // tokens
-    at_once = 1 if tokens == 1 else min(tokens + -tokens % 4, 4 if picks else FEW_TOKENS)
+    at_once = 1 if tokens == 1 else min(max(4, triton.next_power_of_2(tokens)), 4 if picks else FEW_TOKENS)
     plan = _plan(card, forms, grids, triton.cdiv(rows, TILE) * max(picks, 1), spans, at_once)
     grid = triton.cdiv(rows, TILE * plan.tiles * plan.teams), count if picks else triton.cdiv(count, at_once)
     out, source, factors, stand_in = x.new_empty(count, rows), x, None, None
