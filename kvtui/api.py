@@ -173,7 +173,9 @@ def open_cache(
     from kvtui.corpus.datasets import refresh_clones
     from kvtui.session.session import Session
 
-    defaults = Settings(cache_dir=default_cache_dir(), **server_from_environment())
+    defaults = Settings(
+        cache_dir=default_cache_dir(), from_publisher=Sampling.__struct_fields__, **server_from_environment()
+    )
     settings = with_options(defaults, {"dataset": dataset, **options})
     session, job = Session(), Job(_Listener())
     session.watching = True  # for the sources
@@ -248,7 +250,7 @@ def _checked(name: str, value: Any) -> Any:
 def with_options(settings: Settings, options: dict[str, Any]) -> Settings:
     if options.get("tailm_dir") and settings.retriever == Settings().retriever:
         options = {"retriever": TAILM_RETRIEVER} | options
-    settings = replace(settings, **{name: _checked(name, value) for name, value in options.items()})
+    settings = settings.choosing(**{name: _checked(name, value) for name, value in options.items()})
     settings = replace(settings, n_given=settings.n_given or "n_retrieved" in options)
     require_utf8(settings)
     return settings

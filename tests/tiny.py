@@ -116,7 +116,7 @@ SUPPORTED = {
         rope_parameters=YARN | {"truncate": False},
     ),
 }
-CPU_ONLY = {
+WIDE_HEADS = {
     "gemma4": lambda: hf.Gemma4TextConfig(**GEMMA4 | GEMMA4_SMALL, hidden_size_per_layer_input=32),
     "gemma4-vision": lambda: hf.Gemma4Config(
         text_config=GEMMA4 | GEMMA4_LARGE | {"hidden_size_per_layer_input": 0},
@@ -149,7 +149,7 @@ class TinyModels(dict):
     def __missing__(self, name):
         torch.manual_seed(0)
         maker = hf.AutoModelForImageTextToText if name.endswith("vision") else hf.AutoModelForCausalLM
-        model = maker.from_config((SUPPORTED | CPU_ONLY | OTHERS)[name]())
+        model = maker.from_config((SUPPORTED | WIDE_HEADS | OTHERS)[name]())
         for key, weight in model.state_dict().items():  # as they start, a model that ignored them would pass
             if key.endswith(("_proj.bias", "_proj_bias")):
                 weight.data.normal_(std=0.3)

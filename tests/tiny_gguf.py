@@ -12,12 +12,24 @@ import torch
 import transformers as hf
 
 from kvtui.model.loading.random_models import byte_tokenizer
-from tests.tiny import BASE, EXPERTS, GEMMA3, GRANITE, MAMBA, SUPPORTED, VOCABULARY, YARN
+from tests.tiny import (
+    BASE,
+    EXPERTS,
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_LARGE,
+    GRANITE,
+    MAMBA,
+    SUPPORTED,
+    VOCABULARY,
+    YARN,
+)
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {
     **{"granitemoehybrid": "granitehybrid", "mistral": "llama", "ministral3": "mistral3", "qwen3_moe": "qwen3moe"},
     **{"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gemma3_text": "gemma3", "gpt_oss": "gpt-oss"},
+    "gemma4_text": "gemma4",
 }
 INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitehybrid")
 # A file cannot say which of Gemma's or SmolLM3's layers differ, so these follow the published pattern.
@@ -33,6 +45,7 @@ CONFIGS = {name: make for name, make in SUPPORTED.items() if not name.endswith("
     "ministral3": lambda: hf.Ministral3Config(
         **BASE, head_dim=32, rope_parameters=YARN | {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
     ),
+    "gemma4-moe": lambda: hf.Gemma4TextConfig(**GEMMA4 | GEMMA4_LARGE, hidden_size_per_layer_input=0),
     "smollm3": lambda: hf.SmolLM3Config(**BASE | {"num_hidden_layers": 4}),
     "granite-h-experts": lambda: hf.GraniteMoeHybridConfig(
         **GRANITE | {"num_local_experts": EXPERTS["num_experts"], "num_experts_per_tok": 2},
@@ -50,6 +63,11 @@ def tiny_model(name):
     for key, weight in model.named_parameters():
         if weight.dim() == 1 or key.endswith("bias"):
             weight += 0.2 * torch.randn_like(weight)
+        if name.startswith("gemma4") and key.endswith("q_norm.weight"):  # its scores are not scaled otherwise
+            weight *= 0.1
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 
@@ -70,7 +88,7 @@ def _changed(name, tensor, config, architecture):
     if architecture in INTERLEAVED and re.search(r"[qk]_proj", name):
         dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         tensor = tensor.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
-    if architecture.startswith(("gemma", "qwen35")) and name.endswith("norm.weight") and "linear_attn" not in name:
+    if architecture.startswith(("gemma3", "qwen35")) and name.endswith("norm.weight") and "linear_attn" not in name:
         tensor = tensor + 1
     if name.endswith("A_log"):
         tensor = -tensor.exp()
@@ -91,11 +109,16 @@ def tensors_of(model):
     config, architecture = model.config, architecture_of(model.config)
     kind = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, found = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
-    for name, tensor in model.named_parameters():
+    scalars = [(f"{name}.weight", each) for name, each in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, tensor in (*model.named_parameters(), *scalars):
         block, tensor = "blk." + "".join(name.split(".")[2:3]), _changed(name, tensor.detach(), config, architecture)
         leaf = "bias" if name.endswith("bias") else "weight"
         shared = "_shexp" * bool(getattr(config, "num_local_experts", 0))
-        if ".experts." in name:
+        if architecture == "gemma4" and ".experts." in name:
+            found[names.get_name(name) + ".weight"] = tensor
+        elif name.endswith(("router.scale", "router.per_expert_scale")):
+            found[f"{block}.ffn_{'down_exps' if 'per_expert' in name else 'gate_inp'}.scale"] = tensor
+        elif ".experts." in name:
             tensor = tensor.mT if architecture == "gpt-oss" and leaf == "weight" else tensor
             halves = (tensor[:, 0::2], tensor[:, 1::2]) if architecture == "gpt-oss" else tensor.chunk(2, 1)
             roles = {"down": tensor} if "down" in name else dict(zip(("gate", "up"), halves, strict=True))
@@ -109,6 +132,8 @@ def tensors_of(model):
             name = name.replace("dt_bias", "dt_proj.bias").replace("sinks", "sinks.weight")
             found[names.get_name(name, (".weight", ".bias"))] = tensor
     rope = config.rope_parameters
+    if architecture == "gemma4":
+        found["rope_freqs.weight"] = torch.tensor([1.0] * 64 + [1e30] * 192)
     if rope.get("rope_type") == "llama3":
         dim = config.head_dim
         found["rope_freqs.weight"] = (
@@ -119,9 +144,37 @@ def tensors_of(model):
     return {name: tensor.contiguous().numpy() for name, tensor in found.items()}
 
 
+def _gemma4_keys(config):
+    layers = [config.per_layer_config[number] for number in range(config.num_hidden_layers)]
+    own = config.num_hidden_layers - config.num_kv_shared_layers
+    widths = [config.intermediate_size * (1 if number < own else 2) for number in range(len(layers))]
+    experts = {"expert_count": config.num_experts, "expert_used_count": config.top_k_experts}
+    sized = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return {
+        "block_count": len(layers),
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "feed_forward_length": widths if config.use_double_wide_mlp else config.intermediate_size,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+        **dict.fromkeys(sized, layers[-1].head_dim),
+        **{f"{key}_swa": layers[0].head_dim for key in sized},
+        **(experts | {"expert_feed_forward_length": config.moe_intermediate_size} if config.num_experts else {}),
+    }
+
+
 def keys_of(config):
     """The architecture's own, without its name."""
-    architecture = architecture_of(config)
+    if (architecture := architecture_of(config)) == "gemma4":
+        return _gemma4_keys(config)
 
     def first(*names):
         return next((value for name in names if (value := getattr(config, name, None))), None)
@@ -194,14 +247,18 @@ def is_quantised(name, tensor):
     return tensor.ndim > 1 and name.endswith("weight") and not re.search("norm|gate_inp|conv1d", name)
 
 
-def write(path, metadata, tensors, kind=Type.F32, **options):
-    """A tensor may also be (its bytes, their type)."""
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+def add_keys(writer, metadata):
     for key, value in metadata.items():
         if key != "general.architecture":
             is_count = type(value) is int
             value_type = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, value_type)
+
+
+def write(path, metadata, tensors, kind=Type.F32, **options):
+    """A tensor may also be (its bytes, their type)."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+    add_keys(writer, metadata)
     for name, tensor in tensors.items():
         if not isinstance(tensor, tuple):
             own = kind if is_quantised(name, tensor) else Type.F32

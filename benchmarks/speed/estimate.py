@@ -35,11 +35,11 @@ _EXPERTS = {"num_experts": 32, "num_local_experts": 32, "intermediate_size": 512
 
 def widened(name: str, folder: Path) -> Path:
     """Save a family of `tests/tiny.py` with wider layers and more experts, as a Q8_0 file where GGUF has the family."""
-    config = (tiny.SUPPORTED | tiny.CPU_ONLY | tiny_gguf.CONFIGS)[name]()
+    config = (tiny.SUPPORTED | tiny.WIDE_HEADS | tiny_gguf.CONFIGS)[name]()
     has_experts = getattr(config, "num_experts_per_tok", 0)
     sizes = _WIDER | (_EXPERTS if has_experts else {}) | ({"num_attention_heads": 32} if name == "phi4" else {})
     for field, size in sizes.items():
-        is_per_layer = name == "gemma4" and field in ("head_dim", "num_key_value_heads")
+        is_per_layer = name.startswith("gemma4") and field in ("head_dim", "num_key_value_heads")
         if not is_per_layer and hasattr(config, field):
             setattr(config, field, size)
     config.initializer_range = 0.02
@@ -87,7 +87,7 @@ def main(*models: str, context: Length = 2048) -> None:
     models
         Such as model.gguf, Qwen/Qwen3-0.6B+int4, or a family of tests/tiny.py like qwen3.5-moe. Default: every family.
     """
-    families = [*(name for name in tiny_gguf.CONFIGS if name not in ("smollm2", "llama3.2")), "ministral", "gemma4"]
+    families = [*(name for name in tiny_gguf.CONFIGS if name not in ("smollm2", "llama3.2")), "ministral"]
     for name in models or families:
         with tempfile.TemporaryDirectory() as folder:
             model, _, weights = name.partition("+")

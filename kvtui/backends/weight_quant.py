@@ -100,17 +100,22 @@ class Packed:
 
 
 class Gating(NamedTuple):
-    """gate * sigmoid(slope * gate) * (up + shift), with gate and |up| cut to `limit`. The defaults are SwiGLU."""
+    """gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift), with gate and |up| cut to `limit`.
+
+    The defaults are SwiGLU.
+    """
 
     slope: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
+    cubic: float = 0.0
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if self == Gating():
             return silu(gate) * up
         gate = gate.clamp(max=self.limit)
-        return gate * (self.slope * gate).sigmoid() * (up.clamp(-self.limit, self.limit) + self.shift)
+        slope = self.slope + self.cubic * gate.square() if self.cubic else self.slope
+        return gate * (slope * gate).sigmoid() * (up.clamp(-self.limit, self.limit) + self.shift)
 
 
 @dataclass(frozen=True, eq=False)

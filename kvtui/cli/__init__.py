@@ -19,10 +19,13 @@ def _start(arguments: list[str]) -> None:
 
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
-        from kvtui.messages import Settings
+        from kvtui.messages import Sampling, Settings
         from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 
-        require_utf8(settings := Settings(cache_dir=default_cache_dir(), **server_from_environment()))
+        settings = Settings(
+            cache_dir=default_cache_dir(), from_publisher=Sampling.__struct_fields__, **server_from_environment()
+        )
+        require_utf8(settings)
         run_app(settings, resume=True, debug=False)
     else:
         from kvtui.cli.commands import dispatch

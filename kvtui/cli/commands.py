@@ -150,7 +150,8 @@ def _chat_settings(options: Options, record: str | None, record_indices: bool) -
     specs, _ = options.specs("{}")
     if len(specs) > 1:
         raise UsageError("A chat takes one retriever. To compare several, use `kvtui eval` or `kvtui bench`.")
-    return replace(options.settings(specs[0]), record=record, record_indices=record_indices)
+    settings = replace(options.settings(specs[0]), from_publisher=options.left_to_publisher())
+    return replace(settings, record=record, record_indices=record_indices)
 
 
 def _build_or_check_indexes(options: Options, edge_only: str | None, edge_check: bool) -> None:

@@ -72,11 +72,11 @@ class Options:
     max_new_tokens: Annotated[int | None, Parameter(alias="-g")] = None
     """The longest answer, without its reasoning. Default: 512; eval and bench use shorter ones."""
     temperature: float | None = None
-    """Default: 0, which is greedy."""
+    """0 is greedy. Default: the publisher's sampling, where the model comes with one, or else 0."""
     top_k: int | None = None
-    """Sample among this many of the likeliest tokens. Default: 0, which is off."""
+    """Sample among this many of the likeliest tokens; 0 is off. Default: the publisher's, or 0."""
     top_p: float | None = None
-    """Sample among the likeliest tokens that make up this share. Default: 1."""
+    """Sample among the likeliest tokens that make up this share. Default: the publisher's, or 1."""
     min_p: float | None = None
     """Leave out tokens less likely than this share of the likeliest one. Default: 0, which is off."""
     presence_penalty: float | None = None
@@ -86,7 +86,7 @@ class Options:
     repeat_penalty: float | None = None
     """Divides the logits of tokens already in the answer; 0.1 to 10. Default: 1, which is off."""
     seed: int | None = None
-    """Makes sampling repeatable."""
+    """Makes sampling repeatable. Default: 0 with the publisher's temperature outside the app, else random."""
     system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     """The system prompt. It stands before the text, so another one means another prefill."""
     thinking: bool | None = None
@@ -181,9 +181,9 @@ class Options:
         if self.draft == "off" and self.draft_tokens is not None:
             raise UsageError("--draft-tokens has no effect with --draft off. Leave one of them out.")
         for name in ("top_k", "top_p", "min_p"):
-            if name in self.sampling() and not self.temperature:
+            if name in self.sampling() and self.temperature == 0:
                 raise UsageError(
-                    f"{as_flag(name)} has no effect while answers are greedy. Add a --temperature above 0."
+                    f"{as_flag(name)} has no effect while answers are greedy. Give a --temperature above 0."
                 )
         return list(dict.fromkeys(specs)), [name for name in peers if name in names]
 
@@ -203,6 +203,9 @@ class Options:
         """The sampling settings that flags have moved from their defaults."""
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         return {name: value for name, value in given.items() if value not in (None, getattr(_DEFAULT, name))}
+
+    def left_to_publisher(self) -> tuple[str, ...]:
+        return tuple(name for name in Sampling.__struct_fields__ if getattr(self, name) is None)
 
     def named(self) -> set[str]:
         """The fields of `Settings` that flags chose."""

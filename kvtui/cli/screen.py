@@ -76,7 +76,7 @@ def run_app(
     history, store = (
         (History(history_path()), ConversationStore(conversations_path())) if keep_history else (None, None)
     )
-    settings = preferences.applied_to(settings, named)
+    settings = preferences.applied_to(settings.choosing(seed=settings.seed), named)  # here no seed means a random one
     last = last_used_cache(cache_root(settings.cache_dir))
     tree = _last_conversation(store, settings) if store and resume else None
     if tree and tree.place:

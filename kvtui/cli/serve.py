@@ -119,7 +119,7 @@ def serve(
     for name in ("encoding", "exclude", "refresh"):
         if getattr(options, name) and not options.dataset:
             raise UsageError(f"{as_flag(name)} has no effect without a text. Add -d, or leave it out.")
-    settings = _unlimited(options.settings(specs[0]), options)
+    settings = _unlimited(replace(options.settings(specs[0]), from_publisher=options.left_to_publisher()), options)
     if cache_limit is not None and not history:
         raise UsageError("--cache-limit has no effect with --no-history, which stores nothing on disk. Leave it out.")
     access = access_from(host, port, serve_key, tuple(allow_origin or ()))

@@ -62,7 +62,7 @@ def _activation_bytes(config: ModelConfig, backend: Backend) -> int:
     def size(*names: str) -> int:
         return next((value for name in names if isinstance(value := getattr(text, name, None), int) and value), 0)
 
-    inner, chosen = size("moe_intermediate_size", "intermediate_size"), size("num_experts_per_tok")
+    inner, chosen = size("moe_intermediate_size", "intermediate_size"), size("num_experts_per_tok", "top_k_experts")
     if chosen:  # on a CPU, experts take half a chunk at a time
         mlp = chosen * (
             text.hidden_size + 4 * inner if backend.has_own_memory else (4 * text.hidden_size + 3 * inner) // 2

@@ -1,9 +1,12 @@
 """What the user has chosen."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError, UsageError
 
@@ -20,6 +23,7 @@ DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.0002, 0.000001
 MAX_BEAM = 65536
 MAX_DRAFTS = 15  # a decode pass holds 16 tokens
 DRAFT_SOURCES = ("auto", "off", "lookup", "mtp")
+FIXED_SEED = 0  # with the publisher's sampling outside the app, so that a script repeats
 MAX_PROMPT = 1_000_000  # characters
 
 
@@ -97,6 +101,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     record_indices: bool = False
     threads: int | None = None  # None is the physical cores that the process may use
     # The answer.
+    from_publisher: tuple[str, ...] = ()  # the sampling settings that the user left to the model's publisher
     max_new_tokens: int = 512
     thinking: bool = False
     thinking_budget: int = 4096  # tokens of reasoning, which `max_new_tokens` does not count
@@ -123,6 +128,24 @@ class Settings(Sampling, frozen=True, kw_only=True):
     @property
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__})
+
+    def choosing(self, **changes: Any) -> "Settings":
+        """With the user's own choices, which the publisher's no longer replace."""
+        left = tuple(name for name in self.from_publisher if name not in changes)
+        return replace(self, **changes, from_publisher=left)
+
+    def following(self, published: Mapping[str, float]) -> "Settings":
+        """With this model's published sampling, wherever the user chose none.
+
+        A user's temperature of 0 asks for the likeliest token, so it drops the published penalties too. One above 0
+        asks for variety, so it gets no fixed seed.
+        """
+        has_own, values = "temperature" not in self.from_publisher, dict[str, Any](published)
+        if has_own and not self.temperature:
+            values = {}
+        elif not has_own and values.get("temperature"):
+            values["seed"] = FIXED_SEED
+        return replace(self, **{name: values.get(name, getattr(Sampling(), name)) for name in self.from_publisher})
 
     @property
     def least_rows(self) -> int:

@@ -3,7 +3,8 @@
 import copy
 import functools
 import hashlib
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,33 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from kvtui.chat.template import ChatTemplate
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.model.families import FAMILIES, FULL, RECURRENT, SLIDING, layer_heads, layer_kinds, unsupported
+from kvtui.model.families import (
+    FAMILIES,
+    FULL,
+    RECURRENT,
+    SLIDING,
+    experts_per_token,
+    layer_heads,
+    layer_kinds,
+    unsupported,
+)
 from kvtui.model.loading import hub
 from kvtui.model.loading.gguf import ollama
 from kvtui.model.loading.gguf.config import read_hf_config
-from kvtui.model.loading.gguf.header import damaged
+from kvtui.model.loading.gguf.header import malformed
 from kvtui.model.loading.gguf.source import GgufModel, find_gguf, require_no_gguf
 from kvtui.model.loading.gguf.tensors import find_tensors, has_mtp_tensors
 from kvtui.model.loading.gguf.tokenizer import read_tokenizer
 from kvtui.model.loading.random_models import byte_tokenizer, random_config
+from kvtui.model.loading.sampling import published_sampling
 from kvtui.model.loading.shards import Shards, require_readable
 from kvtui.model.loading.stored import weight_shapes
 from kvtui.model.mtp import MODEL_TYPES, add_mtp_head
 from kvtui.model.window import Window
 
 __all__ = ["FULL", "RECURRENT", "SLIDING", "ModelConfig", "read_config", "unsupported"]
+
+_SAMPLING = "general.sampling."
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -45,6 +58,7 @@ class ModelConfig:
     layer_kinds: tuple[str, ...]
     trust_remote_code: bool = False
     gguf: GgufModel | None = None
+    sampling: dict[str, float] = field(default_factory=dict, compare=False)  # the publisher's, by `Sampling`'s names
 
     @property
     def text_config(self) -> Any:
@@ -124,7 +138,7 @@ class ModelConfig:
     @functools.cached_property
     def parameters(self) -> tuple[int, int]:
         """How many a token meets, which is not the experts that it passes over; and those of the input embeddings."""
-        model, chosen = self.on_meta(mtp=False), getattr(self.text_config, "num_experts_per_tok", None)
+        model, chosen = self.on_meta(mtp=False), experts_per_token(self.text_config)
         count = sum(
             weight.numel() // len(weight) * chosen
             if chosen and ".experts." in name and weight.dim() == 3
@@ -152,6 +166,7 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         has_generation = (folder / "generation_config.json").exists()
         ends = getattr(GenerationConfig.from_pretrained(folder) if has_generation else hf_config, "eos_token_id", None)
+        generation = json.loads((folder / "generation_config.json").read_bytes()) if has_generation else {}
     except (ValueError, OSError, ImportError) as error:
         if "trust_remote_code" in str(error):
             raise _needs_its_code(name) from error
@@ -160,28 +175,30 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
         raise unsupported(name, "it has no tokenizer.json")
     template = ChatTemplate(tokenizer, {ends} if isinstance(ends, int) else set(ends or ()))
     revision = hub.revision(name, folder, trust_remote_code)
-    return ModelConfig(
-        str(folder) if hub.is_folder(name) else name, folder, revision, hf_config, template, kinds, trust_remote_code
-    )
+    name = str(folder) if hub.is_folder(name) else name
+    sampling = published_sampling(generation) if generation.get("do_sample") else {}
+    return ModelConfig(name, folder, revision, hf_config, template, kinds, trust_remote_code, sampling=sampling)
 
 
 def _from_gguf(gguf: GgufModel) -> ModelConfig:
-    header, is_changed = ollama.translate(gguf.header())
+    header, is_changed = ollama.translate(gguf.stored_header())
     hf_config = read_hf_config(header)
     kinds = _layer_kinds(gguf.name, hf_config)
     try:
         with torch.device("meta"):
             shapes = weight_shapes(AutoModelForCausalLM.from_config(copy.deepcopy(hf_config)))
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
-        raise damaged(header.name, f"its metadata makes no model ({str(error).splitlines()[0][:200]})") from error
+        raise malformed(header.name, f"its metadata makes no model ({str(error).splitlines()[0][:200]})") from error
     find_tensors(header, hf_config, shapes, torch.device("cpu"))  # before the tokenizer, which takes seconds
     tokenizer, ends = read_tokenizer(header)
     if (tokens := len(header.metadata["tokenizer.ggml.tokens"])) > hf_config.vocab_size:
-        raise damaged(header.name, f"it has {tokens:,} tokens, and embeddings for {hf_config.vocab_size:,}")
+        raise malformed(header.name, f"it has {tokens:,} tokens, and embeddings for {hf_config.vocab_size:,}")
     template, revision = ChatTemplate(tokenizer, ends), gguf.revision
     if is_changed:  # a cache that was made from the untranslated file has other tokens or other K and V
         revision = hashlib.sha256(f"{revision} translated".encode()).hexdigest()[:40]
-    return ModelConfig(gguf.name, gguf.paths[0].parent, revision, hf_config, template, kinds, gguf=gguf)
+    own = {key.rpartition(".")[2]: value for key, value in header.metadata.items() if key.startswith(_SAMPLING)}
+    sampling = published_sampling(own | gguf.parameters)
+    return ModelConfig(gguf.name, gguf.paths[0].parent, revision, hf_config, template, kinds, False, gguf, sampling)
 
 
 def _needs_its_code(name: str) -> KvtuiError:

@@ -1,5 +1,6 @@
 """The packed experts of an MoE layer. The model's own router chooses, and only the chosen experts are read."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from kvtui.backends.weight_quant import TILE, Format, Gating, Mixture, Packed
 from kvtui.model.linear import named_format
 
 Biases = tuple[Tensor, Tensor, Tensor]
+_GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2x)
+# By the name of the activation's class.
+_GATINGS = {"SiLU": Gating(), "GELUTanh": Gating(_GELU_SLOPE, cubic=0.044715 * _GELU_SLOPE)}
 
 
 class Experts(nn.Module):
@@ -21,7 +25,7 @@ class Experts(nn.Module):
 
     def __init__(self, own: Any, gate: Packed, up: Packed, down: Packed, biases: Biases | None = None) -> None:
         super().__init__()
-        gating = Gating(float(own.alpha), float(own.limit), 1.0) if _is_gpt_oss(own) else Gating()
+        gating = Gating(float(own.alpha), float(own.limit), 1.0) if _is_gpt_oss(own) else _GATINGS[_activation(own)]
         self.mixture = Mixture(own.num_experts, gate, up, down, biases and _contiguous(*biases), gating)
         self.fused_moe = backend_for(gate.device).kernels.fused_moe
         self.cached: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # runs them while they lie in RAM
@@ -33,6 +37,10 @@ class Experts(nn.Module):
 
 def _contiguous(gate: Tensor, up: Tensor, down: Tensor) -> Biases:
     return gate.contiguous(), up.contiguous(), down.contiguous()
+
+
+def _activation(own: Any) -> str:
+    return type(getattr(own, "act_fn", None)).__name__.removesuffix("Activation")
 
 
 def _is_gpt_oss(own: Any) -> bool:
@@ -54,7 +62,7 @@ def is_experts(module: nn.Module) -> bool:
     names = {name for name, weight in module.named_parameters() if weight.dim() == 3}
     if names != {"gate_up_proj", "down_proj"}:
         return False
-    is_plain = type(getattr(module, "act_fn", None)).__name__.startswith("SiLU") and len([*module.parameters()]) == 2
+    is_plain = _activation(module) in _GATINGS and len([*module.parameters()]) == 2
     return (is_plain or _is_gpt_oss(module)) and all(size % (2 * TILE) == 0 for size in stacks(module)[0].shape[1:])
 
 

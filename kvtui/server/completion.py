@@ -61,7 +61,7 @@ class Completions:
     def prepare(self, query: Query, arrived: float) -> "Completion":
         """Validate and tokenise a request."""
         with _as_api_errors():
-            settings = query.options.settings(self.settings)
+            settings = query.options.settings(self.settings).following(self.endpoint.config.sampling)
             self._check_retriever(settings)
             prompt, allowed = self._chat_prompt(query) if query.raw is None else (self._raw_prompt(query), None)
             token_bytes = None if query.logprobs is None else self.grammars.token_bytes()

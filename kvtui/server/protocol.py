@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from kvtui.errors import KvtuiError
 from kvtui.messages import Settings
@@ -90,7 +89,7 @@ class Options(Struct, kw_only=True):
         for param, name, value in chosen:
             try:
                 if value is not None:
-                    defaults = replace(defaults, **{name: str(parse_spec(value)) if name == "retriever" else value})
+                    defaults = defaults.choosing(**{name: str(parse_spec(value)) if name == "retriever" else value})
             except KvtuiError as error:
                 raise ApiError(400, f"{param}: {error}", "invalid_value", param) from error
         return defaults

@@ -12,6 +12,7 @@ from kvtui.engine.memory_plan import SMALLEST_CHUNK, MemoryPlan, Needs, plan_mem
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Settings
+from kvtui.model.families import experts_per_token
 from kvtui.model.loading.loader import Model, load_model
 from kvtui.model.loading.weights import Footprint
 from kvtui.model.offload import Placement
@@ -36,7 +37,7 @@ def describe(plan: Plan, weights: Footprint, placement: Placement) -> str:
         size = weights.pinned(placement._replace(streamed_layers=0))
         cached = f"VRAM keeps the {placement.cached_experts} of each layer's {weights.experts} that were used last"
         parts.append(f"{format_bytes(size)} of experts stay in RAM, and {cached}")
-        chosen = getattr(plan.config.text_config, "num_experts_per_tok", 1) / weights.experts
+        chosen = (experts_per_token(plan.config.text_config) or 1) / weights.experts
         crossing += int(size * chosen * (1 - placement.cached_experts / weights.experts))
     if placement.streamed_layers:
         size = weights.pinned(placement._replace(expert_layers=0))

@@ -326,6 +326,7 @@ class Session:
 
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""
+        settings = settings.following(self.plan.config.sampling)
         if build or settings.upsert:
             self.build_missing(settings, job)
         self._fitted(settings, job, lambda: self.conversation.warm_up(settings, self.watching, job))
@@ -358,6 +359,7 @@ class Session:
     def configure(self, wanted: Settings, job: Job) -> None:
         cache, before = self.cache, self.settings
         wanted = replace(wanted, **{name: getattr(before, name) for name in FIXED_WHILE_OPEN})
+        wanted = wanted.following(self.plan.config.sampling)
         spec, note = parse_spec(wanted.retriever), None
         if spec.has_tailm and str(spec) == before.retriever:  # n must be able to change before tailM is built for it
             try:

@@ -10,7 +10,7 @@ from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.loaded_context import ONE_TOKEN, LoadedContext
 from kvtui.eval.questions import SUGGESTED
 from kvtui.job import Job
-from kvtui.messages import Notice, Passage, Ready, Settings, Status, Usage
+from kvtui.messages import Notice, Passage, Ready, Sampling, Settings, Status, Usage
 from kvtui.model.families import FAMILIES
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.indexes.edge.shard import allocated_bytes
@@ -123,8 +123,21 @@ def caveats(plan: Plan, settings: Settings) -> list[Notice]:
     return [
         *map(Notice, lines),
         *(Notice(text, warning=True) for text, applies in warnings.items() if text and applies),
+        *sampling_notice(plan, settings),
         *thinking_caveat(plan, settings),
     ]
+
+
+def sampling_notice(plan: Plan, settings: Settings) -> list[Notice]:
+    """Show what was taken from the model's publisher, or warn of settings that a greedy answer ignores."""
+    now, usual = settings.following(plan.config.sampling), Sampling()
+    moved = [name for name in Sampling.__struct_fields__ if getattr(now, name) != getattr(usual, name)]
+    idle = [name for name in moved if name in ("top_k", "top_p", "min_p") and name not in now.from_publisher]
+    if idle and not now.temperature:
+        return [Notice(f"{idle[0].replace('_', '-')} has no effect while answers are greedy. Set a temperature.", True)]
+    taken = [f"{name.replace('_', '-')} {getattr(now, name):g}" for name in moved if name in now.from_publisher]
+    text = f"Sampling follows the model's publisher: {', '.join(taken)}. A temperature of 0 makes answers greedy."
+    return [Notice(text)] if taken else []
 
 
 def thinking_caveat(plan: Plan, settings: Settings) -> list[Notice]:

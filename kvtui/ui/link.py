@@ -109,7 +109,7 @@ class Link:
         """Raises `UsageError` for a value out of range, or a spec that names nothing."""
         if "retriever" in changes:
             changes["retriever"] = canonical(changes["retriever"])
-        command = Configure(replace(self.wanted, **changes))
+        command = Configure(self.wanted.choosing(**changes))
         if self.status or self.opening:
             self.send(command, sender, changes)
         else:

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from kvtui.errors import IndexRefused, KvtuiError, UsageError
 from kvtui.kv.atomic import appearing
@@ -140,7 +139,7 @@ class Preferences:
             lacking = saved.pop("retriever")[:40]
             self.file.report(f"The saved retriever, {lacking!r}, is not known here. Running {settings.retriever}.")
         self.restored = saved.keys()
-        return replace(settings, **saved)
+        return settings.choosing(**saved)
 
     def keep(self, changes: dict[str, Any]) -> None:
         kept = {name: value for name, value in changes.items() if name in (*KEPT, *Display.__struct_fields__)}

@@ -9,10 +9,10 @@ from kvtui.backends.partial import empty_partial
 from kvtui.engine.batch import Batch, BatchEntry
 from kvtui.engine.decode import sample_next
 from kvtui.engine.watching import WatchOptions
-from tests.tiny import CPU_ONLY, SUPPORTED, VOCABULARY, Driven, stock
+from tests.tiny import SUPPORTED, VOCABULARY, WIDE_HEADS, Driven, stock
 
 NATIVE = {"retriever": "native+tailq", "dtype": "float16", "n_retrieved": 8}  # compiled on a CPU
-FAMILIES = [name for name in SUPPORTED | CPU_ONLY if not name.endswith("vision") or name in CPU_ONLY]
+FAMILIES = [name for name in SUPPORTED | WIDE_HEADS if not name.endswith("vision") or name in WIDE_HEADS]
 ROUNDS = [(5, 1, 14), (1, 1, 1), (2, 90, 16), (1, 1, 1)]  # tokens of each sequence: past a window, and past a chunk
 
 
@@ -61,8 +61,8 @@ class Entries:
 
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_sequences_in_one_step_give_what_stock_does(architecture, device, settings_for):
-    if device.type == "cuda" and architecture in CPU_ONLY:
-        pytest.skip("its heads are too wide for CUDA")
+    if (architecture, device.type) == ("gemma4", "cuda"):
+        pytest.skip("the small Gemma 4 is refused on CUDA")
     made = Entries(settings := settings_for(architecture, length=60, device=str(device)))
     model, context = stock(settings.model), made.cache.text.ids.tolist()
     for ids, found in zip(*made.rounds(), strict=True):

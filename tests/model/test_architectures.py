@@ -13,12 +13,12 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Status, Tokens
 from kvtui.model.config import read_config
-from kvtui.model.families import FAMILIES, Family, require_heads
+from kvtui.model.families import FAMILIES, Family, require_device
 from kvtui.model.hook import ATTENTION
 from kvtui.model.loading.probe import run_one_token
 from kvtui.model.window import Window
 from kvtui.session import tail_build
-from tests.tiny import CPU_ONLY, SUPPORTED, Driven, stock, stock_choices
+from tests.tiny import SUPPORTED, WIDE_HEADS, Driven, stock, stock_choices
 
 
 def digests(folder):
@@ -41,10 +41,10 @@ def relative(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("architecture", SUPPORTED | CPU_ONLY)
+@pytest.mark.parametrize("architecture", SUPPORTED | WIDE_HEADS)
 def test_full_from_a_reloaded_cache_gives_stock_transformers_tokens(architecture, device, settings_for, monkeypatch):
-    if architecture in CPU_ONLY and device.type == "cuda":
-        pytest.skip("its heads are too wide for CUDA's kernels")
+    if (architecture, device.type) == ("gemma4", "cuda"):
+        pytest.skip("the small Gemma 4 is refused on CUDA")
     monkeypatch.setattr(backend_for(device), "prefill_chunk", 256)
     settings = settings_for(architecture, device=str(device))
     assert Driven(settings).session.prefilled > 600
@@ -217,10 +217,10 @@ def test_the_windows_are_those_that_the_makers_state(config, windows):
     assert [window.native, *map(window.tokens, window.factors)] == windows
 
 
-def test_gemma_4_is_refused_on_cuda_for_its_wide_heads(tiny):
-    config = read_config(str(tiny["gemma4"]), Job(lambda event: None))
-    with pytest.raises(KvtuiError, match=r"heads of 512 dimensions.*up to 256.*--device cpu"):
-        require_heads(config.name, config.text_config, config.layer_kinds, "cuda")
+def test_only_the_small_gemma_4_is_refused_on_cuda():
+    require_device("large", WIDE_HEADS["gemma4-vision"]().get_text_config(), "cuda")
+    with pytest.raises(KvtuiError, match="--device cpu"):
+        require_device("small", WIDE_HEADS["gemma4"](), "cuda")
 
 
 def test_the_sketches_find_the_strongest_keys_of_gemma_4s_wide_heads(settings_for):

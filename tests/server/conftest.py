@@ -22,7 +22,9 @@ class Scripted:
     def __init__(self):
         template, self.answer, self.requests = template_for("json"), "Hello.", queue.Queue()
         sizes = SimpleNamespace(vocab_size=len(template.tokenizer))
-        self.config = SimpleNamespace(name="scripted/model", template=template, text_config=sizes, folder=None)
+        self.config = SimpleNamespace(
+            sampling={}, name="scripted/model", template=template, text_config=sizes, folder=None
+        )
 
     def check(self, settings):
         pass

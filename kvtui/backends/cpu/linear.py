@@ -96,14 +96,14 @@ def _expert_records(mixture: Mixture) -> ndarray:
 
 
 @kernel
-def _gated(both: ndarray, inner: int, slope: float, limit: float, shift: float) -> ndarray:
+def _gated(both: ndarray, inner: int, slope: float, limit: float, shift: float, cubic: float) -> ndarray:
     """`weight_quant.Gating` of gates and ups, which lie side by side in both [tokens, 2 * inner]."""
     out, top = np.empty((len(both), inner), np.float32), splat(limit)
     for token in range(len(both)):
         for at in range(token * inner, (token + 1) * inner, LANES):
             gate = minimum(top, load(both, token * inner + at))
             up = maximum(splat(-limit), minimum(top, load(both, (token + 1) * inner + at)))
-            store(out, at, gate * sigmoid(gate * splat(slope)) * (up + splat(shift)))
+            store(out, at, gate * sigmoid(gate * (splat(slope) + splat(cubic) * gate * gate)) * (up + splat(shift)))
     return out
 
 

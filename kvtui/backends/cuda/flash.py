@@ -23,6 +23,7 @@ _TRIAL_HEADS, _TRIAL_KEYS, _TRIAL_ROUNDS = 4, 8192, 5
 _TOLERANCE = 2e-2  # two right kernels differ by the rounding of their 16-bit weights and outputs
 # cuDNN builds a plan for each new shape, so it gets only whole chunks of queries, and keys in runs of these lengths.
 _PLANNED_ROWS, _PLANNED_KEYS = 4096, (65536, 8192)
+_WIDEST_FLASH_HEAD = 256  # Gemma 4's have 512 dimensions
 CUDNN = "cuDNN"
 
 
@@ -125,7 +126,8 @@ def compare(standard: str, others: list[str], query: Tensor, keys: Tensor, value
 @functools.cache
 def trial(device: torch.device, dtype: torch.dtype, dim: int) -> Trial:
     """Kept beside Triton's compiled kernels, so that every prefill on this machine rounds alike."""
-    if dtype == torch.float32 or not cards.has_bfloat16(device):  # flash kernels need 16 bits and Ampere
+    # Flash kernels need 16 bits and Ampere.
+    if dtype == torch.float32 or not cards.has_bfloat16(device) or dim > _WIDEST_FLASH_HEAD:
         return Trial({}, {}, "SDPA (memory-efficient)")
     versions = _versions()
     key = repr((_VERSION, torch.cuda.get_device_name(device), torch.__version__, versions, dtype, dim))

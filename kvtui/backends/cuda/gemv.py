@@ -53,6 +53,7 @@ class _Gating(NamedTuple):
     slope: float
     limit: float
     shift: float
+    cubic: float
     is_cut: bool
 
 
@@ -257,7 +258,8 @@ def _gated(value: tl.tensor, opening: tl.tensor, GATING: tl.constexpr) -> tl.ten
     if GATING.is_cut:
         opening = tl.minimum(opening, GATING.limit)
         value = tl.minimum(tl.maximum(value, -GATING.limit), GATING.limit)
-    return opening * tl.sigmoid(opening * GATING.slope) * (value + GATING.shift)
+    slope = GATING.slope + GATING.cubic * opening * opening if GATING.cubic != 0 else GATING.slope
+    return opening * tl.sigmoid(opening * slope) * (value + GATING.shift)
 
 
 @triton.jit(do_not_specialize=["count", "rows"])

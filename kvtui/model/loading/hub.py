@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import HfApi, get_session, hf_hub_url, snapshot_download
@@ -38,7 +38,6 @@ _TOKENIZER_FILES = (
 _BLOCKS, _BLOCK_BYTES = 256, 4096
 _CODE = ["*.py"]
 _INDEX = "model.safetensors.index.json"
-_WEIGHTS = ["model*.safetensors", _INDEX]
 _NO_SUBFOLDERS = ["*/*"]
 _LOOKING = "Looking the model up"
 _PARTIAL_CONTENT = 206
@@ -157,9 +156,12 @@ def weight_files(folder: Path) -> list[Path]:
     if not (index := folder / _INDEX).exists():
         return [folder / "model.safetensors"]
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        names = sorted({PurePosixPath(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise KvtuiError(f"{index} is damaged: it does not list the model's files. Download it again.") from error
+    if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
+        raise KvtuiError(f"{index} lists {outside[0]}, which is outside the model's folder. Choose another model.")
+    return [folder / name for name in names]
 
 
 def has_weights(folder: Path) -> bool:
@@ -191,11 +193,24 @@ def sample_bytes(path: Path) -> bytes:
 
 
 def _weights_on_hub(name: str, folder: Path, job: Job) -> list[Any]:
-    on_hub = not is_folder(name)
-    files = _download(name, _WEIGHTS, job, _LOOKING, revision=folder.name, dry_run=True) if on_hub else []
-    if all(file.filename == _INDEX for file in files):
-        raise KvtuiError(f"{name} has no complete model.safetensors weights. Choose another, or a GGUF file of it.")
+    """The files that the index lists, whatever their names."""
+    files = []
+    if not is_folder(name):
+        if not (folder / _INDEX).exists():  # another program may have fetched only the configuration
+            _download(name, [_INDEX], job, _LOOKING, revision=folder.name)
+        patterns = [glob.escape(file) for file in _weight_names(folder)]
+        files = _download(name, patterns, job, _LOOKING, revision=folder.name, dry_run=True, ignore_patterns=None)
+    found = {file.filename for file in files}
+    if lacking := [file for file in _weight_names(folder) if file not in found and not (folder / file).exists()]:
+        raise KvtuiError(
+            f"{name} has no complete model.safetensors weights: it lacks {lacking[0]}. "
+            "Choose another, or a GGUF file of it."
+        )
     return list(files)
+
+
+def _weight_names(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in weight_files(folder)]
 
 
 def weight_bytes(name: str, folder: Path, job: Job) -> int:
@@ -211,7 +226,7 @@ def missing_bytes(name: str, folder: Path, job: Job) -> int:
 
 def fetch_weights(name: str, folder: Path, job: Job) -> None:
     if total := missing_bytes(name, folder, job):
-        _download(name, _WEIGHTS, job, "Downloading the model", total, revision=folder.name)
+        fetch_files(name, folder.name, _weight_names(folder), total, job)
 
 
 def list_files(name: str, job: Job) -> tuple[str, dict[str, int]]:

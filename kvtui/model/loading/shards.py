@@ -174,11 +174,11 @@ class Shards:
 
     def _entry(self, key: str, shape: tuple[int, ...] | None, *types: str) -> _Entry:
         if (entry := self._entries.get(key)) is None:
-            raise NotFound(f"{self._name} lacks some of its weights, such as {key}. Download it again.")
+            raise NotFound(f"{self._name} lacks some of its weights, such as {key}. Choose another upload of it.")
         if entry.type not in types or shape not in (None, entry.shape):
             raise NotFound(
                 f"{self._name} has {entry.name} as {entry.type} {list(entry.shape)}, where its configuration makes it "
-                f"{' or '.join(types)}{f' {list(shape)}' if shape else ''}. Download it again, or choose another."
+                f"{' or '.join(types)}{f' {list(shape)}' if shape else ''}. Choose another upload of it."
             )
         return entry
 

@@ -318,7 +318,7 @@ def _through_transformers(config: ModelConfig, yarn_factor: float | None, option
     except (OSError, ValueError, SafetensorError) as error:
         raise KvtuiError(f"The weights in {config.folder} could not be read: {error}. Download them again.") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise KvtuiError(f"{config.name} lacks {len(missing)} of its weights, such as {missing[0]}. Download it again.")
+        raise KvtuiError(f"{config.name} lacks {len(missing)} of its weights, such as {missing[0]}. Choose another.")
     return model
 
 

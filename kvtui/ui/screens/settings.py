@@ -53,7 +53,7 @@ class SettingsScreen(Dialog[None]):
             box.border_title, box.border_subtitle = "Settings", "Enter saves · Esc closes"
             with VerticalScroll(can_focus=False):
                 yield labelled("Retriever", retriever, hint="how the text is searched")
-                yield labelled("Keys kept (n)", Field(given.n_retrieved, id="n"), hint="that each head reads per token")
+                yield labelled("Keys kept (n)", Field(given.n_retrieved, id="n"), hint="per head; +tailq may read more")
                 tolerance = Field(given.tolerance, id="tolerance")
                 yield labelled("Tolerance", tolerance, hint="+tailq reads keys above this share")
                 yield labelled("Graph beam (ef)", Field(given.hnsw_ef, id="ef"), hint="wider finds more, more slowly")

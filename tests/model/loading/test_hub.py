@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+import safetensors.torch
 import torch
 from huggingface_hub import constants, snapshot_download
 from transformers import dynamic_module_utils
@@ -239,3 +240,19 @@ def test_a_trusted_models_own_code_answers(with_code, settings_for):
     own = Driven(settings_for(model=str(with_code), trust_remote_code=True, length=100))
     assert type(own.session.cache.model.module).__name__ == "OwnModel"
     assert own.answer("Hello") == Driven(settings_for(length=100)).answer("Hello")
+
+
+def test_the_shards_that_the_index_lists_are_fetched_whatever_their_names(server, tiny):
+    weights = safetensors.torch.load(server.files.pop("model.safetensors"))
+    places = {
+        name: f"layers-{name.split('.')[2]}.safetensors" if "layers" in name else "outside.safetensors"
+        for name in weights
+    }
+    for file in set(places.values()):
+        server.files[file] = safetensors.torch.save({name: weights[name] for name in weights if places[name] == file})
+    server.files["model.safetensors.index.json"] = json.dumps({"metadata": {}, "weight_map": places}).encode()
+    server.files["model-other.safetensors"] = b"not listed"
+    expected = sum(len(server.files[file]) for file in set(places.values()))
+    assert read_config("own/open", Job()).missing_bytes(Job()) == expected
+    assert logit_error(load("own/open")[0], stock(tiny["llama"])) < 1e-4
+    assert not server.sent["model-other.safetensors"]

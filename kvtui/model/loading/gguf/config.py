@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from kvtui.errors import KvtuiError
 from kvtui.model.families import FAMILIES, FULL, RECURRENT, SLIDING, Gguf, unsupported
-from kvtui.model.loading.gguf.header import Header, damaged
+from kvtui.model.loading.gguf.header import ANOTHER_FILE, Header, malformed
 
 # Each GGUF key, and the configuration fields that it sets where they exist.
 _FIELDS = {
@@ -43,6 +43,10 @@ _READ = {
     *(f"rope.{key}" for key in ("dimension_count", "dimension_sections", "freq_base", "freq_base_swa", "scale_linear")),
     *(f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "finetuned")),
     *(f"rope.scaling.yarn_{key}" for key in (*_YARN, "log_multiplier")),
+}
+_READ_FOR_GEMMA4 = {
+    *("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"),
+    *("attention.shared_kv_layers", "embedding_length_per_layer_input"),
 }
 _WITHOUT_EFFECT = re.compile(
     # The tensors' names and shapes already give these.
@@ -96,15 +100,14 @@ def read_hf_config(header: Header) -> Any:
     except KvtuiError:
         raise
     except Exception as error:  # a key of the wrong type or size; the hub's validation errors share no other base
-        raise damaged(header.name, f"its metadata makes no model ({' '.join(str(error).split())[:200]})") from error
+        raise malformed(header.name, f"its metadata makes no model ({' '.join(str(error).split())[:200]})") from error
     hf_config.name_or_path = str(header.metadata.get("general.name", ""))
     return hf_config
 
 
 def not_llama_cpps(header: Header, why: str) -> KvtuiError:
     return KvtuiError(
-        f"{header.name} is not a {header.architecture} model as llama.cpp writes one: {why}. "
-        "Download it again, or take a GGUF from the hub: -m owner/repo:Q4_K_M."
+        f"{header.name} is not a {header.architecture} model as llama.cpp writes one: {why}. {ANOTHER_FILE}"
     )
 
 
@@ -114,13 +117,15 @@ def _is_unknown(header: Header, key: str) -> bool:
         return key.startswith(_ROTATED_WEIGHTS)
     if own == "rope.scaling.attn_factor" and "rope_factors_long.weight" in header.tensors:  # LongRoPE reads it
         return False
+    if header.architecture == "gemma4" and own in _READ_FOR_GEMMA4:
+        return False
     is_neutral = any(np.array_equal(header.metadata[key], value) for value in _NEUTRAL.get(own, ()))
     return not (own in _FIELDS or own in _READ or is_neutral or _WITHOUT_EFFECT.fullmatch(own))
 
 
 def _bounded(header: Header, key: str, value: Any, most: int) -> int:
     if not 0 < value <= most:
-        raise damaged(header.name, f"it claims {value:,} for {key}, which can be from 1 to {most:,}")
+        raise malformed(header.name, f"it claims {value:,} for {key}, which can be from 1 to {most:,}")
     return int(value)
 
 
@@ -169,7 +174,32 @@ def _fields(header: Header, usual: Any) -> dict[str, Any]:
         found["no_rope_layers"] = [int(each) for each in rotated]
     if trained := get("rope.scaling.original_context_length"):
         found["original_max_position_embeddings"] = trained
+    if header.architecture == "gemma4":  # its sizes differ by layer, so its configuration refuses to give one
+        return {name: value for name, value in found.items() if hasattr(type(usual), name)} | _gemma4(
+            header, found, dim
+        )
     return {name: value for name, value in found.items() if hasattr(usual, name)} | {"head_dim": dim}
+
+
+def _gemma4(header: Header, found: dict[str, Any], dim: int) -> dict[str, Any]:
+    """Its sliding layers have heads of their own, and those that share K and V may have an MLP twice as wide."""
+    get, kinds = header.get, found["layer_types"]
+    kv_heads = np.resize(get("attention.head_count_kv", found["num_attention_heads"]), len(kinds))
+    widths, full = np.atleast_1d(get("feed_forward_length")), kinds.index(FULL)
+    return {
+        "head_dim": _bounded(header, "attention.key_length_swa", get("attention.key_length_swa", dim), _WIDEST_HEAD),
+        "global_head_dim": dim,
+        "num_key_value_heads": int(kv_heads[0]),
+        "num_global_key_value_heads": int(kv_heads[full]),
+        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in header.tensors,
+        "num_kv_shared_layers": get("attention.shared_kv_layers", 0),
+        "intermediate_size": int(widths[0]),
+        "use_double_wide_mlp": bool(widths[-1] != widths[0]),
+        "hidden_size_per_layer_input": get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": found["vocab_size"],
+        "enable_moe_block": bool(found["num_experts"]),
+        "top_k_experts": found["num_experts_per_tok"],
+    }
 
 
 def _rope(header: Header, usual: dict[str, Any], dim: int) -> dict[str, Any]:
@@ -184,10 +214,13 @@ def _rope(header: Header, usual: dict[str, Any], dim: int) -> dict[str, Any]:
 
     def factors(name: str) -> np.ndarray:
         if (info := tensors[f"{name}.weight"]).shape != (rotated // 2,):
-            raise damaged(header.name, f"{info.name} has the shape {list(info.shape)}, not [{rotated // 2}]")
+            raise malformed(header.name, f"{info.name} has the shape {list(info.shape)}, not [{rotated // 2}]")
         return info.floats()
 
-    if "rope_freqs.weight" in tensors:
+    if header.architecture == "gemma4":  # a huge divisor stops each frequency that is not rotated
+        share = float((factors("rope_freqs") == 1).mean()) if "rope_freqs.weight" in tensors else 1.0
+        rope |= {"rope_type": "proportional", "partial_rotary_factor": share}
+    elif "rope_freqs.weight" in tensors:
         rope |= _llama3(header.name, factors("rope_freqs"), rope["rope_theta"])
     elif "rope_factors_long.weight" in tensors:
         rope |= {f"{each}_factor": factors(f"rope_factors_{each}").tolist() for each in ("long", "short")}
@@ -201,7 +234,7 @@ def _rope(header: Header, usual: dict[str, Any], dim: int) -> dict[str, Any]:
             rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     elif kind == "linear" and factor and factor != 1:
         rope |= {"rope_type": kind, "factor": factor}
-    elif kind not in ("linear", "none"):
+    elif kind not in ("linear", "none", "default"):
         raise unsupported(header.name, f"its RoPE is scaled by {kind!r}")
     if "llama_4_scaling_beta" in usual:
         rope["llama_4_scaling_beta"] = get("attention.temperature_scale", 0.0)

@@ -29,6 +29,7 @@ _FIRST_READ = 2**16
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 _AGAIN = "Download it again."
+ANOTHER_FILE = "Take another GGUF of this model, as in -m owner/repo:Q4_K_M."
 _NOT_MODELS = {"mmproj": "a vision or audio projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
@@ -82,6 +83,11 @@ class Header:
 
 def damaged(name: str, why: str) -> KvtuiError:
     return KvtuiError(f"{name} is damaged: {why}. {_AGAIN}")
+
+
+def malformed(name: str, why: str) -> KvtuiError:
+    """For a whole file that was written wrongly, which another download would not mend."""
+    return KvtuiError(f"{name} is damaged: {why}. {ANOTHER_FILE}")
 
 
 class _Reader:

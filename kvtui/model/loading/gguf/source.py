@@ -3,8 +3,9 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
@@ -12,6 +13,7 @@ from kvtui.corpus.names import as_path
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model.loading import hub, local
+from kvtui.model.loading.gguf import ollama
 from kvtui.model.loading.gguf.header import Header, part_names, parts_of, read_files, read_header
 
 _ON_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*):(.+)")
@@ -30,8 +32,13 @@ class GgufModel:
     revision: str  # the hub's commit, the digest of Ollama's file, or a hash of a file's contents and time
     paths: list[Path]  # where its parts are, or will be
     download: Download | None = None
+    parameters: dict[str, Any] = field(default_factory=dict, compare=False)  # Ollama keeps them beside the file
 
     def header(self) -> Header:
+        """In llama.cpp's layout, whoever wrote the file."""
+        return ollama.translate(self.stored_header())[0]
+
+    def stored_header(self) -> Header:
         return self.download.header if self.download and self.missing_bytes() else read_files(self.paths)
 
     def missing_bytes(self) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvtui.model.loading.gguf.blocks import stored_tensor
 from kvtui.model.loading.gguf.config import gguf_family, not_llama_cpps
 from kvtui.model.loading.gguf.header import Header, TensorInfo
+from kvtui.model.loading.gguf.ollama import LEGACY_MTP
 from kvtui.model.loading.stored import Shapes, Stored, as_matrix, joined
 
 # GGUF names within a layer that the `gguf` package lacks. Spaces separate alternatives, and `+` concatenates rows.
@@ -23,6 +24,9 @@ _NAMES = {
     r"nextn\.(\w+)\.weight": r"nextn.\1.weight",
     r"dt_bias": "ssm_dt.bias",
     r"sinks": "attn_sinks.weight",
+    r"layer_scalar": "layer_output_scale.weight",
+    r"router\.scale": "ffn_gate_inp.scale",
+    r"router\.per_expert_scale": "ffn_down_exps.scale",
 }
 # Tensors that the converter may write as one, and the weights whose rows they hold, in order.
 _FUSED = {
@@ -49,14 +53,17 @@ class _Finder:
         architecture = next(each for each, name in MODEL_ARCH_NAMES.items() if name == header.architecture)
         self._names = get_tensor_name_map(architecture, hf_config.num_hidden_layers + 1)
         self.used: set[str] = set()
+        self._last = ""  # the file's own name for the tensor that was taken last
 
     def find(self, name: str) -> Stored:
-        return self._undo_conversion(name, self._find_stored(name))
+        stored = self._find_stored(name)
+        return stored if self._last.startswith(LEGACY_MTP) else self._undo_conversion(name, stored)
 
     def _take(self, names: list[str], shape: tuple[int, ...]) -> Stored:
         """Concatenate the rows of these tensors, and check that they make `shape`."""
         infos = [self._header.tensors[name] for name in names]
         self.used.update(names)
+        self._last = infos[0].name
         expected = (shape[0] // len(infos), *shape[1:])
         for info in infos:
             # The converter may reshape a vector or a convolution's kernel, but nothing else.
@@ -80,6 +87,9 @@ class _Finder:
             stored_tensor(info, self._device, compact=self._device.type == "cuda"),
             info.name.removesuffix(".weight"),
         )
+        if self._header.architecture == "gemma4" and stem.endswith(("ffn_gate_inp", "ffn_down_exps")):
+            self.used.add(f"{stem}.input_scale")
+            return stored  # these two scales are weights of its router
         self.used.update([f"{stem}.scale", f"{stem}.input_scale"])
         if (scale := self._header.tensors.get(f"{stem}.scale")) is None:
             return stored
@@ -87,6 +97,11 @@ class _Finder:
             why = f"{scale.name} has the shape {list(scale.shape)}, where {info.name} makes it {list(expected)}"
             raise not_llama_cpps(self._header, why)
         return stored.scaled(expected[0], lambda: torch.from_numpy(scale.floats()))
+
+    def _take_named(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if name not in self._header.tensors:
+            raise not_llama_cpps(self._header, f"it lacks the tensor {name}")
+        return self._take([name], shape)
 
     def _find_stored(self, name: str) -> Stored:
         shape, tensors = self._shapes[name], self._header.tensors
@@ -98,6 +113,8 @@ class _Finder:
         for choice in choices:
             if all(each in tensors for each in choice):
                 return self._take(choice, shape)
+        if len(shape) == 3 and f"{choices[0][0]}.0" in tensors:  # a legacy MTP head has a tensor for each expert
+            return joined([self._take_named(f"{choices[0][0]}.{each}", shape[1:]) for each in range(shape[0])])
         module, _, leaf = own.rpartition(".")
         if leaf in ("gate_proj", "up_proj") and (both := f"{block}ffn_gate_up_exps.weight") in tensors:
             return self._take([both], (shape[0], 2 * shape[1], shape[2])).half(leaf == "up_proj", shape[1])
@@ -106,7 +123,7 @@ class _Finder:
                 sizes = [self._shapes[f"model.layers.{number}.{member}.{leaf}"][0] for member in members]
                 first, stored = sum(sizes[: members.index(module)]), self._take([whole], (sum(sizes), *shape[1:]))
                 return _along_first(stored, shape, torch.arange(first, first + shape[0]))
-        raise not_llama_cpps(self._header, f"it lacks the tensor {choices[-1][0]}")
+        return self._take_named(next(each for each in choices[-1] if each not in tensors), shape)
 
     def _undo_conversion(self, name: str, stored: Stored) -> Stored:
         config, shape = self._config, self._shapes[name]
@@ -156,7 +173,10 @@ def find_tensors(header: Header, hf_config: Any, shapes: Shapes, device: torch.d
     finder = _Finder(header, hf_config, {_as_a_layer(name, layers): shape for name, shape in shapes.items()}, device)
     found = {name: finder.find(_as_a_layer(name, layers)) for name in shapes}
     predicting = tuple(f"blk.{number}." for number in range(layers, min(header.get("block_count"), 2 * layers)))
+    # Gemma 4's layers that share K and V still have the weights for their own.
+    sharing = range(layers - getattr(hf_config, "num_kv_shared_layers", 0), layers)
+    unread = (*predicting, *(f"blk.{number}.attn_{each}." for number in sharing for each in ("k", "v", "k_norm")))
     for name in header.tensors:
-        if name not in finder.used and not _NOT_RUN.match(name) and not name.startswith(predicting):
+        if name not in finder.used and not _NOT_RUN.match(name) and not name.startswith(unread):
             raise not_llama_cpps(header, f"that has no place for its tensor {name}")
     return found

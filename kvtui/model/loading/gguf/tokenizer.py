@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from kvtui.errors import KvtuiError
-from kvtui.model.loading.gguf.header import Header, damaged
+from kvtui.model.loading.gguf.header import ARCHITECTURE, Header, malformed
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -49,6 +49,12 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>"),
 }
+# The publisher's tokenizer has these as special tokens, and some files do not.
+_CONTROL = {
+    "gemma3": "<start_of_turn> <end_of_turn>",
+    "gemma4": '<eos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> '
+    "<|tool_call> <tool_call|> <|tool_response> <tool_response|>",
+}
 
 
 def read_tokenizer(header: Header) -> tuple[Any, set[int]]:
@@ -61,13 +67,15 @@ def read_tokenizer(header: Header) -> tuple[Any, set[int]]:
         raise
     except Exception as error:  # the tokenizers library raises a bare Exception
         cause = f"it lacks {prefix}{error.args[0]}" if isinstance(error, KeyError) else str(error)[:200]
-        raise damaged(header.name, f"its tokenizer cannot be built ({cause})") from error
+        raise malformed(header.name, f"its tokenizer cannot be built ({cause})") from error
 
 
 def _tokenizer(header: Header, own: dict[str, Any]) -> tuple[Any, set[int]]:
     tokens, kind = own["tokens"], own["model"]
     types = own["token_type"].tolist() if "token_type" in own else [TokenType.NORMAL] * len(tokens)
     vocabulary = {token: number for number, token in enumerate(tokens)}
+    for token in vocabulary.keys() & _CONTROL.get(header.metadata.get(ARCHITECTURE, ""), "").split():
+        types[vocabulary[token]] = TokenType.CONTROL
     if kind == "gpt2":
         backend = _byte_level(header.name, vocabulary, own)
     elif kind in ("llama", "gemma4"):
