@@ -13,18 +13,30 @@ from statistics import median
 import torch
 
 from kvtui.backends.backend import Backend, choose_backend
-from kvtui.backends.weight_quant import E4M3, TILE, Format, Gating, Mixture, Packed, pack, round_to
+from kvtui.backends.weight_quant import BLOCK, E4M3, TILE, Format, Gating, Mixture, Packed, pack, round_to
 from kvtui.bench import cpu_profile, cuda_profile
 from kvtui.model.linear import named_format
+from kvtui.model.loading.gguf.blocks import smallest_format
 
 LAYER = ((8192, 4096), (4096, 4096), (4096, 4096), (12288, 4096), (12288, 4096), (4096, 12288))
 EXPERTS, CHOSEN, WIDTH, INNER = 256, 8, 2048, 512
 NAMES = ("int8", "int4", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "FP8")
+AS_IN_FILES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q3_K", "IQ3_S", "IQ3_XXS", "Q2_K", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 TARGET, ROUNDS = 0.7, 5
+
+
+def compact_matrix(name: str, rows: int, columns: int, device: torch.device) -> Packed:
+    """Random bytes, in the format that a GGUF file's type has on CUDA."""
+    form, tiles = smallest_format(name), rows // TILE
+    codes = torch.randint(256, (tiles, columns // BLOCK, form.block_bytes * TILE), dtype=torch.uint8, device=device)
+    scales, offsets = torch.rand(2, tiles, columns // form.group, TILE, device=device).half() / 1000
+    return Packed(form, (rows, columns), codes.view(torch.int32), scales, offsets if form.has_offsets else None)
 
 
 def matrix(name: str, rows: int, columns: int, device: torch.device) -> Packed:
     """A few random tiles, repeated."""
+    if device.type == "cuda" and name in AS_IN_FILES:
+        return compact_matrix(name, rows, columns, device)
     values = torch.randn(2 * TILE, columns) / 50
     if name == "FP8":
         few = pack(Format(8, 128, floats=E4M3), (values * 1000).to(E4M3), torch.full((2 * TILE, columns // 128), 1e-3))
@@ -53,11 +65,11 @@ def cpu_bandwidth() -> float:
     return cpu_profile.memory_bandwidth()
 
 
-def step(backend: Backend, name: str, shapes: tuple[tuple[int, int], ...]) -> tuple[float, float]:
+def step(backend: Backend, name: str, shapes: tuple[tuple[int, int], ...], tokens: int = 1) -> tuple[float, float]:
     matrices, size = [], 2**30 if backend.has_own_memory else 2**28
     while sum(each.nbytes for each in matrices) < size:
         matrices += [matrix(name, *shape, backend.device) for shape in shapes]
-    inputs = {columns: torch.randn(1, columns, device=backend.device) for _, columns in shapes}
+    inputs = {columns: torch.randn(tokens, columns, device=backend.device) for _, columns in shapes}
 
     def work() -> None:
         for each in matrices:
@@ -96,7 +108,8 @@ def main(device: str, /, *formats: str) -> None:
     device
         cpu or cuda.
     formats
-        Any of int8, int4, Q4_K, Q5_K, Q6_K, MXFP4 and FP8. Default: all.
+        Any of int8, int4, Q4_K, Q5_K, Q6_K, MXFP4 and FP8, which are the default. On CUDA, also GGUF's other K and IQ
+        types.
     """
     backend, names = choose_backend(device), formats or NAMES
     backend.activate()
@@ -106,6 +119,9 @@ def main(device: str, /, *formats: str) -> None:
         rate, part = step(backend, name, LAYER)
         prefills = (prefill(backend, name, tokens) for tokens in (32, 4096 if backend.has_own_memory else 256))
         print(f"{name:18}{rate / 1e9:7.1f} GB/s {part:5.0%}   {', '.join(prefills)}", flush=True)
+        if backend.has_own_memory:
+            passes = (f"{tokens} tokens {step(backend, name, LAYER, tokens)[1]:.0%}" for tokens in (4, 8, 16))
+            print(f"{'':18}{', '.join(passes)}", flush=True)
         missed += [name] * (name in ("int8", "int4") and part < TARGET)
     for name in ("Q4_K", "bfloat16"):
         print(f"experts, {name:9}{experts(backend, name)}", flush=True)

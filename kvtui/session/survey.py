@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from kvtui.backends.backend import HOST, Backend, choose_backend
 from kvtui.backends.cores import choose_threads
-from kvtui.errors import UsageError
+from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import DEFAULT_MODEL, Machine, ModelChoice
 from kvtui.model.families import FAMILIES
-from kvtui.model.loading.local import local_models
+from kvtui.model.loading.gguf.blocks import loaded_bytes
+from kvtui.model.loading.gguf.header import read_files
+from kvtui.model.loading.local import LocalModel, local_models
 from kvtui.units import format_bytes
 
 
@@ -29,7 +31,8 @@ _SUGGESTED = [
     _Suggestion("unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", "256K window, MoE", 22, in_experts=0.9),
     _Suggestion("unsloth/Qwen3.8-27B-GGUF:UD-Q4_K_M", "256K window", 17),
 ]
-_REPACKING = 1.1  # the ratio of a GGUF's loaded weights to its file size
+# The ratio of a GGUF's loaded weights to its file size: as a rule, and at most, which is for IQ1 on a CPU.
+_REPACKING, _MOST_REPACKING = 1.1, 3
 # Before a model's header is read, these stand in for the memory plan.
 _BESIDE_WEIGHTS, _FOR_ROWS = 1.5e9, 4e9  # in VRAM, for sketches and steps; and in RAM
 _NEVER_MOVED = 0.12  # the share of the weights that stays in VRAM when all layers are streamed
@@ -68,6 +71,16 @@ def _room(backend: Backend) -> _Room:
     )
 
 
+def _own_bytes(model: LocalModel, room: _Room) -> float:
+    """A header takes a while to read, so a GGUF's types are counted only where they could decide whether it fits."""
+    most = _MOST_REPACKING if room.vram is None else 1.2
+    if model.is_gguf and room.holds(model.size) and not room.holds(most * model.size):
+        with suppress(KvtuiError):  # choosing the model reports it
+            tensors = read_files(list(model.paths)).tensors.values()
+            return sum(loaded_bytes(each, compact=room.vram is not None) for each in tensors)
+    return _loaded_bytes(model.size, model.is_gguf)
+
+
 def survey(device_name: str | None, threads: int | None = None, device_memory: int | None = None) -> Machine:
     with suppress(UsageError):  # the estimate reports it
         choose_threads(threads)
@@ -102,7 +115,7 @@ def survey(device_name: str | None, threads: int | None = None, device_memory: i
             False,
         )
         for name, model in here.items()
-        for size in [_loaded_bytes(model.size, model.is_gguf)]
+        for size in [_own_bytes(model, room)]
         if all(name != choice.name for choice in suggested)
     ]
     choices = sorted([*own, *suggested], key=lambda choice: (not choice.recommended, choice.name not in here))

@@ -35,6 +35,7 @@ class LocalModel:
     size: int
     architecture: str  # GGUF's, or transformers' `model_type`
     is_gguf: bool = True
+    paths: tuple[Path, ...] = ()  # of a GGUF's parts
 
 
 def is_model_file(name: str) -> bool:
@@ -162,7 +163,7 @@ def _lm_studio_folders() -> list[Path]:
 def _gguf(name: str, place: str, paths: list[Path]) -> Iterator[LocalModel]:
     with suppress(OSError):
         if architecture := peek_architecture(paths[0]):
-            yield LocalModel(name, place, sum(path.stat().st_size for path in paths), architecture)
+            yield LocalModel(name, place, sum(path.stat().st_size for path in paths), architecture, paths=tuple(paths))
 
 
 def _in_snapshot(folder: Path) -> Iterator[LocalModel]:

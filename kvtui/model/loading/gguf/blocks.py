@@ -14,7 +14,7 @@ from kvtui.model.loading.gguf.header import TensorInfo
 from kvtui.model.loading.stored import Stored, as_matrix
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-MOST_GROWTH = 1.15  # a type that takes more than this times its size in the file is reported as widened
+_MOST_GROWTH = 1.15  # a type that takes more than this times its size in the file is reported as widened
 
 
 def _float16(data: Tensor) -> Tensor:
@@ -193,13 +193,23 @@ def _types() -> dict[str, tuple[Callable[[Tensor], Fields], Format]]:
     }
 
 
+def smallest_format(kind: str) -> Format:
+    return _types()[kind][1]
+
+
+def loaded_bytes(info: TensorInfo, compact: bool) -> int:
+    """About what the tensor takes in memory. Floats are counted as the file has them."""
+    stored = stored_tensor(info, torch.device("cpu"), compact)
+    return stored.form.nbytes(*stored.shape) if stored.form else info.size
+
+
 def _raw_rows(info: TensorInfo, start: int, stop: int, device: torch.device) -> Tensor:
     """uint8 [rows, bytes], on the device."""
     if device.type == "cpu":
         return torch.from_numpy(info.rows(start, stop))
     staged = torch.empty((stop - start) * info.row_bytes, dtype=torch.uint8, pin_memory=True)
     info.part.read_into(info.start + start * info.row_bytes, staged.numpy().data)
-    return staged.to(device).view(stop - start, -1)
+    return staged.to(device, non_blocking=True).view(stop - start, -1)
 
 
 def stored_tensor(info: TensorInfo, device: torch.device, compact: bool = False) -> Stored:
@@ -224,5 +234,5 @@ def stored_tensor(info: TensorInfo, device: torch.device, compact: bool = False)
         fields = Fields._make(None if each is None else each.reshape(stop - start, -1) for each in of_blocks)
         return fields.compact(smallest) if form.is_compact else fields.expanded(smallest)
 
-    is_widened = form.nbytes(16, 256) > MOST_GROWTH * 16 * 256 / weights * size
+    is_widened = form.nbytes(16, 256) > _MOST_GROWTH * 16 * 256 / weights * size
     return Stored(shape, unpacked, form, kind if is_widened else "")

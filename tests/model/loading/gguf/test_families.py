@@ -1,6 +1,7 @@
 """Each family as a tiny random GGUF, against the transformers model that was written to it."""
 
 import copy
+import math
 import re
 
 import gguf
@@ -8,13 +9,24 @@ import numpy as np
 import pytest
 import torch
 
+from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.model.families import FAMILIES
 from kvtui.model.linear import PackedLinear
 from kvtui.session.estimate import estimate
 from tests.loaded import held_bytes, load, logit_error
 from tests.tiny import Driven
-from tests.tiny_gguf import CONFIGS, Type, architecture_of, metadata_of, tensors_of, tiny_model, write, write_model
+from tests.tiny_gguf import (
+    CONFIGS,
+    Type,
+    architecture_of,
+    metadata_of,
+    random_blocks,
+    tensors_of,
+    tiny_model,
+    write,
+    write_model,
+)
 
 PACKED_PRODUCTS = 0.002  # the kernels round their inputs
 
@@ -66,6 +78,22 @@ def test_tensors_that_the_converter_fused_are_parted_and_those_that_are_not_run_
     tensors |= dict.fromkeys(["blk.4.nextn.enorm.weight", "v.blk.0.ln1.weight"], np.ones(8, np.float32))
     metadata |= {"qwen35moe.block_count": 5, "qwen35moe.nextn_predict_layers": 1}
     assert logit_error(load(write(tmp_path / "tiny.gguf", metadata, tensors))[0], reference) < 1e-4
+
+
+def test_nvfp4_is_multiplied_by_the_scale_of_its_matrix_or_of_its_expert(tmp_path):
+    model = tiny_model("qwen3.5-moe")
+    plain, metadata, packed = tensors_of(model), metadata_of(model.config), {}
+    for stem in ("blk.0.attn_qkv", "blk.1.attn_q", "blk.0.ffn_gate_exps", "blk.1.ffn_up_exps"):
+        *experts, rows, columns = plain[f"{stem}.weight"].shape
+        data = random_blocks(Type.NVFP4, rows * math.prod(experts), columns).reshape(*experts, rows, -1)
+        scale = np.linspace(0.05, 0.2, math.prod(experts), dtype=np.float32)
+        plain[f"{stem}.weight"] = gguf.dequantize(data, Type.NVFP4) * scale.reshape(*experts, 1, 1)
+        packed |= {f"{stem}.weight": (data, Type.NVFP4), f"{stem}.scale": scale, f"{stem}.input_scale": 7 * scale}
+    found, estimated = load(write(tmp_path / "packed.gguf", metadata, plain | packed))
+    assert logit_error(found, load(write(tmp_path / "plain.gguf", metadata, plain))[0]) < PACKED_PRODUCTS
+    assert not estimated.widened
+    with pytest.raises(KvtuiError, match=r"blk.1.attn_q.scale has the shape \[3\]"):
+        load(write(tmp_path / "bad.gguf", metadata, plain | packed | {"blk.1.attn_q.scale": np.ones(3, np.float32)}))
 
 
 def test_weights_rounds_only_what_the_file_has_in_more_bits(tmp_path):

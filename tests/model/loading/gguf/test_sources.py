@@ -17,7 +17,7 @@ from kvtui.model.loading import local
 from kvtui.session.survey import survey
 from tests.loaded import load, logit_error
 from tests.tiny import Driven, stock_greedy
-from tests.tiny_gguf import Type, tiny_model, write, write_model
+from tests.tiny_gguf import Type, metadata_of, random_blocks, tiny_model, write, write_model
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +132,13 @@ def test_the_picker_lists_the_whole_models_that_can_run_and_writes_nothing(model
         (str(studio), "1.1 MB, in LM Studio's folder", False),
     ]
     assert read_config(choices[1].name, Job()).gguf.paths == [snapshot / "tiny-UD-Q4_K_XL.gguf"]
+
+
+def test_the_picker_counts_what_low_bits_take_on_a_cpu(model, machine, monkeypatch):
+    for kind in (Type.IQ2_XS, Type.Q4_K):  # about 300 KB each, of which the first becomes 650
+        rows = 1024 if kind == Type.IQ2_XS else 528
+        tensors = {"token_embd.weight": (random_blocks(kind, 16, 1024).repeat(rows // 16, 0), kind)}
+        write(placed(machine / "llama.cpp" / f"{kind.name}.gguf"), metadata_of(model.config), tensors)
+    monkeypatch.setattr(CpuBackend, "total_bytes", lambda _: 600_000)
+    fits = {each.name.rpartition("/")[2]: each.fits for each in survey("cpu").models}
+    assert fits["Q4_K.gguf"] and not fits["IQ2_XS.gguf"]
