@@ -162,6 +162,7 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
             wanted = with_retriever(wanted, settings.retriever)
         settings = cache.usable(wanted)
         sequence.sampling, entry = settings.sampling, chat.entry(settings, watching, job)
+        cache.runner.reserve(sequence, len(sequence.tokens), entry.retriever)  # in a round, a refusal would end all
         drafter.configure(settings)
         report.will_use(entry.retriever)
         if chat.is_first_use(entry) and report.tokens:  # not `job.progress`, which would undo a stopped answer

@@ -218,3 +218,15 @@ def test_streams_go_on_inside_a_prefills_chunk_and_neither_changes(
     monkeypatch.setattr(PromptPrefix, "observe", lambda *given: counts.append(len(stream.generated)) or add(*given))
     assert [each.generated for each in drain(driven, stream, other)] == [each.generated for each in apart]
     assert counts[1] == counts[0] + 1  # between the first chunk's two layers of attention
+
+
+def test_a_sequence_that_outgrows_the_arena_ends_no_other_in_its_round(settings_for):
+    """The arena has room for 256 live tokens and a ring, and not for 512."""
+    driven = Driven(settings := settings_for(retriever="stream", arena=2**19, max_new_tokens=60, draft="off"))
+    template = driven.session.cache.template
+    question = next(each for n in range(300) if len(template.turn(each := "x " * n, first=True, thinking=False)) > 230)
+    short, long = submit(driven, "Go.", settings), submit(driven, question, settings)
+    while driven.session.scheduler.has_work:
+        driven.session.scheduler.step()
+    assert "too small" in str(long.ends[0]) and len(long.generated) > 10
+    assert short.ends == [None] and len(short.generated) == 60
