@@ -149,7 +149,8 @@ class AnswerReport:
             rounds=self._rounds,
             drafted_tokens=self.drafted,
             accepted_tokens=count - self._rounds,
-            estimated_error=fmean(self._errors) if self._errors else None,
+            # The mean of only some tokens would hide those that a coarser retriever read after a switch.
+            estimated_error=fmean(self._errors) if 0 < len(self._errors) == count else None,
         )
 
     def computation(self, turn_id: str, first: bool, prompt: list[int], context: int, prefilled: int) -> Computation:

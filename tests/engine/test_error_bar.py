@@ -7,6 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvtui.engine.request import ChatTurn, Request
 from kvtui.eval.fidelity import evaluate
 from kvtui.messages import Answered, Tokens
 from kvtui.messages.step_arrays import unpack
@@ -60,6 +61,23 @@ def test_every_answer_predicts_its_error_whether_watched_or_drafted(settings_for
     assert (
         np.corrcoef(np.log(by_head.ravel() + 1e-5), np.log(true.ravel() + 1e-5))[0, 1] > 0.5
     )  # shuffled heads give 0 ± 0.1
+
+
+def test_an_answer_that_was_partly_read_without_a_prediction_has_no_error_bar(settings_for):
+    driven = Driven(settings := settings_for(retriever="native+tailq", max_new_tokens=6, draft="off"))
+    session, window = driven.session, replace(settings, retriever="window")
+    chosen = iter([settings] * 3)
+    turn = ChatTurn(
+        "",
+        session.conversation,
+        [],
+        (None, 0),
+        "",
+        lambda: (next(chosen, window), False),
+    )
+    session.scheduler.run(request := Request([5, 6], settings, ignore_end=True, turn=turn), lambda: None)
+    switched = request.report.result("", "length")
+    assert (switched.retrievers, switched.estimated_error) == (["native+tailq", "window"], None)
 
 
 def test_a_retriever_that_predicts_nothing_has_no_error_bar(settings_for):
