@@ -14,6 +14,7 @@ from kvtui.cli.streams import is_input_waiting
 from kvtui.kv.locks import Hold
 from kvtui.kv.store import PromptCache
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
+from kvtui.messages.error_bar import error_phrase
 from kvtui.session.session import Session
 from tests.documents import pdf, write
 from tests.tiny import prose
@@ -69,6 +70,17 @@ def test_every_way_in_gives_the_line_that_was_read(kvtui, ask, model, tiny):
     options = {"retriever": "window", "n_retrieved": 16, "max_new_tokens": 8, "dtype": "float32", "device": "cpu"}
     with api.open_cache("notes.txt", model=tiny["llama"], **options) as chat:
         assert chat.ask("Why?").sources == (api.Source(**expected, place="notes.txt:3"),)
+
+
+def test_every_way_in_gives_the_same_error_bar(kvtui, ask, model, tiny, tmp_path):
+    (tmp_path / "long.txt").write_text(prose(900))
+    flags = *model, "-d", "long.txt", "-r", "native+tailq", "--tolerance", 0.01
+    error = ask("Why?", *flags)["estimated_error"]
+    assert error > 0 and ask("Why?", *model, "-d", "long.txt")["estimated_error"] is None
+    assert f"This answer is {error_phrase(error)}." in kvtui(*flags, "-g", 8, "--device", "cpu", stdin=b"Why?")[2]
+    options = {"tolerance": 0.01, "max_new_tokens": 8, "dtype": "float32", "device": "cpu"}
+    with api.open_cache("long.txt", model=tiny["llama"], **options) as chat:
+        assert chat.ask("Why?").estimated_error == pytest.approx(error, rel=1e-4)
 
 
 def test_an_answer_that_no_passage_stands_behind_is_marked(kvtui, model, tiny, tmp_path):

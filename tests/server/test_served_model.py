@@ -171,6 +171,16 @@ def test_with_a_text_any_system_prompt_or_tool_finds_it_cached(folder, tokenizer
         assert (source["file"], source["text"] in text.splitlines()[source["line"] - 1]) == ("notes.txt", True)
 
 
+def test_the_error_bar_and_the_rounds_come_with_a_whole_answer_and_a_streamed_one(ask):
+    messages, searched = [said("user", prose(1500))], {"kvtui": {"retriever": "native+tailq"}}
+    whole, exact = (ask(messages, max_tokens=6, extra_body=body) for body in (searched, {}))
+    chunks = ask(messages, max_tokens=6, extra_body=searched, stream=True)
+    streamed = [each.kvtui for each in chunks if hasattr(each, "kvtui")][-1]
+    assert 0 < whole.kvtui["estimated_error"] == pytest.approx(streamed["estimated_error"], rel=0.01)
+    assert exact.kvtui["estimated_error"] is None
+    assert whole.kvtui["rounds"] + whole.kvtui["accepted_tokens"] == whole.usage.completion_tokens
+
+
 def cached(ask, messages=CHAT):
     return ask(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens
 

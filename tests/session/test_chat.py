@@ -126,6 +126,18 @@ def test_a_branch_far_back_and_the_return_from_it_go_on_bit_for_bit(architecture
     assert_same((branched.ask("More?"), branched.live()), (long.ask("More?"), long.live()))
 
 
+def test_a_resumed_answer_keeps_its_error_bar_and_its_rounds(settings_for, tmp_path):
+    chat = Chat(settings := settings_for(retriever="native+tailq", tolerance=0.01), tmp_path / "saved")
+    chat.ask("Why?")
+    conversation, answered = chat.leave(), chat.of(m.Answered)[-1]
+    resumed = Chat(settings, tmp_path / "saved")
+    resumed.session.resume(conversation, resumed.job)
+    shown = resumed.of(m.Branch)[-1].turns[-1].answered
+    resumed.store.close()
+    assert answered.estimated_error > 0 < answered.rounds
+    assert (shown.estimated_error, shown.rounds) == (answered.estimated_error, answered.rounds)
+
+
 def test_undo_keeps_the_turn_as_a_branch_and_one_answer_can_have_its_own_retriever(settings_for):
     chat = Chat(settings_for(length=200, max_new_tokens=3, n_retrieved=8))
     chat.ask("One?"), chat.ask("Two?")
