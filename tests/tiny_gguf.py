@@ -18,6 +18,7 @@ from tests.tiny import (
     GEMMA3,
     GEMMA4,
     GEMMA4_LARGE,
+    GEMMA4_SMALL,
     GRANITE,
     MAMBA,
     SUPPORTED,
@@ -44,6 +45,9 @@ CONFIGS = {name: make for name, make in SUPPORTED.items() if not name.endswith("
     ),
     "ministral3": lambda: hf.Ministral3Config(
         **BASE, head_dim=32, rope_parameters=YARN | {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
+    ),
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        **GEMMA4 | GEMMA4_SMALL, hidden_size_per_layer_input=32, use_double_wide_mlp=True
     ),
     "gemma4-moe": lambda: hf.Gemma4TextConfig(**GEMMA4 | GEMMA4_LARGE, hidden_size_per_layer_input=0),
     "smollm3": lambda: hf.SmolLM3Config(**BASE | {"num_hidden_layers": 4}),

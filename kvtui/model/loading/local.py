@@ -18,6 +18,7 @@ from platformdirs import user_cache_path
 from kvtui.corpus.names import as_path
 from kvtui.errors import KvtuiError
 from kvtui.model.loading.gguf.header import SPLIT, part_names, peek_architecture
+from kvtui.model.loading.gguf.ollama import ARCHITECTURES
 
 OLLAMA = "ollama:"
 _OLLAMA_HOSTS = ("ollama.com", "registry.ollama.ai")
@@ -115,7 +116,9 @@ def _ollama_manifests() -> dict[str, Path]:
     return found
 
 
-def _ollama_blobs(name: str, manifest: Path) -> list[Path]:
+def _ollama_layers(name: str, manifest: Path) -> tuple[list[Path], dict[str, Any]]:
+    """Return a model's files, and its parameters."""
+
     def blob(entry: Any) -> Path:
         if not re.fullmatch("sha256:[0-9a-f]{64}", entry["digest"]):
             raise ValueError("it names a file that is not a blob")
@@ -128,6 +131,7 @@ def _ollama_blobs(name: str, manifest: Path) -> list[Path]:
         listed = _read_json(manifest)
         layers = listed.get("layers") or []
         models, adapters = of_kind("model"), of_kind("adapter")
+        parameters = {key: value for path in of_kind("params") for key, value in _read_json(path).items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise KvtuiError(f"Ollama's manifest {manifest} cannot be read: {error}. Run `ollama pull {name}`.") from error
     if adapters or not models:
@@ -135,16 +139,16 @@ def _ollama_blobs(name: str, manifest: Path) -> list[Path]:
         raise KvtuiError(f"{OLLAMA}{name} {why}. Choose another model.")
     if missing := [path for path in models if not os.path.isfile(path)]:  # noqa: PTH113
         raise KvtuiError(f"{OLLAMA}{name} lacks its file {missing[0]}. Run `ollama pull {name}`.")
-    return models
+    return models, parameters
 
 
-def ollama_model(name: str) -> tuple[str, list[Path]]:
-    """Return an Ollama model's full name and its files."""
+def ollama_model(name: str) -> tuple[str, list[Path], dict[str, Any]]:
+    """Return an Ollama model's full name, its files and its parameters."""
     manifests = _ollama_manifests()
     wanted = name.removeprefix("library/") + ":latest" * (":" not in name.rpartition("/")[2])
     for each, manifest in manifests.items():
         if each.lower() == wanted.lower():
-            return OLLAMA + each, _ollama_blobs(each, manifest)
+            return OLLAMA + each, *_ollama_layers(each, manifest)
     there = f"It has {', '.join(manifests)}" if manifests else f"Nothing readable is in {_ollama_folders()[0]}"
     raise KvtuiError(
         f"Ollama has no {wanted} on this machine. {there}. Run `ollama pull {name}`, or set OLLAMA_MODELS."
@@ -163,6 +167,7 @@ def _lm_studio_folders() -> list[Path]:
 def _gguf(name: str, place: str, paths: list[Path]) -> Iterator[LocalModel]:
     with suppress(OSError):
         if architecture := peek_architecture(paths[0]):
+            architecture = ARCHITECTURES.get(architecture, architecture)
             yield LocalModel(name, place, sum(path.stat().st_size for path in paths), architecture, paths=tuple(paths))
 
 
@@ -182,7 +187,7 @@ def local_models() -> list[LocalModel]:
     found = [model for folder in snapshots() for model in _in_snapshot(folder)]
     for name, manifest in _ollama_manifests().items():
         with suppress(KvtuiError):
-            found += _gguf(OLLAMA + name, "Ollama", _ollama_blobs(name, manifest))
+            found += _gguf(OLLAMA + name, "Ollama", _ollama_layers(name, manifest)[0])
     loose = [("LM Studio", path) for folder in _lm_studio_folders() for path in _glob(folder, "*/*/*.gguf")]
     for place, path in (*loose, *(("llama.cpp", path) for path in _glob(_llama_cpp_folder(), "*.gguf"))):
         if is_model_file(path.name):

@@ -80,9 +80,9 @@ def on_disk(name: str) -> GgufModel | None:
     if os.path.lexists(path):
         return _from_file(path)
     if name.startswith(local.OLLAMA):
-        whole, paths = local.ollama_model(name.removeprefix(local.OLLAMA))
+        whole, paths, parameters = local.ollama_model(name.removeprefix(local.OLLAMA))
         read_files(paths)
-        return GgufModel(whole, "".join(each.name[-40:] for each in paths), paths)
+        return GgufModel(whole, "".join(each.name[-40:] for each in paths), paths, parameters=parameters)
     if found := _ON_HUB.fullmatch(name):
         repo, tag = found.groups()
         for folder in local.snapshots(repo):

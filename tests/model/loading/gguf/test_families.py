@@ -35,7 +35,7 @@ def rounded(name, kind):
     """A model whose matrices that type holds exactly."""
     model = tiny_model(name)
     for key, weight in model.named_parameters():
-        if weight.dim() > 1 and not re.search(r"bias|conv1d|router|\.gate\.|_gate\.", key):
+        if weight.dim() > 1 and not re.search(r"bias|conv1d|router|\.gate\.|expert_gate\.", key):
             rows = weight.mT if name == "gpt-oss" and weight.dim() == 3 else weight
             rows.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), kind), kind)))
     return model

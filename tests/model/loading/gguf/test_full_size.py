@@ -12,6 +12,7 @@ import torch
 
 from kvtui.job import Job
 from kvtui.model.config import read_config
+from kvtui.model.loading import local
 from kvtui.model.loading.weights import footprint
 from tests.tiny_gguf import Type, add_keys, tokenizer_keys
 
@@ -166,4 +167,5 @@ def test_every_weight_is_found_and_stays_near_its_size_in_the_file(name, tmp_pat
     assert (len(config.full_layers), config.heads, config.has_mtp_head()) == (layers, heads, "qwen" in name)
     assert config.on_meta(mtp=False).num_parameters() / 1e9 == pytest.approx(billions, abs=0.03)
     assert 0.95 < footprint(config, torch.bfloat16, None, Job()).total / path.stat().st_size < 1.15
+    assert [each.architecture for each in local._gguf(name, "Ollama", [path])] == [config.gguf.header().architecture]
     path.unlink()
