@@ -128,7 +128,7 @@ class _Lark:
         return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
 
     def _calls(self, constraints: Constraints, after_text: bool) -> str:
-        if not (syntax := self._form.calls):
+        if not (syntax := self._form.calls) or not syntax.call:
             raise KvtuiError("This model's tool calls cannot be enforced. Leave out tool_choice and strict.")
         arguments = [self._arguments(function) for function in constraints.functions]
 

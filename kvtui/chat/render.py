@@ -30,7 +30,7 @@ _ENDING = 4096  # characters of the prompt's end that are kept
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _COUNTED_WINDOWS = 8  # a text that is only counted or tokenised may be this much longer than a prompt
-_PROBE_CALL: Message = {
+PROBE_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "probeid00", "type": "function", "function": {"name": "probe_call", "arguments": {}}}],
@@ -79,7 +79,7 @@ class ChatRenderer:
             for each in _EFFORTS
             if self._probe([_message("user", "a")], reasoning_effort=each, enable_thinking=True)
         ]
-        self._shows_calls = "probe_call" in self._probe([_message("user", "a"), _PROBE_CALL])
+        self._shows_calls = "probe_call" in self._probe([_message("user", "a"), PROBE_CALL])
         self.shows_tools = "probe_tool" in self._probe([_message("user", "a")], tools=[_PROBE_TOOL])
 
     def render(
@@ -226,7 +226,7 @@ class ChatRenderer:
         messages = [
             _message(role, f"probe{number}") | {"tool_call_id": "probeid00"} for number, role in enumerate(roles)
         ]
-        messages = [_PROBE_CALL if message["role"] == "call" else message for message in messages]
+        messages = [PROBE_CALL if message["role"] == "call" else message for message in messages]
         text = self._probe(messages)
         places = [text.find(message["content"]) for message in messages if message["content"]]
         # Mistral Nemo's puts the first system message last. One that moves a later message would change the prefix.

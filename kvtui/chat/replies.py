@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from transformers.utils.chat_parsing import ResponseParser
 
 from kvtui.chat.arguments import JsonArguments, XmlArguments, parameter_types, typed
+from kvtui.chat.render import PROBE_CALL
 from kvtui.chat.template import ChatTemplate
 
 NAME, ARGUMENTS = "\0name\0", "\0arguments\0"
@@ -40,10 +41,10 @@ Part = Text | Call | MoreArguments
 class CallSyntax(NamedTuple):
     """How a family writes tool calls: `first`, then each `call` separated by `between`, then `last`."""
 
-    sign: str  # a substring that identifies the family's chat template
+    sign: str  # a pattern that matches a call as the family's chat template writes it
     opening: str  # the text that begins a call
     field: dict[str, Any]  # the `tool_calls` field of a response template
-    call: str
+    call: str  # empty where the arguments are neither JSON nor XML, so that they cannot be enforced or streamed
     between: str | None  # None where an answer holds one call at most
     first: str = ""
     last: str = ""
@@ -57,7 +58,7 @@ _JSON = {"content": "json", "content_args": {"allow_non_json": True}}
 _NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 _OBJECT = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'
 XML_CALLS = CallSyntax(  # Qwen3.5
-    "<function=",
+    r"<tool_call>\s*<function=",
     "<tool_call>",
     {
         "open_pattern": r"\s*(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",  # Qwen3-Coder often omits the outer tag
@@ -75,7 +76,7 @@ XML_CALLS = CallSyntax(  # Qwen3.5
 _CALL_SYNTAXES = (
     XML_CALLS,
     CallSyntax(  # granite 4.0, Qwen2.5, Qwen3, SmolLM3
-        "<tool_call>",
+        r'<tool_call>\s*\{\s*"name"',
         "<tool_call>",
         {"open_pattern": r"\s*<tool_call>", "close_pattern": r"(?<=[}\n])</tool_call>", **_JSON},
         f"<tool_call>\n{_OBJECT}\n</tool_call>",
@@ -83,7 +84,7 @@ _CALL_SYNTAXES = (
         closing="</tool_call>",
     ),
     CallSyntax(  # granite 3.3
-        "<|tool_call|>",
+        r"<\|tool_call\|>",
         "<|tool_call|>",
         {"open_pattern": r"\s*<\|tool_call\|>", **_JSON},
         _OBJECT,
@@ -92,7 +93,7 @@ _CALL_SYNTAXES = (
         "]",
     ),
     CallSyntax(  # Mistral since Small 3.2
-        "[ARGS]",
+        r"\[ARGS\]",
         "[TOOL_CALLS]",
         {
             "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
@@ -104,7 +105,7 @@ _CALL_SYNTAXES = (
         "",
     ),
     CallSyntax(  # Mistral before Small 3.2
-        "[TOOL_CALLS]",
+        r"\[TOOL_CALLS\]",
         "[TOOL_CALLS]",
         {"open_pattern": r"\[TOOL_CALLS\]", **_JSON},
         _OBJECT,
@@ -113,7 +114,7 @@ _CALL_SYNTAXES = (
         "]",
     ),
     CallSyntax(  # gpt-oss
-        "<|channel|>commentary",
+        r" to=functions\.",
         "<|channel|>commentary to=",
         {
             "open_pattern": r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+)[\w <|>]*?<\|message\|>",
@@ -123,8 +124,22 @@ _CALL_SYNTAXES = (
         f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}",
         None,
     ),
+    CallSyntax(  # Gemma 4
+        r"<\|tool_call>call:",
+        "<|tool_call>",
+        {
+            "open_pattern": r"<\|tool_call>call:(?P<name>[\w.-]+)(?=\{)",
+            "close": "<tool_call|>",
+            "content": "json",
+            "content_args": {"allow_non_json": True, "unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            **_NAMED,
+        },
+        "",
+        "",
+        closing="<tool_call|>",
+    ),
     CallSyntax(  # Llama 3
-        '"parameters": ',
+        r'\{"name": "\w+", "parameters": ',
         '{"name": "',
         {"open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', **_JSON},
         f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}',
@@ -143,13 +158,23 @@ def _tool_for_parser(function: dict[str, Any]) -> dict[str, Any]:
 _REASONING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")
 
 
+def _written_call(template: ChatTemplate) -> str | None:
+    """A chat with a call, as the template writes it. Its source would mislead, as many families share some markers."""
+    try:
+        text = template.apply([{"role": "user", "content": "a"}, PROBE_CALL], add_generation_prompt=False)
+    except Exception:  # a template is a program, and can fail in any way
+        return None
+    return text if "probe_call" in text else None
+
+
 class ReplyFormat:
     """How one model marks the parts of an answer."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         source = str(template.tokenizer.chat_template)
-        self.calls = next((syntax for syntax in _CALL_SYNTAXES if syntax.sign in source), None)
+        written = _written_call(template) or source  # granite 3.3's only describes a call
+        self.calls = next((syntax for syntax in _CALL_SYNTAXES if re.search(syntax.sign, written)), None)
         self.reasoning: tuple[str, str] | None = None  # the opening and closing markers
         self.answer_opening = ""
         self._fields: dict[str, dict[str, Any]] = {"content": {}}
@@ -307,7 +332,7 @@ class ReplyReader:
         if self._arguments:
             return [MoreArguments(self._arguments.add(text), is_last=False)]
         is_due = len(self._call) - len(text) <= _STREAMED_FROM < len(self._call)
-        if not (self._streams and self._syntax and is_due):
+        if not (self._streams and self._syntax and self._syntax.call and is_due):
             return []
         if "transform" in self._syntax.field:  # the name is in the opening
             name, text = self._openings()[-1]["name"], self._call.lstrip()

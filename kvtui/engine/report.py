@@ -141,7 +141,7 @@ class AnswerReport:
             new_tokens=count,
             first_token_s=self._times[0] - self._asked if count else None,
             tokens_per_s=self._tokens_per_s(),
-            read_share=self._keys_read / max(1, count) / self._cache.context.length,
+            read_share=self._keys_read / max(1, count) / max(1, self._cache.context.length),
             finish=finish,
             streamed_bytes=self._traffic.streamed_bytes if self._traffic else 0,
             sources=self._sources.citations() if self._sources else [],

@@ -8,8 +8,9 @@ import pytest
 
 from kvtui.chat.grammar import Constraints, Grammars
 from kvtui.chat.replies import Call, ReplyFormat, ReplyReader, Text
+from kvtui.chat.template import ChatTemplate
 from kvtui.errors import KvtuiError
-from tests.chats import WEATHER, WRITE, called, said, template_for
+from tests.chats import WEATHER, WRITE, called, said, template_for, tokenizer_for
 
 TOOLS = [WEATHER, WRITE]
 CALLS = [
@@ -164,6 +165,25 @@ def test_a_keyword_is_accepted_left_out_or_refused_with_its_place():
         hold({keyword: value}, strict=False)
         with pytest.raises(KvtuiError, match=f"{keyword} at #/properties/a"):
             hold({keyword: value})
+
+
+def with_call_written_as(call):
+    tokenizer = tokenizer_for("json")
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "<tool_call>\n{{ c.function | tojson }}\n</tool_call>", call
+    )
+    return ChatTemplate(tokenizer, set())
+
+
+def test_a_form_that_only_shares_its_tags_with_a_known_one_is_not_taken_for_it():
+    assert not ReplyFormat(with_call_written_as("<tool_call>{{ c.function.name }}<arg_key></tool_call>")).reads_calls
+
+
+def test_gemma_4s_calls_are_read_and_its_channel_can_open_anywhere():
+    template = with_call_written_as("<|tool_call>call:{{ c.function.name }}{}<tool_call|>{# <channel|> #}")
+    template.tokenizer.chat_template = template.tokenizer.chat_template.replace("think>", "")
+    answer = 'So.<|channel>thought\nHm.<channel|><|tool_call>call:weather{city:<|"|>a "b"<|"|>,days:3}<tool_call|>'
+    assert read(template, answer) == ("Hm.", "So.", [("weather", {"city": 'a "b"', "days": 3})])
 
 
 def test_a_tokenizers_own_response_template_is_followed():

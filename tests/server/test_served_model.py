@@ -103,7 +103,7 @@ def test_every_api_gets_the_answer_of_stock_transformers_from_one_cache(ask, fol
     assert (message.usage.cache_read_input_tokens, message.usage.input_tokens) == (len(ids) - 1, 1)
 
 
-@pytest.mark.parametrize(("length", "new"), [(150, 3), (150, 0), (2, 2)])
+@pytest.mark.parametrize(("length", "new"), [(150, 3), (150, 0), (1, 2)])
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_an_echoed_prompt_has_the_logprobs_of_stock_transformers(ask, folder, tokenizer, inference, length, new):
     ids = tokenizer.encode(prose(200))[:length]
