@@ -234,6 +234,7 @@ def _store_answer(
     with _announced(contexts, prefix, first=True):
         yield Pause.WORKED
         yield from _prefill(contexts, prefix, request.job)
+        prefix.store.expect(prefix.tokens[: ends[-1] if ends else None], prefix.names() if request.has_called else [])
         with suppress(KvtuiError):  # the next turn will meet it again, and say so
             yield from _load_next_context(request, contexts, prefix, [*ends, prefix.length, prefix.length])
 

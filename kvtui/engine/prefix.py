@@ -45,6 +45,7 @@ class PromptPrefix(Prefix):
         self._has_state = has_state(model)
         self._state_ends: set[int] = set()
         self._passing_state: str | None = None
+        self._states: list[str] = []  # the names of those that it has loaded or saved
         self._queries: list[Tensor] = []  # of the chunk that is being computed, for each layer
 
     def name_at(self, position: int) -> str:
@@ -64,6 +65,10 @@ class PromptPrefix(Prefix):
 
     def append(self, tokens: list[int]) -> None:
         self.tokens = np.append(self.tokens, np.array(tokens, "<i4"))
+
+    def names(self) -> list[str]:
+        """Of the entries from which the chat can go on."""
+        return [block.name for block in self.blocks.all] + self._states
 
     def look_up(self) -> None:
         """Begin after the longest stored prefix: with recurrent or window state, the longest that has its state."""
@@ -96,7 +101,7 @@ class PromptPrefix(Prefix):
             parent, tokens = self._place(min(start + BLOCK, self.blocks.tokens))
             for name, count in self.store.prefixes(f"{parent} state", np.frombuffer(tokens, "<i4")):
                 if stored := self.store.get(name, self.used):
-                    self.state = stored.tensors
+                    self.state, self._states = stored.tensors, [name]
                     return start + count
         return 0
 
@@ -168,6 +173,7 @@ class PromptPrefix(Prefix):
         is_new = not self.store.get(name, self.used)
         if is_new:
             self.store.put(name, self.state, self.used, self.length, f"{parent} state", tokens)
+        self._states.append(name)
         self._passing_state = name if is_new and not lasting else None
         self.store.delete([passing] if passing else [])
 

@@ -98,6 +98,7 @@ class Request:
 
     cancelled: threading.Event = field(default_factory=threading.Event, init=False)
     finishing: threading.Event = field(default_factory=threading.Event, init=False)
+    has_called: bool = field(default=False, init=False)  # a tool, so the chat will be back with its result
     finish_reason: Finish | None = field(default=None, init=False)  # once it is answered
     report: AnswerReport | None = field(default=None, init=False)  # from the first step on
     seconds: dict[str, float] = field(default_factory=dict, init=False)

@@ -38,6 +38,7 @@ FOLDER, VERSION = "served-prompts", 1
 _UNWRITTEN_FILES = 32  # at most so many wait in RAM for the disk
 _HEADER_BYTES = 4096
 MAX_BYTES = 2 * 10**9  # in RAM, and for all conversations
+_AWAITED_CHATS, _AWAITED_S = 16, 3600  # at most so many chats are expected back, each for so long
 # The parent of K and V that came through a retriever. No chain of exact blocks leads to it.
 RETRIEVED = "retrieved"
 _SCHEMA = f"""
@@ -94,6 +95,7 @@ class BlockStore:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self.folder, self.limit, self._warn, self._warned = folder, MAX_BYTES, warn, set[str]()
         self._owner = ""  # what its names begin with
+        self._awaited: list[tuple[np.ndarray, list[str], float]] = []  # each chat's tokens, entries and deadline
         self._in_use, self._in_ram = weakref.WeakValueDictionary[str, Stored](), dict[str, Stored]()
         self._writer, self._writes = ThreadPoolExecutor(1, "kvtui-save"), deque[tuple[str, Future[None]]]()
         self._index = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
@@ -109,6 +111,14 @@ class BlockStore:
         self._index.execute("DELETE FROM files")
         self._in_ram.clear()
         self._in_use.clear()
+
+    def expect(self, tokens: np.ndarray, names: list[str]) -> None:
+        """Evict these entries last, until a prompt that begins with `tokens` expects others, or none.
+
+        An agent that waits for its subagents has the least recently used prompt, and is sure to come back.
+        """
+        others = [each for each in self._awaited if common_length(each[0], tokens) < len(each[0])]
+        self._awaited = (others + [(tokens, names, time.time() + _AWAITED_S)] * bool(names))[-_AWAITED_CHATS:]
 
     def _rebuild(self) -> None:
         """Only an index on the disk can be damaged."""
@@ -230,10 +240,18 @@ class BlockStore:
             older = self._index.execute(
                 "SELECT name, bytes FROM files WHERE used < ? ORDER BY used, position DESC", (used,)
             )
+            now, spared = time.time(), deque[tuple[str, int]]()
+            awaited = set[str]().union(*(names for _, names, deadline in self._awaited if now < deadline))
             while over > 0 and (row := older.fetchone()):
-                doomed.append(row[0])
-                over -= row[1]
+                if row[0] in awaited:
+                    spared.append(row)
+                else:
+                    doomed.append(row[0])
+                    over -= row[1]
             older.close()
+            while over > 0 and spared:
+                doomed.append((row := spared.popleft())[0])
+                over -= row[1]
         if over <= 0:
             self.delete(doomed)
         return over <= 0

@@ -241,6 +241,8 @@ class Completion:
         elif isinstance(event, Finished):
             if not self._is_over:
                 self._send(self._reader.finish(is_whole=event.reason == "end"), [], is_last=True)
+            if self._submitted:
+                self._submitted.has_called = self._calls > 0
             self._deliver(self._ending(event))
         elif not self._is_over:
             self._first_token_s = self._first_token_s or time.perf_counter() - self._prepared.arrived

@@ -118,6 +118,26 @@ def test_an_echoed_prompt_has_the_logprobs_of_stock_transformers(ask, folder, to
     torch.testing.assert_close(torch.tensor(best), expected.max(-1).values, atol=1e-3, rtol=0)
 
 
+def test_subagents_do_not_evict_the_chat_that_called_them(folder, tmp_path):
+    chat, calling = (
+        [said("user", prose(1000))],
+        {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False},
+    )
+    with serving(folder, tmp_path, limit=4 * 10**6) as ask:  # which holds the chat and two of the others
+
+        def run_others(seeds):
+            for seed in seeds:
+                ask([said("user", prose(1000, seed))], max_tokens=1)
+
+        first = ask(chat, max_tokens=200, **calling)
+        run_others(range(1, 6))
+        chat += [first.choices[0].message.to_dict(), said("tool", "Done")]
+        second = ask(chat, max_tokens=1, tools=[WEATHER])
+        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+        run_others(range(6, 11))  # its last answer called nothing, so now it goes like any other
+        assert ask(chat, max_tokens=1, tools=[WEATHER]).usage.prompt_tokens_details.cached_tokens < 256
+
+
 def test_a_seed_repeats_an_answer_and_a_stop_string_cuts_it(ask):
     first, again, other = (
         ask(max_tokens=40, temperature=1, seed=seed).choices[0].message.content for seed in (1, 1, 2)
