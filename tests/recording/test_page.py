@@ -117,7 +117,7 @@ def test_the_heatmaps_stand_out_at_the_needles_head_and_position(visit, scheme):
     box = heads.bounding_box()
     heads.hover(position={"x": box["width"] / 2, "y": box["height"] * 5 / 8})
     expect(page.locator("#head")).to_contain_text("Layer 1, head 2")
-    expect(page.locator("#head")).to_contain_text("51% to “␣7391” in notes.md:21")
+    expect(page.locator("#head")).to_contain_text("50% to “␣7391” in notes.md:21")
     page.get_by_label("Colour by").select_option("Attention on the text")
     assert strongest(heads, cells) == run.needle_head
     expect(page.locator("#heads-legend")).to_contain_text("log scale")
@@ -189,7 +189,7 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
         (locator.tap if touch else locator.click)(**where)
 
     # The first screen
-    for words in ("Click or tap any word", "retriever", "book.pdf", "native+tailm"):
+    for words in ("Click or tap any word", "retriever", "book.pdf", name, "native+tailm"):
         assert in_sight(page.locator("#intro").get_by_text(words).first), words
     assert in_sight(tokens.first) and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
@@ -201,6 +201,7 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
         expect(first.locator(".place")).to_have_text(f"{name}:21")
         for locator in (page.locator("#token"), tokens.nth(token), first.locator(".line"), first.locator(".peak")):
             assert in_sight(locator), locator
+        assert in_sight(about.get_by_text(f"token {token + 1} of")) and in_sight(about.get_by_text("probability"))
 
     # A head is held, and the sources follow it.
     box, chosen = page.locator("#heads").bounding_box(), about.text_content()
@@ -210,7 +211,7 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
     expect(page.locator("#sources")).not_to_contain_text("7391")
     press(page.locator("#readers button"))
     expect(page.locator("#sources-of")).to_have_text("of layer 1, head 2")
-    expect(page.locator("#sources .share")).to_have_text("51%")
+    expect(page.locator("#sources .share")).to_have_text("50%")
     assert in_sight(first.locator(".peak"))
     press(page.locator("#release"))
     expect(page.locator("#sources li")).to_have_count(5)
@@ -221,7 +222,7 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.id") == "heads":
             break
-    expect(page.locator("#sources-of")).to_have_text("of layer 1, head 2")
+    expect(page.locator("#head")).to_contain_text("Layer 1, head 2")
     page.keyboard.press("ArrowRight")
     expect(page.locator("#sources-of")).to_have_text("of layer 2, head 2")
     assert about.text_content() == chosen
@@ -234,6 +235,45 @@ def test_the_page_is_usable_on_each_screen(visit, screen):
             finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
         expect(tokens.first).not_to_have_class("current")
         assert page.evaluate("scrollY") < top - 40 and about.text_content() == chosen
+
+
+def test_a_heads_share_is_the_recorded_one(visit, tmp_path):
+    recorder = Recorder(tmp_path / "sure.kvrec")
+    for event in MadeUp().events():
+        if isinstance(event, m.Tokens):  # the needle's code goes from 50% to 2 ** (-1 / 16), which is 95.8%
+            event = replace(event, steps=[replace(s, weights=s.weights.replace(b"\x10", b"\x01")) for s in event.steps])
+        recorder(event)
+    recorder.close()
+    page = visit(recorder.path)
+    page.locator("#readers button").click()
+    expect(page.locator("#head")).to_contain_text("It gave 96%")
+    expect(page.locator("#sources .share")).to_have_text("96%")
+
+
+def test_a_head_is_held_only_while_it_is_wanted(visit):
+    page = visit(MadeUp())
+    tokens, about, release = page.locator("[data-token]"), page.locator("#about"), page.locator("#release")
+    tokens.first.click()
+    page.locator("#after").focus()
+    for _ in range(5):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.id") == "heads":
+            break
+    expect(page.locator("#heads")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(release).to_be_hidden()
+
+    page.locator("#heads").click(position={"x": 5, "y": 5})
+    expect(release).to_be_visible()
+    page.keyboard.press("Escape")
+    page.keyboard.press("ArrowRight")
+    expect(about).to_contain_text("token 2 of 6")
+    expect(release).to_be_hidden()
+
+    page.locator("#heads").click(position={"x": 5, "y": 5})
+    expect(page.locator("#sources")).to_contain_text("This head gave no token")
+    tokens.nth(3).click()
+    expect(page.locator("#sources li").first).to_contain_text("7391")
 
 
 def test_one_position_is_another_earlier_turn_in_each_conversation(visit, tmp_path):

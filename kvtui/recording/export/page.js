@@ -3,7 +3,7 @@
 
 const LEVELS = 64, UNKNOWN = 255;
 const $ = (id) => document.getElementById(id);
-// `head` is held, and the sources follow it. `pointed` is only under the mouse.
+// `head` is held, and the sources follow it. `pointed` is only under the mouse, or where Tab arrived.
 const state = { token: 0, held: false, metric: "top", head: null, pointed: null, traced: null };
 const spans = []; // of each token: Markdown may split one
 const pieces = new Map(); // a position's text
@@ -45,7 +45,7 @@ function picksOf(token) {
   return Array.from(row("count", token) ?? [], (count) => Array.from({ length: count }, () => {
     const named = planes.pick0[at] | planes.pick1[at] << 8 | planes.pick2[at] << 16;
     const [position, place, before, after] = data.named.map((column) => column[named]);
-    return { position, place, start: position - before, stop: position + after, weight: weightOf(planes.weight[at++]) };
+    return { position, place, start: position - before, stop: position + after, weight: 2 ** (-planes.weight[at++] / data.codesPerHalving) };
   }));
 }
 
@@ -234,6 +234,8 @@ function hold(held) {
 /** The token is held with it, or the pointer would change that on its way. */
 function holdHead(head) {
   state.head = head;
+  // Or the arrow keys would hold a head again.
+  if (head === null && document.activeElement === $("heads")) spans[state.token][0].focus({ preventScroll: true });
   hold(true);
   showSources();
   showHeads();
@@ -314,6 +316,7 @@ function listenToTokens() {
   $("conversation").onclick = (event) => {
     if (tokenAt(event) === undefined || !getSelection().isCollapsed) return;
     const index = Number(tokenAt(event));
+    if (index !== state.token) state.head = null; // only the arrows take a head along
     if (event.pointerType === "mouse" && state.held && index === state.token) hold(false);
     else choose(index).focus({ preventScroll: true });
   };
@@ -338,9 +341,10 @@ function listenToHeads() {
   canvas.onpointerleave = () => point(null);
   canvas.onclick = (event) => holdHead(headAt(event) === state.head ? null : headAt(event));
   $("release").onclick = () => holdHead(null);
-  canvas.onkeyup = (event) => event.key === "Tab" && holdHead(firstHead());
+  canvas.onkeyup = (event) => event.key === "Tab" && point(firstHead());
+  canvas.onblur = () => point(null);
   canvas.onkeydown = (event) => {
-    const by = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
+    const by = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1], Enter: [0, 0] }[event.key];
     if (!by || event.altKey || event.metaKey || event.ctrlKey) return;
     event.preventDefault();
     const from = firstHead(), within = (value, count) => Math.max(0, Math.min(count - 1, value));
@@ -352,6 +356,7 @@ function listenToHeads() {
 function listenToWhere() {
   $("trace").onclick = (event) => {
     hold(true);
+    state.head = null;
     show(state.traced.first + cellAt(event, 1, state.traced.count)[1]);
   };
   $("where").onpointermove = (event) => {

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from kvtui.chat.citations import Source, Tally, by_position, place_at
-from kvtui.messages import STRONGEST
+from kvtui.messages import STRONGEST, WEIGHT_CODES_PER_HALVING
 from kvtui.messages.step_arrays import Reading
 from kvtui.recording.conversations import RecordedTurn
 from kvtui.recording.export import ExportedTurns, Token
@@ -158,6 +158,7 @@ class PageData:
             "scales": {name: scale.described() for name, scale in self._scales.items()},
             "top": _TOP_SOURCE.described(),
             "weight": self._weight.described(),
+            "codesPerHalving": WEIGHT_CODES_PER_HALVING,
             "planes": [(name, len(plane)) for name, plane in self._planes.items()],
             "places": list(self._places),
             "named": list(zip(*self._picks, strict=True)),
@@ -201,7 +202,9 @@ class PageData:
         strong &= strong.cumsum(-1) <= STRONGEST
         numbers = np.array([self._pick_number(at) for at in reading.positions[strong].tolist()], int)
         self._planes["count"] += strong.sum(-1).astype(np.uint8).tobytes()
-        self._planes["weight"] += self._weight.codes(reading.weights[strong]).tobytes()
+        # These are shown as figures, so they keep the recording's own codes.
+        codes = np.rint(-WEIGHT_CODES_PER_HALVING * np.log2(reading.weights[strong]))
+        self._planes["weight"] += codes.astype(np.uint8).tobytes()
         for byte in range(3):
             self._planes[f"pick{byte}"] += (numbers >> 8 * byte).astype(np.uint8).tobytes()
         self._readings += 1
