@@ -36,6 +36,12 @@ class Constraints(NamedTuple):
     thinking: bool = False  # whether it may open a reasoning block
 
 
+def beginning_with(tokens: list[int], vocabulary: int) -> Allowed:
+    """Return a mask that makes an answer begin with these tokens, and then leaves it free."""
+    ids, free = torch.arange(vocabulary), torch.ones(vocabulary, dtype=torch.bool)
+    return lambda answer: ids == tokens[len(answer)] if len(answer) < len(tokens) else free
+
+
 class Grammars:
     def __init__(self, form: ReplyFormat, vocabulary: int) -> None:
         self._form, self._vocabulary = form, vocabulary

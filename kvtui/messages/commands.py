@@ -49,6 +49,7 @@ class Ask(Command, frozen=True):
     prompt: str
     instead_of: str | None = None  # a turn's id: this one takes its place, and that one stays as another branch
     retriever: str | None = None  # for this answer only
+    continues: bool = False  # the answer begins with all of `instead_of`'s, which was cut
 
 
 class NewConversation(Command, frozen=True):

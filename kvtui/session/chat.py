@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvtui.chat.citations import Tally
 from kvtui.chat.context_text import ContextText
+from kvtui.chat.grammar import Allowed
 from kvtui.chat.history import ConversationStore
 from kvtui.chat.notes import change_note, dropped_note
 from kvtui.chat.tree import ChatTree, Place, Turn, new_id
@@ -160,8 +161,26 @@ class ChatSession:
             )
         return held.index(self._numbered[number])
 
+    def cut_answer(self, turn_id: str | None, settings: Settings) -> list[int]:
+        """The tokens of an answer that can be continued."""
+        (place, _, conversation, _), turn = self._here, self.tree.turn(turn_id or "")
+        if turn.computation is None or turn.computation.ended:
+            raise KvtuiError("That answer was not cut, so there is nothing to continue. Ask for more, or answer again.")
+        if turn.answered.finish == "window":
+            raise KvtuiError("That answer filled the model's window, so it cannot go on.", action="trim")
+        thinking = conversation.text.template.opens_reasoning(settings.thinking)
+        if (turn.place.origin.model, turn.thinking) != (place.origin.model, thinking):
+            raise KvtuiError("The model or its thinking has changed since that answer. Undo that, or answer again.")
+        return turn.computation.answer
+
     def ask(
-        self, command: Ask, current: Current, between_steps: Callable[[], None], job: Job, to_the_limit: bool
+        self,
+        command: Ask,
+        current: Current,
+        between_steps: Callable[[], None],
+        job: Job,
+        to_the_limit: bool,
+        allowed: Allowed | None = None,
     ) -> Answered:
         (place, scheduler, conversation, _), tree, (settings, _) = self._here, self.tree, current()
         if tree.place != place:  # it was resumed, and its own cache never opened
@@ -169,7 +188,7 @@ class ChatSession:
             self.show(job)
         parent, dropped = self._start_of(command)
         request, past = self._request(command, parent, dropped, current, job)
-        request.ignore_end = to_the_limit
+        request.ignore_end, request.allowed = to_the_limit, allowed
         if command.instead_of:
             self._show(parent, dropped, job)
         asking = request.turn

@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from kvtui.backends.backend import HOST, choose_backend
 from kvtui.backends.cores import choose_threads
+from kvtui.chat.grammar import Allowed, Constraints, Grammars, beginning_with
 from kvtui.chat.history import ConversationStore
+from kvtui.chat.replies import ReplyFormat
 from kvtui.chat.tree import Place
 from kvtui.corpus.datasets import refresh_clones
 from kvtui.corpus.names import cache_root, downloads_folder, is_git_url, sources_of
@@ -389,15 +391,26 @@ class Session:
             for notice in status.thinking_caveat(self.plan, self.settings):
                 job.emit(notice)
 
-    def ask(self, prompt: str | Ask, job: Job, to_the_limit: bool = False) -> Answered:
+    def ask(
+        self, prompt: str | Ask, job: Job, to_the_limit: bool = False, schema: dict[str, Any] | None = None
+    ) -> Answered:
         command, usual = prompt if isinstance(prompt, Ask) else Ask(prompt), self.settings.retriever
         spec = parse_spec(command.retriever) if command.retriever else None
+        begun = self._chat.cut_answer(command.instead_of, self.settings) if command.continues else []
 
         def current() -> tuple[Settings, bool]:
             unchanged = self.settings.retriever == usual  # a switch in mid-answer still counts
-            return with_retriever(self.settings, spec) if spec and unchanged else self.settings, self.watching
+            settings = with_retriever(self.settings, spec) if spec and unchanged else self.settings
+            if begun:
+                settings = replace(settings, max_new_tokens=settings.max_new_tokens + len(begun))
+            return settings, self.watching
 
-        answer = partial(self._chat.ask, command, current, self._between_tokens, job, to_the_limit)
+        def answer() -> Answered:
+            allowed = None if schema is None else self._schema_mask(schema)
+            if begun:
+                allowed = beginning_with(begun, self.plan.config.text_config.vocab_size)
+            return self._chat.ask(command, current, self._between_tokens, job, to_the_limit, allowed)
+
         answered = self._retrying(self.settings, job, answer) if self._open else answer()
         self.announce(job, start_up=False)
         if answered.finish == "stopped":
@@ -407,6 +420,12 @@ class Session:
         elif self.settings.tailm_check:
             job.notice(f"The tailM check needs a retriever with +tailm, and {self.settings.retriever} has none.")
         return answered
+
+    def _schema_mask(self, schema: dict[str, Any]) -> Allowed:
+        template, thinking = self.plan.config.template, self.settings.thinking
+        grammars = Grammars(ReplyFormat(template), self.plan.config.text_config.vocab_size)
+        ending, _ = template.spelling(template.turn("?", True, thinking))
+        return grammars.allowed(Constraints(schema, [], must_call=False, parallel=False, thinking=thinking), ending)
 
     def _build_tail(self, command: BuildTail, job: Job) -> None:
         with self.cache.pool.tails.sole_builder(self.settings, job):

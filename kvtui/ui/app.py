@@ -6,7 +6,7 @@ The other screens are imported when first opened, so that the window appears soo
 import gc
 import time
 from collections.abc import Iterable
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -247,6 +247,9 @@ class KvtuiApp(Shell):
     def do_regenerate(self, spec: str = "") -> None:
         self.turns.regenerate(spec)
 
+    def do_continue(self) -> None:
+        self.turns.go_on()
+
     def do_edit(self, number: str = "") -> None:
         self.turns.edit(number)
 
@@ -299,6 +302,31 @@ class KvtuiApp(Shell):
         self.link.configure(hnsw_ef=int(number))
         if not has_beam(spec := self.link.wanted.retriever):
             self.main.conversation.note(f"ef applies to graph search, so {spec} is as it was. Type /hnsw.", "warning")
+
+    def set_sampling(self, name: str, kind: type, text: str = "") -> None:
+        command = name.replace("_", "-")
+        if not text:
+            self.do_settings(f"#{command}")
+            return
+        try:
+            value = None if (name, text.lower()) == ("seed", "random") else kind(text)
+        except ValueError:
+            wanted = "a whole number" if kind is int else "a number"
+            raise UsageError(f"/{command} takes {wanted}, and {text[:40]!r} is not one.") from None
+        self.link.configure(**{name: value})
+        note = f"{ACTIONS[command].title}: {'random' if value is None else value}."
+        if name in ("top_k", "top_p", "min_p", "seed") and not self.link.wanted.temperature:
+            note += " It has no effect while answers are greedy. Set a /temperature above 0."
+        self.main.conversation.note(note)
+
+    do_temperature = partialmethod(set_sampling, "temperature", float)
+    do_top_k = partialmethod(set_sampling, "top_k", int)
+    do_top_p = partialmethod(set_sampling, "top_p", float)
+    do_min_p = partialmethod(set_sampling, "min_p", float)
+    do_presence_penalty = partialmethod(set_sampling, "presence_penalty", float)
+    do_frequency_penalty = partialmethod(set_sampling, "frequency_penalty", float)
+    do_repeat_penalty = partialmethod(set_sampling, "repeat_penalty", float)
+    do_seed = partialmethod(set_sampling, "seed", int)
 
     def do_kv_stream(self) -> None:
         self.link.configure(kv_stream=not self.link.wanted.kv_stream)

@@ -18,6 +18,10 @@ class TurnActions:
         turn = self._chosen()
         self.main.ask(turn.prompt, turn.id, canonical(spec) if spec else None, typed=False)
 
+    def go_on(self) -> None:
+        turn = self._chosen()
+        self.main.ask(turn.prompt, turn.id, typed=False, continues=True)
+
     def edit(self, number: str) -> None:
         """Put a question in the prompt for editing. Repeating this moves to the question before."""
         turns, turn = self.link.asked, self._chosen()

@@ -348,3 +348,16 @@ def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settin
     assert list(resumed.store.states.glob(f"{conversation}.*"))
     Chat(settings, tmp_path / "history").store.delete(conversation)
     assert not list(resumed.store.states.iterdir())
+
+
+def test_a_continued_answer_is_the_one_that_was_never_cut(settings_for):
+    whole = Chat(settings_for(max_new_tokens=15))
+    whole.ask("Why?")
+    chat = Chat(settings_for(max_new_tokens=5))
+    chat.ask("Why?")
+    for _ in range(2):
+        chat.ask("Why?", instead_of=chat.of(m.AnswerStarted)[-1].turn, continues=True)
+    assert chat.session.conversation.last.tokens == whole.session.conversation.last.tokens
+    chat.session.settings = replace(chat.session.settings, temperature=5.0, seed=1)  # what was written still stands
+    tokens = chat.ask("Why?", instead_of=chat.of(m.AnswerStarted)[-1].turn, continues=True)
+    assert (tokens[:15], len(tokens)) == (whole.session.conversation.last.tokens, 20)

@@ -169,3 +169,32 @@ def test_ctrl_q_quits_from_a_dialog_and_from_a_job(key):
     async def _(app, pilot):
         await pilot.press(key, "ctrl+q")
         assert (app.return_code, engine.stops) == (0, 1)
+
+
+def test_commands_set_the_sampling_and_refuse_what_is_out_of_range():
+    engine = FakeEngine()
+
+    @drive(engine)
+    async def _(app, pilot):
+        for typed, said in (("/top-k 40", "no effect while"), ("/top-p 3", "top-p is 3"), ("/seed x", "whole number")):
+            await send(pilot, typed)
+            await until(pilot, said)
+        for typed in ("/temperature 0.7", "/repeat-penalty 1.1", "/seed 5"):
+            await send(pilot, typed)
+        wanted = m.Sampling(temperature=0.7, top_k=40, repeat_penalty=1.1, seed=5)
+        await until(pilot, lambda: engine.settings.sampling == wanted)
+        await send(pilot, "/seed random")
+        await until(pilot, lambda: engine.settings.seed is None)
+
+
+def test_continue_asks_to_go_on_with_the_last_answer():
+    engine = FakeEngine()
+
+    @drive(engine, dataset="/home/notes\n/src/parser.py")
+    async def _(app, pilot):
+        assert "notes, parser.py" in screen_text(app).splitlines()[0]
+        await send(pilot, "Why?")
+        await until(pilot, lambda: app.link.asked and not app.link.answering)
+        wanted = m.Ask("Why?", app.link.asked[-1].id, continues=True)
+        await send(pilot, "/continue")
+        await until(pilot, lambda: engine.commands(m.Ask)[-1] == wanted)

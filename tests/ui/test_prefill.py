@@ -213,3 +213,12 @@ def test_the_cache_pane_names_a_file_that_changes_while_the_app_is_open(tmp_path
         await until(pilot, lambda: "changed" not in screen_text(app))
         await pilot.press("escape")
         await until(pilot, "Stopped before the text was up to date. Press F5")
+
+
+def test_typing_on_the_prefill_screen_goes_to_the_text_field():
+    @drive(FakeEngine())
+    async def _(app, pilot):
+        await pilot.press("ctrl+o")
+        await until(pilot, "705 MB")
+        await pilot.press(*"my notes")
+        assert app.screen.dataset.field.value == "my notes"

@@ -231,7 +231,14 @@ class MainScreen(PaneScreen):
     def nothing_open(self) -> bool:
         return self.link.ready is None and not self.link.opening
 
-    def ask(self, prompt: str, instead_of: str | None = None, retriever: str | None = None, typed: bool = True) -> None:
+    def ask(
+        self,
+        prompt: str,
+        instead_of: str | None = None,
+        retriever: str | None = None,
+        typed: bool = True,
+        continues: bool = False,
+    ) -> None:
         if typed and (self.link.answering or self.nothing_open):
             self.give_back(prompt)
         if self.link.answering:
@@ -244,7 +251,7 @@ class MainScreen(PaneScreen):
             if self.views == TABS and self.view == "cache":
                 self.show_view("chat")
             self.conversation.expect(prompt)
-            self.link.send(Ask(prompt, instead_of, retriever))
+            self.link.send(Ask(prompt, instead_of, retriever, continues))
             self.activity.refresh()
 
     def flip(self, command: Flip) -> None:
@@ -374,7 +381,7 @@ class MainScreen(PaneScreen):
         def answered(accepted: bool | None) -> None:
             if accepted:
                 self.link.send(Trim(question=command.prompt))
-                self.ask(command.prompt, command.instead_of, command.retriever, self.typed)
+                self.ask(command.prompt, command.instead_of, command.retriever, self.typed, command.continues)
             else:
                 self.take_back(command)
                 self.complain(error)

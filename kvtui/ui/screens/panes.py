@@ -12,6 +12,7 @@ from textual.style import Style
 from textual.widget import Widget
 from textual.widgets import Static
 
+from kvtui.corpus.names import sources_of
 from kvtui.errors import UsageError
 from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Settings, Status, Step, Tokens
 from kvtui.messages.citations import Citation
@@ -79,7 +80,9 @@ class TitleLine(Widget):
 
     def render(self) -> Content:
         ready, settings = self.link.ready, self.link.settings
-        what = short((ready or settings).model) + " · " + short((ready or settings).dataset)
+        sources = sources_of(settings.dataset)
+        text = ", ".join(map(short, sources)) if len(sources) > 1 else short((ready or settings).dataset)
+        what = f"{short((ready or settings).model)} · {text}"
         what = what if ready or self.link.opening else "no text is open"
         size = f" · {counted(ready.context_tokens, 'token')}" if ready else ""
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))

@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
-from textual import on
+from textual import events, on
 from textual.app import ComposeResult
 from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalGroup, VerticalScroll
 from textual.content import Content
@@ -106,6 +106,14 @@ class PrefillScreen(JobScreen):
         self.list_models()
         self.tell(self.error, "error")
         self.request_estimate()
+
+    def on_key(self, event: events.Key) -> None:
+        """Typing outside a field goes to the Text field, or from the list of models to the Model field."""
+        field = (self.model if self.model.has_focus_within else self.dataset).field
+        if event.is_printable and not self.job and (event.key != "space" or field.has_focus):
+            event.stop()
+            self.set_focus(field)  # which selects its text, so that the key replaces it
+            field.post_message(events.Key(event.key, event.character))
 
     def list_models(self) -> None:
         machine = self.link.machine

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 ENDINGS = {
     "undone": "cut short; the model has forgotten this turn",
     "stopped": "stopped",
-    "length": f"cut at the limit on new tokens ({key_of('settings')} raises it)",
+    "length": f"cut at the limit on new tokens (/continue goes on, {key_of('settings')} raises it)",
     "window": "the model's window is full (/trim drops the oldest turns)",
 }
 COMPARE = f"{HIGH_ERROR} {key_of('compare')} compares this answer with full attention."
