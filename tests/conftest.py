@@ -69,6 +69,7 @@ def device(request):
 def home(tmp_path_factory, monkeypatch):
     """Keeps the app's settings, history and log out of the user's own folders."""
     monkeypatch.setenv("KVTUI_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.delenv("KVTUI_MODEL", raising=False)
 
 
 @pytest.fixture

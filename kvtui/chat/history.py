@@ -153,20 +153,35 @@ class ConversationStore:
             query = "SELECT CAST(prompt AS BLOB) FROM turns WHERE conversation = ?"
             return [_as_text(prompt) for (prompt,) in db.execute(query, (conversation,))] if db else []
 
-    def last(self, cache_dir: Path | None = None) -> Summary | None:
-        """The sound conversation that changed last; with `cache_dir`, of those whose cache lies or lay there."""
+    def last(self, cache_dir: Path | None = None, dataset: str | None = None) -> Summary | None:
+        """The sound conversation that changed last; with `cache_dir`, of those whose cache lies or lay there.
+
+        With `dataset`, only those about that text count.
+        """
         with self._reading() as db:
             for conversation in _newest_first(db):
                 assert db is not None
                 try:
                     with self._decoding(conversation):
                         summary = _summary(db, conversation)
-                        if cache_dir is None or Path(summary.place.folder).is_relative_to(cache_dir):
+                        is_there = cache_dir is None or Path(summary.place.folder).is_relative_to(cache_dir)
+                        if is_there and dataset in (None, summary.place.origin.dataset):
                             _tree(db, conversation)
                             return summary
                 except _Malformed as error:
                     self._pass_over(error)
         return None
+
+    def find(self, prefix: str) -> Summary:
+        """The one conversation whose id begins with `prefix`."""
+        with self._reading() as db:
+            found = [each for each in _newest_first(db) if prefix and each.startswith(prefix)]
+            if db is None or not found:
+                raise KvtuiError(f"No saved conversation has the id {prefix[:40]!r}. `kvtui logs` lists them.")
+            if len(found) > 1:
+                raise KvtuiError(f"{len(found):,} conversations' ids begin with {prefix!r}. Give more of the id.")
+            with self._decoding(found[0]):
+                return _summary(db, found[0])
 
     def search(self, words: str = "", with_damaged: bool = False) -> list[Summary]:
         """The newest that hold every word, in any case: in their title, their text's name, or any turn.

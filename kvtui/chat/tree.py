@@ -35,13 +35,10 @@ class Place(Struct, frozen=True):
         """Whether the two texts have a path in common. The files' contents are not compared."""
         return not set(sources_of(self.origin.dataset)).isdisjoint(sources_of(other.origin.dataset))
 
-    def applied_to(self, settings: Settings, at_start: bool = False) -> Settings:
-        """Return settings that open this cache. If it was deleted, they name its text's current files.
-
-        With `at_start`, the user named no model, so `trust_remote_code` applies to the one that is restored.
-        """
+    def applied_to(self, settings: Settings) -> Settings:
+        """Return settings that open this cache. If it was deleted, they name its text's current files."""
         saved = self.folder if Path(self.folder, MANIFEST).exists() else None
-        trusted = settings.trust_remote_code if at_start else settings.trusts(self.origin.model)
+        trusted = settings.trusts(self.origin.model)
         return replace(settings, **asdict(self.origin), saved=saved, trust_remote_code=trusted)
 
 

@@ -20,10 +20,13 @@ def _start(arguments: list[str]) -> None:
     if not arguments and is_interactive():  # importing the parser is a fifth of the time to the first frame
         from kvtui.cli.screen import run_app
         from kvtui.messages import Sampling, Settings
-        from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
+        from kvtui.session.environment import default_cache_dir, default_model, require_utf8, server_from_environment
 
         settings = Settings(
-            cache_dir=default_cache_dir(), from_publisher=Sampling.__struct_fields__, **server_from_environment()
+            model=default_model(),
+            cache_dir=default_cache_dir(),
+            from_publisher=Sampling.__struct_fields__,
+            **server_from_environment(),
         )
         require_utf8(settings)
         run_app(settings, resume=True, debug=False)

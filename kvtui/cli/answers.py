@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len, set_cell_size
 
 from kvtui.cli.console import Reporter, headless, print_json
+from kvtui.cli.last_used import mark_used_here
 from kvtui.cli.streams import stdout_failure
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.messages import Answered, Branch, Event, Settings, Status, TailChecked, Tokens
+from kvtui.messages import Answered, AnswerStarted, Branch, Event, Settings, Status, TailChecked, Tokens
 from kvtui.messages.citations import READS_AS_ZERO, WEAK_SUPPORT, Citation, is_weak, source_fields
 from kvtui.messages.error_bar import HIGH_ERROR, error_phrase, is_high
 from kvtui.recording.run import RunRecorder
@@ -45,6 +46,7 @@ class _Printer:
     def __init__(self, reporter: Reporter, as_json: bool) -> None:
         self._reporter, self._as_json = reporter, as_json
         self.details: dict[str, Any] = {}
+        self.conversation = ""
         self.stop = threading.Event()
         self.begin()
 
@@ -63,13 +65,15 @@ class _Printer:
                 self.stop.set()
         elif isinstance(event, Answered) and not self._as_json:
             print(flush=True)
+        elif isinstance(event, AnswerStarted):
+            self.conversation = event.conversation
         elif isinstance(event, Branch) and event.note:
             self._reporter.say(event.note)
         elif isinstance(event, Status):
             self.details |= {"kernel": event.kernel, "attention": event.attention}
         elif isinstance(event, TailChecked):
             self.details["attention_error"] = {"without_tail": event.without_tail, "with_tail": event.with_tail}
-            self._reporter.say(
+            self._reporter.warn(
                 f"Attention error: {event.without_tail:.2%} without tailM, {event.with_tail:.2%} with it."
             )
         else:
@@ -96,6 +100,8 @@ class Answerer:
             self._session, self._job, self._recorder = session, job, recorder
             session.watching = recorder.wanted or self._with_sources or history is not None
             session.open(settings, job, strict=True)
+            mark_used_here(session.plan.folder)
+            self._is_saved = history is not None and not history.read_only
             self._reporter.say(
                 f"{session.plan.length:,} tokens of context, {session.prefilled:,} of them prefilled now, "
                 f"in {session.plan.folder}"
@@ -105,10 +111,10 @@ class Answerer:
         if recorder.failure:
             raise KvtuiError("Every prompt was answered, but the recording is not whole; the reason is above.")
 
-    def ask(self, prompt: str) -> Answered:
+    def ask(self, prompt: str, schema: dict[str, Any] | None = None) -> Answered:
         """Answer and print one prompt. Raises `Interrupted` if the reader of stdout has closed it."""
         self._printer.begin()
-        answered = self._session.ask(prompt, self._job)
+        answered = self._session.ask(prompt, self._job, schema=schema)
         self._reporter.clear()
         if self._as_json:
             print_json(self._fields(prompt, answered))
@@ -118,7 +124,8 @@ class Answerer:
             warning = [STALE] * bool(self._stale) + [WEAK_SUPPORT] * is_weak(answered.support)
             print("", *warning, heading, *source_lines(answered.sources, width), sep="\n", flush=True)
         if not self._as_json and (error := answered.estimated_error) is not None:
-            self._reporter.say(f"This answer is {error_phrase(error)}." + _LOWER_IT * is_high(error))
+            tell = self._reporter.warn if is_high(error) else self._reporter.say
+            tell(f"This answer is {error_phrase(error)}." + _LOWER_IT * is_high(error))
         return answered
 
     def _fields(self, prompt: str, answered: Answered) -> dict[str, Any]:
@@ -128,6 +135,7 @@ class Answerer:
             "support": answered.support,
             "weak_support": is_weak(answered.support),
         }
+        of_ask = {"stale": self._stale, "conversation": self._printer.conversation if self._is_saved else None}
         return {
             "prompt": prompt,
             "answer": answered.answer.strip(),
@@ -149,7 +157,7 @@ class Answerer:
             "random_weights": plan.config.folder is None,
             "device": str(plan.device),
             **({"recording": str(self._recorder.path)} if self._recorder.path else {}),
-            **({} if self._stale is None else {"stale": self._stale}),
+            **({} if self._stale is None else of_ask),
             **self._printer.details,
             **(cited if self._with_sources else {}),
         }

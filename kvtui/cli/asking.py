@@ -5,12 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from msgspec.structs import asdict, replace
+import msgspec
+from msgspec.structs import replace
 
 from kvtui.chat.history import ConversationStore, Summary
 from kvtui.cli.answers import STALE, Answerer
 from kvtui.cli.console import Reporter, describe_text
+from kvtui.cli.last_used import LastUsed, last_used
 from kvtui.cli.options import Options
 from kvtui.cli.streams import is_input_waiting
 from kvtui.corpus.changes import ChangeFinder
@@ -19,9 +22,9 @@ from kvtui.corpus.decoding import decode_text
 from kvtui.corpus.git import clone_folder
 from kvtui.corpus.names import (
     STDIN,
+    as_path,
     cache_root,
     downloads_folder,
-    from_anywhere,
     is_git_url,
     is_stdin_copy,
     join_sources,
@@ -32,13 +35,11 @@ from kvtui.corpus.text import ReadOptions
 from kvtui.errors import Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv import stdin
-from kvtui.kv.manifest import MANIFEST, Origin, last_used_cache, prefilled_ns, read_manifest
+from kvtui.kv.manifest import prefilled_ns, read_manifest
 from kvtui.messages import BUILT_IN_DATASETS, Changes, Settings, require_prompt_length
 from kvtui.session.environment import conversations_path
 from kvtui.units import counted, format_bytes
 
-# When a flag names another text or model, these settings of the earlier cache no longer apply.
-_DEPENDENT_SETTINGS = {"dataset": ("context", "encoding", "exclude"), "model": ("dtype", "weights")}
 _CUT_SHORT = {
     "length": "The answer was cut after {}. Allow a longer one with -g.",
     "window": "The answer was cut after {}, where the model's window is full. Ask without --continue.",
@@ -78,36 +79,47 @@ def refuse_unread_stdin(options: Options, go_on: bool) -> None:
         )
 
 
-def last_conversation(settings: Settings) -> Summary:
+def read_schema(given: str) -> dict[str, Any]:
+    """Read --schema, which is JSON or a file's name, and refuse a faulty one before the model loads."""
+    from kvtui.chat.schemas import checked
+
+    try:
+        schema = msgspec.json.decode(given if given.lstrip().startswith("{") else _read_file(given))
+        if not isinstance(schema, dict):
+            raise UsageError('--schema is not a JSON object. Give one, such as {"type": "object"}.')
+        checked(schema, lenient=False)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--schema is not valid JSON: {error}. Correct it.") from error
+    return schema
+
+
+def _read_file(name: str) -> str:
+    try:
+        with as_path(name).open("rb") as file:
+            return decode_text(file.read(MOST_PARSED)) or ""
+    except OSError as error:
+        raise UsageError(f"Cannot read --schema {name[:200]}: {error.strerror}. Give a file, or JSON.") from error
+
+
+def earlier_conversation(settings: Settings, wanted: str | None, reporter: Reporter) -> Summary:
+    """The conversation with this id, or else the last one."""
     root = cache_root(settings.cache_dir)
-    with closing(ConversationStore(conversations_path())) as store:
-        if (last := store.last(root)) is None:
+    with closing(ConversationStore(conversations_path(), warn=reporter.warn)) as store:
+        if (found := store.last(root) if wanted is None else store.find(wanted)) is None:
             raise KvtuiError(f"No conversation about a cache in {root} is saved. Leave out --continue to begin one.")
-    return last
+    return found
 
 
 def on_earlier_cache(settings: Settings, options: Options, conversation: Summary | None) -> Settings:
-    """Fill in unset options from the conversation's cache or, with no -d or -m, from the cache used last."""
+    """Fill in unset options from the conversation's cache, or from the text and the model used last."""
     if conversation:
-        folder, origin = Path(conversation.place.folder), conversation.place.origin
-    elif options.dataset or options.model:
-        return settings
-    elif last := last_used_cache(root := cache_root(settings.cache_dir)):
-        folder, origin = last[0], last[1].origin
-    else:
+        settings = LastUsed(conversation.place, conversation.place.origin).continued(settings, options.named())
+    elif last := last_used(settings):
+        settings = last.applied_to(settings, options.named())
+    elif not (options.dataset or options.model):
+        root = cache_root(settings.cache_dir)
         raise KvtuiError(f"There is no cache in {root} yet. Name a text with -d, or try the built-in one: -d niah.")
-    chosen = options.named() & {*Origin.__struct_fields__}
-    for name, others in _DEPENDENT_SETTINGS.items():
-        if name in chosen and not _is_same(name, settings, origin):
-            chosen.update(others)
-    settings = replace(settings, **{name: value for name, value in asdict(origin).items() if name not in chosen})
-    as_saved = not (options.dataset or options.refresh) and all(_is_same(name, settings, origin) for name in chosen)
-    return replace(settings, saved=str(folder)) if as_saved and (folder / MANIFEST).exists() else settings
-
-
-def _is_same(name: str, settings: Settings, origin: Origin) -> bool:
-    value = from_anywhere(settings.dataset) if name == "dataset" else getattr(settings, name)
-    return bool(value == getattr(origin, name))
+    return replace(settings, saved=None) if options.refresh else settings
 
 
 @contextmanager
@@ -148,27 +160,36 @@ def with_current_files(settings: Settings) -> tuple[Settings, str]:
 
 
 def run_ask(
-    question: str, settings: Settings, options: Options, earlier: Summary | None, with_sources: bool, saves: bool
+    question: str,
+    settings: Settings,
+    options: Options,
+    earlier: Summary | None,
+    with_sources: bool,
+    saves: bool,
+    schema: dict[str, Any] | None,
+    reporter: Reporter,
 ) -> None:
-    reporter = Reporter()
     if earlier:
         reporter.say(f"Going on with “{earlier.title[:60]}”.")
-    if not options.dataset:
+    if not (options.dataset and options.model):
         reporter.say(f"Asking {settings.model} about {describe_text(settings.dataset)}.")
-        if earlier and is_input_waiting():
-            reporter.say("stdin is not read. Add `-d -` to ask about it.")
+    if earlier and not options.dataset and is_input_waiting():
+        reporter.warn("stdin is not read. Add `-d -` to ask about it.")
     current, why_stale = with_current_files(settings)
     if why_stale:
-        reporter.say(f"Warning: {STALE} {why_stale}")
+        reporter.warn(f"Warning: {STALE} {why_stale}")
     elif current.saved != settings.saved:
         reporter.say("The files may have changed since the prefill, so they are read again.")
     answerer = Answerer(reporter, options.json, with_sources, stale=bool(why_stale))
-    store = ConversationStore(conversations_path(), via="ask", warn=reporter.say, read_only=not saves)
+    store = ConversationStore(conversations_path(), via="ask", warn=reporter.warn, read_only=not saves)
     with closing(store), answerer.opening(current, store if saves or earlier else None) as (session, job):
         refuse_unread_stdin(options, earlier is not None)  # a slow command may have written by now
         if earlier:
             session.resume(earlier.id, job)
         with suppress(Interrupted):
-            answered = answerer.ask(question)
+            answered = answerer.ask(question, schema)
             if answered.finish in _CUT_SHORT:
-                reporter.say(_CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token")))
+                cut = _CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token"))
+                if schema is not None:
+                    raise KvtuiError(f"The JSON may be incomplete. {cut}")
+                reporter.warn(cut)

@@ -1,8 +1,11 @@
 """The commands and their own flags. Heavy imports wait until a command needs them."""
 
 import dataclasses
+import difflib
+import os
 import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,6 +14,8 @@ from msgspec.structs import replace
 
 from kvtui.cli.caches import caches
 from kvtui.cli.console import Reporter, describe_text, is_interactive
+from kvtui.cli.logs import logs
+from kvtui.cli.models import models
 from kvtui.cli.options import History, Options, PathText, Switch, as_flag
 from kvtui.cli.recordings import analyze, export, replay
 from kvtui.cli.serve import access_from, host_for_app, serve
@@ -25,6 +30,14 @@ from kvtui.session.environment import require_sound_file
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
 _EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
 _FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
+# What other programs call these commands.
+_OTHER_NAMES = {
+    **dict.fromkeys(("list", "ls"), ("models", "caches", "logs")),
+    **dict.fromkeys(("history", "conversations"), ("logs",)),
+    **dict.fromkeys(("run", "prompt"), ("ask",)),
+    "rm": ("caches --delete",),
+    "help": ("--help",),
+}
 _QUESTION_FIRST = 'A question goes in quotes, right after `ask`: kvtui ask "What is this about?" -d notes/'
 
 
@@ -110,12 +123,16 @@ def ask(
     *,
     options: Options | None = None,
     go_on: Annotated[Switch, Parameter(name="--continue", alias="-c")] = False,
-    sources: bool = True,
+    conversation: str | None = None,
+    schema: PathText | None = None,
+    sources: bool | None = None,
+    quiet: Annotated[Switch, Parameter(alias="-q")] = False,
+    verbose: Switch = False,
     history: History = True,
     record: PathText | None = None,
     record_indices: Switch = False,
 ) -> None:
-    """Answer one question, and list the sources. With no -d or -m, from the cache used last.
+    """Answer one question, and list the sources. Without -d or -m, it keeps the text or model used last.
 
     Parameters
     ----------
@@ -123,8 +140,16 @@ def ask(
         It comes first, in quotes. - reads all of stdin as the question.
     go_on
         Go on from the last conversation, on its text and model unless -d or -m names another.
+    conversation
+        Go on from the conversation with this id, which --json and `kvtui logs` give.
+    schema
+        Answer in JSON that fits this JSON schema: a file, or the schema itself.
     sources
-        List the lines that the answer read, after it.
+        List the lines that the answer read, after it. Default: on, unless stdout is only a schema's JSON.
+    quiet
+        Write nothing but errors on stderr.
+    verbose
+        Write progress and notices even if stderr is not a terminal.
     record
         Record into this file, keeping each head's strongest picks.
     record_indices
@@ -134,14 +159,19 @@ def ask(
 
     if question is None:
         raise UsageError(f"No question was given. {_QUESTION_FIRST}")
-    options = options or Options()
+    if quiet and verbose:
+        raise UsageError("-q and --verbose contradict each other. Leave one out.")
+    reporter = Reporter("nothing" if quiet else "all" if verbose or sys.stderr.isatty() else "warnings")
+    options, go_on = options or Options(), go_on or conversation is not None
+    form = None if schema is None else asking.read_schema(schema)
+    sources = (form is None or options.json) if sources is None else sources
     settings = _chat_settings(options, record, record_indices)
     question = asking.read_question(question, options)
     asking.refuse_unread_stdin(options, go_on)
-    earlier = asking.last_conversation(settings) if go_on else None
+    earlier = asking.earlier_conversation(settings, conversation, reporter) if go_on else None
     with asking.with_stdin(asking.on_earlier_cache(settings, options, earlier)) as settings:
-        check_text(settings, options)
-        asking.run_ask(question, settings, options, earlier, sources, history)
+        check_text(settings, options, reporter)
+        asking.run_ask(question, settings, options, earlier, sources, history, form, reporter)
 
 
 def _chat_settings(options: Options, record: str | None, record_indices: bool) -> Settings:
@@ -321,6 +351,8 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
 
 commands.command(serve)
 commands.command(caches)
+commands.command(models)
+commands.command(logs)
 commands.command(show_text, name="text")
 commands.command(replay)
 commands.command(export)
@@ -349,6 +381,15 @@ def _with_hyphens_as_values(arguments: list[str]) -> list[str]:
     return [*words, "--", *positional] if positional else words
 
 
+def _unknown_command(word: str) -> UsageError:
+    names = [name for name in commands if name[0].isalpha()]
+    meant = _OTHER_NAMES.get(word) or difflib.get_close_matches(word, names, n=1)
+    if word not in _OTHER_NAMES and os.path.lexists(word):
+        meant = [f"-d {shlex.quote(word)}"]
+    guess = f" Did you mean {' or '.join(f'`kvtui {each}`' for each in meant)}?" * bool(meant)
+    return UsageError(f"There is no command {word[:40]!r}.{guess} The commands are {', '.join(sorted(names))}.")
+
+
 def dispatch(arguments: list[str]) -> None:
     try:
         commands(_with_hyphens_as_values(arguments), exit_on_error=False, print_error=False)
@@ -356,4 +397,6 @@ def dispatch(arguments: list[str]) -> None:
         asks = isinstance(error, UnusedCliTokensError) and arguments[0] == "ask"
         if asks or (arguments and " " in arguments[0] and not arguments[0].startswith("-")):
             raise UsageError(_QUESTION_FIRST) from error
+        if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
+            raise _unknown_command(arguments[0]) from error
         raise UsageError(f"{error} See `kvtui --help`.") from error

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from rich.console import Console
@@ -56,8 +56,8 @@ def describe_text(dataset: str) -> str:
 class Reporter:
     """Prints events to stderr. Progress rewrites one line on a terminal, and adds a line now and then in a log."""
 
-    def __init__(self) -> None:
-        self._console = Console(stderr=True)
+    def __init__(self, shows: Literal["all", "warnings", "nothing"] = "all") -> None:
+        self._console, self._shows = Console(stderr=True), shows
         self._label, self._logged_at, self._line_open = "", 0.0, False
 
     def clear(self) -> None:
@@ -66,12 +66,21 @@ class Reporter:
             self._line_open = False
 
     def say(self, text: str) -> None:
-        self.clear()
-        print(printable(text), file=sys.stderr, flush=True)
+        if self._shows == "all":
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        if self._shows != "nothing":
+            self.clear()
+            print(printable(text), file=sys.stderr, flush=True)
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            self.say(f"Warning: {event.text}" if event.warning else event.text)
+        if isinstance(event, Notice) and event.warning:
+            self.warn(f"Warning: {event.text}")
+        elif self._shows != "all":
+            return
+        elif isinstance(event, Notice):
+            self.say(event.text)
         elif isinstance(event, TailBuilt):
             self.say(f"Built tailM for n={event.tail.n_retrieved} in {format_duration(event.tail.seconds)}.")
         elif isinstance(event, IndexBuilt):

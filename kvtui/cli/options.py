@@ -12,19 +12,20 @@ from kvtui.corpus.names import join_sources
 from kvtui.errors import UsageError
 from kvtui.messages import TAILM_RETRIEVER, Sampling, Secret, Settings
 from kvtui.retrieval.registry import GRAPH, LISTED, RETRIEVERS, SERVER, TAILM, TAILQ, Spec, parse_spec
-from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
+from kvtui.session.environment import default_cache_dir, default_model, require_utf8, server_from_environment
 from kvtui.units import parse_bytes, parse_tokens
 
 _DEFAULT = Settings()
 # The flags whose values go into `Settings` unchanged.
 _AS_GIVEN = (
-    *("model", "trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
+    *("trust_remote_code", "device", "dtype", "weights", "n_retrieved", "thinking", "tailm_dir"),
     *("tailm_check", "kv_stream", "hnsw_ef", "upsert", "qdrant_shards", "qdrant_replicas", "threads"),
     *("draft", "draft_tokens", "tolerance", "n_given", "thinking_budget"),
 )
 _MODEL_HELP = (
     "A hub name or a folder; a GGUF model as FILE.gguf, owner/repo:Q4_K_M or ollama:NAME; or, for timing, "
-    f"random:qwen3.5-9b or random:qwen3.5-9b:Q4_K. Default: {_DEFAULT.model}."
+    f"random:qwen3.5-9b or random:qwen3.5-9b:Q4_K. Default: KVTUI_MODEL; in the app and ask, the one used last; "
+    f"else {_DEFAULT.model}."
 )
 Switch = Annotated[bool, Parameter(negative="")]
 Patterns = Annotated[list[str] | None, Parameter(negative="", json_list=False)]
@@ -54,7 +55,7 @@ class Options:
     dataset: Annotated[
         list[PathText] | None, Parameter(alias="-d", consume_multiple=True, negative="", json_list=False)
     ] = None
-    """Files, folders, globs or git URLs; or niah, squad or qdrant. For ask, - is stdin. Default: niah."""
+    """Files, folders, globs, git URLs; or niah, squad or qdrant. In ask, - is stdin. Default: the last, or niah."""
     encoding: str | None = None
     """Of the text's files that are not Unicode: cp1251, gbk, shift_jis. Default: a guess for each."""
     exclude: Patterns = None
@@ -227,6 +228,7 @@ class Options:
         settings = replace(
             _DEFAULT,
             **{name: value for name in _AS_GIVEN if (value := getattr(self, name)) is not None},
+            model=self.model or default_model(),
             dataset=join_sources(self.dataset or [_DEFAULT.dataset]),
             encoding=None if self.encoding is None else encoding_named(self.encoding),
             exclude=tuple(sorted(set(self.exclude or ()))),

@@ -5,14 +5,15 @@ import sys
 import traceback
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from kvtui.chat.history import ConversationStore
-from kvtui.chat.tree import ChatTree, Place
+from kvtui.chat.tree import ChatTree
+from kvtui.cli.last_used import LastUsed, last_used, mark_used_here
 from kvtui.corpus.names import cache_root
 from kvtui.errors import KvtuiError
-from kvtui.kv.manifest import last_used_cache
-from kvtui.messages import Done, Event, Listener, Notice, Settings
+from kvtui.messages import BUILT_IN_DATASETS, Done, Event, Listener, Notice, Ready, Settings
 from kvtui.recording.run import RunRecorder
 from kvtui.session.environment import conversations_path, history_path, log_path, settings_path
 from kvtui.session.failures import explain
@@ -39,6 +40,8 @@ class _RecordedEngine(Engine):
         def record_and_pass_on(event: Event) -> None:
             if isinstance(event, Done) and event.traceback:
                 self.tracebacks.append(event.traceback)
+            elif isinstance(event, Ready):
+                mark_used_here(Path(event.folder))
             notice = self._record(event)
             listener(event)
             if notice:
@@ -54,9 +57,13 @@ class _RecordedEngine(Engine):
             return Notice(self._recorder.failure, warning=True)
 
 
-def _last_conversation(store: ConversationStore, settings: Settings) -> ChatTree | None:
+def _last_conversation(store: ConversationStore, settings: Settings, used: LastUsed | None) -> ChatTree | None:
+    """The last one about this working folder's text. A folder without one takes the last of all."""
+    root = cache_root(settings.cache_dir)
     try:
-        last = store.last(cache_root(settings.cache_dir))
+        last = store.last(root)
+        if last and used and (used.is_local or last.place.origin.dataset in BUILT_IN_DATASETS):
+            last = store.last(root, used.text.origin.dataset)
         return store.load(last.id) if last else None
     except KvtuiError as error:  # the app warns of it, and can still be used
         store.trouble = str(error)
@@ -71,18 +78,19 @@ def run_app(
     keep_history: bool = True,
     host: Host | None = None,
 ) -> NoReturn:
-    """Run the app. `resume` opens the last conversation or cache. Saved settings apply, except those in `named`."""
+    """Run the app. `resume` opens the last conversation. Saved settings apply, except those in `named`."""
     preferences = Preferences(settings_path())
     history, store = (
         (History(history_path()), ConversationStore(conversations_path())) if keep_history else (None, None)
     )
     settings = preferences.applied_to(settings.choosing(seed=settings.seed), named)  # here no seed means a random one
-    last = last_used_cache(cache_root(settings.cache_dir))
-    tree = _last_conversation(store, settings) if store and resume else None
+    last = last_used(settings)
+    tree = _last_conversation(store, settings, last) if store and resume else None
     if tree and tree.place:
-        settings = tree.place.applied_to(settings, at_start=True)
-    elif last and resume:
-        settings = Place(str(last[0]), last[1].origin).applied_to(settings, at_start=True)
+        model = last.model if last and last.is_local else tree.place.origin
+        settings = LastUsed(tree.place, model).continued(settings, named)
+    elif last:
+        settings = last.applied_to(settings, named)
     restored = tree.branch(tree.head) if tree else None
     recorder = RunRecorder(settings, always=True)
     engine = _RecordedEngine(settings, recorder, store, host)

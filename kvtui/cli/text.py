@@ -71,7 +71,7 @@ def show_text(
         reporter.say(f"Skipped, {why}: {', '.join(names)}")
 
 
-def check_text(settings: Settings, options: Options) -> None:
+def check_text(settings: Settings, options: Options, reporter: Reporter | None = None) -> None:
     """Refuse a missing text or a damaged model file before torch is imported, which takes seconds."""
     from kvtui.corpus.datasets import check_local
     from kvtui.corpus.text import ReadOptions
@@ -80,7 +80,7 @@ def check_text(settings: Settings, options: Options) -> None:
     require_sound_file(settings.model)
     protect_caches(cache_root(settings.cache_dir))  # or a folder that holds the caches would be read with them
     if options.refresh:
-        fetch_again(settings)
+        fetch_again(settings, reporter)
     if settings.saved is None:  # a saved cache holds its own tokens
         check_local(settings.dataset, ReadOptions.of(settings))
 
@@ -90,10 +90,10 @@ def refuse_stdin(sources: list[str]) -> None:
         raise UsageError('Only `ask` reads its text from stdin: kvtui ask "What is this?" -d -. Or name a file.')
 
 
-def fetch_again(settings: Settings) -> None:
+def fetch_again(settings: Settings, reporter: Reporter | None = None) -> None:
     from kvtui.corpus.datasets import refresh_clones
 
-    reporter = Reporter()
+    reporter = reporter or Reporter()
     try:
         refresh_clones(settings.dataset, downloads_folder(settings.cache_dir), _cloning_job(reporter))
     finally:

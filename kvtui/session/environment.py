@@ -13,13 +13,21 @@ from kvtui.corpus.private import make_private
 from kvtui.errors import UsageError
 from kvtui.kv.catalogue import SERVED_PROMPTS
 from kvtui.kv.manifest import cache_folders
-from kvtui.messages import Secret, Settings
+from kvtui.messages import DEFAULT_MODEL, Secret, Settings
 
 
 def server_from_environment() -> dict[str, Any]:
     """Read Qdrant's URL and API key from the environment, as fields of `Settings`."""
     key = os.environ.get("QDRANT_API_KEY")
     return {"url": os.environ.get("QDRANT_URL") or None, "api_key": Secret(key) if key else None}
+
+
+def fixed_model() -> str | None:
+    return os.environ.get("KVTUI_MODEL") or None
+
+
+def default_model() -> str:
+    return fixed_model() or DEFAULT_MODEL
 
 
 def default_cache_dir() -> str:

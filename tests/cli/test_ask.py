@@ -3,12 +3,15 @@
 import io
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import kvtui as api
-from kvtui.cli import asking, pipe, run
+from kvtui.cli import asking, commands, pipe, run, screen
 from kvtui.cli.answers import STALE, source_lines
 from kvtui.cli.streams import is_input_waiting
 from kvtui.kv.locks import Hold
@@ -16,6 +19,7 @@ from kvtui.kv.store import PromptCache
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
 from kvtui.messages.error_bar import error_phrase
 from kvtui.session.session import Session
+from kvtui.session.survey import survey
 from tests.documents import pdf, write
 from tests.tiny import prose
 
@@ -64,7 +68,7 @@ def test_every_way_in_gives_the_line_that_was_read(kvtui, ask, model, tiny):
     piped, plain = (json.loads(kvtui(*flags, *more, stdin=b"Why?")[1]) for more in (["--sources"], []))
     assert asked["sources"] == piped["sources"] == [expected]
     assert asked["answer"] == piped["answer"] == plain["answer"]
-    assert set(asked) - {"stderr", "stale"} == set(piped) > set(plain)
+    assert set(asked) - {"stderr", "stale", "conversation"} == set(piped) > set(plain)
     assert "sources" not in plain
     assert (asked["support"], asked["weak_support"]) == (1, False)
     options = {"retriever": "window", "n_retrieved": 16, "max_new_tokens": 8, "dtype": "float32", "device": "cpu"}
@@ -97,7 +101,7 @@ def test_a_pdf_on_stdin_is_cited_by_page_after_the_answer_and_asked_again(kvtui,
     status, out, _ = kvtui("ask", "Why?", *model, "-d", "-", *flags, stdin=pdf("First.", LAST_LINE))
     answer, _, sources = out.partition("\nSources")
     assert (status, sources.splitlines()[1:]) == (0, [f" 100%  stdin p. 2  {LAST_LINE}"])
-    _, again, err = kvtui("ask", "Why?", *flags, "--no-sources")
+    _, again, err = kvtui("ask", "Why?", *flags, "--no-sources", "--verbose")
     assert (again, "a text from stdin" in err, " 0 of them prefilled" in err) == (answer, True, True)
 
 
@@ -193,6 +197,10 @@ def test_continue_gives_the_answers_of_an_unbroken_conversation_and_no_history_l
     (["ask", "Why?", "-d", "-"], b"\x89\0" * 9, 1, "kvtui: stdin is binary"),
     (["ask", "Why?", "-r", "full,topk"], b"", 2, "one retriever"),
     (["-d", "-"], b"x", 2, "Only `ask`"), (["eval", "-d", "-"], b"x", 2, "Only `ask`"),
+    (["list"], b"", 2, "no command 'list'. Did you mean `kvtui models`"), (["cahces"], b"", 2, "`kvtui caches`?"),
+    (["notes.txt"], b"", 2, "`kvtui -d notes.txt`"), (["ask", "Why?", "--conversation", "f0"], b"", 1, "kvtui logs"),
+    (["ask", "Why?", "--schema", "{"], b"", 2, "not valid JSON"), (["ask", "Why?", "--schema", "no"], b"", 2, "read"),
+    (["logs", "--conversation", ""], b"", 1, "No saved"), (["logs", "a", "--conversation", "b"], b"", 2, "one of"),
     (["caches", "--delete"], b"", 2, "delete"), (["caches", "--delete", ".."], b"", 1, "nothing was deleted"),
 ], ids=lambda value: str(value)[:30])  # fmt: skip
 def test_what_cannot_be_done_is_refused_before_a_model_loads(
@@ -202,6 +210,94 @@ def test_what_cannot_be_done_is_refused_before_a_model_loads(
     found, out, err = kvtui(*arguments, stdin=stdin)
     assert (found, out, said in err) == (status, "", True), err
     assert {path.name for path in tmp_path.glob("caches/**/*") if path.is_file()} <= {".gitignore", "CACHEDIR.TAG"}
+
+
+def test_the_model_and_the_text_each_stay_as_they_were_last(ask, model, tiny, tmp_path, monkeypatch):
+    def used(*flags):
+        answer = ask("Why?", *flags)
+        return answer["model"], answer["sources"][0]["file"]
+
+    first, second = str(tiny["llama"]), str(shutil.copytree(tiny["llama"], tmp_path / "second"))
+    write(tmp_path, {"other.txt": "Another text.", "a/own.txt": "A third text.", "b/unused.txt": "None."})
+    ask("Why?", *model, "-d", "notes.txt")
+    assert used("-d", "other.txt") == (first, "other.txt")
+    assert used("-m", second) == (second, "other.txt")
+    monkeypatch.chdir("a")
+    ask("Why?", *model, "-d", "own.txt")
+    ask("Why?", "-d", "niah", "--context", 1200)
+    assert used() == (first, "own.txt")
+    monkeypatch.chdir("../b")  # it has none of its own
+    assert used() == (first, "own.txt")
+    monkeypatch.chdir("..")
+    assert used() == (second, "other.txt")
+    monkeypatch.setenv("KVTUI_MODEL", first)
+    assert [used("-m", second), used()] == [(second, "other.txt"), (first, "other.txt")]
+
+
+def test_the_app_starts_with_this_folders_model_text_and_conversation(kvtui, ask, model, tiny, tmp_path, monkeypatch):
+    def started(*flags):
+        assert kvtui(*flags)[0] == 0
+        _, settings, *_, restored, _ = app.call_args.args
+        return settings.model, Path(settings.dataset).name, restored and restored.conversation
+
+    monkeypatch.setattr(screen, "KvtuiApp", app := Mock())
+    monkeypatch.setattr(screen, "_RecordedEngine", Mock())
+    monkeypatch.setattr(commands, "is_interactive", lambda: True)
+    monkeypatch.setattr(os, "_exit", lambda _: None)
+    name = str(tiny["llama"])
+    write(tmp_path, {"a/own.txt": "Another text."})
+    here = ask("Why?", *model, "-d", "notes.txt")["conversation"]
+    monkeypatch.chdir("a")
+    there = ask("Why?", "-d", "own.txt")["conversation"]
+    assert started() == (name, "own.txt", there)
+    monkeypatch.chdir("..")
+    assert started() == (name, "notes.txt", here)
+    assert (started("-d", "a"), started("-m", "a/b")) == ((name, "a", None), ("a/b", "notes.txt", None))
+    monkeypatch.setenv("KVTUI_MODEL", "c/d")
+    assert started() == ("c/d", "notes.txt", here)
+
+
+def test_stderr_has_only_warnings_unless_it_is_a_terminal_and_nothing_with_q(ask, model, monkeypatch):
+    ask("Why?", *model, "-d", "notes.txt")
+    assert ask("Why?")["stderr"] == "The answer was cut after 8 tokens. Allow a longer one with -g.\n"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "tokens of context" in ask("Why?")["stderr"]
+    assert ask("Why?", "-q", "--context", 60)["stderr"] == ""
+
+
+def test_a_schema_makes_stdout_its_json_and_a_cut_one_fails(kvtui, model, tmp_path):
+    schema = json.dumps({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]})
+    (tmp_path / "schema.json").write_text(schema)
+    flags = "ask", "Why?", *model, "-d", "notes.txt", "-r", "full", "--device", "cpu", "--schema"
+    for given in (schema, "schema.json"):
+        status, out, _ = kvtui(*flags, given)
+        assert (status, json.loads(out) in ({"ok": True}, {"ok": False})) == (0, True)
+    status, _, err = kvtui(*flags, schema, "-g", 3)
+    assert (status, "incomplete" in err) == (1, True)
+
+
+def test_logs_lists_searches_and_prints_and_a_conversation_goes_on_by_its_id(kvtui, ask, model):
+    def logged(*arguments):
+        return [json.loads(line) for line in kvtui("logs", *arguments, "--json")[1].split("\n")[:-1]]
+
+    assert kvtui("logs")[:2] == (0, "")
+    first, second = ask("Which apple?", *model, "-d", "notes.txt"), ask("Which plum?")
+    one, two = first["conversation"], second["conversation"]
+    more = ask("And \x1b[2Jpears?", "--conversation", one[:8])
+    assert (more["conversation"], ask("Why?", "--no-history")["conversation"]) == (one, None)
+    assert [(each["conversation"], each["turns"]) for each in logged()] == [(one, 2), (two, 1)]
+    assert [each["conversation"] for each in logged("which", "PLUM")] == [two]
+    assert [each["answer"] for each in logged("--conversation", one)] == [first["answer"], more["answer"]]
+    assert [line.split()[0] for line in kvtui("logs")[1].splitlines()] == [one[:8], two[:8]]
+    printed = kvtui("logs", "--conversation", one)[1]
+    assert printed.startswith("> Which apple?\n") and "notes.txt:" in printed and "\x1b" not in printed
+
+
+def test_models_lists_what_the_picker_does(kvtui):
+    offered = [model.name for model in survey("cpu").models]
+    rows = [json.loads(line) for line in kvtui("models", "--device", "cpu", "--json")[1].splitlines()]
+    assert ([row["name"] for row in rows], rows[0]["fits"]) == (offered, True)
+    assert kvtui("models", "--device", "cpu")[1].split()[:2] == [offered[0], "recommended"]
 
 
 def test_a_pipe_names_the_text_that_nobody_chose(kvtui, monkeypatch):
