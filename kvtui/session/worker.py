@@ -154,6 +154,7 @@ class Engine:
             check_retriever(host.defaults, host.with_text)
             session = self._session = Session(changed=self._changed)
             session.is_serving = True
+            session.watching = host.with_text  # answers over a text have sources, so those kernels are warmed up
             with torch.inference_mode():
                 if host.with_text:
                     session.open(host.defaults, job, strict=True)
