@@ -115,6 +115,7 @@ class ChatSequence:
 
     def entry(self, settings: Settings, watching: bool, job: Job) -> BatchEntry:
         watched = watching or settings.record is not None or settings.record_indices
+        watched = watched and self.cache.context.length > 0  # a prompt of one token leaves no keys to pick
         watch = self.cache.watch_options(settings.n_retrieved, settings.record_indices) if watched else None
         hidden = self.cache.runner.speculation.uses_mtp(settings)
         return BatchEntry(self.sequence, self.cache.pool.get(settings, job), job, watch, hidden=hidden)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import queue
 import random
 import stat
@@ -145,6 +146,23 @@ def test_a_turn_is_one_pass_and_its_context_was_opened_before_it(settings_for, m
     assert (opened, used[1:]) == ([[1792], [2048], [2048]], [(1, [1792]), (1, [2048])])
     assert last.steps[0].logprob == pytest.approx(exact.steps[0].logprob, abs=0.05)
     assert_exact(settings.model, exact)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_a_prompt_of_one_or_two_tokens_is_answered(architecture, settings_for):
+    settings = settings_for(architecture, max_new_tokens=NEW)
+    with serving(settings) as server:
+        for prompt, watched in itertools.product(([7], [END], [7, END], [END, 7]), (False, True)):
+            assert_exact(settings.model, Reply(server, prompt, settings, watched=watched).wait())
+
+
+def test_a_server_with_a_text_has_run_a_step_with_sources_before_its_first_request(settings_for, monkeypatch):
+    watches, run = [], ModelRunner.run
+    monkeypatch.setattr(
+        ModelRunner, "run", lambda runner, batch: watches.append(batch.entries[0].watch) or run(runner, batch)
+    )
+    with serving(settings_for(), with_text=True):
+        assert any(watches)
 
 
 def test_asking_for_sources_does_not_change_the_answer(settings_for):
