@@ -157,4 +157,5 @@ def completions(typed: str, retrievers: dict[str, str]) -> list[tuple[str, str]]
     known = [(action.usage, action.help) for action in ACTIONS.values()]
     known += [(f"/{alias}", ACTIONS[name].help) for alias, name in ALIASES.items() if len(typed) > 2]
     known += [(f"/{spec}", summary) for spec, summary in retrievers.items()]
+    known.sort(key=lambda pair: pair[0].startswith("/top-"))  # so that `/top` and Enter still choose the retriever
     return sorted((pair for pair in known if pair[0].startswith(typed)), key=lambda pair: pair[0].split()[0] != typed)
