@@ -75,7 +75,7 @@ class Scheduler:
     def step(self) -> None:
         """Advance the request that has had the least time: by one chunk of a prefill, or by one round.
 
-        All the other requests that are decoding share that round.
+        All the other requests that are decoding take part in that round.
         """
         if self._ran_out:
             self._ran_out = False
@@ -114,7 +114,8 @@ class Scheduler:
     def _advance(self, group: list[_Running]) -> None:
         started = time.perf_counter()
         if rounds := {each: asked for each in group if (asked := self._resume(each, partial(next, each.steps)))}:
-            self._run_round(rounds)
+            for together in self._sharing(rounds):
+                self._run_round(together)
         ended = time.perf_counter()
         for each in group:
             each.seconds += ended - started
@@ -130,6 +131,16 @@ class Scheduler:
                 self._running.append(_Running(request, run_request(request, self.contexts), least))
         for each in self._running:
             each.seconds = max(each.seconds, least)
+
+    def _sharing(self, rounds: dict[_Running, Round]) -> list[dict[_Running, Round]]:
+        """A failure or a stop in a pass ends its whole batch, so a request that can share no pass goes alone.
+
+        Among those are the retrievers that can fail by themselves: a Qdrant server's, and a user's own.
+        """
+        pass_tokens = self.contexts.runner.pass_tokens
+        shared = {each: asked for each, asked in rounds.items() if pass_tokens(asked.entry.retriever) > 1}
+        alone = [{each: asked} for each, asked in rounds.items() if each not in shared]
+        return [shared, *alone] if shared else alone
 
     def _run_round(self, rounds: dict[_Running, Round]) -> None:
         outcomes: Sequence[object]

@@ -230,3 +230,17 @@ def test_a_sequence_that_outgrows_the_arena_ends_no_other_in_its_round(settings_
         driven.session.scheduler.step()
     assert "too small" in str(long.ends[0]) and len(long.generated) > 10
     assert short.ends == [None] and len(short.generated) == 60
+
+
+def test_a_retriever_that_fails_ends_no_request_of_another(settings_for, monkeypatch):
+    def is_down(*_):
+        raise ConnectionError
+
+    driven = Driven(settings := settings_for(max_new_tokens=30, draft="off"))
+    sound, failing = (submit(driven, "Go.", replace(settings, retriever=name)) for name in ("full", "window"))
+    while min(len(sound.generated), len(failing.generated)) < 3:
+        driven.session.scheduler.step()
+    window = driven.session.cache.pool.get(replace(settings, retriever="window"), driven.job)
+    monkeypatch.setattr(type(window), "attend", is_down)
+    drain(driven, sound)
+    assert isinstance(failing.ends[0], ConnectionError) and len(sound.generated) == 30
