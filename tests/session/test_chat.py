@@ -350,10 +350,11 @@ def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settin
     assert not list(resumed.store.states.iterdir())
 
 
-def test_a_continued_answer_is_the_one_that_was_never_cut(settings_for):
+@pytest.mark.parametrize("draft", ["off", "lookup"])
+def test_a_continued_answer_is_the_one_that_was_never_cut(settings_for, draft):
     whole = Chat(settings_for(max_new_tokens=15))
     whole.ask("Why?")
-    chat = Chat(settings_for(max_new_tokens=5))
+    chat = Chat(settings_for(max_new_tokens=5, draft=draft))
     chat.ask("Why?")
     for _ in range(2):
         chat.ask("Why?", instead_of=chat.of(m.AnswerStarted)[-1].turn, continues=True)
@@ -361,3 +362,10 @@ def test_a_continued_answer_is_the_one_that_was_never_cut(settings_for):
     chat.session.settings = replace(chat.session.settings, temperature=5.0, seed=1)  # what was written still stands
     tokens = chat.ask("Why?", instead_of=chat.of(m.AnswerStarted)[-1].turn, continues=True)
     assert (tokens[:15], len(tokens)) == (whole.session.conversation.last.tokens, 20)
+
+
+def test_an_answer_that_ended_is_not_continued(settings_for):
+    chat = Chat(settings_for(max_new_tokens=40))
+    chat.session.ask("Why?", chat.job, schema={"type": "boolean"})  # which ends even a random model's answer
+    with pytest.raises(KvtuiError, match="was not cut"):
+        chat.ask("Why?", instead_of=chat.of(m.AnswerStarted)[-1].turn, continues=True)
