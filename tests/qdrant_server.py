@@ -1,4 +1,4 @@
-"""A small Qdrant on the loopback interface, written from the REST API reference, with faults to order.
+"""A mock of Qdrant on the loopback interface, with faults to order. test_qdrant_real.py compares it with a real one.
 
     with qdrant_server() as server:
         settings = Settings(url=server.url)
@@ -85,7 +85,7 @@ class FakeQdrant:
             return Reply(404, b"")
         if len(data) > self.max_bytes:
             sizes = f"({len(data)} bytes) is larger than allowed (limit: {self.max_bytes} bytes)"
-            return error(400, f"Payload error: JSON payload {sizes}.")
+            return error(400, f"JSON payload {sizes}.")
         request = Request(ROUTES[method, match[2]], match[1], msgspec.json.decode(data or b"{}"), len(data))
         self.requests.append(request)
         return self.fault(request) or self.serve(request)
@@ -104,6 +104,9 @@ class FakeQdrant:
                 return ok(True)
             if name not in self.collections:
                 return error(404, f"Not found: Collection `{name}` doesn't exist!")
+            size = self.collections[name].config["vectors"]["size"]
+            for got in {len(vector) for vector in request.body.get("batch", {}).get("vectors", ())} - {size}:
+                return error(400, f"Wrong input: Vector dimension error: expected dim: {size}, got {got}")
             return ok(getattr(self, f"_{request.action}")(self.collections[name], request.body))
 
     def _info(self, stored, body):

@@ -129,7 +129,7 @@ class Options:
     proj: Switch = False
     """Add +proj, query-aware edges, to hnsw."""
     url: str | None = None
-    """The Qdrant server. Also QDRANT_URL; there is no default."""
+    """The Qdrant server, or a cluster's nodes with commas between them. Also QDRANT_URL; there is no default."""
     api_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = field(default=None, repr=False)
     """Its key. Also QDRANT_API_KEY, which other users of this machine cannot read."""
     upsert: Switch = False

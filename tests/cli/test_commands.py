@@ -285,7 +285,7 @@ def test_a_cache_goes_to_a_server_only_when_asked_and_its_key_is_written_nowhere
 
 
 def test_the_window_does_not_wait_for_torch():
-    heavy = {"torch", "transformers", "numba", "plotext", "matplotlib", "qdrant_client", "hnswlib"}
+    heavy = {"torch", "transformers", "numba", "plotext", "matplotlib", "hnswlib"}
     code = f"import sys, kvtui.cli.commands, kvtui.cli.screen; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
 

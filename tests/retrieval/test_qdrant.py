@@ -1,7 +1,5 @@
-"""The client's path, against the tests' HTTP server, qdrant-client's local mode, and KVTUI_TEST_QDRANT_URL if set."""
+"""The client's path, against a real Qdrant if KVTUI_TEST_QDRANT names its binary, and against the mock otherwise."""
 
-import os
-import threading
 import uuid
 
 import pytest
@@ -12,49 +10,37 @@ from kvtui.backends.backend import CPU
 from kvtui.errors import IndexRefused, Interrupted
 from kvtui.job import Job
 from kvtui.messages import Notice, Secret, Settings
-from kvtui.retrieval.indexes.qdrant import search, server, upload
+from kvtui.retrieval.indexes.qdrant import search, upload
 from kvtui.retrieval.indexes.qdrant.collection import Collection
 from tests.attention import assert_partial, random_context, random_query, recall_of
+from tests.qdrant_binary import BINARY, KEY, real_nodes
 from tests.qdrant_server import qdrant_server
 from tests.retrieval.qdrant_user import User
 
-pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("ignore:Local mode performs exact")]
-REAL_URL, REAL_KEY = os.environ.get("KVTUI_TEST_QDRANT_URL"), os.environ.get("KVTUI_TEST_QDRANT_API_KEY")
-needs_server = pytest.mark.skipif(not REAL_URL, reason="needs a Qdrant server at KVTUI_TEST_QDRANT_URL")
+pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("ignore:Api key is used with")]
 
 
-class OneAtATime:
-    """Local mode is not made for threads."""
-
-    def __init__(self, client):
-        self._client, self._lock = client, threading.Lock()
-
-    def __getattr__(self, name):
-        def locked(*arguments, **options):
-            with self._lock:
-                return getattr(self._client, name)(*arguments, **options)
-
-        return (lambda: None) if name == "close" else locked
+@pytest.fixture(scope="module")
+def url():
+    if BINARY:
+        with real_nodes(1) as [node]:
+            yield node.url
+    else:
+        with qdrant_server(KEY) as fake:
+            yield fake.url
 
 
-@pytest.fixture(params=["http", "local", pytest.param("real", marks=needs_server)])
-def user(request, tmp_path, monkeypatch):
-    """With a cache of its own name, and `client` to look at the server behind kvtui's back."""
+@pytest.fixture
+def user(url, tmp_path):
+    """With a cache of its own name, and Qdrant's own client to look at the server behind kvtui's back."""
     context = random_context(tmp_path, 300, dtype=torch.bfloat16)
     context.saved, context.fingerprint = True, f"test{uuid.uuid4().hex[:12]}"
-    with qdrant_server() as fake:
-        url, key = (REAL_URL, REAL_KEY) if request.param == "real" else (fake.url, None)
-        user = User(context, Settings(url=url, api_key=Secret(key) if key else None))
-        if request.param == "local":
-            user.client = OneAtATime(QdrantClient(":memory:"))
-            monkeypatch.setattr(server, "QdrantClient", lambda **options: user.client)
-        else:
-            user.client = QdrantClient(url, api_key=key, check_compatibility=False)
-        user.is_local = request.param == "local"
-        yield user
-        for name in user.names:
-            user.client.delete_collection(name)
-        user.client.close()
+    user = User(context, Settings(url=url, api_key=Secret(KEY)))
+    user.client = QdrantClient(url, api_key=KEY, check_compatibility=False)
+    yield user
+    for name in user.names:
+        user.client.delete_collection(name)
+    user.client.close()
 
 
 def counts(user):
@@ -83,8 +69,6 @@ def test_points_are_positions_with_centred_keys(user):
 
 
 def test_graph_search_waits_for_the_graphs(user):
-    if user.is_local:
-        pytest.skip("local mode builds no graph")
     user.upload()
     with pytest.raises(IndexRefused, match=r"qdrant\+hnsw --upsert") as refused:
         user.open("qdrant+hnsw")
@@ -156,8 +140,6 @@ def test_equal_keys_give_n_distinct_picks(user):
 
 
 def test_shard_and_replica_counts_are_set_on_new_collections(user):
-    if user.is_local:
-        pytest.skip("local mode has no shards")
     user.upload(qdrant_shards=3, qdrant_replicas=2)
     params, events = user.client.get_collection(user.names[0]).config.params, []
     assert (params.shard_number, params.replication_factor) == (3, 2)

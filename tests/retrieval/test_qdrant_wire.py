@@ -70,6 +70,8 @@ def fail(fake, action, reply, times=10**6):
         ("http://{place}swordfish", None, "bad --url"),
         ("http://[{place}", None, "bad --url"),
         ("http://{place}/\x1b[2J", None, "bad --url"),
+        ("http://{place},", None, "bad --url"),
+        ("http://{place},http://me:swordfish@{place}", None, "bad --url"),
         ("http://{place}", "swordfish\n", "bad --api-key"),
         ("http://{place}", "swordfishé", "bad --api-key"),
     ],
@@ -140,6 +142,23 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_ends_with_its_cause(cause,
     assert len(seen) == 4
     fail(fake, "query", None)
     user.assert_exact(retriever)
+
+
+def test_the_next_node_takes_over_from_one_that_fails_and_the_user_is_told(user, fake):
+    with qdrant_server(KEY) as second:
+        second.collections, events = fake.collections, []
+        user.upload()
+        retriever = user.open(url=f"{fake.url}, {second.url}", job=Job(events.append))
+        fake.fault = lambda request: DROP
+        user.assert_exact(retriever)
+        asked = len(fake.requests)
+        user.assert_exact(retriever)
+        assert (len(fake.requests), len(second.seen("query"))) == (asked, 4)
+        [notice] = [event.text for event in events if isinstance(event, Notice)]
+        assert f"{fake.url} failed: the connection was lost" in notice and f"went to {second.url}" in notice
+        second.fault = fake.fault
+        with pytest.raises(KvtuiError, match="after 5 attempts on 2 nodes: the connection was lost"):
+            user.assert_exact(retriever)
 
 
 def test_a_retry_after_beyond_all_patience_ends_at_once(ask, fake):
@@ -275,6 +294,6 @@ def test_contexts_that_are_not_saved_are_named_by_content(fake, user, tmp_path):
 def test_retrievers_share_their_connections(user, monkeypatch):
     user.upload()
     first = user.open()
-    monkeypatch.setattr(server, "QdrantClient", None)
+    monkeypatch.setattr(server, "Server", None)
     for retriever in (first, user.open(n=5)):
         user.assert_exact(retriever)

@@ -73,7 +73,7 @@ except SystemExit as end:
     assert not end.code
 from kvtui.retrieval.registry import RETRIEVERS
 indexes = [pkgutil.resolve_name(entry.index) for entry in RETRIEVERS.values() if entry.index]  # as `Status` does
-print(len(indexes), {"hnswlib", "qdrant_edge", "qdrant_client"} & set(sys.modules))
+print(len(indexes), {"hnswlib", "qdrant_edge"} & set(sys.modules))
 """
 
 

@@ -10,11 +10,27 @@ _EXAMPLE = f"like http://localhost:{DEFAULT_PORT}"
 
 
 def server_url(settings: Settings) -> str:
-    """Validate the server's settings, and return its URL with a port. The URL is safe to show."""
+    """Validate the server's settings, and return its nodes as one text that is safe to show."""
+    return ",".join(server_nodes(settings))
+
+
+def server_nodes(settings: Settings) -> tuple[str, ...]:
+    """Validate the server's settings, and return the URL of each node, with a port."""
     if not settings.url:
         message = f"qdrant needs a server. Give its address in QDRANT_URL or with -r qdrant --url, {_EXAMPLE}."
         raise IndexRefused("no --url", message, action="edit_settings")
-    text = settings.url.strip()
+    nodes = tuple(dict.fromkeys(_node_url(text.strip()) for text in settings.url.split(",")))
+    key = settings.api_key.value if settings.api_key else ""
+    if not (key.isascii() and key.isprintable()) or key != key.strip():
+        raise IndexRefused(
+            "bad --api-key",
+            "The API key holds a character that cannot be sent, such as a line break or a space at its end. "
+            "Check --api-key or QDRANT_API_KEY.",
+        )
+    return nodes
+
+
+def _node_url(text: str) -> str:
     if any(character in text for character in "@?#"):
         raise IndexRefused(
             "bad --url",
@@ -27,13 +43,7 @@ def server_url(settings: Settings) -> str:
     except ValueError:
         port, host = None, b""
     if not host or port == 0 or parts.scheme not in ("http", "https") or not text.isprintable() or " " in text:
-        raise IndexRefused("bad --url", f"--url is not an HTTP or HTTPS address. Write it {_EXAMPLE}.")
-    key = settings.api_key.value if settings.api_key else ""
-    if not (key.isascii() and key.isprintable()) or key != key.strip():
-        raise IndexRefused(
-            "bad --api-key",
-            "The API key holds a character that cannot be sent, such as a line break or a space at its end. "
-            "Check --api-key or QDRANT_API_KEY.",
-        )
+        message = f"--url is not an HTTP or HTTPS address. Write it {_EXAMPLE}, with commas between a cluster's nodes."
+        raise IndexRefused("bad --url", message)
     place = parts.netloc if port else f"{parts.netloc.rstrip(':')}:{DEFAULT_PORT}"
     return f"{parts.scheme}://{place}{parts.path.rstrip('/')}"

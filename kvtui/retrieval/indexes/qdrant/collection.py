@@ -2,11 +2,10 @@
 
 import hashlib
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from qdrant_client import models
 from torch import Tensor
 
 from kvtui.errors import IndexRefused
@@ -27,6 +26,48 @@ class CollectionLabel(Versioned, frozen=True):
     fingerprint: str
     tokens: int
     centre: str  # the mean that was subtracted from every key, in base64 so that JSON cannot round it
+
+
+class _Hit(msgspec.Struct, gc=False):
+    id: int | str
+    score: float
+    payload: dict[str, Any] | None = None
+
+
+class _Found(msgspec.Struct):
+    points: list[_Hit]
+
+
+class _Exists(msgspec.Struct):
+    exists: bool
+
+
+class _Count(msgspec.Struct):
+    count: int
+
+
+class _Params(msgspec.Struct):
+    vectors: dict[str, Any] | None = None
+    shard_number: int | None = None
+    replication_factor: int | None = None
+
+
+class _Graph(msgspec.Struct):
+    m: int
+
+
+class _Config(msgspec.Struct):
+    params: _Params
+    hnsw_config: _Graph
+    metadata: dict[str, Any] | None = None
+
+
+class _Info(msgspec.Struct):
+    status: str
+    optimizer_status: str | dict[str, str]
+    segments_count: int
+    config: _Config
+    indexed_vectors_count: int | None = None
 
 
 class CollectionState(NamedTuple):
@@ -67,29 +108,31 @@ class Collection:
         self._server, self._context, self._fingerprint = server, context, fingerprint
         self.name, self.head = f"kvtui_{fingerprint}_{name}", head
 
+    def _call(self, doing: str, method: str, path: str = "", body: object = None, **options: Any) -> Any:
+        return self._server.call(f"{doing} {self.name}", method, f"/collections/{self.name}{path}", body, **options)
+
     def state(self) -> CollectionState | None:
         try:
-            info = self._server.call(
-                f"reading {self.name}",
-                lambda client: client.get_collection(self.name) if client.collection_exists(self.name) else None,
-            )
+            exists = self._call("reading", "GET", "/exists", result=_Exists).exists
         except RequestFailed as error:
             if error.status != 404:
                 raise
             # A real Qdrant never answers `exists` with a 404, so --upsert would not help.
             raise RequestFailed(f"There is no Qdrant API at {self._server.url} (HTTP 404). Check --url.", 404) from None
-        if info is None:
+        if not exists:
             return None
+        info: _Info = self._call("reading", "GET", result=_Info)
         config, linked, busy = info.config, info.indexed_vectors_count or 0, info.status == "yellow"
         # Qdrant never links a segment that is smaller than the threshold.
         loose = info.segments_count * math.ceil(1024 * points.INDEXING_THRESHOLD / (4 * self._context.shape.dim))
         has_graph = config.hnsw_config.m > 0 and linked + loose >= self._context.length
-        trouble = getattr(info.optimizer_status, "error", None)
+        trouble = info.optimizer_status.get("error") if isinstance(info.optimizer_status, dict) else None
         layout = config.params.shard_number, config.params.replication_factor
-        return CollectionState(self._centre(config), self.count(), linked, has_graph, busy, *layout, trouble)
+        centre, count = self._centre(config), self.least_count(config.params.replication_factor)
+        return CollectionState(centre, count, linked, has_graph, busy, *layout, trouble)
 
-    def _centre(self, config: models.CollectionConfig) -> list[float]:
-        context, vectors = self._context, config.params.vectors
+    def _centre(self, config: _Config) -> list[float]:
+        context, vectors = self._context, config.params.vectors or {}
         try:
             label = msgspec.convert((config.metadata or {}).get(_METADATA), CollectionLabel)
             centre = points.decode_values([label.centre], context.shape.dim, torch.float32)[0].tolist()
@@ -98,8 +141,7 @@ class Collection:
         if (
             label is None
             or label != CollectionLabel(FORMAT_VERSION, self._fingerprint, context.length, label.centre)
-            or not isinstance(vectors, models.VectorParams)
-            or (vectors.size, vectors.distance) != (context.shape.dim, models.Distance.DOT)
+            or (vectors.get("size"), vectors.get("distance")) != (context.shape.dim, "Dot")
         ):
             raise IndexRefused(
                 "name taken",
@@ -110,58 +152,66 @@ class Collection:
         return centre
 
     def count(self, among: range | None = None) -> int:
-        only = None if among is None else models.Filter(must=[models.HasIdCondition(has_id=list(among))])
-        return self._server.call(f"counting {self.name}", lambda client: client.count(self.name, only, True)).count
+        """Count the points, in any one replica of each shard."""
+        count: int = self._call("counting", "POST", "/points/count", _counting(among), result=_Count).count
+        return count
+
+    def least_count(self, replicas: int | None, among: range | None = None) -> int:
+        """Count the points in the replica of each shard that has fewest. A write that broke off may have missed one."""
+        if replicas and replicas > 1:
+            try:
+                path = "/points/count?consistency=all"
+                count: int = self._call("counting", "POST", path, _counting(among), result=_Count, retry=False).count
+            except RequestFailed:
+                pass  # A replica is down, so no search reads it either. Any other failure recurs below.
+            else:
+                return count
+        return self.count(among)
 
     def create(self, settings: Settings) -> None:
         context = self._context
         centre = points.encode_values(torch.tensor([points.mean_key(context, self.head)])).decode()
         label = CollectionLabel(FORMAT_VERSION, self._fingerprint, context.length, centre)
+        layout = {"shard_number": settings.qdrant_shards, "replication_factor": settings.qdrant_replicas}
+        config = {
+            "vectors": {"size": context.shape.dim, "distance": "Dot", "on_disk": True},
+            **{name: number for name, number in layout.items() if number},
+            # Qdrant then retires a replica that misses a write, and restores it later. With a higher factor the write
+            # fails instead, and the replica stays in service without those points.
+            "write_consistency_factor": 1,
+            "hnsw_config": {
+                "m": points.GRAPH_LINKS,
+                "ef_construct": points.BUILD_BEAM,
+                "full_scan_threshold": points.FULL_SCAN_THRESHOLD,
+            },
+            "optimizers_config": {"indexing_threshold": 0},  # no graph until `link`
+            "metadata": {_METADATA: label},
+        }
         try:
-            self._server.call(
-                f"creating {self.name}",
-                lambda client: client.create_collection(
-                    self.name,
-                    models.VectorParams(size=context.shape.dim, distance=models.Distance.DOT, on_disk=True),
-                    shard_number=settings.qdrant_shards,
-                    replication_factor=settings.qdrant_replicas,
-                    # A write waits for every replica, so that a count holds for all of them.
-                    write_consistency_factor=settings.qdrant_replicas,
-                    hnsw_config=models.HnswConfigDiff(
-                        m=points.GRAPH_LINKS,
-                        ef_construct=points.BUILD_BEAM,
-                        full_scan_threshold=points.FULL_SCAN_THRESHOLD,
-                    ),
-                    optimizers_config=models.OptimizersConfigDiff(indexing_threshold=0),  # no graph until `link`
-                    metadata={_METADATA: msgspec.to_builtins(label)},
-                ),
-            )
+            self._call("creating", "PUT", body=config)
         except RequestFailed as error:
             if error.status != 409:  # made by an attempt whose reply was lost, or by another kvtui
                 raise
 
     def delete(self) -> None:
-        self._server.call(f"deleting {self.name}", lambda client: client.delete_collection(self.name))
+        self._call("deleting", "DELETE")
 
     def link(self) -> None:
         """Tell the server to start building the graph."""
-        change = models.OptimizersConfigDiff(indexing_threshold=points.INDEXING_THRESHOLD)
-        self._server.call(
-            f"starting the graph of {self.name}",
-            lambda client: client.update_collection(self.name, optimizers_config=change),
-        )
+        change = {"optimizers_config": {"indexing_threshold": points.INDEXING_THRESHOLD}}
+        self._call("starting the graph of", "PATCH", body=change)
 
     def upsert(self, start: int, keys: Tensor, values: Tensor) -> None:
         """Upload a batch of points. Ids are positions, so sending a batch twice is harmless."""
         text = points.encode_values(values).decode()
         width = len(text) // len(keys)
-        batch = models.Batch(
-            ids=list(range(start, start + len(keys))),
-            vectors=keys.tolist(),
-            payloads=[{points.VALUE: text[at : at + width]} for at in range(0, len(text), width)],
-        )
+        batch = {
+            "ids": list(range(start, start + len(keys))),
+            "vectors": keys.tolist(),
+            "payloads": [{points.VALUE: text[at : at + width]} for at in range(0, len(text), width)],
+        }
         try:
-            self._server.call(f"uploading to {self.name}", lambda client: client.upsert(self.name, batch, wait=True))
+            self._call("uploading to", "PUT", "/points?wait=true", {"batch": batch})
         except RequestFailed as error:
             if error.status != TOO_LARGE or len(keys) == 1:
                 raise
@@ -172,9 +222,11 @@ class Collection:
     def search(self, queries: points.Queries, n: int, beam: int | None) -> points.Hits:
         if not queries:
             return []
-        params = models.SearchParams(hnsw_ef=beam, exact=beam is None)
-        requests = [models.QueryRequest(query=query, limit=n, params=params, with_payload=True) for query in queries]
-        replies = self._server.call(
-            f"searching {self.name}", lambda client: client.query_batch_points(self.name, requests)
-        )
+        params = {"exact": True} if beam is None else {"exact": False, "hnsw_ef": beam}
+        searches = [{"query": query, "limit": n, "params": params, "with_payload": True} for query in queries]
+        replies = self._call("searching", "POST", "/points/query/batch", {"searches": searches}, result=list[_Found])
         return [reply.points for reply in replies]
+
+
+def _counting(among: range | None) -> dict[str, Any]:
+    return {"exact": True} | ({} if among is None else {"filter": {"must": [{"has_id": list(among)}]}})

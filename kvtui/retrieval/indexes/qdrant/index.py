@@ -34,6 +34,6 @@ class ServerIndex:
     def build(self, job: Job) -> str:
         self.require()
         job.progress("index", "Connecting to Qdrant")
-        from kvtui.retrieval.indexes.qdrant.upload import Upload  # qdrant-client takes over a second to import
+        from kvtui.retrieval.indexes.qdrant.upload import Upload  # only an upload needs the HTTP client
 
         return Upload(self._context, self._settings, job).run(self._spec.graph)

@@ -31,12 +31,13 @@ class _Collections:
     def __init__(self, build: BuildContext) -> None:
         context, job, heads = build.residency.context, build.job, build.residency.shape.kv_heads
         self._server, self._length = connect(build.settings), context.length
-        self.url = self._server.url
+        self.url, self._job = self._server.url, job
         every = collections_of(context, self._server, job)
         found = self._server.together(
             [collection.state for collection in every],
             lambda done: job.progress("open", "Counting the server's points", done, len(every), "collections"),
         )
+        self._server.report_failovers(job)
         self._require_counts([state.points if state else 0 for state in found], "this cache")
         states = [state for state in found if state]
         if build.spec.graph and (lacking := sum(not state.has_graph for state in states)):
@@ -75,6 +76,7 @@ class _Collections:
                 check_running()
 
         replies = self._server.together(tasks, stop_if_hanging)
+        self._server.report_failovers(self._job)
         if counts := replies[len(collections) :]:
             self._require_counts(counts, "one layer of this cache")
             self._counted_at[layer] = now

@@ -1,25 +1,26 @@
-"""The HTTP client: concurrent requests with time-outs and bounded retries. No error message holds the API key."""
+"""The REST client: concurrent requests with time-outs, retries and failover. No error message holds the API key."""
 
+import functools
 import json
 import logging
 import random
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx
-from qdrant_client import QdrantClient
-from qdrant_client.common.client_exceptions import QdrantException
-from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
+import msgspec
 
 from kvtui.errors import IndexRefused, Interrupted
+from kvtui.job import Job
 from kvtui.messages import Secret, Settings
 from kvtui.retrieval.indexes.contract import wait_for
-from kvtui.retrieval.indexes.qdrant.address import server_url
+from kvtui.retrieval.indexes.qdrant.address import server_nodes
 from kvtui.units import printable
 
 T = TypeVar("T")
@@ -37,6 +38,15 @@ class RequestFailed(IndexRefused):
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__("key refused" if status in _KEY_REFUSED else "server failed", message)
         self.status = status
+
+
+class _Reply(msgspec.Struct, Generic[T]):
+    result: T
+
+
+@functools.cache
+def _decoder(result: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(_Reply[result])
 
 
 class _Failure(NamedTuple):
@@ -65,16 +75,19 @@ class _Redaction(logging.Filter):
 
 
 class Server:
-    def __init__(self, url: str, key: Secret | None) -> None:
-        self.url, self._has_key = url, bool(key and key.value)
+    """One server, or a cluster. Any node answers for the whole cluster, so one is asked until it fails."""
+
+    def __init__(self, nodes: Sequence[str], key: Secret | None) -> None:
+        self.nodes, self.url, self._has_key = nodes, ",".join(nodes), bool(key and key.value)
+        self._node, self._lock = 0, threading.Lock()
+        self._failovers: deque[str] = deque(maxlen=len(nodes))
         self._redaction = _Redaction(key.value if key else "")
-        self._client = QdrantClient(
-            url=url,
-            headers={"api-key": key.value} if key and key.value else None,  # `api_key=` prints warnings
+        # Compressing a reply nearly doubles the server's work on a search, and values hardly shrink.
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self._client = httpx.Client(
+            headers=headers | ({"api-key": key.value} if key and key.value else {}),
             timeout=TIMEOUT_S,
             limits=httpx.Limits(max_connections=_CONNECTIONS, max_keepalive_connections=_CONNECTIONS),
-            check_compatibility=False,  # its thread prints warnings
-            cloud_inference=True,  # or every request is searched for texts to embed
         )
         self._pool, self._thread = ThreadPoolExecutor(_CONNECTIONS, "qdrant"), threading.local()
         weakref.finalize(self, self._client.close)
@@ -99,72 +112,93 @@ class Server:
                 future.cancel()
         return [future.result() for future in futures]
 
-    def call(self, doing: str, request: Callable[[QdrantClient], T]) -> T:
-        """Send a request with retries, from a task of `together`. The request must be safe to repeat."""
+    def call(
+        self, doing: str, method: str, path: str, body: object = None, result: Any = object, retry: bool = True
+    ) -> Any:
+        """Send a request from a task of `together`, and decode its result as that type. It must be safe to repeat."""
         over, deadline, attempt = self._thread.over, time.monotonic() + PATIENCE_S, 0
+        content = None if body is None else msgspec.json.encode(body)
+        others = len(self.nodes) - 1
         while not over.is_set():
-            attempt += 1
+            attempt, node = attempt + 1, self._node
             try:
-                return request(self._client)
-            except Exception as error:  # not chained, as it may quote a reply that echoes the key
+                reply = self._client.request(method, self.nodes[node] + path, content=content)
+                if reply.is_success:
+                    return _decoder(result).decode(reply.content).result
+                failure = self._explain_reply(reply)
+            except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:  # not chained, as it may quote the key
                 failure = self._explain(error)
-            pause = max(failure.pause, FIRST_PAUSE_S * 2 ** (attempt - 1) * random.uniform(1, 1.5))
-            if not failure.transient or attempt == ATTEMPTS or time.monotonic() + pause > deadline:
-                tries = f", after {attempt} attempts" * (attempt > 1)
-                message = f"Qdrant at {self.url} failed while {doing}{tries}: {failure.cause}. {failure.way_out}"
+            # The other nodes are tried at once, and the pauses begin when all have failed.
+            backoff = FIRST_PAUSE_S * 2 ** (attempt - others - 1) * random.uniform(1, 1.5) * (attempt > others)
+            pause = max(failure.pause, backoff)
+            if retry and failure.transient and others:
+                self._fail_over(node, failure.cause)
+            if not (retry and failure.transient) or attempt == ATTEMPTS + others or time.monotonic() + pause > deadline:
+                tries = f", after {attempt} attempts" * (attempt > 1) + f" on {others + 1} nodes" * (
+                    attempt > others > 0
+                )
+                message = (
+                    f"Qdrant at {self.nodes[node]} failed while {doing}{tries}: {failure.cause}. {failure.way_out}"
+                )
                 raise RequestFailed(message, failure.status)
             over.wait(pause)
         raise Interrupted
+
+    def _fail_over(self, node: int, cause: str) -> None:
+        with self._lock:
+            if self._node == node:  # concurrent requests fail together, and must not skip a node each
+                self._node = (node + 1) % len(self.nodes)
+                self._failovers.append(
+                    f"Qdrant at {self.nodes[node]} failed: {cause}. Requests went to {self.nodes[self._node]} instead."
+                )
+
+    def report_failovers(self, job: Job) -> None:
+        while self._failovers:
+            job.notice(self._failovers.popleft(), warning=True)
 
     def quoted(self, text: object) -> str:
         """Make the server's text safe to show. The key is redacted before truncating, which might leave part of it."""
         return " ".join(self._redaction.apply(printable(str(text))).split())[:_QUOTED_CHARACTERS].rstrip(".")
 
     def _explain(self, error: Exception) -> _Failure:
-        if isinstance(error, UnexpectedResponse):
-            return self._explain_status(error.status_code or 0, _error_text(error))
-        if isinstance(error, QdrantException):  # a 429 with Retry-After
-            pause = getattr(error, "retry_after_s", 0)
-            words = f"{getattr(error, 'message', 'too many requests')} (retry after {pause} s)" if pause else ""
-            return self._explain_status(_TOO_MANY_REQUESTS, words)._replace(pause=pause)
-        source = error.source if isinstance(error, ResponseHandlingException) else error
-        if isinstance(source, httpx.TimeoutException):
+        if isinstance(error, httpx.TimeoutException):
             return _Failure(f"no reply within {TIMEOUT_S} s", _IS_IT_UP, transient=True)
-        if isinstance(source, httpx.TransportError):
-            what = (
-                "no connection could be made" if isinstance(source, httpx.ConnectError) else "the connection was lost"
-            )
-            return _Failure(f"{what} ({self.quoted(source) or type(source).__name__})", _IS_IT_UP, transient=True)
+        if isinstance(error, httpx.TransportError):
+            what = "no connection could be made" if isinstance(error, httpx.ConnectError) else "the connection was lost"
+            return _Failure(f"{what} ({self.quoted(error) or type(error).__name__})", _IS_IT_UP, transient=True)
         # A parser's message is left out: it quotes the reply in pieces, which redaction would miss.
-        cause = f"the reply is not what Qdrant's REST API gives ({type(source).__name__})"
+        cause = f"the reply is not what Qdrant's REST API gives ({type(error).__name__})"
         return _Failure(cause, "Check that --url names the REST port, usually 6333.")
 
-    def _explain_status(self, status: int, words: str) -> _Failure:
+    def _explain_reply(self, reply: httpx.Response) -> _Failure:
+        status, words, wait = reply.status_code, _error_text(reply), reply.headers.get("Retry-After", "")
+        pause = int(wait) if status == _TOO_MANY_REQUESTS and wait.isdecimal() and len(wait) < 10 else 0
         if "larger than allowed" in words:  # Qdrant says so with a 400, and a proxy with a 413
             status = TOO_LARGE
         cause = f"HTTP {status}" + (f", {self.quoted(words)}" if words.strip() else "")
+        cause += f" (retry after {pause} s)" * bool(pause)
         if status in _KEY_REFUSED:
             way_out = "Check the key in" if self._has_key else "Give its key with"
             return _Failure(cause, f"{way_out} --api-key or QDRANT_API_KEY.", status)
         if status == 404:
             return _Failure(cause, "Check --url, or upload the cache again with --upsert.", status)
         if status in (408, _TOO_MANY_REQUESTS) or status >= 500:
-            return _Failure(cause, "The server is busy or unwell: see its log, then try again.", status, transient=True)
+            return _Failure(cause, "The server is busy or unwell: see its log, then try again.", status, True, pause)
         return _Failure(cause, "Check --url, and the server's limits and log.", status)
 
 
-def _error_text(error: UnexpectedResponse) -> str:
+def _error_text(reply: httpx.Response) -> str:
     try:
-        return str(json.loads(error.content)["status"]["error"])
+        return str(json.loads(reply.content)["status"]["error"])
     except (ValueError, KeyError, TypeError):
-        return error.content.decode(errors="replace")
+        return reply.content.decode(errors="replace")
 
 
-_servers: weakref.WeakValueDictionary[tuple[str, Secret | None], Server] = weakref.WeakValueDictionary()
+_servers: weakref.WeakValueDictionary[tuple[tuple[str, ...], Secret | None], Server] = weakref.WeakValueDictionary()
 
 
 def connect(settings: Settings) -> Server:
     """Return the client for these settings. Retrievers that differ only in n or ef share one."""
-    address = server_url(settings), settings.api_key
+    address = server_nodes(settings), settings.api_key
     server = _servers[address] = _servers.get(address) or Server(*address)
     return server

@@ -36,9 +36,10 @@ class Upload:
         self._lock, self._held, self._sent = threading.Lock(), 0, 0
 
     def run(self, graph: bool) -> str:
-        url = urlsplit(self._server.url)
-        if self._settings.api_key and url.scheme == "http" and not _is_local(url.hostname or ""):
-            self._job.notice(f"The API key goes to {self._server.url} unencrypted. Prefer https.", warning=True)
+        for node in self._server.nodes:
+            url = urlsplit(node)
+            if self._settings.api_key and url.scheme == "http" and not _is_local(url.hostname or ""):
+                self._job.notice(f"The API key goes to {node} unencrypted. Prefer https.", warning=True)
         label, count = "Asking the server what it holds", len(self._collections)
         states = self._server.together(
             [collection.state for collection in self._collections],
@@ -56,6 +57,7 @@ class Upload:
         self._server.together(lanes, lambda done: self._report())
         if graph:
             self._build_graphs()
+        self._server.report_failovers(self._job)
         there = f"{count} collections{' with graphs' * graph} at {self._server.url}"
         if not self._sent:
             return f"All {self._total:,} points were already in {there}."
@@ -63,6 +65,7 @@ class Upload:
         return f"Uploaded {self._sent:,} points to {there}{kept}."
 
     def _report(self) -> None:
+        self._server.report_failovers(self._job)
         self._job.progress("index", "Uploading to Qdrant", self._held, self._total, "points")
 
     def _warn_of_layouts(self, states: list[CollectionState]) -> None:
@@ -101,14 +104,15 @@ class Upload:
         value = points.encoded_width(context.shape.dim, context.dtype.itemsize)
         at_once = max(1, BATCH_BYTES // (_NUMBER_CHARACTERS * context.shape.dim + value + _POINT_CHARACTERS))
         for keys, values in points.head_blocks(context, collection.head, state.centre, at_once):
-            lacking = not state.points or collection.count(range(start, start + len(keys))) < len(keys)
+            batch = range(start, start + len(keys))
+            lacking = not state.points or collection.least_count(state.replicas, batch) < len(keys)
             if lacking:
                 collection.upsert(start, keys, values)
             start += len(keys)
             with self._lock:
                 self._held += len(keys)
                 self._sent += len(keys) * lacking
-        return collection.count()
+        return collection.least_count(state.replicas)
 
     def _build_graphs(self) -> None:
         waiting, linked, moved_at = self._collections, -1, time.monotonic()
