@@ -31,7 +31,7 @@ _BOUNDS = {
 }
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 # llguidance cannot enforce these keywords. With the values listed, they restrict nothing.
-_ANYTHING = (True, {})
+_ANYTHING: tuple[Any, ...] = (True, {})
 _UNENFORCED: dict[str, tuple[Any, ...]] = {
     "propertyNames": (*_ANYTHING, {"type": "string"}),
     "uniqueItems": (False,),

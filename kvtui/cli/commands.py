@@ -53,6 +53,7 @@ def chat(
     host: str | None = None,
     serve_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     cache_limit: str | None = None,
+    allow_origin: Annotated[list[str] | None, Parameter(negative=())] = None,
     skip_prefill: Switch = False,
     edge_only: str | None = None,
     edge_check: Switch = False,
@@ -68,12 +69,14 @@ def chat(
     record_indices
         Record every pick, with queries and live scores, for analyze. Without --record, into the cache's folder.
     port
-        Also serve OpenAI's chat API here, and show what each request read.
+        Also serve OpenAI's and Anthropic's APIs here, and show what each request read.
     host
         With --port, as for `kvtui serve`.
     serve_key
         With --port, as for `kvtui serve`.
     cache_limit
+        With --port, as for `kvtui serve`.
+    allow_origin
         With --port, as for `kvtui serve`.
     skip_prefill
         Build the indexes of -r from the saved cache, without loading the model, and exit.
@@ -87,6 +90,8 @@ def chat(
     only_builds = skip_prefill or edge_check or edge_only is not None
     if port is None and (host, serve_key, cache_limit) != (None, None, None):
         raise UsageError("--host, --serve-key and --cache-limit are for a server. Add --port, or use `kvtui serve`.")
+    if port is None and allow_origin:
+        raise UsageError("--allow-origin is for a server. Add --port, or use `kvtui serve`.")
     if port is not None and (only_builds or options.json or not is_interactive()):
         raise UsageError("--port serves from inside the app, which needs a terminal. Use `kvtui serve`.")
     if only_builds:
@@ -101,7 +106,8 @@ def chat(
         if options.refresh:
             fetch_again(settings)
         chooses_cache = any(getattr(options, name) for name in Origin.__struct_fields__)
-        access = None if port is None else access_from("127.0.0.1" if host is None else host, port, serve_key)
+        address = "127.0.0.1" if host is None else host
+        access = None if port is None else access_from(address, port, serve_key, tuple(allow_origin or ()))
         hosted = None if access is None else host_for_app(options, settings, access, cache_limit, history)
         run_app(settings, not chooses_cache, options.debug, options.named(), history, hosted)
     else:
