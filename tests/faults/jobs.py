@@ -122,7 +122,7 @@ def trials(names: list[str], work: Path, cache: Path, architecture: str) -> Iter
     session.ask("Why?", Job())
     gc.freeze()  # or each fork's first collection would copy the whole heap
     if "qdrant" in names:
-        importlib.import_module("kvtui.retrieval.indexes.qdrant.upload")  # it takes seconds
+        importlib.import_module("kvtui.retrieval.indexes.qdrant.upload")  # once, for all the forks
     with qdrant_server() as server:
         for name in names:
             yield Trial(name, session, base, work, server)

@@ -159,6 +159,10 @@ def test_the_next_node_takes_over_from_one_that_fails_and_the_user_is_told(user,
         second.fault = fake.fault
         with pytest.raises(KvtuiError, match="after 5 attempts on 2 nodes: the connection was lost"):
             user.assert_exact(retriever)
+        for up, down in ((fake, second), (second, fake)):
+            up.fault, down.fault = lambda request: error(500, "No replica is left"), lambda request: DROP
+            with pytest.raises(KvtuiError, match=f"{up.url} failed .* No replica is left"):
+                user.assert_exact(retriever)
 
 
 def test_a_retry_after_beyond_all_patience_ends_at_once(ask, fake):

@@ -118,14 +118,16 @@ class Server:
         """Send a request from a task of `together`, and decode its result as that type. It must be safe to repeat."""
         over, deadline, attempt = self._thread.over, time.monotonic() + PATIENCE_S, 0
         content = None if body is None else msgspec.json.encode(body)
-        others = len(self.nodes) - 1
+        first, others = self._node, len(self.nodes) - 1
+        answered: tuple[int, _Failure] | None = None
         while not over.is_set():
-            attempt, node = attempt + 1, self._node
+            attempt, node = attempt + 1, (first + attempt) % len(self.nodes)
             try:
                 reply = self._client.request(method, self.nodes[node] + path, content=content)
                 if reply.is_success:
                     return _decoder(result).decode(reply.content).result
                 failure = self._explain_reply(reply)
+                answered = node, failure
             except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:  # not chained, as it may quote the key
                 failure = self._explain(error)
             # The other nodes are tried at once, and the pauses begin when all have failed.
@@ -134,6 +136,8 @@ class Server:
             if retry and failure.transient and others:
                 self._fail_over(node, failure.cause)
             if not (retry and failure.transient) or attempt == ATTEMPTS + others or time.monotonic() + pause > deadline:
+                if others and answered:  # a node that is up knows more than a refused connection tells
+                    node, failure = answered
                 tries = f", after {attempt} attempts" * (attempt > 1) + f" on {others + 1} nodes" * (
                     attempt > others > 0
                 )
