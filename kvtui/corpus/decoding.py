@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from kvtui.units import counted
 
 HEAD = 4 * 2**20  # bytes that decide whether a file is text, and in which encoding
 BLOCK = 2**16  # characters
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f\x80-\x84\x86-\x9f]")
 
 
 def encoding_named(name: str) -> str:
@@ -48,9 +50,16 @@ def encoding_of(data: bytes, legacy: str | None = None) -> str:
     ):
         advice = f"is text with {counted(text.count(chr(0)), 'NUL character')}, as a crash leaves them. Remove them"
         raise Unreadable("text with NUL characters", f"{advice}, as `tr -d '\\000'` does.")
-    if "\0" in text or not (name or is_seven_bit):
+    if "\0" in text or not (name or is_seven_bit) or _is_numbers(text, encoding):
         raise _binary()
     return encoding
+
+
+def _is_numbers(text: str, encoding: str) -> bool:
+    """An array of small integers has the zero bytes of UTF-16 or UTF-32, and only a byte-order mark rules it out."""
+    if not encoding.endswith(("-le", "-be")) or text.startswith("\ufeff"):
+        return False
+    return bool(_CONTROL.search(text)) or not (text.isascii() or re.search(r"\W", text))
 
 
 def _as_utf8(data: bytes) -> tuple[int, int]:

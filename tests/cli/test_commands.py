@@ -253,7 +253,7 @@ def test_sampling_flags_become_settings(kvtui, monkeypatch):
 def test_flags_stand_for_modifiers(kvtui):
     flags = "--no-retriever.exact", "--proj", "--retriever.hnsw-ef", 200, "--json"
     (answer,) = lines(kvtui("-r", "native", *flags, stdin=b"One?")[1])
-    assert (answer["retriever"], answer["kernel"]) == ("hnsw+proj", "hnswlib on the CPU, ef 200")
+    assert (answer["retriever"], answer["kernel"]) == ("hnsw+proj", "hnswlib on the CPU, ef 200, one token a pass")
 
 
 def test_indexes_are_built_checked_and_repaired_without_the_model(kvtui, tmp_path, monkeypatch):

@@ -133,3 +133,10 @@ def test_base64_is_left_out_and_lines_keep_their_numbers(tmp_path, monkeypatch, 
     text = f"![](data:image/png;base64,{base64.b64encode(data).decode()})\n\n{base64.encodebytes(data).decode()}end\n"
     lines = read_as(tmp_path, "a.md", text + "\n".join(kept))
     assert lines == ["![](data:image/png;base64,…)", "", "…", *[""] * 50, "end", *kept]
+
+
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("order", ["little", "big"])
+@pytest.mark.parametrize("numbers", [range(100, 3000), random.Random(0).choices(range(1, 255), k=500), [137] * 9])
+def test_an_array_of_small_integers_is_not_text(numbers, width, order):
+    assert decode_text(b"".join(number.to_bytes(width, order) for number in numbers)) is None
