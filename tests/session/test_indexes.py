@@ -48,7 +48,7 @@ def test_the_beam_changes_between_two_tokens(settings):
     driven = Driven(settings, between_tokens=lambda: changes and driven.session.configure(changes.pop(), driven.job))
     changes += [replace(settings, hnsw_ef=300), settings, settings]
     assert len(driven.answer("One?")) == 12
-    assert driven.of(Status)[-1].kernel.endswith("ef 300")
+    assert driven.of(Status)[-1].kernel.endswith("ef 300, one token a pass")
 
 
 def test_damage_that_only_opening_shows_is_offered_for_repair(settings):
