@@ -48,7 +48,8 @@ class Book:
         cache = self.session.cache
         question, sequence = cache.template.encode(" Why?")[0], cache.new_sequence()
         sequence.tokens += question
-        found = cache.runner.forward(sequence, len(question), cache.residency.exact).cpu()
+        exact = cache.residency.exact
+        found = cache.runner.forward(sequence, len(question), lambda layer, query, _: exact(layer, query)).cpu()
         ids = torch.tensor([cache.text.ids.tolist() + question])
         expected = stock(self.settings.model)(ids, use_cache=False, logits_to_keep=1).logits[0]
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)

@@ -178,7 +178,7 @@ def test_the_arena_that_a_refusal_advises_prefills_and_holds_a_whole_answer(retr
 def test_a_model_that_overflows_saves_no_cache(settings_for, tmp_path):
     session, settings = Session(), settings_for(length=100)
     session.open(settings, Job())
-    session.cache.model.module.model.layers[0].input_layernorm.weight.data.fill_(torch.inf)
+    session.cache.model.module.model.layers[0].own.input_layernorm.weight.data.fill_(torch.inf)
     events = []
     with pytest.raises(KvtuiError, match=r"overflowed.*--dtype"):
         session.open(settings_for(length=200), Job(events.append))
