@@ -1,5 +1,6 @@
 """The memory plan, for models of real sizes on GPUs of real sizes. It is arithmetic, so no GPU is needed."""
 
+import dataclasses
 import functools
 import random
 
@@ -11,8 +12,8 @@ from kvtui.engine.memory_plan import Needs, place_weights, plan_memory
 from kvtui.job import Job
 from kvtui.messages import Settings
 from kvtui.model.config import read_config
-from kvtui.model.loading.weights import footprint
-from kvtui.model.offload import Placement
+from kvtui.model.loading.weights import Footprint, footprint
+from kvtui.model.offload import LayerBytes, Placement
 
 GIB = 2**30
 DENSE, MOE = "random:qwen3.5-27b:Q4_K", "random:qwen3.5-35b-a3b:Q4_K"
@@ -65,3 +66,11 @@ def test_the_values_sketch_leaves_before_a_layer_is_streamed():
     vram = wanted.weights.vram(Placement()) + wanted.steps + wanted.context.least + 3 * wanted.context.value_codes
     plan = plan_memory(wanted, vram, 64 * GIB)
     assert (plan.decode, plan.context.value_layers_in_ram) == (Placement(), 13)
+
+
+def test_the_27b_in_iq3_s_at_128k_is_planned_whole_in_16_gib():
+    weights = Footprint(12_240_000_000, layers=[LayerBytes(178_000_000, 0)] * 64)  # as loaded on an H100
+    vram = 16 * GIB - 980 * 2**20 - weights.gaps  # less that GPU's CUDA context
+    plan = plan_memory(dataclasses.replace(needs(DENSE, 131072), weights=weights), vram, 64 * GIB)
+    assert plan.prefill == plan.decode == Placement()
+    assert plan.vram(prefills=True) <= vram
