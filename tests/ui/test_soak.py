@@ -115,6 +115,8 @@ async def soak(
                     if number % length == 0:
                         await driver.type("/new")
                         held[f"{number} questions"] = Held.now()
+                # A model keeps a program for each size of pass, and the retriever decides the sizes of the warm-up.
+                await driver.type(f"/{first.retriever}")
                 for number in range(1, switches + 1):
                     await driver.switch()
                     if number % 2 == 0:
