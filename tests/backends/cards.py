@@ -4,11 +4,13 @@ Run it as `cards.py '{"75": 64}'`, with each card's KiB: the tests' own process 
 The launches come from the kernels' real callers, on tensors with no memory, at the largest head size.
 """
 
+import ast
 import importlib
 import json
 import pkgutil
 import sys
 from contextlib import nullcontext
+from functools import reduce
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvtui.backends import cards, cuda, kv_quant
-from kvtui.backends.cuda import delta, dense, layers, overlap, routing, rows, slots
+from kvtui.backends.cuda import delta, dense, layers, overlap, routing, rows, select, slots
 from kvtui.backends.cuda.expert_cache import ExpertCache
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.kv import KV
@@ -61,6 +63,7 @@ def search(dtype):
         for tokens in (1, 16):
             given = (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache), Rule(3e-4)
             cuda.search(tensor(HEADS, tokens, DIM), *given)
+    select.largest(tensor(HEADS, 2**17), N)
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))
     rows.score_rows(query, kv, picks.positions, 1.0)
     tail = Tail(tensor(KV_HEADS, DIM), tensor(KV_HEADS, DIM, DIM), tensor(HEADS, DIM + 1, DIM), tensor(HEADS))
@@ -111,13 +114,20 @@ def launched_kernels():
         for value in vars(module).values()
         if isinstance(value, triton.JITFunction) and value.fn.__module__ == module.__name__
     }
-    return [kernel for kernel in own if not any(f"{kernel.__name__}(" in other.src for other in own - {kernel})]
+    return own - {helper for kernel in own for helper in called_by(kernel)}
+
+
+def called_by(kernel):
+    """Names are looked up in the kernel's own module, since two modules may use the same one."""
+    calls = (ast.unparse(node.func) for node in ast.walk(kernel.parse()) if isinstance(node, ast.Call))
+    for first, *rest in (call.split(".") for call in calls):
+        found = reduce(lambda owner, name: getattr(owner, name, None), rest, kernel.fn.__globals__.get(first))
+        if isinstance(found, triton.JITFunction):
+            yield found
 
 
 def multiplies_matrices(kernel):
-    helpers = (each for each in kernel.fn.__globals__.values() if isinstance(each, triton.JITFunction))
-    called = (each for each in helpers if each is not kernel and f"{each.__name__}(" in kernel.src)
-    return "tl.dot(" in kernel.src or "ptx.mma(" in kernel.src or any(map(multiplies_matrices, called))
+    return "tl.dot(" in kernel.src or "ptx.mma(" in kernel.src or any(map(multiplies_matrices, called_by(kernel)))
 
 
 def name_of(kernel):
