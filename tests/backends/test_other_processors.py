@@ -94,18 +94,19 @@ def multiply_packed_weights():
     from tests.backends.formats import KINDS, random_matrix, relative
 
     @njit(no_cfunc_wrapper=True, _nrt=False)
-    def product(matrix, x, rounded, out):
-        for block in range(3):
+    def product(matrix, x, rounded, tokens, out):
+        for block in range(3 * tokens):
             weight_formats.round_block((x + 128 * block, rounded + 4 * weight_formats.ROUNDED * block))
-        weight_formats.multiply_tile((matrix, 0, x, rounded, out))
+        weight_formats.multiply_tile((matrix, 0, x, rounded, tokens, out))
 
     torch.manual_seed(0)
-    x, rounded, out = torch.randn(96), np.empty(3 * weight_formats.ROUNDED, np.int32), torch.empty(16)
+    x, rounded, out = torch.randn(2, 96), np.empty(6 * weight_formats.ROUNDED, np.int32), torch.empty(2, 16)
     for form in KINDS.values():
         packed, values = random_matrix(form, 16, 96)
         matrix = weight_formats.record(packed)
-        product(matrix.ctypes.data, x.data_ptr(), rounded.ctypes.data, out.data_ptr())
-        assert relative(out, values @ x.double()) < 1e-4, form
+        for tokens in (1, 2):  # one token has a loop of its own
+            product(matrix.ctypes.data, x.data_ptr(), rounded.ctypes.data, tokens, out.zero_().data_ptr())
+            assert relative(out[:tokens], x[:tokens].double() @ values.T) < 1e-4, (form, tokens)
     if "+avx2" not in jit.FEATURES:
         for assembly in arm_assembly(*product.inspect_llvm().values()):
             assert "smlal" in assembly and "tbl" in assembly
