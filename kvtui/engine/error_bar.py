@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from kvtui.backends.elementwise import lerp, sigmoid
 from kvtui.backends.partial import Partial
 from kvtui.engine.layer_caches import Observer
 
 
 def expected_error(out: Tensor, squared: Tensor, context: Tensor, live: Tensor) -> Tensor:
     """Relative to the heads' whole output [..., dim], from the context's squared error and the two lse [...]."""
-    return squared.sqrt().mul_(torch.sigmoid(context - live)).div_(out.norm(dim=-1).clamp_(min=1e-12))
+    return squared.sqrt().mul_(sigmoid(context - live)).div_(out.norm(dim=-1).clamp_(min=1e-12))
 
 
 def error_bars(out: Tensor, squared: Tensor, rows: Tensor, context: Tensor, live: Tensor) -> Tensor:
@@ -40,5 +41,5 @@ class ErrorBars:
         if not self._layers:
             return None
         from_context, from_live, squared, rows, context, live = map(torch.stack, zip(*self._layers, strict=True))
-        out = from_context.lerp_(from_live, torch.sigmoid(live - context)[..., None])
+        out = lerp(from_context, from_live, sigmoid(live - context)[..., None])
         return error_bars(out, squared, rows, context, live)

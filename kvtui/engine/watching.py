@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvtui.backends.digest import KEPT, SINK, TAIL, TEXT
+from kvtui.backends.elementwise import logaddexp
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.sketch import FIRST_KEYS
 from kvtui.engine.sequence import Sequence
@@ -97,7 +98,7 @@ def digest(
     for layer, cache in enumerate(sequence.slot.full):
         if cache.sink is not None:  # its mass came with the live tokens', and is shown with the first tokens'
             rows = slice(layer, None, size[1])
-            found.metrics[SINK, rows] += (cache.sink[:, 0] - torch.logaddexp(context[rows], live[rows])).exp_()
+            found.metrics[SINK, rows] += (cache.sink[:, 0] - logaddexp(context[rows], live[rows])).exp_()
     indices = () if queries is None else (picks.positions.int(), picks.scores, queries)
     metrics = found.metrics.unflatten(1, size).transpose(0, 1).contiguous()
     return [metrics, *(each.unflatten(0, size) for each in (*found[1:], *indices))]
@@ -137,13 +138,13 @@ def _count_unpicked_keys(metrics: Tensor, attended: Attended) -> None:
     """The digest counts all mass beyond the picks as tail. Move that of keys which were read exactly."""
     _, context, live, read, opening = attended
     if opening is not None:
-        total = torch.logaddexp(context, live)
+        total = logaddexp(context, live)
         metrics[SINK].copy_((opening - total[..., None]).exp_().sum(-1))
         metrics[TEXT].copy_((context - total).exp_().sub_(metrics[SINK]).clamp_(min=0))
         metrics[KEPT].fill_(1.0)
         metrics[TAIL].zero_()
     elif read is not None:
-        total = torch.logaddexp(context, live)
+        total = logaddexp(context, live)
         tail = ((context - total).exp_() - (read - total).exp_()).clamp_(min=0)
         metrics[TEXT].add_(metrics[TAIL] - tail).clamp_(min=0)  # a pick may be a key of the tail
         metrics[TAIL].copy_(tail)
