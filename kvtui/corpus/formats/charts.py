@@ -3,6 +3,7 @@
 import posixpath
 from typing import Any
 
+from kvtui.corpus.formats.marks import LOWERED, RAISED, marked
 from kvtui.corpus.formats.package import CHART, Package, Value, named, parsed, shown
 from kvtui.corpus.formats.tables import Cell, table_lines
 from kvtui.corpus.reading import Omitted
@@ -38,9 +39,18 @@ def chart_text(package: Package, name: str, omitted: list[Omitted]) -> str:
 
 def _words(holder: Any) -> str:
     pieces = () if holder is None else holder.iter("{*}p", "{*}v")
-    return " ".join(
-        "".join(each.text or " " for each in piece.iter("{*}t", "{*}v", "{*}br")) for piece in pieces
-    ).strip()
+    return " ".join("".join(map(_run, piece.iter("{*}t", "{*}v", "{*}br"))) for piece in pieces).strip()
+
+
+def _run(text: Any) -> str:
+    style = text.getparent().find("{*}rPr[@baseline]")
+    height = 0 if style is None else float(style.get("baseline").rstrip("%"))
+    return marked(text.text or " ", *[RAISED] * (height > 0), *[LOWERED] * (height < 0))
+
+
+def _is_on(holder: Any, flag: str) -> bool:
+    """A flag with no value is on."""
+    return any(each.get("val", "1") in ("1", "true") for each in holder.iterfind(flag))
 
 
 def _format(holder: Any) -> str:
@@ -51,7 +61,7 @@ def _format(holder: Any) -> str:
 def _percent(series: Any, axis: Any) -> str:
     """A label's or the axis's format, if it makes the values percentages. Another would only round them."""
     plot = series.getparent()
-    labels = [each for own in (series, plot) for each in own.iterfind("{*}dLbls/{*}showVal[@val='1']/..")]
+    labels = [each for own in (series, plot) for each in own.iterfind("{*}dLbls") if _is_on(each, "{*}showVal")]
     holders = labels + [axis] * (plot.find("{*}grouping[@val='percentStacked']") is None)
     return next((code for code in map(_format, holders) if code.endswith(("0%", "#%"))), "")
 
@@ -59,7 +69,7 @@ def _percent(series: Any, axis: Any) -> str:
 def _points(series: Any, tag: str, otherwise: str | int) -> Points:
     """Categories may have several levels, innermost first. An outer one holds until the next."""
     levels: list[Points] = []
-    from_1904 = series.getroottree().find("{*}date1904[@val='1']") is not None
+    from_1904 = _is_on(series.getroottree(), "{*}date1904")
     for level in dict.fromkeys(point.getparent() for point in series.iterfind(f"{tag}//{{*}}pt")):
         kind, values = "n" if level.tag.endswith(("numCache", "numLit")) else "str", dict[int, Value]()
         for point in level.iterfind("{*}pt"):

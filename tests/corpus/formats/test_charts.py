@@ -44,7 +44,14 @@ def holding(kind, chart, link="chart", settings=""):
 
 MONTHS, PERCENT = words("cat", "April", "May", "June"), '<c:numFmt formatCode="0%" sourceLinked="0"/>'
 LEVELS = f"<c:lvl>{points(['Q1', 'Q2', 'Q1'])}</c:lvl><c:lvl>{points([2030, None, 2031])}</c:lvl>"
+RUNS = [(0, "CO"), (-25000, "2"), (0, " in 10"), ("30%", "3"), (0, " t")]
+SCRIPTS = "".join(f'<a:r><a:rPr baseline="{height}"/><a:t>{text}</a:t></a:r>' for height, text in RUNS)
+SCRIPTED = f"<c:title><c:tx><c:rich><a:p>{SCRIPTS}</a:p></c:rich></c:tx></c:title>"
 CHARTS = {
+    "scripts": (
+        SCRIPTED + plot(("Used", words("cat", "A") + numbers("val", 5)), across=SCRIPTED),
+        ["CO_2 in 10^3 t", "", "CO_2 in 10^3 t | Used", "A | 5"],
+    ),
     "gap": (
         plot(("Ferry", MONTHS + numbers("val", 41, None, 57)), ("Bus", MONTHS + numbers("val", 11, 12.0, "#N/A"))),
         ["| Ferry | Bus", "April | 41 | 11", "May | | 12", "June | 57 | #N/A"],
@@ -83,9 +90,14 @@ def test_a_chart_is_its_titles_and_each_value_beside_its_category(tmp_path, kind
     assert read_as(tmp_path, f"a.{kind}", holding(kind, chart))[-len(lines) :] == lines
 
 
-def test_a_charts_dates_may_count_from_1904(tmp_path):
-    chart = plot(("Used", numbers("cat", 366, code="d/m/yyyy") + numbers("val", 1)))
-    assert read_as(tmp_path, "a.pptx", holding("pptx", chart, settings='<c:date1904 val="1"/>'))[-1] == "1905-01-01 | 1"
+@pytest.mark.parametrize(
+    ("flag", "on"), [('val="1"', True), ('val="true"', True), ("", True), ('val="0"', False), ('val="false"', False)]
+)
+def test_a_charts_flags_count_in_every_spelling(tmp_path, flag, on):
+    labels = f"<c:dLbls>{PERCENT}<c:showVal {flag}/></c:dLbls>"
+    chart = plot(("Used", labels + numbers("cat", 366, code="d/m/yyyy") + numbers("val", 1)))
+    lines = read_as(tmp_path, "a.pptx", holding("pptx", chart, settings=f"<c:date1904 {flag}/>"))
+    assert lines[-1] == ("1905-01-01 | 100%" if on else "1900-12-31 | 1")
 
 
 @pytest.mark.parametrize("kind", HOLDERS)
