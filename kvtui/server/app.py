@@ -59,7 +59,8 @@ class Server:
     def __init__(self, access: Access, log: Callable[[str], None]) -> None:
         self._access, self._log = access, log
         self._completions: Completions | None = None
-        self._unready = ApiError(503, "The model is loading. Try again when /health answers 200.", "loading")
+        message = "The model is not loaded yet. In the app, open a text first. Try again when /health answers 200."
+        self._unready = ApiError(503, message, "loading")
         self._started, self._requests = int(time.time()), 0
         self._replies: dict[Reply, Completion] = {}
         self._notes: set[str] = set()  # those that were logged, since an agent repeats its tools in every request
@@ -177,7 +178,8 @@ class Server:
         card = {"id": completions.model, "object": "model", "created": self._started, "owned_by": "kvtui"}
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
         anthropic = {"type": "model", "display_name": completions.model, "created_at": created, "lifecycle": "active"}
-        return card | anthropic | {"max_model_len": completions.endpoint.window}
+        window = completions.endpoint.window
+        return card | anthropic | {"max_model_len": window, "max_input_tokens": window - 1}
 
     async def _models(self, _: Request) -> Response:
         # Codex reads `models`. An entry there would replace its own instructions, so the list is empty.

@@ -64,6 +64,27 @@ def test_messages_become_the_same_prompt_as_a_chat_whatever_the_billing_line(ser
         server.anthropic.messages.create(**ASK | {"messages": [said("user", [image])]})
 
 
+def test_neighbouring_answers_are_one_turn_and_an_earlier_hosted_search_is_left_out(serve, scripted):
+    server, call = serve(), {"type": "tool_use", "id": "a", "name": "weather", "input": OSLO}
+    search = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "Oslo"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
+    ]
+    blocks = [{"type": "thinking", "thinking": "Hm", "signature": "any"}, {"type": "text", "text": "So."}, call, call]
+    result = said("user", [{"type": "tool_result", "tool_use_id": "a", "content": "Rain"}])
+    prompts = set()
+    for answers in ([blocks], [[block] for block in blocks], [search + blocks]):
+        messages = [said("user", "Hi"), *(said("assistant", each) for each in answers), result]
+        server.anthropic.messages.create(**ASK | {"messages": messages}, tools=[TOOL])
+        prompts.add(scripted.prompt())
+    assert len(prompts) == 1
+
+
+def test_adaptive_thinking_keeps_a_budget_that_is_given_beside_it(serve, scripted):
+    serve().anthropic.messages.create(**ASK, thinking={"type": "adaptive"}, extra_body={"thinking_budget_tokens": 7})
+    assert scripted.next().settings.thinking_budget == 7
+
+
 def test_a_message_is_the_same_streamed_or_not(serve, scripted):
     messages, scripted.answer = serve().anthropic.messages, f"Hm.</think>So.\n{CALL % 'Oslo'}\n{CALL % 'Lima'}"
     fields = ASK | {"tools": [TOOL], "thinking": {"type": "enabled", "budget_tokens": 50}}
@@ -97,7 +118,7 @@ def test_anthropics_client_gets_its_own_errors_and_key_header(serve):
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 2519 tokens > 1999 maximum"):
         client.messages.create(**ASK | long)
     assert client.messages.count_tokens(model="any", **long).input_tokens == 2519
-    assert [model.id for model in client.models.list()] == ["scripted/model"]
+    assert [(model.id, model.max_input_tokens) for model in client.models.list()] == [("scripted/model", 1999)]
 
 
 def test_items_become_the_same_prompt_as_a_chat(serve, scripted):

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -55,6 +56,8 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+# A chat that began at Anthropic can hold these. The search results are encrypted, so there is nothing to read.
+_HOSTED_BLOCKS = ("server_tool_use", "web_search_tool_result")
 _SIGNATURE = "kvtui"  # it proves nothing, but some clients drop reasoning that has none
 
 
@@ -154,7 +157,7 @@ def _for_template(role: str, content: str | list[Block] | None, where: str) -> l
             calls.append(earlier_call(block.id, block.name, block.input))
         elif block.type in ("thinking", "redacted_thinking"):
             reasoning.append(block.thinking)
-        else:
+        elif block.type not in _HOSTED_BLOCKS:
             text = _text(block, f"{where}[{number}]")
             texts.append(_BILLING_LINE.sub("", text) if role == "system" else text)
     extras = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
@@ -162,6 +165,16 @@ def _for_template(role: str, content: str | list[Block] | None, where: str) -> l
     if not message["content"] and (results or role == "system"):
         return results
     return [*results, message | {name: value for name, value in extras.items() if value}]
+
+
+def _joined(answers: list[Json]) -> Json:
+    """Neighbouring messages of the assistant are one turn, as at Anthropic. Some clients send one for each block."""
+    extras = {
+        "reasoning_content": "".join(each.get("reasoning_content", "") for each in answers),
+        "tool_calls": [call for each in answers for call in each.get("tool_calls", [])],
+    }
+    message = {"role": "assistant", "content": "\n".join(each["content"] for each in answers if each["content"])}
+    return message | {name: value for name, value in extras.items() if value}
 
 
 class MessagesCodec(Codec):
@@ -179,8 +192,9 @@ class MessagesCodec(Codec):
         if request.mcp_servers:
             raise unsupported("mcp_servers", "mcp_servers", "Connect to them from the client, and send their tools.")
         query = Query(request, _for_template("system", request.system, "system"), max_tokens=request.max_tokens)
-        for number, message in enumerate(request.messages):
-            query.messages += _for_template(message.role, message.content, f"messages[{number}].content")
+        for role, turn in itertools.groupby(enumerate(request.messages), lambda each: each[1].role):
+            added = [each for n, given in turn for each in _for_template(role, given.content, f"messages[{n}].content")]
+            query.messages += [_joined(added)] if role == "assistant" else added
         query.continues, query.stops = request.messages[-1].role == "assistant", request.stop_sequences or []
         for number, tool in enumerate(request.tools or []):
             if tool.type and tool.type != "custom":
@@ -199,7 +213,8 @@ class MessagesCodec(Codec):
         query.variables = KEEP_REASONING | ({"reasoning_effort": config.effort} if config.effort else {})
         if thinking := request.thinking:
             query.variables["enable_thinking"] = thinking.type != "disabled"
-            request.thinking_budget_tokens = thinking.budget_tokens
+            if thinking.budget_tokens is not None:
+                request.thinking_budget_tokens = thinking.budget_tokens
         return query
 
     def start(self, prompt_tokens: int) -> list[Json]:
