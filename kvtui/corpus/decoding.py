@@ -50,16 +50,17 @@ def encoding_of(data: bytes, legacy: str | None = None) -> str:
     ):
         advice = f"is text with {counted(text.count(chr(0)), 'NUL character')}, as a crash leaves them. Remove them"
         raise Unreadable("text with NUL characters", f"{advice}, as `tr -d '\\000'` does.")
-    if "\0" in text or not (name or is_seven_bit) or _is_numbers(text, encoding):
+    if "\0" in text or not (name or is_seven_bit) or _only_looks_wide(data, text, encoding):
         raise _binary()
     return encoding
 
 
-def _is_numbers(text: str, encoding: str) -> bool:
-    """An array of small integers has the zero bytes of UTF-16 or UTF-32, and only a byte-order mark rules it out."""
+def _only_looks_wide(data: bytes, text: str, encoding: str) -> bool:
+    """Small integers, or legacy text with a stray NUL, pass for UTF-16 or UTF-32 without a byte-order mark."""
     if not encoding.endswith(("-le", "-be")) or text.startswith("\ufeff"):
         return False
-    return bool(_CONTROL.search(text)) or not (text.isascii() or re.search(r"\W", text))
+    lost_its_lines = data.count(b"\n") > 2 * data.count(b"\0") and " " not in text  # a wide line end has a NUL
+    return lost_its_lines or bool(_CONTROL.search(text)) or not (text.isascii() or re.search(r"\W", text))
 
 
 def _as_utf8(data: bytes) -> tuple[int, int]:

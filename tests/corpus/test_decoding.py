@@ -140,3 +140,9 @@ def test_base64_is_left_out_and_lines_keep_their_numbers(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("numbers", [range(100, 3000), random.Random(0).choices(range(1, 255), k=500), [137] * 9])
 def test_an_array_of_small_integers_is_not_text(numbers, width, order):
     assert decode_text(b"".join(number.to_bytes(width, order) for number in numbers)) is None
+
+
+@pytest.mark.parametrize("at", range(0, 60, 6))
+def test_legacy_text_with_a_stray_nul_is_not_read_as_utf16(at):
+    data = "品名,数量,単価\r\nりんご,12,150\r\nみかん,30,80\r\nぶどう,5,600\r\n".encode("cp932")
+    assert decode_text(data[:at] + b"\0" + data[at:]) is None
