@@ -15,7 +15,7 @@ from benchmarks.sessions import QUESTION
 from kvtui.bench.clients import Workload, run_clients
 from kvtui.job import Job
 from kvtui.kv.manifest import SEGMENT_TOKENS
-from kvtui.messages import Settings
+from kvtui.messages import Notice, Settings
 from kvtui.session.estimate import estimate
 from kvtui.session.fitting import summary
 from kvtui.session.plan import Plan, plan_tokens
@@ -23,6 +23,12 @@ from kvtui.session.session import Session
 from kvtui.units import format_bytes, parse_bytes, parse_tokens
 
 _HOT = 50.0  # a temperature at which the tokens are as good as random
+
+
+def _print_notice(event: object) -> None:
+    """A plan that ran out of memory and shrank says so only in a notice."""
+    if isinstance(event, Notice):
+        print(f"  {event.text}", flush=True)
 
 
 def _peak_bytes() -> int:
@@ -36,6 +42,7 @@ def _compare(session: Session, estimated: int) -> None:
     model, peak = session.cache.model, _peak_bytes()
     print(f"  weights: {', '.join(summary(model.weights, model.offload.placement))}")
     print(f"  estimate {estimated / 2**30:.2f} GiB, peak {peak / 2**30:.2f} GiB: {estimated / peak - 1:+.1%}")
+    print(f"  between tensors: {format_bytes(model.backend.stranded_bytes())}")
 
 
 def _estimated(plan: Plan, settings: Settings) -> int:
@@ -45,10 +52,10 @@ def _estimated(plan: Plan, settings: Settings) -> int:
 
 
 def _time(session: Session, label: str, settings: Settings, workload: Workload) -> None:
-    session.prepare(settings, Job())
+    session.prepare(settings, Job(_print_notice))
     for each in (replace(settings, max_new_tokens=min(16, settings.max_new_tokens)), settings):
         session.conversation.reset()
-        run = run_clients(session, QUESTION, each, workload, Job())
+        run = run_clients(session, QUESTION, each, workload, Job(_print_notice))
     hits = "" if run.expert_hit_rate is None else f", {run.expert_hit_rate:.1%} hits"
     crossed = run.bus_bytes or 0
     bus = f"{format_bytes(crossed)} a token over PCIe, or {format_bytes(crossed * run.tokens_per_s)}/s"
@@ -85,7 +92,7 @@ def main(size: str, lengths: str, /, *, model: Model, prefill: bool = False, tok
         base = Settings(
             model=model, device_memory=parse_bytes(size), cache_dir=folder, max_new_tokens=tokens, temperature=_HOT
         )
-        config, job = session.config(base, Job()), Job()
+        config, job = session.config(base, Job()), Job(_print_notice)
         for length in map(parse_tokens, lengths.split(",")):
             if prefill:
                 ids = np.random.default_rng(0).integers(config.text_config.vocab_size, size=length)
