@@ -2,12 +2,14 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import kvtui
 from kvtui.cli import run
 from kvtui.kv.atomic import Draft
 from kvtui.session.environment import default_cache_dir, log_path
@@ -56,7 +58,10 @@ def test_a_folder_named_cache_is_used_only_if_it_is_kvtuis(ask, monkeypatch):
     assert list(Path("cache").iterdir()) == [Path("cache/mine.txt")]
     ask("--cache-dir", "cache")
     assert default_cache_dir() == "cache"
-    monkeypatch.chdir(Path(__file__).parents[2])
+    checkout = Path("checkout")  # the tests may run against a wheel, far from the real one
+    shutil.copytree(Path(kvtui.__file__).parent, checkout / "kvtui", ignore=shutil.ignore_patterns("__pycache__"))
+    (checkout / "cache").mkdir()
+    monkeypatch.chdir(checkout)
     assert default_cache_dir() == "cache"
 
 
