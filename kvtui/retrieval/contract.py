@@ -118,7 +118,9 @@ class WithTail(Retriever):
         self.spec, self.info = selector.spec._replace(tail=TAILM), selector.info
 
     def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
-        return self._add_tail(self._selector.attend(layer, query), query, self._tails[layer], self._scale)
+        kept = self._selector.attend(layer, query)
+        self.info = self._selector.info  # a user's retriever tells how many keys it reads only by running
+        return self._add_tail(kept, query, self._tails[layer], self._scale)
 
 
 def build_retriever(build: BuildContext) -> Retriever:

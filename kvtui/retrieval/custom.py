@@ -4,7 +4,8 @@ import pkgutil
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,11 +26,17 @@ class Layer:
     number: int  # among all the model's layers
     keys: Tensor  # [kv_heads, tokens, dim], after RoPE
     queries: Tensor  # [kv_heads, samples, dim]: calibration queries, like those that will come
-    n: int  # how many positions to choose; never more than there are keys
+    n: int  # the most positions to choose; never more than there are keys
     scale: float  # a score is scale * query . key
+    _values: Tensor = field(repr=False)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """[kv_heads, tokens, dim]. They are copied on first use, so they cost nothing to code that ignores them."""
+        return _copy(self._values)
 
 
-Select = Callable[[Tensor], Tensor]  # queries [kv_heads, rows, dim] -> distinct positions [kv_heads, rows, n]
+Select = Callable[[Tensor], Tensor]  # queries [kv_heads, rows, dim] -> distinct positions [kv_heads, rows, at most n]
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -42,6 +49,7 @@ class Custom(Retriever):
         self._name, selector = build.spec.name, build.spec.entry.selector
         self._residency = residency = build.residency
         self._n = min(build.n, residency.context.length)
+        self._count: int | None = None  # how many positions it chooses, which its first call tells
         with self._user_errors("to load"):
             factory = pkgutil.resolve_name(selector) if isinstance(selector, str) else selector
         self._rows = residency.on_device(build.job)
@@ -52,9 +60,8 @@ class Custom(Retriever):
     def _prepare(self, factory: Any, layer: int, build: BuildContext) -> Select:
         residency, number = self._residency, self._residency.shape.layers[layer]
         build.job.progress("open", f"Preparing {self._name}", layer, len(residency.layers), "layers")
-        given = Layer(
-            number, _copy(self._rows[layer].keys), _copy(residency.calibration(layer)), self._n, residency.shape.scale
-        )
+        keys, values = self._rows[layer]
+        given = Layer(number, _copy(keys), _copy(residency.calibration(layer)), self._n, residency.shape.scale, values)
         with self._user_errors(f"to prepare layer {number}"):
             select: Select = factory(given)
         if not callable(select):
@@ -89,7 +96,7 @@ class Custom(Retriever):
         rows = by_group(_copy(query), len(keys))
         with self._user_errors(f"in layer {self._residency.shape.layers[layer]}"):
             chosen = self._selects[layer](rows)
-        positions = self._checked(chosen, (*rows.shape[:2], self._n)).reshape(*query.shape[:2], self._n)
+        positions = self._checked(chosen, rows.shape[:2]).reshape(*query.shape[:2], -1)
         scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(
             -1
         ) * self._residency.shape.scale
@@ -102,13 +109,19 @@ class Custom(Retriever):
         if not isinstance(chosen, Tensor) or chosen.dtype not in (torch.int32, torch.int64):
             kind = chosen.dtype if isinstance(chosen, Tensor) else type(chosen).__name__
             raise KvtuiError(f"{gave} {kind}. Return positions as a tensor of int64 or int32.")
-        if chosen.shape != shape:
-            raise KvtuiError(f"{gave} positions of shape {list(chosen.shape)}. Return [kv_heads, rows, n]: {[*shape]}.")
+        if chosen.shape[:-1] != shape or not 1 <= (count := chosen.shape[-1]) <= self._n:
+            raise KvtuiError(
+                f"{gave} positions of shape {list(chosen.shape)}. "
+                f"Return [kv_heads, rows, n]: {[*shape, self._n]}, or fewer in each row, but at least one."
+            )
+        if self._count not in (None, count):  # the inspector and recordings stack the picks of all layers and steps
+            raise KvtuiError(
+                f"{gave} {count} positions for a query, after {self._count}. Return as many in every layer and step."
+            )
         positions = chosen.to(self._residency.device, torch.int64).sort().values
         if (outside := positions[(positions < 0) | (positions >= length)]).numel():
             raise KvtuiError(f"{gave} the position {int(outside[0]):,}. Return positions from 0 to {length - 1:,}.")
         if (repeated := positions[..., 1:][positions.diff() == 0]).numel():
-            raise KvtuiError(
-                f"{gave} one query the position {int(repeated[0]):,} twice. Return {self._n} distinct ones."
-            )
+            raise KvtuiError(f"{gave} one query the position {int(repeated[0]):,} twice. Return {count} distinct ones.")
+        self._count, self.info = count, self.info._replace(keys_read=count)
         return positions

@@ -26,6 +26,13 @@ class Entry:
     )
 
 
+_CUSTOM = "kvtui.retrieval.custom:Custom"
+# Baselines from the literature, written as a user would write them. A user's retriever of the same name replaces one.
+_PUBLISHED = {
+    "quest": Entry(_CUSTOM, "the pages that could score highest", selector="kvtui.retrieval.quest:quest"),
+    "snapkv": Entry(_CUSTOM, "the same keys for every query", selector="kvtui.retrieval.snapkv:snapkv"),
+}
+
 RETRIEVERS = {
     "native": Entry("kvtui.retrieval.native:Native", "finds each head's best keys", (*PACKINGS, TAILQ, TAILM)),
     "topk": Entry("kvtui.retrieval.baselines:TopK", "the best keys, by exact search", (TAILM,)),
@@ -52,6 +59,7 @@ RETRIEVERS = {
         (GRAPH, TAILM),
         index="kvtui.retrieval.indexes.qdrant.index:ServerIndex",
     ),
+    **_PUBLISHED,
 }
 
 
@@ -60,7 +68,7 @@ LISTED = (
     *("native+tailq", "native+tailm", "native", "topk+tailm", "topk", "full", "stream", "window"),
     *("hnsw+proj+tailm", "hnsw", "edge+tailm", "edge+hnsw", "qdrant+tailm"),
 )
-_RESERVED = (*RETRIEVERS, "transformers")  # the last is a peer in `bench`
+_RESERVED = (*(RETRIEVERS.keys() - _PUBLISHED.keys()), "transformers")  # the last is a peer in `bench`
 
 
 def register(name: str, summary: str, selector: Callable[..., Any] | str) -> None:
@@ -71,7 +79,7 @@ def register(name: str, summary: str, selector: Callable[..., Any] | str) -> Non
         )
     if name in _RESERVED:
         raise UsageError(f"The name {name} is kvtui's own. Give the retriever another.")
-    RETRIEVERS[name] = Entry("kvtui.retrieval.custom:Custom", summary, (TAILM,), selector=selector)
+    RETRIEVERS[name] = Entry(_CUSTOM, summary, (TAILM,), selector=selector)
 
 
 @functools.cache
@@ -83,7 +91,7 @@ def _register_installed() -> list[str]:
     for point in entry_points(group=ENTRY_POINTS):
         package = point.dist.name if point.dist else point.module
         try:
-            if point.name in RETRIEVERS:
+            if RETRIEVERS.get(point.name) is not _PUBLISHED.get(point.name):
                 raise UsageError("Another retriever has that name. Rename one of them, or uninstall it.")
             register(point.name, f"from {package}", point.value)
         except UsageError as error:
@@ -99,7 +107,7 @@ def refused_plugins() -> list[str]:
 def listed() -> list[str]:
     """Return the specs to list: the built-in ones, then the user's own, then those that need an index."""
     _register_installed()
-    own = [name for name, entry in RETRIEVERS.items() if entry.selector]
+    own = [name for name, entry in RETRIEVERS.items() if entry.selector and entry is not _PUBLISHED.get(name)]
     return sorted([*LISTED, *own], key=lambda text: parse_spec(text).entry.index is not None)
 
 
@@ -144,7 +152,7 @@ class Spec(NamedTuple):
 
 def parse_spec(text: str) -> Spec:
     name, *modifiers = (part.strip() for part in text.lower().split("+"))
-    if name not in RETRIEVERS:
+    if RETRIEVERS.get(name) is _PUBLISHED.get(name):  # unknown, or a name that a package may take
         _register_installed()
     if name not in RETRIEVERS:
         guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, RETRIEVERS, 1))

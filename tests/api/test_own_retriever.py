@@ -67,7 +67,7 @@ def test_it_is_listed_in_the_app_and_answers_with_sources(settings_for):
     from tests.ui.fake_engine import send
     from tests.ui.test_with_the_engine import shown
 
-    kvtui.retriever("mine")(exact_top)
+    kvtui.retriever("mine")(lambda layer: lambda queries: exact_top(layer)(queries)[..., :11])  # fewer than n
     engine = Engine("cpu")
 
     async def scenario():
@@ -114,6 +114,33 @@ def test_attention_is_exact_over_its_picks_whatever_it_does_to_its_tensors(
         assert_partial(found, context.exact(layer, query, found.picks.positions), 2e-5)
 
 
+def test_it_gets_a_copy_of_the_values_and_may_choose_fewer_than_n(inference, tmp_path):
+    @kvtui.retriever("mine")
+    def longest_values(layer):
+        kept = layer.values.neg_().norm(dim=-1).topk(5 + layer.number).indices
+        return lambda queries: kept[:, None].expand(-1, queries.shape[1], -1)
+
+    context, cpu = random_context(tmp_path, 100), torch.device("cpu")
+    retriever, query = retriever_for("mine", context, cpu), random_query(context, cpu)
+    expected = context.values[0].norm(dim=-1).topk(5).indices.repeat_interleave(4, 0)[:, None]
+    assert_partial(retriever.attend(0, query), context.exact(0, query, expected), 2e-5)
+    assert retriever.info.keys_read == 5
+    with pytest.raises(kvtui.KvtuiError, match="6 positions for a query, after 5"):
+        retriever.attend(1, query)
+
+
+def test_it_may_take_the_name_of_a_published_baseline():
+    kvtui.retriever("quest")(exact_top)
+    assert parse_spec("quest+tailm").entry.selector is exact_top
+    assert ("quest" in listed(), "snapkv" in listed()) == (True, False)
+
+
+def test_with_fewer_than_n_it_answers_as_topk_does_with_that_many(settings_for):
+    kvtui.retriever("mine")(lambda layer: lambda queries: (queries @ layer.keys.mT).topk(5).indices)
+    mine, top = (Driven(settings_for(retriever=name, n_retrieved=n)) for name, n in (("mine", 16), ("topk", 5)))
+    assert mine.answer("Why?") == top.answer("Why?")
+
+
 def test_tailm_corrects_it(device, inference, tmp_path):
     kvtui.retriever("mine")(exact_top)
     context = random_context(tmp_path, 1000, layers=1, samples=600)
@@ -127,7 +154,8 @@ def test_tailm_corrects_it(device, inference, tmp_path):
 
 @pytest.mark.parametrize(("spoil", "message"), [
     (lambda good: good.float(), "gave torch.float32"), (lambda good: good.tolist(), "gave list"),
-    (lambda good: good[..., 1:], r"\[2, 4, 31\].*\[2, 4, 32\]"), (lambda good: good * 0 - 1, "position -1\\."),
+    (lambda good: good[..., :0], r"\[2, 4, 0\].*\[2, 4, 32\]"), (lambda good: good[0], r"shape \[4, 32\]"),
+    (lambda good: good.repeat(1, 1, 2), r"\[2, 4, 64\].*\[2, 4, 32\]"), (lambda good: good * 0 - 1, "position -1\\."),
     (lambda good: good * 0 + 100, "position 100. .* 0 to 99"), (lambda good: good * 0 + 7, "position 7 twice"),
     (lambda good: 1 / 0, r"mine failed in layer 1 \(.*test_own_retriever.py, line \d+\): ZeroDivisionError"),
 ])  # fmt: skip

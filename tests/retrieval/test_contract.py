@@ -11,7 +11,10 @@ from tests.qdrant_server import qdrant_server
 pytestmark = pytest.mark.usefixtures("inference")
 N = 32
 SPECS = [
-    name + suffix for name, entry in RETRIEVERS.items() for suffix in ("", *(f"+{each}" for each in entry.modifiers))
+    name + suffix
+    for name, entry in RETRIEVERS.items()
+    for suffix in ("", *(f"+{each}" for each in entry.modifiers))
+    if not entry.selector  # Quest and SnapKV promise no recall, and are in test_published.py
 ]
 SHAPES = [(1, 4, 64), (N - 5, 7, 64), (1000, 1, 64), (1000, 4, 128), (700, 7, 256)]  # keys, group, dim
 PACKING_ERROR = {None: 0.0, "q8": 0.02, "q8q4": 0.15, "q4": 0.3}
