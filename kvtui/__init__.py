@@ -10,14 +10,15 @@ from kvtui.errors import KvtuiError, UsageError
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kvtui.api import Answer, Chat, Source, open_cache, retriever
+    from kvtui.api import Answer, Chat, Source, Token, evaluate, open_cache, retriever
     from kvtui.retrieval.custom import Layer
 
-__all__ = ["Answer", "Chat", "KvtuiError", "Layer", "Source", "UsageError", "main", "open_cache", "retriever"]
+__all__ = ["Answer", "Chat", "KvtuiError", "Layer", "Source", "Token", "UsageError"]
+__all__ += ["evaluate", "main", "open_cache", "retriever"]
 
 # Imported on first use: every command imports this file, and the first window must not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("Answer", "Chat", "Source", "open_cache"), "kvtui.api"),
+    **dict.fromkeys(("Answer", "Chat", "Source", "Token", "evaluate", "open_cache"), "kvtui.api"),
     "retriever": "kvtui.api",
     "Layer": "kvtui.retrieval.custom",
 }

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -15,21 +15,34 @@ import msgspec
 from msgspec.structs import replace
 
 from kvtui.corpus.decoding import encoding_named
-from kvtui.corpus.names import downloads_folder, join_sources
+from kvtui.corpus.names import cache_root, downloads_folder, join_sources
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
-from kvtui.messages import TAILM_RETRIEVER, Event, Notice, Progress, Sampling, Secret, Settings, Tokens
+from kvtui.messages import (
+    TAILM_RETRIEVER,
+    Event,
+    Notice,
+    Progress,
+    Sampling,
+    Secret,
+    Settings,
+    Tokens,
+    require_prompt_length,
+)
 from kvtui.messages.citations import is_weak
 from kvtui.retrieval.registry import RETRIEVERS, parse_spec, register
 from kvtui.session.environment import default_cache_dir, require_utf8, server_from_environment
 from kvtui.units import parse_bytes, parse_tokens
 
 if TYPE_CHECKING:
+    from kvtui.engine.request import Generated
     from kvtui.retrieval.custom import Layer, Select
     from kvtui.session.session import Session
 
 _log = logging.getLogger("kvtui.api")
 _Name = str | os.PathLike[str]
+_MOST_ALTERNATIVES = 20
+_EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS = 96, 40
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,16 @@ class Source:
     share: float  # its share of the answer's attention to the text, from 0 to 1
     text: str
     place: str  # such as "main.py:12" or "book.pdf p. 12"
+
+
+@dataclass(frozen=True)
+class Token:
+    """A token with the model's own log-probability of it, before temperature, penalties and top-p."""
+
+    id: int
+    text: str
+    logprob: float
+    alternatives: tuple["Token", ...] = ()  # the likeliest tokens at its place, likeliest first
 
 
 @dataclass(frozen=True)
@@ -57,9 +80,16 @@ class Answer:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     estimated_error: float | None = None  # how far its attention is from exact, under +tailq
+    logprobs: tuple[Token, ...] | None = None  # one for each new token, if `ask` was given `logprobs`
 
     def __str__(self) -> str:
         return self.text
+
+
+def _token(generated: "Generated", spell: Callable[[int], str]) -> Token:
+    assert generated.logprob is not None
+    alternatives = tuple(Token(token, spell(token), logprob) for token, logprob in generated.alternatives)
+    return Token(generated.token, spell(generated.token), generated.logprob, alternatives)
 
 
 def _inference_mode() -> AbstractContextManager[Any]:
@@ -113,16 +143,28 @@ class Chat:
             session.activate()
             yield session
 
-    def ask(self, prompt: str, *, on_text: Callable[[str], object] | None = None) -> Answer:
-        """Answer the next turn, and call `on_text` with each piece of the answer. An exception undoes the turn."""
+    def ask(
+        self, prompt: str, *, on_text: Callable[[str], object] | None = None, logprobs: int | None = None
+    ) -> Answer:
+        """Answer the next turn, and call `on_text` with each piece of the answer. An exception undoes the turn.
+
+        With `logprobs`, the answer has each token's log-probability, and that many alternatives to it.
+        """
+        from kvtui.engine.request import Logprobs
+
+        if logprobs is not None and (type(logprobs) is not int or not 0 <= logprobs <= _MOST_ALTERNATIVES):
+            raise UsageError(f"logprobs is {logprobs!r}. Give a number of alternatives from 0 to {_MOST_ALTERNATIVES}.")
+        scored = None if logprobs is None else Logprobs(logprobs)
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("The prompt must be a string that is not empty.")
         with self._using(changes_turns=True) as session:
             self._answering = True
             try:
-                found = session.ask(prompt, Job(_Listener(on_text)))
+                found = session.ask(prompt, Job(_Listener(on_text)), logprobs=scored)
             finally:
                 self._answering = False
+            spell = session.cache.template.spell
+            tokens = None if scored is None else tuple(_token(each, spell) for each in scored.tokens)
         timing = found.first_token_s, found.tokens_per_s
         sources = tuple(Source(each.file, each.line, each.share, each.text, each.place) for each in found.sources)
         cited = sources, is_weak(found.support)
@@ -130,7 +172,14 @@ class Chat:
             name: getattr(found, name) for name in ("rounds", "drafted_tokens", "accepted_tokens", "estimated_error")
         }
         return Answer(
-            found.answer.strip(), found.retrievers[0], found.new_tokens, *timing, found.finish, *cited, **more
+            found.answer.strip(),
+            found.retrievers[0],
+            found.new_tokens,
+            *timing,
+            found.finish,
+            *cited,
+            **more,
+            logprobs=tokens,
         )
 
     def reset(self) -> None:
@@ -163,20 +212,52 @@ class Chat:
 
 
 def open_cache(
-    dataset: _Name | Sequence[_Name] = "niah", *, prefill: bool = True, refresh: bool = False, **options: Any
+    dataset: _Name | Sequence[_Name] | None = None,
+    *,
+    text: str | None = None,
+    prefill: bool = True,
+    refresh: bool = False,
+    **options: Any,
 ) -> Chat:
     """Open the cache of a text as `-d` names it, or of several, and build what is missing: the cache, tailM, an index.
 
+    `text` is a string to open in place of a dataset. With neither, the dataset is `niah`.
     `options` are named after the flags: model, context, retriever, n_retrieved, device and so on.
     Without `prefill`, a text that has no cache is an error. `refresh` fetches the clone of a git URL again.
     """
+    settings = with_options(_defaults(from_publisher=Sampling.__struct_fields__), options)
+    with _dataset_of(dataset, text, settings) as name:
+        return _open(replace(settings, dataset=name), prefill, refresh)
+
+
+def _defaults(**fields: Any) -> Settings:
+    return Settings(cache_dir=default_cache_dir(), **server_from_environment(), **fields)
+
+
+@contextmanager
+def _dataset_of(dataset: _Name | Sequence[_Name] | None, text: str | None, settings: Settings) -> Iterator[str]:
+    """Yield `Settings.dataset`. A string is kept as a file, like a text from stdin, for as long as it has a cache."""
+    if text is None:
+        yield with_options(settings, {} if dataset is None else {"dataset": dataset}).dataset
+        return
+    if dataset is not None or settings.encoding or settings.exclude:
+        raise UsageError("text is the whole text, so leave out dataset, encoding and exclude.")
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError("text must be a string that is not empty. Give a file's path as dataset.")
+    try:
+        data = text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"text holds a lone surrogate at index {error.start}. Remove or replace it.") from None
+    from kvtui.kv import stdin
+
+    with stdin.kept(data, cache_root(settings.cache_dir)) as path:
+        yield str(path)
+
+
+def _open(settings: Settings, prefill: bool, refresh: bool) -> Chat:
     from kvtui.corpus.datasets import refresh_clones
     from kvtui.session.session import Session
 
-    defaults = Settings(
-        cache_dir=default_cache_dir(), from_publisher=Sampling.__struct_fields__, **server_from_environment()
-    )
-    settings = with_options(defaults, {"dataset": dataset, **options})
     session, job = Session(), Job(_Listener())
     session.watching = True  # for the sources
     if refresh:
@@ -194,6 +275,84 @@ def open_cache(
         session.close()
         raise
     return Chat(session)
+
+
+def evaluate(
+    dataset: _Name | Sequence[_Name] | None = None,
+    *,
+    text: str | None = None,
+    retriever: str | Sequence[str] | None = None,
+    tokens: int | None = None,
+    prompts: Sequence[str] | None = None,
+    continuation: str | None = None,
+    task: str | None = None,
+    questions: int | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Measure retrievers as `kvtui eval --json` does, and return its rows: a dict for each retriever.
+
+    The text and `options` are as in `open_cache`. `continuation` is what the file of `--text` would hold.
+    """
+    _check_evaluation(tokens, prompts, continuation, task, questions, options)
+    base = with_options(_defaults(max_new_tokens=_TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS), options)
+    if retriever is None:
+        retriever = ["full", base.retriever, "window"] if task else [base.retriever]
+    specs = retriever.split(",") if isinstance(retriever, str) else retriever
+    if not _is_strings(specs):
+        raise UsageError('retriever must name at least one retriever, as in ["native", "window"].')
+    each = [with_options(base, {"retriever": spec.strip()}) for spec in specs]
+    if task == "squad" and dataset is None and text is None:
+        dataset = "squad"
+
+    from kvtui.eval import fidelity, tasks
+    from kvtui.session import status
+    from kvtui.session.session import Session
+
+    job = Job(_Listener())
+    with _dataset_of(dataset, text, base) as name, _inference_mode(), closing(Session()) as session:
+        each = [replace(settings, dataset=name) for settings in each]
+        plan = session.make_plan(each[0], job)
+        asked = tasks.task_questions(plan.text, task, questions) if task else []  # refuses before the prefill
+        session.load(each[0], job, plan=plan)
+        for notice in status.caveats(session.plan, each[0]):
+            job.emit(notice)
+        for settings in each:
+            session.build_missing(settings, job)
+        if task:
+            return [msgspec.to_builtins(tasks.run_task(session.cache, one, task, asked, job)) for one in each]
+        rows = fidelity.evaluate(session.cache, each, job, tokens, list(prompts or ()) or None, continuation)
+        return [msgspec.to_builtins(row) for row in rows]
+
+
+def _is_strings(given: object) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and all(isinstance(s, str) and s.strip() for s in given)
+
+
+def _check_evaluation(
+    tokens: int | None,
+    prompts: Sequence[str] | None,
+    continuation: str | None,
+    task: str | None,
+    questions: int | None,
+    options: dict[str, Any],
+) -> None:
+    if sampling := [name for name in options if name in Sampling.__struct_fields__ and name != "seed"]:
+        raise UsageError(f"evaluate is greedy, with no penalties. Leave out {' and '.join(sampling)}.")
+    if task not in (None, "needles", "squad"):
+        raise UsageError(f"task is {task!r}. Use needles or squad.")
+    if sum(given is not None for given in (prompts, continuation, task)) > 1 or (task and tokens is not None):
+        raise UsageError("Give one of prompts, continuation and task; tokens goes with the first two only.")
+    if questions is not None and not task:
+        raise UsageError("questions has no effect without task. Use tokens.")
+    for name, count in (("tokens", tokens), ("questions", questions)):
+        if count is not None and (type(count) is not int or count < 1):
+            raise UsageError(f"{name} is {count!r}. Give a whole number of at least 1.")
+    if continuation is not None and not _is_strings([continuation]):
+        raise UsageError("continuation must be a string that is not empty.")
+    if prompts is not None:
+        if not _is_strings(prompts):
+            raise UsageError("prompts must be a list of questions, none of them empty.")
+        require_prompt_length(max(prompts, key=len))
 
 
 CHANGEABLE = (

@@ -52,6 +52,20 @@ class Failed(NamedTuple):
     is_the_requests_fault: bool
 
 
+@dataclass
+class Logprobs:
+    """Collects an answer's tokens with their log-probabilities."""
+
+    alternatives: int
+    tokens: list[Generated] = field(default_factory=list)
+
+    def on_event(self, event: Started | Generated | Finished | Failed) -> None:
+        if isinstance(event, Started):  # an answer starts again if VRAM runs out
+            self.tokens.clear()
+        elif isinstance(event, Generated):
+            self.tokens.append(event)
+
+
 class Timed(NamedTuple):
     """Makes a request a benchmark's. See `Drafter.for_timing`."""
 

@@ -20,7 +20,7 @@ from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.decode import run_alone
 from kvtui.engine.generate import computation_of, restore_chat
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.request import ChatTurn, Current, Request
+from kvtui.engine.request import ChatTurn, Current, Logprobs, Request
 from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -181,6 +181,7 @@ class ChatSession:
         job: Job,
         to_the_limit: bool,
         allowed: Allowed | None = None,
+        logprobs: Logprobs | None = None,
     ) -> Answered:
         (place, scheduler, conversation, _), tree, (settings, _) = self._here, self.tree, current()
         if tree.place != place:  # it was resumed, and its own cache never opened
@@ -189,6 +190,8 @@ class ChatSession:
         parent, dropped = self._start_of(command)
         request, past = self._request(command, parent, dropped, current, job)
         request.ignore_end, request.allowed = to_the_limit, allowed
+        if logprobs:
+            request.logprobs, request.on_event = logprobs.alternatives, logprobs.on_event
         if command.instead_of:
             self._show(parent, dropped, job)
         asking = request.turn

@@ -21,6 +21,7 @@ from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.context_pool import ContextPool
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS
 from kvtui.engine.loaded_context import LoadedContext
+from kvtui.engine.request import Logprobs
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.scheduler import Scheduler
 from kvtui.engine.synthetic import SyntheticContext
@@ -392,7 +393,12 @@ class Session:
                 job.emit(notice)
 
     def ask(
-        self, prompt: str | Ask, job: Job, to_the_limit: bool = False, schema: dict[str, Any] | None = None
+        self,
+        prompt: str | Ask,
+        job: Job,
+        to_the_limit: bool = False,
+        schema: dict[str, Any] | None = None,
+        logprobs: Logprobs | None = None,
     ) -> Answered:
         command, usual = prompt if isinstance(prompt, Ask) else Ask(prompt), self.settings.retriever
         spec = parse_spec(command.retriever) if command.retriever else None
@@ -409,7 +415,7 @@ class Session:
             allowed = None if schema is None else self._schema_mask(schema)
             if begun:
                 allowed = beginning_with(begun, self.plan.config.text_config.vocab_size)
-            return self._chat.ask(command, current, self._between_tokens, job, to_the_limit, allowed)
+            return self._chat.ask(command, current, self._between_tokens, job, to_the_limit, allowed, logprobs)
 
         answered = self._retrying(self.settings, job, answer) if self._open else answer()
         self.announce(job, start_up=False)

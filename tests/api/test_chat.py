@@ -86,7 +86,7 @@ def test_what_was_left_out_is_a_logged_warning_and_closing_frees_the_model(open_
     ({"retreiver": "full"}, "Did you mean retriever"), ({"retriever": "natve"}, "Did you mean native"),
     ({"n_retrieved": "8"}, "n_retrieved has the wrong type"), ({"n_retrieved": 0}, "n is 0"), ({"context": 0}, "128k"),
     ({"arena": "big"}, "512MiB"), ({"weights": "int3"}, "int8 or int4"), ({"model": ""}, "model is empty"),
-    ({"dataset": None}, "dataset has the wrong type"), ({"synthetic": True}, "no option"),
+    ({"dataset": 7}, "dataset has the wrong type"), ({"synthetic": True}, "no option"),
     ({"dataset": []}, "dataset is empty"), ({"dataset": ["a", "https://me:secret@localhost/a"]}, "holds a password"),
 ])  # fmt: skip
 def test_a_wrong_option_is_refused_by_name(open_chat, options, message):
