@@ -29,6 +29,7 @@ from kvtui.session.environment import require_sound_file
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
 _EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
+_ROW_ANSWER_TOKENS = 128
 _FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
 # What other programs call these commands.
 _OTHER_NAMES = {
@@ -221,7 +222,7 @@ def evaluate(
     tokens: int | None = None,
     prompts: PathText | None = None,
     text: PathText | None = None,
-    task: Literal["needles", "squad"] | None = None,
+    task: PathText | None = None,
     questions: int | None = None,
     reference_model: PathText | None = None,
 ) -> None:
@@ -236,7 +237,8 @@ def evaluate(
     text
         A file to score as a continuation of the context, in place of answers.
     task
-        Grade answers to known questions, in place of the KL table.
+        Grade answers to known questions, in place of the KL table: needles, squad, variables, words, or a
+        FILE.jsonl of LongBench's or RULER's.
     questions
         The most questions of a task. Default: 100.
     reference_model
@@ -257,18 +259,32 @@ def evaluate(
     if reference_model and task:
         raise UsageError("--reference-model is for the KL table. Leave out --task.")
     _require_at_least(1, tokens=tokens, questions=questions)
-    each = [options.settings(spec, _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS) for spec in specs]
+    has_rows = task is not None and _brings_contexts(task, options)
+    longest = _ROW_ANSWER_TOKENS if has_rows else _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS
+    each = [options.settings(spec, longest) for spec in specs]
     check_text(each[0], options)
     if reference_model:
         require_sound_file(reference_model)
     from kvtui.cli import measuring
 
-    if task:
+    if task and has_rows:
+        measuring.run_rows(each, options.json, task, questions)
+    elif task:
         if task == "squad" and not options.dataset:
             each = [replace(settings, dataset="squad") for settings in each]
         measuring.run_task(each, options.json, task, questions)
     else:
         measuring.run_eval(each, options.json, tokens, prompts, text, reference_model)
+
+
+def _brings_contexts(task: str, options: Options) -> bool:
+    if task in ("needles", "squad"):
+        return False
+    if task not in ("variables", "words") and not task.endswith(".jsonl"):
+        raise UsageError(f"There is no task {task!r}. Use needles, squad, variables, words or a FILE.jsonl.")
+    if options.dataset:
+        raise UsageError(f"Each row of {task} has its own context. Leave out -d.")
+    return True
 
 
 @commands.command

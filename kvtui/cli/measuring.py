@@ -15,6 +15,7 @@ from kvtui.bench import llama_cpp, plot
 from kvtui.bench.breakdown import PARTS, Breakdown
 from kvtui.bench.clients import Workload
 from kvtui.bench.timing import Timing, time_retriever, time_transformers
+from kvtui.cli import row_tasks
 from kvtui.cli.console import Reporter, headless, print_json
 from kvtui.corpus.files import read_text
 from kvtui.engine.loaded_context import LoadedContext
@@ -22,6 +23,7 @@ from kvtui.errors import KvtuiError
 from kvtui.eval import tasks
 from kvtui.eval.fidelity import Fidelity, evaluate
 from kvtui.eval.questions import read_questions
+from kvtui.eval.rows import read_rows
 from kvtui.eval.tasks import TaskScore
 from kvtui.job import Job
 from kvtui.messages import Settings, within_rounding
@@ -93,7 +95,16 @@ def run_task(each: list[Settings], as_json: bool, task: str, limit: int | None) 
         for settings in each:
             session.build_missing(settings, job)
             results.append(tasks.run_task(session.cache, settings, task, questions, job))
-    _print(results, as_json, show_needles if task == "needles" else show_squad)
+    _print(tasks.with_differences(results), as_json, show_needles if task == "needles" else show_squad)
+
+
+def run_rows(each: list[Settings], as_json: bool, task: str, limit: int | None) -> None:
+    """Run a task whose rows bring their own contexts: a file's, or generated ones."""
+    rows = read_rows(task, limit) if task.endswith(".jsonl") else None
+    with headless(Reporter()) as (session, job):
+        rows = rows or row_tasks.generate_rows(session, each[0], task, limit, job)
+        results = row_tasks.score_rows(session, each, task, rows, job)
+    _print(tasks.with_differences(results), as_json, show_rows)
 
 
 def run_bench(
@@ -209,6 +220,30 @@ def show_needles(results: list[TaskScore]) -> None:
         rows.append([kind, f"{depth:.0%}", *(_needle_cell(fmean(each)) for each in scores)])
     rows.append(["points", "", *(f"{result.score:.1f}" for result in results)])
     _table(f"Needles in {results[0].context_tokens:,} tokens", ["needle", "depth", *map(_name, results)], rows)
+    _show_differences(results)
+
+
+def show_rows(results: list[TaskScore]) -> None:
+    first = results[0]
+    title = f"{first.task}: {first.questions} rows, with a mean of {first.context_tokens:,} tokens of context"
+    _table(title, ["retriever", "points"], ([_name(each), f"{each.score:.1f}"] for each in results))
+    _show_differences(results)
+
+
+def _show_differences(results: list[TaskScore]) -> None:
+    rows = [
+        [
+            _name(each),
+            f"{gap.mean:+.1f}",
+            "{:+.1f} to {:+.1f}".format(*gap.interval) if gap.interval else "no spread",
+            *map(str, (gap.better, gap.worse, each.questions - gap.better - gap.worse)),
+        ]
+        for each in results
+        if (gap := each.versus_full)
+    ]
+    if rows:
+        header = ["retriever", "points", "95% interval", "better", "worse", "same"]
+        _table("Difference from full, question by question", header, rows)
 
 
 def show_squad(results: list[TaskScore]) -> None:
@@ -218,6 +253,7 @@ def show_squad(results: list[TaskScore]) -> None:
         ["retriever", "exact match", "F1"],
         ([_name(each), f"{each.exact_match:.1f}", f"{each.f1:.1f}"] for each in results),
     )
+    _show_differences(results)
 
 
 def show_timings(results: list[Timing]) -> None:

@@ -5,17 +5,21 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtui.corpus.text import Question
 from kvtui.corpus.tokens import TokenisedText
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.errors import KvtuiError
+from kvtui.eval.paired import Difference, paired_difference
 from kvtui.job import Job
 from kvtui.messages import Settings, Traffic
 
 DEFAULT_QUESTIONS = 100
+_Item = TypeVar("_Item")
 _SQUAD_PROMPT = "Answer with only the few words from the text that answer this question: {}"
 
 
@@ -25,7 +29,7 @@ class Graded(Struct, frozen=True):
     expected: tuple[str, ...]
     kind: str
     depth: float | None
-    score: float  # the share of a needle's values that were found, or SQuAD's F1
+    score: float  # the share of a needle's values that were found, SQuAD's F1, or a row's own score
 
 
 class TaskScore(Struct, frozen=True):
@@ -39,6 +43,7 @@ class TaskScore(Struct, frozen=True):
     streamed_bytes: int
     ran_as: str
     answers: list[Graded]
+    versus_full: Difference | None = None
 
 
 def task_questions(text: TokenisedText, task: str, limit: int | None) -> list[Question]:
@@ -46,21 +51,44 @@ def task_questions(text: TokenisedText, task: str, limit: int | None) -> list[Qu
     if not found:
         wanted = "-d squad or a SQuAD-format JSON file" if task == "squad" else "-d niah"
         raise KvtuiError(f"This context holds no {task} questions. Use {wanted}, with a --context that reaches some.")
+    return spread(found, limit)
+
+
+def spread(found: list[_Item], limit: int | None) -> list[_Item]:
     count = min(len(found), limit or DEFAULT_QUESTIONS)
-    return [found[index * len(found) // count] for index in range(count)]  # spread over the whole context
+    return [found[index * len(found) // count] for index in range(count)]
+
+
+def ask(cache: LoadedContext, settings: Settings, question: str, job: Job) -> str:
+    """The greedy answer, without its reasoning."""
+    retriever, prompt = cache.pool.get(settings, job), cache.template.turn(question, True, settings.thinking)
+    thinking = cache.thinking_budget(prompt, settings.thinking_budget)
+    tokens = cache.answer_alone(
+        cache.new_sequence(), prompt, retriever, settings.max_new_tokens, job, thinking=thinking
+    )
+    return cache.template.decode(tokens).rpartition("</think>")[2].strip()
+
+
+def with_differences(results: list[TaskScore]) -> list[TaskScore]:
+    """Compare each retriever with `full`, question by question, if `full` is among them."""
+    full = next((each for each in results if each.retriever == "full"), None)
+    if full is None:
+        return results
+    reference = [answer.score for answer in full.answers]
+    return [
+        each
+        if each is full
+        else replace(each, versus_full=paired_difference([answer.score for answer in each.answers], reference))
+        for each in results
+    ]
 
 
 def run_task(cache: LoadedContext, settings: Settings, task: str, questions: list[Question], job: Job) -> TaskScore:
-    retriever, sequence, graded = cache.pool.get(settings, job), cache.new_sequence(), []
+    retriever, graded = cache.pool.get(settings, job), []
     is_squad = task == "squad"
     for done, question in enumerate(questions):
         job.progress("score", f"Asking {settings.retriever}", done, len(questions), "questions")
-        prompt = cache.template.turn(
-            _SQUAD_PROMPT.format(question.text) if is_squad else question.text, True, settings.thinking
-        )
-        thinking = cache.thinking_budget(prompt, settings.thinking_budget)
-        tokens = cache.answer_alone(sequence, prompt, retriever, settings.max_new_tokens, job, thinking=thinking)
-        answer = cache.template.decode(tokens).rpartition("</think>")[2].strip()
+        answer = ask(cache, settings, _SQUAD_PROMPT.format(question.text) if is_squad else question.text, job)
         score = (f1 if is_squad else needle_score)(answer, question.answers)
         graded.append(Graded(question.text, answer, question.answers, question.kind, question.depth, score))
     points = 100 * fmean(each.score for each in graded)

@@ -132,6 +132,29 @@ def test_eval_prints_tables(kvtui, tmp_path):
     out = kvtui("eval", "--task", "needles", "-r", "full,window", "--context", 3000, "-g", 2, dataset="niah")[1]
     assert out.count("missed") == 2 * 15  # random weights find nothing
     assert "multi-value" in out
+    assert "Difference from full" in out
+
+
+def test_eval_gives_each_row_its_own_context(kvtui, tmp_path):
+    rows = [{"input": f"{prose(size)}\nQuestion: Who?", "outputs": ["Ada"]} for size in (300, 600)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    status, out, err = kvtui("eval", "--task", path, "-r", "full,window", "--json", dataset=None)
+    assert status == 0, err
+    full, window = lines(out)
+    assert (full["versus_full"], window["versus_full"]["mean"], window["questions"]) == (None, 0, 2)
+    assert not list((tmp_path / "cache").glob("task-*"))
+    (alone := tmp_path / "alone.txt").write_text(prose(600))
+    piped = lines(kvtui("-r", "full", "--json", stdin=b"Question: Who?", dataset=alone)[1])[0]
+    assert full["answers"][1]["answer"] == piped["answer"].strip()
+    status, _, err = kvtui("eval", "--task", path, "--context", piped["context_tokens"] - 20, dataset=None)
+    assert (status, "Line 2" in err, "--context" in err) == (1, True, True)
+    assert kvtui("eval", "--task", path)[0] == kvtui("eval", "--task", "nedles", dataset=None)[0] == 2
+
+
+@pytest.mark.parametrize(("task", "context"), [("variables", 1200), ("words", 4500)])
+def test_eval_generates_rows(kvtui, task, context):
+    status, out, err = kvtui("eval", "--task", task, "--context", context, "--questions", 2, dataset=None)
+    assert (status, f"{task}: 2 rows" in out, "95% interval" in out) == (0, True, True), err
 
 
 def test_eval_grades_squad_files(kvtui, tmp_path):
