@@ -319,7 +319,8 @@ def evaluate(
         for settings in each:
             session.build_missing(settings, job)
         if task:
-            return [msgspec.to_builtins(tasks.run_task(session.cache, one, task, asked, job)) for one in each]
+            scores = [tasks.run_task(session.cache, settings, task, asked, job) for settings in each]
+            return [msgspec.to_builtins(row) for row in tasks.with_differences(scores)]
         rows = fidelity.evaluate(session.cache, each, job, tokens, list(prompts or ()) or None, continuation)
         return [msgspec.to_builtins(row) for row in rows]
 
