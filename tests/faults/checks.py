@@ -14,7 +14,7 @@ from tests.faults.jobs import Trial
 def _finished(cache: Path) -> dict[Path, tuple[int, int]]:
     """The files that no later start may lose or write again. A segment is finished once a state follows it."""
     patterns = ("manifest.json", "sketches/*", "tailm/n*", "hnsw/layer*", "edge/layer*/kvtui.json", "recordings/*")
-    paths = [path for pattern in patterns for path in cache.glob(f"*/*/*/{pattern}")]
+    paths = [path for pattern in patterns for path in cache.glob(f"*/*/*/{pattern}") if path.suffix != ".draft"]
     for state in cache.glob("*/*/*/state-*"):
         paths.append(state.with_name(state.name.replace("state-", "kv-")))
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
