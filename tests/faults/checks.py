@@ -13,8 +13,11 @@ from tests.faults.jobs import Trial
 
 def _finished(cache: Path) -> dict[Path, tuple[int, int]]:
     """The files that no later start may lose or write again. A segment is finished once a state follows it."""
-    patterns = ("manifest.json", "sketches/*", "tailm/n*", "hnsw/layer*", "edge/layer*/kvtui.json", "recordings/*")
+    patterns = ("manifest.json", "sketches/maps*", "tailm/n*", "hnsw/layer*", "edge/layer*/kvtui.json", "recordings/*")
     paths = [path for pattern in patterns for path in cache.glob(f"*/*/*/{pattern}") if path.suffix != ".draft"]
+    for sketch in cache.glob("*/*/*/sketches/[!.]*"):  # that of an unfinished segment is made again with it
+        folder = sketch.parents[1]
+        paths += [sketch] * ((folder / "manifest.json").exists() or (folder / f"state-{sketch.name}").exists())
     for state in cache.glob("*/*/*/state-*"):
         paths.append(state.with_name(state.name.replace("state-", "kv-")))
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
@@ -39,7 +42,8 @@ def kill(trial: Trial, draw: random.Random) -> str:
         with Recording(said["recording"]) as recording:
             assert len([recording.step(index) for index in range(len(recording))]) >= said["steps"]
     trial.require_sound(again := trial.run().reports())
-    assert all((path.stat().st_ino, path.stat().st_mtime_ns) == was for path, was in finished.items())
+    rewritten = [path for path, was in finished.items() if (path.stat().st_ino, path.stat().st_mtime_ns) != was]
+    assert not rewritten, rewritten
     assert not trial.leftovers(), trial.leftovers()
     kept = f"{len(finished)} finished files, {said.get('steps', 0)} recorded steps and {drafts} drafts"
     return f"killed after {delay:.2f} s with {kept}; then {again['prefilled']:,} tokens prefilled"
