@@ -19,5 +19,5 @@ def logaddexp(first: Tensor, second: Tensor) -> Tensor:
     return torch.maximum(first, second) + gap.neg_().exp_().log1p_()
 
 
-def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    return start * (1 - weight) + end * weight if start.is_cpu else start.lerp(end, weight)
+def lerp_(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    return start.mul_(1 - weight).add_(end * weight) if start.is_cpu else start.lerp_(end, weight)
