@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from kvtui.corpus.decoding import encoding_named
 from kvtui.corpus.names import cache_root, downloads_folder, join_sources
 from kvtui.errors import KvtuiError, UsageError
+from kvtui.eval.limits import EVAL_ANSWER_TOKENS, TASK_ANSWER_TOKENS
 from kvtui.job import Job
 from kvtui.messages import (
     TAILM_RETRIEVER,
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("kvtui.api")
 _Name = str | os.PathLike[str]
 _MOST_ALTERNATIVES = 20
-_EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS = 96, 40
 
 
 @dataclass(frozen=True)
@@ -294,7 +294,7 @@ def evaluate(
     The text and `options` are as in `open_cache`. `continuation` is what the file of `--text` would hold.
     """
     _check_evaluation(tokens, prompts, continuation, task, questions, options)
-    base = with_options(_defaults(max_new_tokens=_TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS), options)
+    base = with_options(_defaults(max_new_tokens=TASK_ANSWER_TOKENS if task else EVAL_ANSWER_TOKENS), options)
     if retriever is None:
         retriever = ["full", base.retriever, "window"] if task else [base.retriever]
     specs = retriever.split(",") if isinstance(retriever, str) else retriever

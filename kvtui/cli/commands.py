@@ -22,14 +22,14 @@ from kvtui.cli.serve import access_from, host_for_app, serve
 from kvtui.cli.text import check_text, fetch_again, refuse_stdin, show_text
 from kvtui.corpus.names import STDIN
 from kvtui.errors import UsageError
+from kvtui.eval.limits import EVAL_ANSWER_TOKENS, ROW_ANSWER_TOKENS, TASK_ANSWER_TOKENS
 from kvtui.kv.manifest import Origin
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import SERVER
 from kvtui.session.environment import require_sound_file
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
-_EVAL_ANSWER_TOKENS, _TASK_ANSWER_TOKENS, _BENCH_TOKENS = 96, 40, 64
-_ROW_ANSWER_TOKENS = 128
+_BENCH_TOKENS = 64
 _FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
 # What other programs call these commands.
 _OTHER_NAMES = {
@@ -260,7 +260,7 @@ def evaluate(
         raise UsageError("--reference-model is for the KL table. Leave out --task.")
     _require_at_least(1, tokens=tokens, questions=questions)
     has_rows = task is not None and _brings_contexts(task, options)
-    longest = _ROW_ANSWER_TOKENS if has_rows else _TASK_ANSWER_TOKENS if task else _EVAL_ANSWER_TOKENS
+    longest = ROW_ANSWER_TOKENS if has_rows else TASK_ANSWER_TOKENS if task else EVAL_ANSWER_TOKENS
     each = [options.settings(spec, longest) for spec in specs]
     check_text(each[0], options)
     if reference_model:
