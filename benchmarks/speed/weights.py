@@ -13,10 +13,11 @@ from statistics import median
 import torch
 
 from kvtui.backends.backend import Backend, choose_backend
-from kvtui.backends.weight_quant import BLOCK, E4M3, TILE, Format, Gating, Mixture, Packed, pack, round_to
+from kvtui.backends.weight_quant import BLOCK, E4M3, TILE, Format, Gating, Mixture, Packed, round_to
 from kvtui.bench import cpu_profile, cuda_profile
 from kvtui.model.linear import named_format
 from kvtui.model.loading.gguf.blocks import smallest_format
+from tests.backends.formats import pack
 
 LAYER = ((8192, 4096), (4096, 4096), (4096, 4096), (12288, 4096), (12288, 4096), (4096, 12288))
 EXPERTS, CHOSEN, WIDTH, INNER = 256, 8, 2048, 512

@@ -1,6 +1,6 @@
-"""The devices. `backend` has one object for each kind; `cpu` and `cuda` hold the kernels that it hands out.
+"""The device backends. `backend` has a class for each kind of device, and `cpu` and `cuda` hold their kernels.
 
-Both offer the functions below, and `reference` says in plain torch what they compute.
+Both packages implement the `Kernels` protocol, and `reference` computes the same in plain torch.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Tracker(Protocol):
-    """Exact attention over each layer's keys, one run after another, which remembers the last queries' strongest."""
+    """Exact attention over each layer's keys, a range at a time, that also tracks the last queries' top n keys."""
 
     def attend(
         self, layer: int, query: "Tensor", keys: "Tensor", values: "Tensor", scale: float, length: int
@@ -74,10 +74,10 @@ class Kernels(Protocol):
         """x [tokens, width] through each token's chosen experts [tokens, k], summed by their shares."""
 
     def tracker(self, layers: int, heads: int, n: int, opening: int, queries: int = 1) -> Tracker:
-        """Of the last `queries`. Each layer must be given at least n keys, and at least `opening`."""
+        """Track the top n keys of the last `queries`. Each layer must get at least n keys, and at least `opening`."""
 
     def likeliest(self, logits: "Tensor", token: "Tensor", count: int) -> "tuple[Tensor, Tensor, Tensor]":
-        """The probability [1] of the token [1], then the likeliest tokens [count] in order, and theirs."""
+        """The sampled token's probability [1], the top `count` tokens in order, and their probabilities."""
 
     def digest(
         self, picks: "Picks", context: "Tensor", live: "Tensor", previous: "Tensor", text_start: int, position: "Tensor"

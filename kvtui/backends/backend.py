@@ -1,4 +1,4 @@
-"""One object for each kind of device. It answers for all that differs: kernels, memory, sizes and graph capture."""
+"""A `Backend` holds all that differs between a CPU and a GPU: kernels, memory, sizes and graph capture."""
 
 import functools
 import gc
@@ -42,7 +42,7 @@ class Backend(ABC):
         self.device = device
         # Forward passes take turns: numba's default thread pool aborts on two callers, and a capture must be alone.
         self.lock = threading.RLock()
-        # A memory plan sets these two: what is kept for the steps, and a prefill's chunk between steps.
+        # The memory plan sets these: the bytes reserved for decoding, and the chunk size of a served prefill.
         self.kept_bytes: int | None = None
         self.served_chunk: int | None = None
         self._limit: int | None = None
@@ -71,11 +71,11 @@ class Backend(ABC):
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """What tensors could still take."""
+        """The memory that is still available for tensors."""
 
     @abstractmethod
     def held_bytes(self) -> int:
-        """What this process holds, and could give back."""
+        """The memory that this process holds and could free."""
 
     def limit(self, most: int | None) -> None:
         """Take at most this much of the device, as `--device-memory` says."""
@@ -83,33 +83,33 @@ class Backend(ABC):
 
     @property
     def context_bytes(self) -> int:
-        """What the process takes of the device beside its tensors."""
+        """The VRAM that the CUDA context takes, beside any tensors."""
         return 0
 
     def stranded_bytes(self) -> int:
-        """The part of the free memory that lies in gaps between tensors."""
+        """The part of the free memory that is lost to fragmentation."""
         return 0
 
     def spare_bytes(self) -> int:
-        """What a context may take: free memory, less what the plan keeps for steps, or else for other programs."""
+        """Free memory for a context, less a reserve: for decoding or, without a plan, for other programs."""
         free = self.free_bytes()
         return free - (min(free // 2, 2 * 2**30) if self.kept_bytes is None else min(free, self.kept_bytes))
 
     @property
     def bus_bytes_per_s(self) -> float:
-        """How fast it reads pinned RAM."""
+        """How fast the device reads pinned RAM. For a GPU, that is the PCIe bandwidth."""
         return self.ram_bytes_per_s
 
     def empty_cache(self) -> None:  # noqa: B027
         """Give back the memory that the allocator keeps for later tensors."""
 
     def side_by_side(self, works: Sequence[Work]) -> None:
-        """Run works that do not depend on each other. A GPU overlaps their small kernels."""
+        """Run independent functions. A GPU puts them on separate streams, so that their small kernels overlap."""
         for work in works:
             work()
 
     def wait(self) -> None:  # noqa: B027 (a CPU has nothing queued)
-        """Until the work that this thread has queued is done."""
+        """Block until the work that this thread has queued is done."""
 
     def release(self) -> None:
         """Give back the memory of tensors that nothing refers to."""
@@ -122,7 +122,7 @@ class Backend(ABC):
 
     @abstractmethod
     def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """On the device."""
+        """Allocate on the device."""
 
     @abstractmethod
     def empty_in_ram(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -145,7 +145,7 @@ class Backend(ABC):
 
     @functools.cached_property
     def operations_per_s(self) -> float:
-        """Of a prefill, from a short trial."""
+        """A prefill's expected FLOP/s, from timing one matrix product."""
         size, square = self._trial_product()
         best = min(timeit.repeat(lambda: float(square()[0, 0]), number=1, repeat=4))
         return 2 * size**3 / best * self.prefill_efficiency
@@ -325,7 +325,7 @@ class CudaBackend(Backend):
 
 class CudaGraphs:
     def waits_for_host(self, work: Work) -> bool:
-        """Some mixtures of experts route on the host. A failed capture cannot be undone, so ask this first."""
+        """Whether `work` syncs with the host, as some MoE routers do. Ask first: a failed capture cannot be undone."""
         waits, thread = [], threading.get_ident()
 
         def note(message: Warning | str, *_: object) -> None:
@@ -365,7 +365,7 @@ HOST = backend_for(CPU)  # for questions about RAM, whichever device runs the mo
 
 
 def choose_backend(name: str | None) -> Backend:
-    """As `--device` names it."""
+    """The backend that `--device` names. Without a name, CUDA if there is a GPU."""
     try:
         device = torch.device(name or ("cuda" if cards.has_card() else "cpu"))
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""What differs between CUDA cards: whether torch runs on one, its number types, and the kernels' tiles."""
+"""What differs between NVIDIA GPUs: whether torch runs on one, its dtypes, and what the kernels may use."""
 
 import functools
 import os
@@ -18,12 +18,12 @@ class Card(NamedTuple):
 
     @property
     def has_matrix_units(self) -> bool:
-        """That Triton uses. Before Ampere it unrolls a product into multiplications, and has none for int8."""
+        """Whether Triton uses tensor cores. Before Ampere it unrolls a product into scalar ones, and has no int8."""
         return self.capability >= 80
 
     @property
     def starts_early(self) -> bool:
-        """A kernel can start before the one ahead of it ends."""
+        """Whether it has programmatic dependent launch: a kernel can start before the previous one ends."""
         return self.capability >= 90
 
 
@@ -50,7 +50,7 @@ def require_dtype(device: torch.device, dtype: str) -> None:
 
 
 def has_card() -> bool:
-    """Refuses a card that is there and cannot be started, of which torch only warns before it counts none."""
+    """Whether there is a GPU. Raises if there is one but CUDA cannot start, where torch only warns and finds none."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "CUDA initialization")
         if torch.cuda.is_available():

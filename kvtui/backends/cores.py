@@ -1,4 +1,4 @@
-"""How many threads compute. One pool, OpenMP's, serves torch and the kernels in turn."""
+"""The number of compute threads. torch and the CPU kernels share one OpenMP pool."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def _allowed_cpus() -> set[int]:
 
 
 def _quotas(proc: Path) -> Iterator[float]:
-    """In CPUs, of every cgroup around this process that has one."""
+    """The CPU quota, in cores, of every enclosing cgroup that has one."""
     for kind, folder in cgroups(proc, "cpu"):
         names = ["cpu.max"] if kind == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError):  # a root cgroup, or one without the controller, has no such files
@@ -43,7 +43,7 @@ def usable_cores(proc: Path = Path("/proc/self"), topology: Path = Path("/sys/de
 
 
 def choose_threads(threads: int | None) -> None:
-    """For the whole process, as `--threads` gives it. `Backend.activate` hands it to a thread's kernels."""
+    """Apply `--threads` to the whole process. `Backend.activate` passes the count on to the kernels."""
     global _chosen, _of_host
     if threads and threads > (cpus := len(_allowed_cpus())):
         raise UsageError(

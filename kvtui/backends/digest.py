@@ -1,4 +1,4 @@
-"""One step's picks in all layers, cut down to what `messages.steps` carries. It never waits for the host."""
+"""Reduces one step's picks in all layers to the metrics and top picks of a `Step`, without a host sync."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Functions that round an element the same wherever it lies in a tensor, so that a batch changes no token's bits.
+"""Batch-invariant elementwise functions: an element is rounded the same way at any position in a tensor.
 
 On a CPU, older releases of torch compute `sigmoid`, `logaddexp` and `lerp` another way for the elements past the last
 whole vector. They do not for `exp` and `log1p`.
@@ -19,5 +19,5 @@ def logaddexp(first: Tensor, second: Tensor) -> Tensor:
     return torch.maximum(first, second) + gap.neg_().exp_().log1p_()
 
 
-def lerp_(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    return start.mul_(1 - weight).add_(end * weight) if start.is_cpu else start.lerp_(end, weight)
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    return (start * (1 - weight)).add_(end * weight) if start.is_cpu else start.lerp(end, weight)

@@ -32,11 +32,11 @@ class KV(NamedTuple):
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        """The tensors in which each head's rows are one run of memory."""
+        """The underlying tensors, in which each head's rows are contiguous."""
         return tuple(self) if (pairs := self.pairs) is None else (pairs,)
 
     def room_for(self, tokens: int, device: torch.device) -> "KV":
-        """Laid out as these rows are."""
+        """Allocate empty K and V with the same layout as these."""
         parts = [each.new_empty(len(each), tokens, each.shape[2], device=device) for each in self.parts]
         return KV.of_pairs(*parts) if len(parts) == 1 else KV(*parts)
 

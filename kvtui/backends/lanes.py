@@ -1,4 +1,4 @@
-"""Copies into the ring's slots that run beside attention, and the counters that prove they ran."""
+"""A lane copies pages of K and V into the ring's slots while attention runs, and counts the bytes and the time."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -61,7 +61,7 @@ def huge_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class _FaultingIn(threading.Thread):
-    """Each page is marked as free once it is there, so it counts as free RAM until something is written to it."""
+    """Pre-faults pages in the background. Each gets MADV_FREE, so it counts as free RAM until it is written to."""
 
     def __init__(self, count: int) -> None:
         super().__init__(name="kvtui-pages", daemon=True)
@@ -84,7 +84,7 @@ class _FaultingIn(threading.Thread):
 
 
 class HugePages:
-    """Room for tensors that are freed together. They lie end to end, so that small ones get huge pages too."""
+    """A bump allocator for tensors that are freed together, so that small ones get huge pages too."""
 
     _ahead: _FaultingIn | None = None
 
@@ -94,7 +94,7 @@ class HugePages:
 
     @staticmethod
     def fault_in(count: int) -> None:
-        """In the background, for the next instance."""
+        """Start pre-faulting `count` bytes in the background, for the next instance to use."""
         if count >= _RUN_BYTES and sys.platform == "linux":
             (ahead := _FaultingIn(_in_runs(count))).start()
             HugePages._ahead = ahead
@@ -126,7 +126,7 @@ def pinned_empty(size: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def pinned_briefly(size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """For a copy on its way. torch reuses the few blocks that this takes, so only the first ones cost time."""
+    """A pinned staging buffer for one copy. torch's allocator reuses these, so only the first few cost time."""
     try:
         return torch.empty(size, dtype=dtype, pin_memory=True)
     except RuntimeError as error:

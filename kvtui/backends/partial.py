@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvtui.backends.elementwise import lerp, logaddexp, sigmoid
+
 # Gives the live tokens' lse [heads, queries]. On CUDA a call may wait for another stream, so a kernel calls it late.
 LiveLse = Callable[[], Tensor]
 
@@ -31,13 +33,8 @@ def empty_partial(query: Tensor) -> Partial:
 
 def merge(first: Partial, second: Partial) -> Partial:
     """Attention over the union of two disjoint sets of keys. The picks and the count of rows are the first's."""
-    if first.out.is_cpu:  # there, sigmoid, logaddexp and lerp round a query by where in the tensor it lies
-        gap = (first.lse - second.lse).nan_to_num_(torch.inf, torch.inf, -torch.inf)  # two empty sets give nan
-        share, lse = 1 / (1 + gap.exp()), torch.maximum(first.lse, second.lse) + (-gap.abs()).exp_().log1p_()
-        out = first.out * (1 - share)[..., None] + second.out * share[..., None]
-    else:
-        share = torch.sigmoid(second.lse - first.lse).nan_to_num_(0.0)
-        out, lse = first.out.lerp(second.out, share[..., None]), torch.logaddexp(first.lse, second.lse)
+    share = sigmoid(second.lse - first.lse).nan_to_num_(0.0)  # two empty sets give nan
+    out, lse = lerp(first.out, second.out, share[..., None]), logaddexp(first.lse, second.lse)
     error = None if first.error is None else first.error * (1 - share).square()
     if second.error is not None:
         error = second.error * share.square() + (0 if error is None else error)

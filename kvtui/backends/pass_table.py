@@ -1,4 +1,4 @@
-"""What the GPU's kernels read to learn a decode pass's layout, so that one graph serves any mix of sequences.
+"""A decode pass's attention metadata on the GPU. The kernels read it, so one graph serves any mix of sequences.
 
 A slot is named by the address of its own table [layers, 3] of addresses: of K and V, or of the convolution state, the
 recurrent state and the log of drafts.
@@ -17,7 +17,8 @@ ADDRESSES = 3  # for each layer in a slot's table
 
 # A token's fields. LIVE counts the rows before it. FOLLOWS is 1 if its picks are compared with the token's before it.
 SLOT, POSITION, LIVE, CAPACITY, FOLLOWS, IS_PADDING = range(TOKEN_FIELDS := 6)
-# A span's fields, after its SLOT. REPLAYED accepted drafts go before it. ROW counts all that in the earlier spans.
+# A span's fields, after its SLOT. REPLAYED counts the accepted drafts that recurrent layers replay before it, and ROW
+# the tokens and the replayed drafts of all earlier spans.
 FIRST, TOKENS, DRAFTS, REPLAYED, ROW, PADDING = range(1, 7)
 SPAN_FIELDS = 8
 
@@ -44,7 +45,7 @@ class PassTable(NamedTuple):
 
     @staticmethod
     def pack(spans: list[TableSpan], size: int) -> Tensor:
-        """On the host. Padding repeats the last token, so that it needs no expert and no row of its own."""
+        """Build the table on the host. Padding repeats the last token, so it needs no expert and no row of its own."""
         ids, positions, tokens, rows, replayed = list[int](), list[int](), list[int](), list[int](), 0
         for slot, own, position, live, capacity, drafts, replays in spans:
             rows += slot, len(ids), len(own), drafts, replays, len(ids) + replayed, 0, 0

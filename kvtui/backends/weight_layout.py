@@ -45,12 +45,12 @@ class Grid:
 
     @property
     def indices(self) -> int:
-        """In a block."""
+        """How many indices a block has."""
         return BLOCK // self.levels.shape[1]
 
     @property
     def high_bits(self) -> int:
-        """Of an index, beyond its low byte."""
+        """The bits of an index beyond its low byte."""
         return (len(self.levels) - 1).bit_length() - 8
 
     @property
@@ -113,7 +113,7 @@ class Format:
 
 
 def _planes(bits: int) -> list[tuple[int, int]]:
-    """The lowest bit and the width of each."""
+    """The lowest bit and the width of each bit plane of a code."""
     first = 4 if bits >= 4 else 2
     return [(0, first), (first, bits - first)][: 1 + (bits > first)]
 

@@ -23,7 +23,7 @@ from kvtui.backends.weight_layout import dequantised, join_planes, split_planes
 E4M3_FACTOR = 256  # its bits, moved into a float16, read as that much less; the stored scale makes up for it
 _WEIGHTS_AT_ONCE = 2**22
 
-Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # gives room on the device
+Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # allocates on the device
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -120,7 +120,7 @@ class Gating(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Gated MLPs. Each matrix is [experts * its rows, columns], and each bias float32 [experts, rows]."""
+    """An MoE layer's gated MLPs. A matrix is [experts * its rows, columns], and a bias float32 [experts, rows]."""
 
     experts: int
     gate: Packed
@@ -155,17 +155,16 @@ def pack_rows(
     shape: tuple[int, int],
     read: Callable[[int, int], Parts],
     device: torch.device,
-    multiple: int = TILE,
     empty: Empty | None = None,
 ) -> Packed:
-    """A few million weights at a time: `read(start, stop)` gives those rows, and `start` is a multiple of `multiple`.
+    """Pack a matrix, a few million weights at a time. `read(start, stop)` gives those rows, and `start` begins a tile.
 
     Codes are uint8, or of the type `form.floats`. Scales and offsets are of any float type. All may be on any device.
     """
     rows, columns = shape
     if not form.holds(columns):
         raise ValueError(f"rows of {columns} weights are not whole groups of {max(BLOCK, form.group)}")
-    tiles, multiple = -(-rows // TILE), math.lcm(multiple, TILE)
+    tiles = -(-rows // TILE)
     room = empty or (lambda size, dtype: torch.empty(size, dtype=dtype, device=device))
 
     def per_group(is_kept: bool) -> Tensor | None:
@@ -174,7 +173,7 @@ def pack_rows(
     block = (form.block_bytes * TILE // 4,) if form.is_compact else (form.bits, TILE)
     words = room((tiles, columns // BLOCK, *block), torch.int32)
     packed = Packed(form, (rows, columns), words, per_group(form.group > 0), per_group(form.has_offsets))
-    step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 8) // columns // multiple) * multiple
+    step = max(1, _WEIGHTS_AT_ONCE * (1 if device.type == "cpu" else 8) // columns // TILE) * TILE
     for start in range(0, rows, step):
         (codes, scales, offsets), into = read(start, min(rows, start + step)), packed.rows(start, start + step)
         into.codes.copy_(_tiled_codes(codes if codes.is_cuda else codes.to(device), form, columns // BLOCK))
@@ -189,16 +188,6 @@ def pack_rows(
     if ends and not torch.stack(ends).isfinite().all():
         raise ValueError("a scale is not a number, or is beyond float16's 65,504")
     return packed
-
-
-def pack(form: Format, codes: Tensor, scales: Tensor | None = None, offsets: Tensor | None = None) -> Packed:
-    """`pack_rows` for parts that are at hand whole."""
-
-    def read(start: int, stop: int) -> Parts:
-        some_scales, some_offsets = (None if part is None else part[start:stop] for part in (scales, offsets))
-        return codes[start:stop], some_scales, some_offsets
-
-    return pack_rows(form, (len(codes), codes.shape[1]), read, codes.device)
 
 
 def round_to(form: Format, rows: Tensor, precision: torch.dtype = torch.float16) -> Parts:

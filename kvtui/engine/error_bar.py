@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvtui.backends.elementwise import lerp_, sigmoid
+from kvtui.backends.elementwise import lerp, sigmoid
 from kvtui.backends.partial import Partial
 from kvtui.engine.layer_caches import Observer
 
@@ -41,5 +41,5 @@ class ErrorBars:
         if not self._layers:
             return None
         from_context, from_live, squared, rows, context, live = map(torch.stack, zip(*self._layers, strict=True))
-        out = lerp_(from_context, from_live, sigmoid(live - context)[..., None])
+        out = lerp(from_context, from_live, sigmoid(live - context)[..., None])
         return error_bars(out, squared, rows, context, live)

@@ -3,7 +3,7 @@
 import gguf
 import torch
 
-from kvtui.backends.weight_quant import E4M3, FORMATS, Format, pack
+from kvtui.backends.weight_quant import E4M3, FORMATS, Format, pack_rows
 from kvtui.model.loading.gguf.blocks import stored_tensor
 from kvtui.model.loading.gguf.header import TensorInfo
 from kvtui.model.loading.part import Part
@@ -16,6 +16,15 @@ KINDS = {name: FORMATS[name] for name in ("Q4_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K"
     "FP8": Format(8, 96, floats=E4M3),
     **{str(dtype): Format.plain(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)},
 }
+
+
+def pack(form, codes, scales=None, offsets=None):
+    """`pack_rows` for a whole matrix that is already in memory."""
+
+    def read(start, stop):
+        return tuple(None if part is None else part[start:stop] for part in (codes, scales, offsets))
+
+    return pack_rows(form, (len(codes), codes.shape[1]), read, codes.device)
 
 
 def random_matrix(form, rows, columns):

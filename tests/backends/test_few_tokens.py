@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from kvtui.backends.weight_quant import FORMATS, Gating, Mixture, pack, pack_rows
-from tests.backends.formats import GGUF_TYPES, KINDS, random_gguf_tensor, random_matrix, relative
+from kvtui.backends.weight_quant import FORMATS, Gating, Mixture, pack_rows
+from tests.backends.formats import GGUF_TYPES, KINDS, pack, random_gguf_tensor, random_matrix, relative
 
 quant_matmul = pytest.importorskip("kvtui.backends.cuda.quant_matmul")
 pytestmark = pytest.mark.usefixtures("inference")

@@ -10,9 +10,9 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from kvtui.backends import cpu, weight_quant
-from kvtui.backends.weight_quant import FORMATS, Format, pack, round_to
+from kvtui.backends.weight_quant import FORMATS, Format, round_to
 from kvtui.model.experts import Experts, is_experts
-from tests.backends.formats import KINDS, random_matrix, relative
+from tests.backends.formats import KINDS, pack, random_matrix, relative
 
 HAS_CUDA = torch.cuda.is_available()
 
