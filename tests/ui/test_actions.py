@@ -43,7 +43,7 @@ def test_a_prompt_mistaken_for_a_command_is_told_the_way_out(typed):
 
 
 def test_every_action_runs_and_is_in_the_help_the_palette_and_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/keys.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/app.md").read_text()
 
     @drive(FakeEngine())
     async def _(app, pilot):
