@@ -18,10 +18,10 @@ from benchmarks.sessions import (
     describe_kl,
 )
 from kvtui.chat.render import ChatRenderer
-from kvtui.engine.request import Failed, Finished, Generated, Request
+from kvtui.engine.request import Failed, Generated, Request
 from kvtui.eval.divergence import Divergence
 from kvtui.job import Job
-from kvtui.messages import DEFAULT_MODEL, Settings
+from kvtui.messages import DEFAULT_MODEL, Answered, Settings
 from kvtui.session.endpoint import Endpoint
 from kvtui.session.plan import plan_tokens
 from kvtui.session.session import Session
@@ -40,7 +40,7 @@ def answer(server: Endpoint, prompt: list[int], settings: Settings, forced: list
             ids, values = np.array(event.alternatives).T
             tokens.append(event.token)
             rows.append(torch.from_numpy(values[ids.argsort()]))
-        elif isinstance(event, Finished | Failed):
+        elif isinstance(event, Answered | Failed):
             ended.put(event)
 
     allowed = (lambda so_far: torch.arange(size) == forced[len(so_far)]) if forced else None

@@ -71,8 +71,7 @@ def sources(
 class Tally:
     """Accumulates the sources of an answer's steps, in constant memory."""
 
-    def __init__(self, text: ContextText, passage: int = PASSAGE) -> None:
-        self._passage = passage
+    def __init__(self, text: ContextText) -> None:
         self._text, self._sums, self._squares = text, np.zeros(text.length), np.zeros(text.length)
         self._recent_steps: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=STRETCH)
         self._steps, self._support = 0, 0.0
@@ -101,7 +100,7 @@ class Tally:
             return self._support
         distinct, slots = np.unique(positions, return_inverse=True)
         before = np.append(0, np.bincount(slots, squares).cumsum())
-        strongest = (before[distinct.searchsorted(distinct + self._passage)] - before[:-1]).max()
+        strongest = (before[distinct.searchsorted(distinct + PASSAGE)] - before[:-1]).max()
         return max(self._support, round(float(strongest / before[-1]), 4))
 
     def add_step(self, step: Step) -> None:

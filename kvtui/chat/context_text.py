@@ -111,10 +111,6 @@ class ContextText:
     def holds(self, position: int) -> bool:
         return 0 <= position < self.length and bool(self._passage_number[position])
 
-    def piece(self, position: int) -> str | None:
-        """One token's text."""
-        return self.pieces(position, position + 1)[0] if self.holds(position) else None
-
     def pieces(self, start: int, stop: int) -> list[str | None]:
         """The text of each token, or None where it is not held. The positions must be inside the context."""
         found: list[str | None] = []

@@ -1,10 +1,12 @@
 """One request from start to end: find its prefix, prefill the rest, load its context, decode, and store the answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
+import torch
 
+from kvtui.backends.partial import empty_partial
 from kvtui.engine.batch import BatchEntry
 from kvtui.engine.boundary import Boundary, chat_tokens, choose_boundary, last_boundary, tokens_in_context
 from kvtui.engine.chat_sequence import ChatSequence
@@ -15,8 +17,8 @@ from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.prefill import prefill
 from kvtui.engine.prefix import PromptPrefix, message_ends
 from kvtui.engine.report import AnswerReport
-from kvtui.engine.request import Finished, Generated, Request, Started
-from kvtui.engine.score import score_prompt
+from kvtui.engine.request import Generated, Request, Started
+from kvtui.engine.runner import SCORED_AT_ONCE, ModelRunner
 from kvtui.engine.verify import Rules, Sampled
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
@@ -32,7 +34,7 @@ _LONG_PROMPT = 256  # tokens: reading more through the retriever reports its pro
 
 def run_request(request: Request, contexts: ContextPool) -> Steps[None]:
     if request.on_scores:
-        yield from score_prompt(request, contexts.runner, request.on_scores)
+        yield from _score_prompt(request, contexts.runner, request.on_scores)
     text, turn = contexts.text if request.follows_text else None, request.turn
     earlier = turn.earlier if turn else []
     tokens, model = chat_tokens(earlier) + request.prompt, contexts.runner.model
@@ -52,6 +54,25 @@ def restore_chat(request: Request, contexts: ContextPool) -> Steps[None]:
     with ExitStack() as stack:
         chat, _, _ = yield from _load(request, contexts, chat_tokens(earlier), boundary, stack)
         chat.hold(earlier[boundary.turn :], request.settings, request.job)
+
+
+def _score_prompt(request: Request, runner: ModelRunner, deliver: Callable[[list[Generated]], None]) -> Steps[None]:
+    """Deliver the log-probabilities of the prompt's own tokens.
+
+    The prefix cache holds no logits, so the whole prompt is computed. All of it is live, so attention is exact.
+    """
+    sequence, prompt = runner.new_sequence(), request.prompt
+    sequence.tokens += prompt[:-1]
+    deliver([Generated(prompt[0], None, [], False)])
+    while count := min(sequence.pending, SCORED_AT_ONCE):
+        tokens = prompt[sequence.computed + 1 : sequence.computed + 1 + count]
+        logits = runner.forward(sequence, count, lambda layer, query, live=None: empty_partial(query), keep=count)
+        logprobs = logits.float().log_softmax(-1)  # [count, vocabulary]
+        own = logprobs.gather(-1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+        values, indices = (each.tolist() for each in logprobs.topk(request.logprobs or 0))
+        likeliest = [list(zip(*each, strict=True)) for each in zip(indices, values, strict=True)]
+        deliver([Generated(*each, is_end=False) for each in zip(tokens, own, likeliest, strict=True)])
+        yield Pause.WORKED
 
 
 def _load(
@@ -201,12 +222,7 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
         chat.add_turn(before, computation_of(request))
     else:
         job.emit(answered)
-    figures = answered.streamed_bytes, answered.rounds, answered.drafted_tokens, answered.accepted_tokens
-    request.on_event(
-        Finished(
-            reason, len(report.tokens), answered.tokens_per_s, answered.sources, *figures, answered.estimated_error
-        )
-    )
+    request.on_event(answered)
     return report.tokens[:-1] if reason == "end" else report.tokens
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
-
 from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.report import AnswerReport, Sources
+from kvtui.engine.verify import Allowed
 from kvtui.job import Job
 from kvtui.kv.store import BlockStore
-from kvtui.messages import Citation, Finish, Settings
+from kvtui.messages import Answered, Finish, Settings
 from kvtui.messages.computation import Computation
 
 # Asked before every round, so that a change takes effect between two: the settings, and whether anyone watches.
@@ -35,21 +34,12 @@ class Generated(NamedTuple):
     is_end: bool
 
 
-class Finished(NamedTuple):
-    reason: Finish
-    completion_tokens: int
-    tokens_per_s: float | None
-    sources: list[Citation]
-    streamed_bytes: int
-    rounds: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    estimated_error: float | None = None
-
-
 class Failed(NamedTuple):
     message: str
     is_the_requests_fault: bool
+
+
+RequestEvent = Started | Generated | Answered | Failed
 
 
 @dataclass
@@ -59,7 +49,7 @@ class Logprobs:
     alternatives: int
     tokens: list[Generated] = field(default_factory=list)
 
-    def on_event(self, event: Started | Generated | Finished | Failed) -> None:
+    def on_event(self, event: RequestEvent) -> None:
         if isinstance(event, Started):  # an answer starts again if VRAM runs out
             self.tokens.clear()
         elif isinstance(event, Generated):
@@ -93,10 +83,10 @@ class Request:
 
     prompt: list[int]  # the tokens after the text and the earlier turns
     settings: Settings
-    on_event: Callable[[Started | Generated | Finished | Failed], None] = lambda event: None
+    on_event: Callable[[RequestEvent], None] = lambda event: None
     watched: bool = False  # whether each step reports what its heads read, from which sources are found
     logprobs: int | None = None  # how many alternatives
-    allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
+    allowed: Allowed | None = None
     title: str = ""
     ignore_end: bool = False  # generate `max_new_tokens`
     # `settings.thinking_budget` limits the reasoning and `settings.max_new_tokens` the rest. This limits their sum.

@@ -4,12 +4,13 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvtui.backends.digest import UNKNOWN
+from kvtui.backends.kv import KV
 from kvtui.backends.pass_table import PASS_TOKENS, PassTable
 from kvtui.engine import decode_pass
 from kvtui.engine.batch import Batch, BatchEntry, StepOutput
@@ -18,13 +19,12 @@ from kvtui.engine.captured_step import CannotCapture, CapturedStep
 from kvtui.engine.decode_pass import Part, PassOutput
 from kvtui.engine.drafts.drafter import Speculation
 from kvtui.engine.error_bar import ErrorBars
-from kvtui.engine.forward import forward_chunk
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.sequence import Sequence
 from kvtui.engine.watching import Watcher, WatchOptions
 from kvtui.job import Job
 from kvtui.model.config import SLIDING
-from kvtui.model.hook import final_states
+from kvtui.model.hook import final_states, run_model
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.contract import AttendContext, Retriever
 from kvtui.retrieval.native import Native
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from kvtui.engine.compiled_step import CompiledStep
 
 GRAPH_SIZES = (1, 2, 4, 8, 16)  # tokens. A pass is padded to the next
-_SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
+SCORED_AT_ONCE = 64  # bounds the logits held, and is few enough for the decode kernels
 _KEPT_STEPS = 16  # for each retriever: every size, watched in two ways or not at all
 
 
@@ -100,6 +100,28 @@ def _share_of(output: PassOutput, entry: BatchEntry, end: int, piece: _Piece) ->
         return StepOutput(logits[kept], [], None, hidden, bars)
     watched = [[each[token] for each in digests] for token in range(kept.start, end)]
     return StepOutput(logits[kept], watched, picks[kept], hidden, bars)
+
+
+def _forward_chunk(
+    sequence: Sequence, count: int, context: AttendContext, observe: Observer | None, keep: int, job: Job | None
+) -> Tensor:
+    """Run a chunk of a prefill or of a long prompt, and return the logits [keep, vocabulary] of its last tokens.
+
+    The caller reserves room in the slot first, and advances the sequence afterwards.
+    """
+    model, slot, live = sequence.model, sequence.slot, sequence.computed
+    position = sequence.start + live
+
+    def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+        if job:
+            job.check()
+        scale, cache = float(options.get("scaling") or query.shape[-1] ** -0.5), slot.attention[module.layer_idx]
+        return cache.attend(query, KV(keys, values), scale, live, position, context, observe)
+
+    slot.commit()
+    ids = torch.tensor(sequence.tokens[live : live + count], device=model.device)
+    positions = torch.arange(position, position + count, device=model.device)
+    return run_model(model.module, ids, positions, slot.recurrent.cache, keep, kvtui_attend=attend)
 
 
 class ModelRunner:
@@ -229,7 +251,7 @@ class ModelRunner:
         """Teacher forcing: add these tokens, and yield the logits after each pending one, a chunk at a time."""
         sequence.tokens += ids
         self.reserve(sequence, len(sequence.tokens), retriever)
-        while count := min(sequence.pending, _SCORED_AT_ONCE):
+        while count := min(sequence.pending, SCORED_AT_ONCE):
             yield self.forward(sequence, count, retriever.attend, observe, count if every_token else 1, job)
 
     def forward(
@@ -249,7 +271,7 @@ class ModelRunner:
                 parts = [Part(sequence)]
                 logits = decode_pass.forward(parts, self._table(parts), context, observe).logits
             else:
-                logits = forward_chunk(sequence, count, context, observe, keep, job)
+                logits = _forward_chunk(sequence, count, context, observe, keep, job)
             sequence.advance(count)
             return logits
 

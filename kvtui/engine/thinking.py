@@ -4,7 +4,6 @@ It depends on the answer's tokens alone, so drafts change nothing. A forced toke
 computed, saved and reported like any other.
 """
 
-from collections.abc import Callable
 from enum import Enum, auto
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from kvtui.chat.reasoning import CLOSES, OPENS
 from kvtui.chat.template import ChatTemplate
+from kvtui.engine.verify import Allowed
 
-Allowed = Callable[[list[int]], Tensor]  # the answer so far -> bool [vocabulary]
 _PROMPT_END = 16  # tokens, enough to spell an opening marker
 _GRACE = 8  # tokens past the budget, to finish a character or a message's header
 

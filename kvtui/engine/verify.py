@@ -18,6 +18,8 @@ from kvtui.engine.sampler import is_plain_greedy, sample
 from kvtui.engine.watching import StepSummary, likeliest, summarise
 from kvtui.errors import KvtuiError
 
+Allowed = Callable[[list[int]], Tensor]  # a logit mask: the answer so far -> bool [vocabulary]
+
 
 class Sampled(NamedTuple):
     token: int
@@ -34,7 +36,7 @@ class Rules(NamedTuple):
     """What a request asks of its tokens, beside the sequence's sampling settings."""
 
     end_tokens: Collection[int] = ()
-    allowed: Callable[[list[int]], Tensor] | None = None  # the answer so far -> bool [vocabulary]
+    allowed: Allowed | None = None
     logprobs: int | None = None  # how many alternatives
 
 

@@ -83,7 +83,7 @@ def register(name: str, summary: str, selector: Callable[..., Any] | str) -> Non
 
 
 @functools.cache
-def _register_installed() -> list[str]:
+def register_installed() -> list[str]:
     """Register installed plugins without importing them, and return the refusals. It is slow, so it runs on demand."""
     from importlib.metadata import entry_points
 
@@ -99,14 +99,9 @@ def _register_installed() -> list[str]:
     return refusals
 
 
-def refused_plugins() -> list[str]:
-    """Why each installed retriever that cannot be used is left out."""
-    return _register_installed()
-
-
 def listed() -> list[str]:
     """Return the specs to list: the built-in ones, then the user's own, then those that need an index."""
-    _register_installed()
+    register_installed()
     own = [name for name, entry in RETRIEVERS.items() if entry.selector and entry is not _PUBLISHED.get(name)]
     return sorted([*LISTED, *own], key=lambda text: parse_spec(text).entry.index is not None)
 
@@ -153,7 +148,7 @@ class Spec(NamedTuple):
 def parse_spec(text: str) -> Spec:
     name, *modifiers = (part.strip() for part in text.lower().split("+"))
     if RETRIEVERS.get(name) is _PUBLISHED.get(name):  # unknown, or a name that a package may take
-        _register_installed()
+        register_installed()
     if name not in RETRIEVERS:
         guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, RETRIEVERS, 1))
         raise UsageError(f"There is no retriever {name!r}.{guess} The retrievers are {', '.join(RETRIEVERS)}.")

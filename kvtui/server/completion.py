@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from kvtui.chat.grammar import Allowed, Constraints, Grammars
 from kvtui.chat.render import ChatRenderer, Prompt, PromptTooLong
 from kvtui.chat.replies import Call, MoreArguments, Part, RawReader, ReplyFormat, ReplyReader
-from kvtui.engine.request import Failed, Finished, Generated, Request, Started
+from kvtui.engine.request import Failed, Generated, Request, RequestEvent, Started
 from kvtui.errors import KvtuiError
-from kvtui.messages import Settings
+from kvtui.messages import Answered, Settings
 from kvtui.messages.citations import source_fields
 from kvtui.server.protocol import (
     ApiError,
@@ -232,15 +232,15 @@ class Completion:
     def _on_scores(self, scores: list[Generated]) -> None:
         self._deliver([each for score in scores for each in self._logprob(score)])
 
-    def _on_event(self, event: Started | Generated | Finished | Failed) -> None:
+    def _on_event(self, event: RequestEvent) -> None:
         if isinstance(event, Started):
             self._started = event
             self._deliver([Begun(event.cached_tokens)])
         elif isinstance(event, Failed):
             self._deliver(ApiError(400 if event.is_the_requests_fault else 500, event.message))
-        elif isinstance(event, Finished):
+        elif isinstance(event, Answered):
             if not self._is_over:
-                self._send(self._reader.finish(is_whole=event.reason == "end"), [], is_last=True)
+                self._send(self._reader.finish(is_whole=event.finish == "end"), [], is_last=True)
             if self._submitted:
                 self._submitted.has_called = self._calls > 0
             self._deliver(self._ending(event))
@@ -283,7 +283,7 @@ class Completion:
         alternatives = [(token_bytes(token), max(logprob, _IMPOSSIBLE)) for token, logprob in event.alternatives]
         return [Logprob(token_bytes(event.token), event.logprob and max(event.logprob, _IMPOSSIBLE), alternatives)]
 
-    def _ending(self, event: Finished) -> Ending:
+    def _ending(self, event: Answered) -> Ending:
         prompt, started, stop = self.prompt_tokens, self._started, self._stops.found
         parts = {"render": self._render_s} | started.seconds
         parts["first_step"] = (self._first_token_s or 0.0) - sum(parts.values())
@@ -304,7 +304,7 @@ class Completion:
             "drafted_tokens": event.drafted_tokens,
             "accepted_tokens": event.accepted_tokens,
             "estimated_error": event.estimated_error,
-            "finish": "stopped" if self._is_over else event.reason,
+            "finish": "stopped" if self._is_over else event.finish,
             "streamed_bytes": event.streamed_bytes,
             "left_out": self._shared.endpoint.left_out or None,
             "model": self._shared.model,
@@ -314,8 +314,8 @@ class Completion:
         if self._with_sources:
             report["sources"] = source_fields(event.sources)
         counts = prompt, started.cached_tokens, self._tokens, self._reasoning_tokens
-        if (event.reason in ("length", "window") and not self._is_over) or self._query.max_tokens == 0:
-            is_full = event.reason == "window" or prompt + self._tokens >= self._shared.endpoint.window
+        if (event.finish in ("length", "window") and not self._is_over) or self._query.max_tokens == 0:
+            is_full = event.finish == "window" or prompt + self._tokens >= self._shared.endpoint.window
             return Ending("window" if is_full else "length", None, *counts, report)
         if self._calls:
             return Ending("calls", None, *counts, report)

@@ -14,7 +14,7 @@ from kvtui.messages import Notice, Passage, Ready, Sampling, Settings, Status, U
 from kvtui.model.families import FAMILIES
 from kvtui.retrieval.contract import Retriever
 from kvtui.retrieval.indexes.edge.shard import allocated_bytes
-from kvtui.retrieval.registry import parse_spec, refused_plugins
+from kvtui.retrieval.registry import parse_spec, register_installed
 from kvtui.session.estimate import disk_usage, yarn_notice
 from kvtui.session.fitting import summary
 from kvtui.session.plan import Plan
@@ -118,7 +118,7 @@ def caveats(plan: Plan, settings: Settings) -> list[Notice]:
         "The model has no chat template, so turns are marked User: and Assistant:.": not config.template.has_template,
         f"kvtui has not been tested with {family}.": family not in FAMILIES,
         yarn_notice(plan): True,
-        **dict.fromkeys(refused_plugins(), True),
+        **dict.fromkeys(register_installed(), True),
     }
     return [
         *map(Notice, lines),

@@ -7,8 +7,8 @@ from kvtui.retrieval import registry
 def fresh_registry():
     """What a test registers or installs would be listed in the tests after it."""
     before = dict(registry.RETRIEVERS)
-    registry._register_installed.cache_clear()
+    registry.register_installed.cache_clear()
     yield
     registry.RETRIEVERS.clear()
     registry.RETRIEVERS.update(before)
-    registry._register_installed.cache_clear()
+    registry.register_installed.cache_clear()

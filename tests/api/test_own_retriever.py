@@ -13,7 +13,7 @@ import torch
 
 import kvtui
 from kvtui.retrieval import custom as own
-from kvtui.retrieval.registry import listed, parse_spec, refused_plugins
+from kvtui.retrieval.registry import listed, parse_spec, register_installed
 from kvtui.session.worker import Engine
 from tests.attention import assert_partial, random_context, random_query, recall_of, retriever_for
 from tests.tiny import Driven
@@ -196,7 +196,7 @@ def test_an_installed_package_s_is_found_and_a_bad_one_costs_only_itself(inferen
 
     assert (parse_spec("lowrank+tailm").entry.summary, "lowrank" in listed()) == ("from theirs", True)
     assert "mine" not in sys.modules
-    assert [refusal.split("'")[1] for refusal in refused_plugins()] == ["full", "Bad-Name"]
+    assert [refusal.split("'")[1] for refusal in register_installed()] == ["full", "Bad-Name"]
     assert parse_spec("full").entry.exact
     context, cpu = random_context(tmp_path, 100), torch.device("cpu")
     assert retriever_for("lowrank", context, cpu).attend(0, random_query(context, cpu)).out.isfinite().all()

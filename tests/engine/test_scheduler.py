@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from kvtui.engine import generate, prefill
 from kvtui.engine.grown import GrownContext
-from kvtui.engine.request import Failed, Finished, Generated, Request, Started
+from kvtui.engine.request import Failed, Generated, Request, Started
 from kvtui.engine.runner import ModelRunner
 from kvtui.errors import UsageError
 from kvtui.kv import sketches
 from kvtui.kv.store import FOLDER
-from kvtui.messages import Notice
+from kvtui.messages import Answered, Notice
 from kvtui.session.worker import Engine, Host
 from tests.tiny import stock
 
@@ -37,7 +37,7 @@ class Reply:
         def receive(event):
             self.events.append(event)
             on_event(event)
-            if isinstance(event, Finished | Failed):
+            if isinstance(event, Answered | Failed):
                 self._ended.put(event)
 
         self.request = Request(tokens[len(server.base_tokens) :], settings, receive, logprobs=2, **options)
@@ -70,7 +70,7 @@ def stock_logprobs(folder, reply):
 
 
 def assert_exact(folder, reply):
-    assert isinstance(reply.end, Finished), reply.end
+    assert isinstance(reply.end, Answered), reply.end
     best = stock_logprobs(folder, reply).max(-1)
     assert [each.token for each in reply.steps] == best.indices.tolist()
     assert [each.logprob for each in reply.steps] == pytest.approx(best.values.tolist(), abs=2e-3)

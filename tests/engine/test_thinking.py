@@ -42,7 +42,7 @@ def test_drafts_change_nothing_and_max_tokens_counts_the_reasoning(driven, known
     assert drafted.generated == plain.generated
     assert drafted.finished.accepted_tokens > 3
     [capped] = drain(driven, submit(driven, "Why?", drafting, ignore_end=False, max_tokens=7))
-    assert (tokens_of(capped), capped.finished.reason) == (tokens_of(plain)[:7], "length")
+    assert (tokens_of(capped), capped.finished.finish) == (tokens_of(plain)[:7], "length")
 
 
 def follow(written, budget, special=(), grammar=None):

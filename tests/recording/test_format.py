@@ -94,7 +94,7 @@ def test_only_the_surroundings_of_picks_are_kept_once_and_give_the_live_sources(
             for ours, theirs in zip(*both, strict=True):
                 assert (ours[:5], ours.weights.tolist()) == (theirs[:5], theirs.weights.tolist())
                 assert recording.text.surroundings(ours.peak) == live.surroundings(ours.peak)
-                assert recording.text.piece(ours.peak) == run.pieces[ours.peak]
+                assert recording.text.pieces(ours.peak, ours.peak + 1) == [run.pieces[ours.peak]]
 
 
 def test_a_recording_cut_at_any_byte_opens_up_to_the_cut_and_says_so(tmp_path):

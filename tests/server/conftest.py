@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from kvtui.engine.request import Finished, Generated, Started
-from kvtui.messages import Settings
+from kvtui.engine.request import Generated, Started
+from kvtui.messages import Answered, Settings
 from kvtui.server.access import Access
 from kvtui.server.app import Server
 from tests.chats import template_for
@@ -41,7 +41,7 @@ class Scripted:
             tell(Generated(token, None, [], count > len(tokens)))
             if request.finishing.is_set():
                 break
-        tell(Finished("stopped" if request.finishing.is_set() else "end", count, 1.0, [], 0))
+        tell(Answered("", answer, ["full"], count, 0.0, 1.0, 1.0, "stopped" if request.finishing.is_set() else "end"))
 
     def prompt(self):
         return self.config.template.tokenizer.decode(self.next().prompt)

@@ -18,6 +18,7 @@ from kvtui.backends.cpu.weight_formats import COLUMNS, record
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.families import FAMILIES
+from kvtui.model.fused import trial_attention
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, DecodeCache, RecurrentSpan, run_model
 from kvtui.model.linear import Linear, PackedLinear
@@ -343,20 +344,16 @@ def _has_kernels(module: nn.Module) -> bool:
     )
 
 
-def _trial_attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-    return query * options["scaling"] + (keys + values).repeat_interleave(len(query) // len(keys), dim=0)
-
-
 def _agrees_whole(plain: PlainModel, model: Any) -> bool:
     """Its layers agree one by one. This shows whatever else the model does before, between and after them."""
     token, position = 5, 77
-    expected = run_model(model, torch.tensor([token]), torch.tensor([position]), None, kvtui_attend=_trial_attend)[0]
+    expected = run_model(model, torch.tensor([token]), torch.tensor([position]), None, kvtui_attend=trial_attention)[0]
     try:
         x, angles = plain.inputs([token], [position])
     except TypeError:  # its rotary embedding takes other arguments
         return False
     for each in plain.layers:
-        x = each(x, position_embeddings=angles, kvtui_attend=_trial_attend)
+        x = each(x, position_embeddings=angles, kvtui_attend=trial_attention)
     Program(plain.head(x[0], found := plain.room_for_logits(1)))()
     return bool((found[:, : plain.vocabulary] - expected).norm() <= 1e-4 * expected.norm())
 
@@ -368,7 +365,7 @@ def _agrees(fused: PlainLayer, width: int, frequencies: int) -> bool:
     far = torch.tensor([[2**20]])  # where a layer that scales its queries by position shows it
     options = {"position_embeddings": phases, "position_ids": far, "attention_mask": None}
     try:
-        expected, found = (each(x, **options, kvtui_attend=_trial_attend) for each in (fused.own, fused))
+        expected, found = (each(x, **options, kvtui_attend=trial_attention) for each in (fused.own, fused))
     except (TypeError, AttributeError, KeyError, RuntimeError):  # it takes other arguments: another kind of layer
         return False
     return torch.is_tensor(expected) and bool((found - expected).norm() <= 1e-4 * (expected - x).norm())

@@ -20,6 +20,7 @@ from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.experts import Experts
+from kvtui.model.fused import trial_attention
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, DecodeCache, RecurrentStates, cache_keyword, set_state
 from kvtui.model.linear import Linear, PackedLinear
@@ -370,10 +371,6 @@ def _is_invariant(module: nn.Module) -> bool:
     return not (is_norm or has_matrices) and all(map(_is_invariant, module.children()))
 
 
-def _trial_attention(module: Any, query: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-    return query * options["scaling"] + (keys + values).repeat_interleave(len(query) // len(keys), dim=0)
-
-
 @torch.no_grad()
 def _agrees(fused: nn.Module, block: Any, trials: list[Tensor], decoder: Any) -> bool:
     def outputs(module: nn.Module) -> list[Tensor]:
@@ -385,7 +382,7 @@ def _agrees(fused: nn.Module, block: Any, trials: list[Tensor], decoder: Any) ->
         cache = RecurrentStates(tuple(decoder.config.layer_types), trials[0].device, trials[0].dtype).cache
         if isinstance(fused, GatedDelta):
             return [module(x, **{cache_keyword(type(block).forward, "cache_params"): cache}).float() for x in trials]
-        options = {cache_keyword(type(block).forward, "past_key_values"): cache, "kvtui_attend": _trial_attention}
+        options = {cache_keyword(type(block).forward, "past_key_values"): cache, "kvtui_attend": trial_attention}
         positions = (torch.arange(x.shape[1], device=x.device).expand(3, 1, -1) + 77 for x in trials)
         phases = map(decoder.rotary_emb, trials, positions)
         return [module(x, position_embeddings=each, **options) - x for x, each in zip(trials, phases, strict=True)]

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from kvtui.server.codecs.fields import INSTEAD, converted, earlier_call, not_text, refuse_unsupported, unsupported
+from kvtui.server.codecs.fields import (
+    INSTEAD,
+    Part,
+    converted,
+    earlier_call,
+    non_empty,
+    not_text,
+    refuse_unsupported,
+    unsupported,
+)
 from kvtui.server.protocol import (
     MAX_MESSAGES,
     ApiError,
@@ -25,12 +34,6 @@ from kvtui.server.protocol import (
     effort_variables,
     new_id,
 )
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class CalledFunction(Struct):
@@ -79,14 +82,11 @@ class Message(Struct):
             earlier_call(call.id or f"call_{number}", call.function.name, call.function.arguments)
             for number, call in enumerate(self.tool_calls or [])
         ]
-        extras = {
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": self.tool_call_id,
-        }
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.text(where)} | {name: value for name, value in extras.items() if value}
+        reasoning = self.reasoning_content or self.reasoning
+        extras = non_empty(
+            name=self.name, reasoning_content=reasoning, tool_calls=calls, tool_call_id=self.tool_call_id
+        )
+        return {"role": "system" if self.role == "developer" else self.role, "content": self.text(where)} | extras
 
 
 class JsonSchema(Struct):
@@ -134,12 +134,25 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ChatRequest(Options):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class OpenAiRequest(Options, kw_only=True):
+    """The fields that chat completions and raw completions share."""
+
     stream_options: StreamOptions | None = None
+    stop: Stop | StopList | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def with_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class ChatRequest(OpenAiRequest):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    stop: Stop | StopList | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     tools: list[dict[str, Any]] | None = None  # kept as given, since a template prints their keys in order
@@ -193,7 +206,7 @@ class ChatCodec(Codec):
         if request.add_generation_prompt is False and not request.continue_final_message:
             what = "add_generation_prompt other than true"
             raise unsupported("add_generation_prompt", what, "Leave it out, or add continue_final_message.")
-        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._with_usage = request.with_usage
         query = Query(
             request,
             [message.for_template(f"messages[{number}]") for number, message in enumerate(request.messages)],
@@ -203,7 +216,7 @@ class ChatCodec(Codec):
             schema=request.schema,
             variables=effort_variables(request.reasoning_effort),
             max_tokens=request.max_completion_tokens or request.max_tokens,
-            stops=[request.stop] if isinstance(request.stop, str) else request.stop or [],
+            stops=request.stops,
             logprobs=(request.top_logprobs or 0) if request.logprobs else None,
         )
         if isinstance(choice := request.tool_choice or "auto", str):
@@ -251,10 +264,9 @@ class ChatCodec(Codec):
 
     def whole(self, ending: Ending) -> Json:
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None}
-        given = self._texts | {"tool_calls": self._calls}
         choice = {
             "index": 0,
-            "message": message | {name: value for name, value in given.items() if value},
+            "message": message | non_empty(**self._texts, tool_calls=self._calls),
             "logprobs": None if self.query.logprobs is None else {"content": self._logprobs, "refusal": None},
             "finish_reason": ending.finish_reason,
         }

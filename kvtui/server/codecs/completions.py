@@ -5,18 +5,16 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from kvtui.server.codecs.chat import StreamOptions, usage_of
+from kvtui.server.codecs.chat import OpenAiRequest, usage_of
 from kvtui.server.codecs.fields import converted, refuse_unsupported, unsupported
-from kvtui.server.protocol import Codec, Content, Delta, Ending, Json, Logprob, Options, Query, Stop, StopList, new_id
+from kvtui.server.protocol import Codec, Content, Delta, Ending, Json, Logprob, Query, new_id
 
 _DEFAULT_TOKENS = 16  # as at OpenAI. A raw prompt has no turn whose end would stop the answer
 
 
-class CompletionRequest(Options):
+class CompletionRequest(OpenAiRequest):
     prompt: str | list[Any]
-    stream_options: StreamOptions | None = None
     max_tokens: Annotated[int, Meta(ge=-1)] | None = _DEFAULT_TOKENS
-    stop: Stop | StopList | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     echo: bool | None = None
     suffix: str | None = None
@@ -39,12 +37,12 @@ class CompletionsCodec(Codec):
             if len(prompt) > 1:
                 raise unsupported("prompt", f"A batch of {len(prompt)} prompts", "Send each in its own request.")
             prompt = prompt[0]
-        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._with_usage = request.with_usage
         return Query(
             request,
             raw=converted(prompt, str | list[int], "prompt"),
             max_tokens=None if request.max_tokens == -1 else request.max_tokens,
-            stops=[request.stop] if isinstance(request.stop, str) else request.stop or [],
+            stops=request.stops,
             logprobs=request.logprobs,
             echo=bool(request.echo),
         )

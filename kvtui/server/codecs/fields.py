@@ -94,6 +94,18 @@ INSTEAD = {
 }
 
 
+class Part(msgspec.Struct):
+    """A content part in either of OpenAI's APIs."""
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+def non_empty(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
 def unsupported(param: str, what: str, way_out: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{what} is not supported. {way_out}", "unsupported_parameter", param)
 

@@ -13,6 +13,7 @@ from kvtui.server.codecs.fields import (
     earlier_call,
     function_tool,
     hosted_tool_note,
+    non_empty,
     not_text,
     refuse_unsupported,
     unsupported,
@@ -160,21 +161,18 @@ def _for_template(role: str, content: str | list[Block] | None, where: str) -> l
         elif block.type not in _HOSTED_BLOCKS:
             text = _text(block, f"{where}[{number}]")
             texts.append(_BILLING_LINE.sub("", text) if role == "system" else text)
-    extras = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
     message = {"role": role, "content": "\n".join(filter(None, texts))}
     if not message["content"] and (results or role == "system"):
         return results
-    return [*results, message | {name: value for name, value in extras.items() if value}]
+    return [*results, message | non_empty(reasoning_content="".join(reasoning), tool_calls=calls)]
 
 
 def _joined(answers: list[Json]) -> Json:
     """Neighbouring messages of the assistant are one turn, as at Anthropic. Some clients send one for each block."""
-    extras = {
-        "reasoning_content": "".join(each.get("reasoning_content", "") for each in answers),
-        "tool_calls": [call for each in answers for call in each.get("tool_calls", [])],
-    }
+    reasoning = "".join(each.get("reasoning_content", "") for each in answers)
+    calls = [call for each in answers for call in each.get("tool_calls", [])]
     message = {"role": "assistant", "content": "\n".join(each["content"] for each in answers if each["content"])}
-    return message | {name: value for name, value in extras.items() if value}
+    return message | non_empty(reasoning_content=reasoning, tool_calls=calls)
 
 
 class MessagesCodec(Codec):

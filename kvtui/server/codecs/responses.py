@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from kvtui.server.codecs.fields import (
+    Part,
     converted,
     earlier_call,
     function_tool,
@@ -45,12 +46,6 @@ _ITEMS = {
     "function_call": ("fc_", "function_call_arguments"),
     "custom_tool_call": ("ctc_", "custom_tool_call_input"),
 }
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class Item(Struct):

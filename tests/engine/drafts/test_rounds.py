@@ -11,7 +11,7 @@ from kvtui.engine import scheduler
 from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.drafts import drafter
 from kvtui.engine.prefix import PromptPrefix
-from kvtui.engine.request import ChatTurn, Finished, Generated, Request
+from kvtui.engine.request import ChatTurn, Generated, Request
 from kvtui.engine.runner import ModelRunner
 from kvtui.kv.store import BlockStore
 from kvtui.messages import Answered, NewConversation, Tokens
@@ -44,7 +44,7 @@ def submit(driven, question, settings, stop_after=None, **options):
     cache, seen = driven.session.cache, SimpleNamespace(generated=[], steps=[], ends=[])
 
     def on_event(event):
-        if isinstance(event, Finished):
+        if isinstance(event, Answered):
             seen.finished = event
         elif isinstance(event, Generated):
             seen.generated.append(event)
@@ -100,7 +100,7 @@ def test_drafts_and_batches_change_no_token_logprob_or_digest(architecture, sett
         assert [each.generated for each in replies] == [each.generated for each in plain]
         assert [each.steps for each in replies] == [each.steps for each in plain]
         for finished in (each.finished for each in replies):
-            assert finished.completion_tokens == finished.rounds + finished.accepted_tokens == 20
+            assert finished.new_tokens == finished.rounds + finished.accepted_tokens == 20
             assert 0 < finished.accepted_tokens < finished.drafted_tokens or not shares_passes(driven)
 
 
