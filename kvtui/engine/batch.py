@@ -16,12 +16,12 @@ class BatchEntry(NamedTuple):
 
     sequence: Sequence
     retriever: Retriever
-    job: Job  # can stop a pass that reads a prompt
+    job: Job  # can interrupt a pass over a prompt
     watch: WatchOptions | None = None
-    observe: Observer | None = None  # unless it is watched. Its passes then go layer by layer
+    observe: Observer | None = None  # used if it is not watched. Its passes then run eagerly, layer by layer
     keep: int = 1  # how many of its last pending tokens get logits. All but the first of those are drafts
     hidden: bool = False  # whether the final hidden states are wanted
-    drafts: Tensor | None = None  # on a GPU that is still making them. Any tokens then stand for them in the sequence
+    drafts: Tensor | None = None  # drafts that the GPU is still computing. The sequence holds placeholders for them
 
 
 class Batch(NamedTuple):
@@ -29,15 +29,15 @@ class Batch(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """For one entry. It is good until the next step."""
+    """One entry's results. They are valid until the next step."""
 
     kept_logits: Tensor  # [keep, vocabulary]
-    watched: list[list[Tensor]]  # each kept token's, for `summarise`. It is empty if nobody watches
+    watched: list[list[Tensor]]  # each kept token's digest, for `summarise`. It is empty if nobody watches
     picks: Tensor | None  # [keep, layers, heads, n], on the device. The last accepted token's become `last_picks`
     hidden: Tensor | None = None  # [tokens, width], after the final norm, of all the tokens that were pending
     error_bars: Tensor | None = None  # [keep, 2, layers, heads], as `error_bars` gives; from a graph, in pinned RAM
 
     @property
     def logits(self) -> Tensor:
-        """After the last token: [vocabulary]."""
+        """The last token's logits, [vocabulary]."""
         return self.kept_logits[-1]

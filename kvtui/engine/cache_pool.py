@@ -19,10 +19,10 @@ from kvtui.model.loading.loader import Model
 
 
 class Slot:
-    """What every layer keeps of one sequence."""
+    """One sequence's KV cache and recurrent state, in all layers."""
 
     def __init__(self, model: Model, fingerprint: str, replaying: list[Any]) -> None:
-        """`replaying` are the recurrent modules that log drafts."""
+        """`replaying` are the recurrent modules that log their drafts' inputs, and later replay the accepted ones."""
         kinds, self._device, self._replaying = model.config.layer_kinds, model.device, replaying
         self.can_replay = len(replaying) == kinds.count(RECURRENT)
         self._has_table = model.backend.reads_pass_table
@@ -37,7 +37,7 @@ class Slot:
         self._table: Tensor | None = None
 
     def resize(self, capacity: int, used: int) -> None:
-        """One layer at a time, so that only one layer's rows exist twice."""
+        """Reallocate one layer at a time, so that only one layer's rows exist twice."""
         self.capacity = min(self.capacity, capacity)  # what every layer has, should memory run out half way
         self._addresses, self._table = [], None
         for cache in self.full:
@@ -45,7 +45,7 @@ class Slot:
         self.capacity = capacity
 
     def reserve_logs(self) -> None:
-        """Only a sequence that drafts needs them."""
+        """Allocate the recurrent layers' logs of drafts, which only speculative decoding needs."""
         if self._replaying and not self.recurrent.logs:
             size = len(self._replaying), PASS_TOKENS, self._replaying[0].log_width
             logs = torch.empty(size, dtype=torch.float32, device=self._device)
@@ -72,7 +72,7 @@ class Slot:
 
     @property
     def addresses(self) -> list[int]:
-        """Two for each of the model's layers: of K and V, or of the convolution and recurrent states."""
+        """Two pointers for each of the model's layers: to K and V, or to the convolution and recurrent states."""
         if not self._addresses:
             pairs = self.recurrent.tensors() | {number: cache.kv for number, cache in self.attention.items()}
             self._addresses = [each.data_ptr() for number in sorted(pairs) for each in pairs[number]]
@@ -80,7 +80,7 @@ class Slot:
 
     @property
     def address(self) -> int:
-        """What names it in a `PassTable`."""
+        """The pointer to its table of pointers on the GPU, which identifies it in a `PassTable`."""
         if not self._has_table:
             return 0
         if self._table is None:
@@ -94,7 +94,7 @@ class Slot:
 
 
 class CachePool:
-    """It hands out slots, and knows those that are still in use."""
+    """Allocates slots, and tracks those that are still in use."""
 
     def __init__(self, model: Model) -> None:
         self.model, self._slots = model, weakref.WeakSet[Slot]()

@@ -15,11 +15,11 @@ from kvtui.retrieval.contract import Retriever
 
 
 class CannotCapture(Exception):
-    """The model waits for the host inside a step, as some mixtures of experts do to route."""
+    """The model syncs with the host inside a step, as some MoE routers do."""
 
 
 class _StagedStates:
-    """transformers' own recurrent layers cannot follow an address, so a graph runs them on a copy of a slot's state."""
+    """Static buffers for transformers' own recurrent layers, which cannot find a slot's state through a pointer."""
 
     def __init__(self, sequence: Sequence) -> None:
         model, kinds = sequence.model, sequence.model.config.layer_kinds
@@ -40,7 +40,7 @@ def _for_host(output: PassOutput) -> list[Tensor]:
 
 
 class CapturedStep:
-    """For up to `size` tokens. It holds the addresses of a retriever's tensors, but none of a sequence's."""
+    """A graph for up to `size` tokens. It is tied to a retriever's tensors, but serves any sequence."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class CapturedStep:
         watch: WatchOptions | None,
         beside: "CapturedStep | None",
     ) -> None:
-        """It is tried on a sequence, which stays as it is. Its activations share the memory of the graph `beside`."""
+        """Warm up and capture on `sequence`, which is left unchanged. It shares the memory pool of `beside`."""
         model, graphs, parts = sequence.model, sequence.model.backend.graphs, [Part(sequence)]
         assert graphs is not None
         if pin := getattr(model.module.get_input_embeddings(), "pin", None):
@@ -91,7 +91,7 @@ class CapturedStep:
         return output
 
     def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
-        """Unless it is `lasting`, all of it but the picks is overwritten by the next pass."""
+        """Replay the graph. The next pass overwrites all outputs but the picks, unless `lasting` copies them."""
         self._inputs.copy_(decode_pass.pack(parts, self._size), non_blocking=True)
         decode_pass.write_late_drafts(parts, self._inputs, self._size)
         if self._previous is not None:

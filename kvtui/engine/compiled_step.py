@@ -24,7 +24,7 @@ from kvtui.retrieval.native import Native
 
 
 class _Pass(NamedTuple):
-    """A program for some number of tokens, and what it leaves of every layer."""
+    """The program for one number of tokens, and its output buffers for every layer."""
 
     program: Program
     rows: Tensor  # [layers, all heads of Q, K and V, tokens, dim]
@@ -34,9 +34,9 @@ class _Pass(NamedTuple):
 
 
 class CompiledStep:
-    """For any tokens of any sequences over one retriever. It holds the retriever's tensors, but not the retriever.
+    """Runs any tokens of any sequences over one retriever. It holds the retriever's tensors, but not the retriever.
 
-    The programs read each token's slot and place from memory, so only their number tells one from another.
+    A program reads each token's slot and position from memory, so one is built for each number of tokens.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ from kvtui.retrieval.contract import Retriever
 
 
 class Pause(Enum):
-    """Why a coroutine lets other requests run."""
+    """Why a request yields to the scheduler."""
 
     WORKED = auto()  # it has done a piece of work of its own, such as one chunk of a prefill
     WAITING = auto()  # for another request
@@ -47,7 +47,7 @@ Steps = Generator[Pause | Round, Any, T]  # a `Round` is answered with its `Outc
 
 
 def run_round(runner: ModelRunner, rounds: list[Round]) -> list[Outcome | Exception]:
-    """A failure of the pass is raised. One in sampling, as a grammar's can be, is that sequence's alone."""
+    """Run and verify one batch. A failed pass raises, but an error in sampling is returned for its sequence alone."""
     sharing = defaultdict[Retriever, list[Round]](list)
     for each in rounds:
         sharing[each.entry.retriever].append(each)
@@ -76,7 +76,7 @@ def run_round(runner: ModelRunner, rounds: list[Round]) -> list[Outcome | Except
 
 
 def _plan(runner: ModelRunner, group: list[Round]) -> list[tuple[Round, int]]:
-    """How many drafts these sequences get, which share a retriever. The more they are, the less room is left."""
+    """Divide the spare tokens of a pass among the drafts of these sequences, which share a retriever."""
     retriever, drafting = group[0].entry.retriever, [each for each in group if each.drafter and each.drafter.most]
     if not drafting:
         return []
@@ -124,9 +124,9 @@ def decode(
     thinking: ThinkingBudget | None = None,
     max_tokens: int | None = None,
 ) -> Steps[Finish]:
-    """`next_step` is asked before every round, so that the retriever and the answer's limit can change between two.
+    """Generate an answer. `next_step` is called before every round, so the retriever and the limit can change.
 
-    `should_stop` is asked between rounds. `on_token` returns True to end the answer within one, as a stop string does.
+    `should_stop` is called between rounds. `on_token` returns True to end the answer mid-round, as at a stop string.
     With `thinking`, the limit leaves out the reasoning. `max_tokens` counts every token.
     """
     entry, limit = next_step()
@@ -134,7 +134,7 @@ def decode(
     sequence.answer_start, sequence.last_picks = len(sequence.tokens), None
 
     def room() -> tuple[int, int]:
-        """The tokens that the limits leave, and the most that a round may add."""
+        """The tokens left under the answer's limits, and the most that the next round may add."""
         whole = limit + (thinking.spent if thinking else 0)
         by_limit = sequence.answer_start + min(whole, max_tokens or whole) - len(sequence.tokens)
         by_budget = (thinking and thinking.run_limit()) or by_limit

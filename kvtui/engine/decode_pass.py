@@ -1,4 +1,4 @@
-"""A decode pass: up to 16 tokens of any sequences over one context, through kernels whose sums depend on a token alone.
+"""A decode pass: up to 16 tokens of any sequences over one context, through batch-invariant kernels.
 
 Nothing here depends on how the tokens are divided among the sequences, so a CUDA graph can hold all of it.
 """
@@ -25,13 +25,13 @@ class Part(NamedTuple):
     sequence: Sequence
     tokens: int = 1
     drafts: int = 0  # how many of the last ones may be rejected
-    previous: Tensor | None = None  # the picks of the token before the last one that is no draft
+    previous: Tensor | None = None  # the picks of the token that precedes its last non-draft token
     hidden: bool = False  # whether the final hidden states are wanted
     late_drafts: Tensor | None = None  # as `BatchEntry.drafts`
 
 
 class PassOutput(NamedTuple):
-    """For all tokens of a pass, in the order of its parts. Any padding follows them."""
+    """The results for all tokens of a pass, in the order of its parts. Any padding follows them."""
 
     logits: Tensor  # [tokens, vocabulary]
     hidden: Tensor | None  # [tokens, width], after the final norm
@@ -51,7 +51,7 @@ def pack(parts: list[Part], size: int) -> Tensor:
 
 
 def write_late_drafts(parts: list[Part], table: Tensor, size: int = 0) -> Tensor:
-    """Into the packed table on the device, which begins with the tokens, padded to `size`."""
+    """Copy drafts that are on the GPU over their placeholders. The table begins with the tokens, padded to `size`."""
     end = 0
     for part in parts:
         end += part.tokens
@@ -63,7 +63,7 @@ def write_late_drafts(parts: list[Part], table: Tensor, size: int = 0) -> Tensor
 
 
 def write_previous(parts: list[Part], previous: Tensor) -> None:
-    """Into previous [tokens, layers, heads, n], what each part's first kept token is compared with."""
+    """Fill previous [tokens, layers, heads, n] with the picks that each part's first kept token is compared with."""
     end = 0
     for part in parts:
         end += part.tokens
@@ -114,7 +114,7 @@ class _Attention:
 def forward(
     parts: list[Part], table: PassTable, context: AttendContext, observe: Observer | None = None, layers: Any = None
 ) -> PassOutput:
-    """The slots need room for the tokens, and the caller counts them.
+    """Run the pass eagerly. The caller reserves room in the slots first, and advances the sequences afterwards.
 
     transformers' own recurrent layers use the first slot's states, unless other `layers` are given.
     """
@@ -134,7 +134,7 @@ def forward_watched(
     previous: Tensor | None = None,
     layers: Any = None,
 ) -> PassOutput:
-    """With every token's digest. A graph gives `previous`, which `write_previous` fills before each replay."""
+    """`forward`, with each token's digest. A graph passes `previous`, and fills it before each replay."""
     watcher = Watcher(parts[0].sequence, retriever, watch, len(table.ids))
     output, attended = forward(parts, table, watcher.attend, watcher, layers), watcher.attended()
     picks = attended.picks.positions.unflatten(0, (len(table.ids), -1))

@@ -9,7 +9,7 @@ from kvtui.engine.layer_caches import Observer
 
 
 def expected_error(out: Tensor, squared: Tensor, context: Tensor, live: Tensor) -> Tensor:
-    """Relative to the heads' whole output [..., dim], from the context's squared error and the two lse [...]."""
+    """The error relative to the merged output [..., dim], from the context's squared error and the two lse [...]."""
     return squared.sqrt().mul_(sigmoid(context - live)).div_(out.norm(dim=-1).clamp_(min=1e-12))
 
 

@@ -115,7 +115,7 @@ def _load(
 
 
 def _look_up(request: Request, contexts: ContextPool, prefix: PromptPrefix, stack: ExitStack) -> Steps[None]:
-    """First it waits for any earlier request that is about to store tokens which this one begins with."""
+    """Find the cached prefix, after waiting for any earlier request that is still prefilling a part of it."""
 
     def will_store_more(other: PromptPrefix) -> bool:
         is_computing = other.store is prefix.store and other.length < len(other.tokens)
@@ -158,7 +158,7 @@ def _sketch(cache: LoadedContext, settings: Settings, used: float, job: Job) -> 
 
 
 def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> Steps[list[int]]:
-    """`unread` counts the tokens after the exact ones. Gives the answer's tokens, without the one that ended it.
+    """Decode the answer, and return its tokens without the end token. The last `unread` tokens are not computed yet.
 
     A stop keeps the answer so far. A failure, or a stop before the first token, leaves no trace of the turn.
     """
@@ -227,7 +227,7 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
 
 
 def computation_of(request: Request) -> Computation:
-    """Of a chat's turn that has at least one token."""
+    """The record of how a chat's turn was computed. The turn must have at least one token."""
     assert request.turn is not None and request.report is not None
     turn, boundary = request.turn, request.turn.chat.boundary
     prefilled = max(0, boundary.exact - sum(len(each.tokens) for each in turn.earlier))
@@ -243,7 +243,7 @@ def _started(cache: LoadedContext, settings: Settings, cached: int, request: Req
 def _store_answer(
     request: Request, contexts: ContextPool, prefix: PromptPrefix, rest: list[int], answer: list[int]
 ) -> Steps[None]:
-    """The steps' own K and V came through the retriever, and the next prompt will contain this answer."""
+    """Prefill the answer exactly into the prefix cache. Its K and V from decoding came through the retriever."""
     prefix.append(rest)
     ends = message_ends(prefix.model, prefix.tokens)
     prefix.append(answer)
@@ -251,12 +251,12 @@ def _store_answer(
         yield Pause.WORKED
         yield from _prefill(contexts, prefix, request.job)
         prefix.store.expect(prefix.tokens[: ends[-1] if ends else None], prefix.names() if request.has_called else [])
-        with suppress(KvtuiError):  # the next turn will meet it again, and say so
+        with suppress(KvtuiError):  # the next turn will hit the same error, and report it
             yield from _load_next_context(request, contexts, prefix, [*ends, prefix.length, prefix.length])
 
 
 def _load_next_context(request: Request, contexts: ContextPool, prefix: PromptPrefix, ends: list[int]) -> Steps[None]:
-    """While a person reads: load the context of the chat's next turn, whose messages end so, and prepare a step."""
+    """Use the idle time to load the next turn's context and capture its step. `ends` are its messages' ends."""
     job, text = request.job, contexts.text if prefix.base else None
     grown = tokens_in_context(text, prefix.length, ends, request.settings)
     length = grown + (text.context.length if text else 0)

@@ -1,4 +1,4 @@
-"""What an attention layer keeps of a sequence. Like `RecurrentStates`, each kind has `state` and `restore`."""
+"""A sequence's KV cache in one attention layer. Like `RecurrentStates`, each kind has `state` and `restore`."""
 
 from collections.abc import Callable
 
@@ -14,13 +14,13 @@ from kvtui.model.families import layer_heads
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.contract import AttendContext
 
-State = dict[str, Tensor]  # all that cannot be cut back token by token: recurrent states and sliding windows
+State = dict[str, Tensor]  # what cannot be truncated token by token: recurrent states and sliding windows
 Observer = Callable[[int, Tensor, Partial, Partial], None]  # layer, query, the context's partial, the live tokens'
 _QUERIES_AT_ONCE = 512
 
 
 class FullCache:
-    """The live tokens' K and V in a layer with full attention. Cutting it back is only a smaller count."""
+    """The live tokens' K and V in a layer with full attention. Truncating it needs no work."""
 
     window = 0
 
@@ -72,7 +72,7 @@ class FullCache:
 class SlidingCache:
     """A ring of the last keys and values, with position p in row p % rows.
 
-    It has spare rows, so that a pass's drafts overwrite nothing that is needed if they are rejected. A state has none.
+    It has spare rows, so that rejected drafts overwrite nothing that is still needed. A saved state leaves them out.
     """
 
     def __init__(self, model: Model, number: int) -> None:
@@ -104,7 +104,7 @@ class SlidingCache:
         context: AttendContext,
         observe: Observer | None,
     ) -> Tensor:
-        """For a chunk from `position` on. The ring holds all of the context that this layer can see."""
+        """Attend with a chunk that starts at `position`. The ring holds all of the context that this layer can see."""
         first, window = max(0, position - self.window + 1), self.window
         positions = torch.arange(first, position + query.shape[1], device=query.device)
         earlier = self.ring[:, :, positions[: position - first] % self._rows]

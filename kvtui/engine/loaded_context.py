@@ -47,7 +47,7 @@ class LoadedContext:
         return WatchOptions(n, indices, max(FIRST_KEYS, self.text.files[0].start if self.text.files else 0))
 
     def usable(self, settings: Settings) -> Settings:
-        """A short prompt is read by `full`, as retrieval would read most of its keys anyway."""
+        """The settings to run with. A short prompt gets `full`, as retrieval would read most of its keys anyway."""
         is_short = isinstance(self.context, GrownContext) and self.context.length < MIN_RETRIEVED_TOKENS
         return with_retriever(settings, "full") if is_short else settings
 
@@ -86,7 +86,7 @@ class LoadedContext:
             )
 
     def warn_if_short_of_room(self, live_tokens: int, prompt_tokens: int, max_new_tokens: int, job: Job) -> None:
-        """Before an answer that the window may cut."""
+        """Warn if the context window may cut the answer short."""
         if (room := self.room(live_tokens + prompt_tokens)) < max_new_tokens:
             way_out = "drop the oldest turns" if live_tokens else "shorten the prompt"
             job.notice(

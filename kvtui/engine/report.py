@@ -70,7 +70,7 @@ class StepMaker:
 
 
 class AnswerReport:
-    """Times an answer's tokens, and sends each at once. Another thread may read it while holding `lock`."""
+    """Emits an answer's tokens, and totals its statistics. Another thread may read it while holding `lock`."""
 
     def __init__(
         self,

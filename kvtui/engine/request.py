@@ -14,7 +14,7 @@ from kvtui.kv.store import BlockStore
 from kvtui.messages import Answered, Finish, Settings
 from kvtui.messages.computation import Computation
 
-# Asked before every round, so that a change takes effect between two: the settings, and whether anyone watches.
+# Returns the settings, and whether anyone watches. It is called before every round, so a change applies mid-answer.
 Current = Callable[[], tuple[Settings, bool]]
 
 
@@ -57,7 +57,7 @@ class Logprobs:
 
 
 class Timed(NamedTuple):
-    """Makes a request a benchmark's. See `Drafter.for_timing`."""
+    """Marks a request as a benchmark's. See `Drafter.for_timing`."""
 
     accept: float | None = None  # accept drafts at random, for this mean of tokens a round
     drafts: int = 0  # in every round, with `accept`
@@ -72,7 +72,7 @@ class ChatTurn(NamedTuple):
     id: str
     chat: ChatSequence
     earlier: list[Computation]  # the turns before it, from the first that follows the text
-    random_state: tuple[int | None, int]  # as those left it
+    random_state: tuple[int | None, int]  # the seed and the count of draws after those turns
     label: str  # for the progress of reading the prompt
     current: Current
 
@@ -102,7 +102,7 @@ class Request:
 
     cancelled: threading.Event = field(default_factory=threading.Event, init=False)
     finishing: threading.Event = field(default_factory=threading.Event, init=False)
-    has_called: bool = field(default=False, init=False)  # a tool, so the chat will be back with its result
+    has_called: bool = field(default=False, init=False)  # it called a tool, so a request with the result will follow
     finish_reason: Finish | None = field(default=None, init=False)  # once it is answered
     report: AnswerReport | None = field(default=None, init=False)  # from the first step on
     seconds: dict[str, float] = field(default_factory=dict, init=False)

@@ -38,7 +38,7 @@ _KEPT_STEPS = 16  # for each retriever: every size, watched in two ways or not a
 
 
 class _Prepared(NamedTuple):
-    """The steps that hold the addresses of one retriever's tensors, the least recently used first."""
+    """The captured or compiled steps of one retriever, the least recently used first."""
 
     layout_version: int
     steps: "dict[tuple[int, WatchOptions | None], CapturedStep | CompiledStep]"
@@ -66,7 +66,7 @@ class _Pass:
 
 
 def _cut(pending: int, keep: int, width: int) -> list[tuple[int, int]]:
-    """Each piece's tokens and kept tokens. The last piece is the longest, so that it holds all the drafts."""
+    """Split pending tokens into pieces of (tokens, kept). The last piece is the longest, so it holds all the drafts."""
     if width == 1:
         return [(1, 1)] * pending
     counts = [(pending - 1) % width + 1] + [width] * ((pending - 1) // width)
@@ -74,7 +74,7 @@ def _cut(pending: int, keep: int, width: int) -> list[tuple[int, int]]:
 
 
 def _cat(parts: Iterable[Tensor | None]) -> Tensor | None:
-    """A graph's last pass leaves some results in RAM, and has not finished. Those of earlier passes are on the GPU."""
+    """Concatenate on the first part's device, without a sync: the last pass may still be writing its part to RAM."""
     given = [part for part in parts if part is not None]
     return torch.cat([part.to(given[0].device, non_blocking=True) for part in given]) if given else None
 
@@ -157,7 +157,7 @@ class ModelRunner:
             return [_joined(parts) for parts in found]
 
     def _is_short(self, entry: BatchEntry) -> bool:
-        """Whether decode passes read its prompt. That changes the rounding, so nothing but its length may decide."""
+        """Whether its prompt goes through decode passes. That changes the rounding, so the batch must not decide it."""
         prompt, retriever = entry.sequence.pending - entry.keep + 1, entry.retriever
         if not entry.sequence.slot.recurrent.is_set:
             return False
@@ -166,7 +166,7 @@ class ModelRunner:
         return width > 1 and self.captures(retriever) and prompt <= retriever.short_prompt
 
     def _read_prompt(self, entry: BatchEntry) -> StepOutput:
-        """All but its drafts, in chunks."""
+        """Compute an entry's pending tokens in chunks, except for its drafts."""
         sequence, retriever, job = entry[:3]
         end, chunk = len(sequence.tokens) - entry.keep + 1, retriever.prompt_chunk
         with job.running(), final_states(self.model.module, entry.hidden) as hidden:
@@ -184,7 +184,7 @@ class ModelRunner:
         return output._replace(watched=[[each[0] for each in watched]], picks=picks)
 
     def _plan(self, entries: list[BatchEntry]) -> list[_Pass]:
-        """Each piece goes in the first pass that can take it, after its entry's earlier pieces."""
+        """Pack the entries into passes, first fit, keeping each entry's pieces in order."""
         passes: list[_Pass] = []
         for index, entry in enumerate(entries):
             pending, width, at = entry.sequence.pending, self.pass_tokens(entry.retriever), 0
@@ -219,7 +219,7 @@ class ModelRunner:
         if not piece.kept:
             entry.job.check()  # only in a prompt: a stop in mid-answer keeps the token
             return Part(sequence, piece.tokens, hidden=entry.hidden)
-        if sequence.pending < entry.keep:  # drafts with no sure token before them in the pass
+        if sequence.pending < entry.keep:  # this piece holds only drafts
             sequence.keep_state()
             previous = None if earlier[-1].picks is None else earlier[-1].picks[-1]
         else:
@@ -276,7 +276,7 @@ class ModelRunner:
             return logits
 
     def reserve(self, sequence: Sequence, tokens: int, retriever: Retriever | None = None) -> None:
-        """Room for this many live tokens. The retriever gives way first, so that its arena is never exceeded."""
+        """Size the slot for this many live tokens. The retriever shrinks first, so its arena is never exceeded."""
         capacity = max(self._backend.live_capacity(tokens), sequence.capacity if sequence.computed else 0)
         if capacity < sequence.capacity:
             sequence.slot.resize(capacity, sequence.computed)

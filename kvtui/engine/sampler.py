@@ -1,4 +1,4 @@
-"""Choosing a token on the device. It runs after the captured graph, so a change of settings captures nothing."""
+"""The sampler. It runs on the device but outside the CUDA graph, so a change of settings needs no new capture."""
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ def sample(logits: Tensor, sampling: Sampling, answer: list[int], uniform: float
 
 
 def _sorted(shares: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    """The largest first. A CPU would take half a step to sort them all, so it leaves out those that top-p must drop."""
+    """Sort in descending order. A full sort takes a CPU half a step, so it first drops what top-p surely would."""
     if shares.device.type != "cpu":
         return shares.sort(descending=True, stable=True)
     tokens = (~(shares < (1 - top_p) / len(shares))).nonzero()[:, 0]  # all the others add up to less than 1 - top_p
@@ -47,7 +47,7 @@ def _sorted(shares: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
 
 
 def _penalised(logits: Tensor, sampling: Sampling, answer: list[int]) -> Tensor:
-    """The context is left out: a long one holds nearly every token, and an answer should be free to quote it."""
+    """Penalise the answer's own tokens only. A long context holds nearly every token, and may be quoted."""
     presence, frequency, repeat = sampling.presence_penalty, sampling.frequency_penalty, sampling.repeat_penalty
     if not answer or not _has_penalties(sampling):
         return logits

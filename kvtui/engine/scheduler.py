@@ -1,4 +1,4 @@
-"""The scheduler: it shares the engine's time equally among requests, and batches those that are decoding."""
+"""The scheduler: continuous batching and chunked prefill, with an equal share of the engine's time for each request."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from kvtui.engine.request import Request
 from kvtui.errors import Interrupted
 
 MAX_RUNNING = 8  # each holds live K and V; the others wait in order
-LONGEST_STALL_S = 0.25  # other work holds up the requests that are decoding for this long, and one more layer
+LONGEST_STALL_S = 0.25  # a prefill delays the requests that are decoding by this much at most, plus one layer
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Scheduler:
     def __init__(
         self, contexts: ContextPool, changed: threading.Condition, give_way: Callable[[], None] = lambda: None
     ) -> None:
-        """`give_way` is called between two steps, after a served request has run out of VRAM."""
+        """`give_way` frees VRAM. It is called between two steps, after a served request has run out of it."""
         self._give_way, self._ran_out = give_way, False
         self.contexts, self._changed = contexts, changed
         self._waiting, self._running = deque[Request](), list[_Running]()
@@ -123,7 +123,7 @@ class Scheduler:
             self._last_round = ended
 
     def _admit(self) -> None:
-        """A newcomer starts level with the request that has had the least time, and waiting earns nothing."""
+        """Start queued requests. New and blocked ones are brought level with the least time used, so earn no credit."""
         with self._changed:
             least = min((each.seconds for each in self._running if each.pause is not Pause.WAITING), default=0.0)
             while self._waiting and (len(self._running) < MAX_RUNNING or self._waiting[0].turn):
@@ -133,7 +133,7 @@ class Scheduler:
             each.seconds = max(each.seconds, least)
 
     def _sharing(self, rounds: dict[_Running, Round]) -> list[dict[_Running, Round]]:
-        """A failure or a stop in a pass ends its whole batch, so a request that can share no pass goes alone.
+        """Group the rounds into batches. A failure ends a whole batch, so a request that shares no pass runs alone.
 
         Among those are the retrievers that can fail by themselves: a Qdrant server's, and a user's own.
         """

@@ -1,4 +1,4 @@
-"""One conversation's tokens after the context, and all that the model keeps of them."""
+"""One conversation's tokens after the context, with their KV cache, recurrent state and random state."""
 
 import random
 from collections.abc import Iterator
@@ -105,7 +105,7 @@ class Sequence:
         self.reseed(snapshot.seed, snapshot.draws)
 
     def kept_state(self, computed: int) -> State | None:
-        """The state after that many tokens, if it is at hand. Nothing changes its tensors."""
+        """The saved state after that many tokens, if there is one. Its tensors are never modified."""
         if computed == self.computed:
             self.snapshot()
         return self._states.get(computed) if self.has_state else {}
@@ -123,7 +123,7 @@ class Sequence:
         return {"keys": torch.stack(keys), "values": torch.stack(values)}
 
     def splice(self, kept: int, rows: list[State], state: State, tokens: list[int], place: Snapshot) -> None:
-        """Become `tokens` at `place`, computing nothing: `rows` follow the first `kept`. Reserve their room first."""
+        """Keep the first `kept` rows, append the saved `rows`, and set the tokens and state. Reserve the room first."""
         self._states = {at: each for at, each in self._states.items() if at <= kept}
         for each in rows:
             start, kept = kept, kept + each["keys"].shape[2]
@@ -134,11 +134,11 @@ class Sequence:
         self.reseed(place.seed, place.draws)
 
     def expect_drafts(self, count: int) -> None:
-        """The last pending tokens are drafts. Those of the step before stay for good."""
+        """Mark the last `count` pending tokens as drafts. The previous step's can no longer be rejected."""
         self._drafts, self._before_drafts = count, []
 
     def keep_state(self) -> None:
-        """Before a draft that starts a pass, which no log then holds."""
+        """Copy the recurrent state before a pass that starts with a draft, since that draft is not logged."""
         self.slot.commit()
         self._before_drafts.append(self.slot.recurrent.state())
 
@@ -167,7 +167,7 @@ class Sequence:
             self._uncompute(length)
 
     def _uncompute(self, count: int) -> None:
-        """A state cannot be wound back, so the tokens after the last one that was kept become pending again."""
+        """Roll back to `count` tokens. With recurrent state, the tokens after the last saved state become pending."""
         self._states = {at: state for at, state in self._states.items() if at <= count}
         kept = max(self._states)
         self._restore(kept if self.has_state else count, self._states[kept])
@@ -175,7 +175,7 @@ class Sequence:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Whatever is added and computed meanwhile is undone."""
+        """Undo, on exit, all that is added and computed inside the block."""
         place, state, picks = self._place(), self.state(), self.last_picks
         try:
             yield
@@ -186,7 +186,7 @@ class Sequence:
             self.last_picks = picks
 
     def adopt(self, tokens: list[int], state: State) -> None:
-        """Begin with tokens whose K and V have been copied in, and the state after them. It never goes back further."""
+        """Begin with tokens whose K and V have been copied in, and the state after them. Never rewind past them."""
         self.tokens, self._states = tokens, {len(tokens): state}
         self._restore(len(tokens), state)
 
@@ -198,7 +198,7 @@ class Sequence:
         self.computed = 0
 
     def fork(self) -> "Sequence":
-        """A copy that shares nothing that changes."""
+        """An independent copy, with a slot of its own."""
         other = Sequence(self._pool, self.start, None, self.fingerprint)
         other.slot.resize(self.model.backend.live_capacity(len(self.tokens)), 0)
         for layer in range(len(self.slot.full)):

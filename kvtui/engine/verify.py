@@ -1,4 +1,4 @@
-"""Sampling from a step's logits, and so verifying its drafts.
+"""Samples from a step's logits, and verifies its drafts.
 
 A draft is accepted when it is the token that the sampler draws, with the random number and the penalties that it would
 have had without drafts. So drafts never change an answer.
@@ -33,7 +33,7 @@ class Sampled(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """What a request asks of its tokens, beside the sequence's sampling settings."""
+    """A request's stop tokens, grammar and logprobs. The other sampling parameters belong to its sequence."""
 
     end_tokens: Collection[int] = ()
     allowed: Allowed | None = None
@@ -44,10 +44,10 @@ NO_RULES = Rules()
 
 
 class Verifier:
-    """For one entry of a step that has just been launched.
+    """Samples and verifies the tokens of one entry, in a step that has just been launched.
 
     A GPU draws for all positions at once, as if every draft were right, so the host waits only once. A CPU, where
-    drawing is dear and waiting is free, goes one by one. So does a grammar, which cannot take a token back.
+    sampling is slow and there is no sync to save, goes one by one. So does a grammar, which cannot roll back.
     """
 
     def __init__(self, entry: BatchEntry, output: StepOutput, rules: Rules = NO_RULES) -> None:
@@ -93,13 +93,13 @@ class Verifier:
         return sample(logits, sequence.sampling, answer, self._uniforms[at])
 
     def token(self, at: int) -> int:
-        """The one that is drawn after `at` drafts. Ask for them in order."""
+        """The token that is sampled after `at` drafts."""
         while len(self._drawn) <= at:
             self._drawn.append(int(self._sample(len(self._drawn))))
         return self._drawn[at]
 
     def settle(self, most: int = 1, forced: int | None = None) -> list[Sampled]:
-        """The round's tokens, `most` at the most. The sequence then ends with them, and the last is pending.
+        """Return the accepted drafts and the token after them, up to `most` tokens. Rejected drafts are dropped.
 
         For timing, `forced` drafts are accepted whatever they are.
         """

@@ -20,7 +20,7 @@ ALTERNATIVES = 5
 class WatchOptions(NamedTuple):
     n: int  # how many picks a retriever that reads every key reports
     indices: bool = False
-    text_start: int = FIRST_KEYS  # the keys before it are the sink and the template
+    text_start: int = FIRST_KEYS  # the keys before it are the attention sink and the chat template
 
 
 class StepSummary(NamedTuple):
@@ -51,7 +51,7 @@ def by_token(layers: Tensor) -> Tensor:
 
 
 class Watcher:
-    """Stands between a pass and the retriever, and reports on its last `tokens`."""
+    """Wraps the retriever for one pass, and records what each head read for the pass's last `tokens`."""
 
     def __init__(self, sequence: Sequence, retriever: Retriever, options: WatchOptions, tokens: int = 1) -> None:
         self._sequence, self._with_indices, self._tokens = sequence, options.indices, tokens
@@ -72,7 +72,7 @@ class Watcher:
         return by_token(tracked.unflatten(1, (-1, self._tokens)))
 
     def attended(self) -> Attended:
-        """After the pass."""
+        """Stack what the layers recorded. Call it after the pass."""
         _, *lse, picked, read = zip(*self._layers, strict=True)
         seen, (context, live) = self._result(), map(self._last, lse)
         picks = Picks(*map(self._tracked, seen.picks) if seen.picks else map(self._last, zip(*picked, strict=True)))
@@ -110,7 +110,7 @@ def likeliest(sequence: Sequence, logits: Tensor, token: Tensor) -> list[Tensor]
 
 
 def summarise(likeliest: list[Tensor], watched: list[Tensor], lasting: bool = False) -> StepSummary:
-    """On the host, once the step has ended. Unless it is `lasting`, the next step may overwrite it."""
+    """Bring a finished step's results to the host. Unless it is `lasting`, the next step may overwrite them."""
     found = [each.to("cpu", copy=lasting) for each in (*likeliest, *watched)]
     brief, indices = found[: len(StepSummary._fields) - 1], found[len(StepSummary._fields) - 1 :]
     return StepSummary._make([*brief, tuple(indices)])

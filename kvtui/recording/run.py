@@ -76,7 +76,7 @@ class RunRecorder:
             raise KvtuiError(f"Cannot read {recorder.path} back: it was moved or changed. Restart kvtui.") from error
 
     def before(self, listener: Listener) -> Listener:
-        """A listener that records each event, passes it on, and then says what the user should know."""
+        """Wrap a listener, so that each event is recorded first, and any notice from the recorder follows it."""
 
         def record_and_pass_on(event: Event) -> None:
             notice = self.record(event)

@@ -66,8 +66,8 @@ class Retriever(ABC):
     info: RetrieverInfo
     adds_tail = False  # whether it applies `BuildContext.tails` itself
     prompt_chunk = 64  # the most tokens in one pass
-    is_invariant = False  # whether a query's result is the same to the bit, whatever shares its decode pass
-    short_prompt = 256  # tokens: up to so many go through CUDA's decode graphs, which cost the host no time
+    is_invariant = False  # batch invariance: a query's result is bit-identical whatever shares its decode pass
+    short_prompt = 256  # a prompt of up to so many tokens is read by replaying the decode graphs
     layout_version = 0  # changes whenever its tensors move, as a CUDA graph holds their addresses
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Retriever(ABC):
         """
 
     def attend_only(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
-        """The same to the bit, for a caller that needs no picks."""
+        """`attend` for a caller that needs no picks. The output must be bit-identical."""
         return self.attend(layer, query, live)
 
     def watch(self, n: int, opening: int, queries: int = 1) -> WatchedPass:

@@ -1,4 +1,4 @@
-"""The tuned path: scan a 4-bit sketch on the device, then read only the candidates' rows, which may be in RAM."""
+"""The `native` retriever: scan a 4-bit sketch on the device, then read only the candidates' rows, perhaps from RAM."""
 
 import functools
 from typing import Any
@@ -83,7 +83,7 @@ class Native(Retriever):
         return self._residency.kernels.prepare(sketch, with_ends=not self._packed)
 
     def _read_tailq(self, rule: Rule, packing: str | None, job: Job) -> list[Any]:
-        """The codes of the layers that do not fit the device stay in RAM. They come first, while there is room."""
+        """Load the values' sketch and make the row caches. The first layers' codes stay in RAM if VRAM is short."""
         residency, info, layers = self._residency, self.info, len(self._residency.layers)
         size = sketch_bytes(residency.shape, residency.context.length)
         codes = residency.shape.kv_heads * residency.context.length * sketch_width(residency.shape.dim) // 2
@@ -162,7 +162,7 @@ class Native(Retriever):
         return self._residency.kernels.search(query, sketch, keys, values, 0, scale, tail, rule, live)
 
     def _attend_packed(self, packed: PackedLayer, layer: int, query: Tensor, live: LiveLse | None) -> Partial:
-        """A decode pass's tokens share the search, and go through the rest one by one: torch's sums vary with shape."""
+        """Search quantised rows. The torch operators around the search go token by token, for batch invariance."""
         kernels, (sketch, keys, values, n, scale, tail, rule) = self._residency.kernels, self.operands(layer)
         counts = [1] * query.shape[1] if query.shape[1] <= PASS_TOKENS else [query.shape[1]]
         queries = [each.contiguous() for each in query.split(counts, 1)]
@@ -185,7 +185,7 @@ class Native(Retriever):
         return join_queries(list(map(finish, split_queries(found, counts), queries, end_scores)))
 
     def _with_ends(self, middle: Partial, scores: Tensor, values: Tensor) -> tuple[Partial, Picks]:
-        """Add the ends. Without tailq, only those that beat the weakest pick: tailM stands for all below that one.
+        """Add the ends. Without tailq, only those that beat the weakest pick: tailM covers the weaker ones.
 
         The partial keeps the middle's picks, for tailM. The n strongest of all the keys kept come beside it.
         """

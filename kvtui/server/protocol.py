@@ -1,4 +1,4 @@
-"""What lies between the APIs and generation: one neutral request, one stream of typed deltas, and errors."""
+"""The types between the codecs and the engine: an API-neutral request, a stream of typed deltas, and errors."""
 
 import secrets
 import time
@@ -97,7 +97,7 @@ class Options(Struct, kw_only=True):
 
 @dataclass
 class Query:
-    """A request in no API's terms. Messages and tools have the form that chat templates read."""
+    """An API-neutral request. Messages and tools have the form that chat templates read."""
 
     options: Options
     messages: list[Json] = field(default_factory=list)
@@ -137,7 +137,7 @@ KEEP_REASONING = {"preserve_thinking": True}
 
 
 class Begun(NamedTuple):
-    """The prompt has been read."""
+    """The prefill is done, and decoding begins."""
 
     cached_tokens: int
 
@@ -227,7 +227,7 @@ class Codec(ABC):
 
     @abstractmethod
     def keep_alive(self) -> list[Json]:
-        """Events that say nothing. Some clients' timers do not count comments."""
+        """Empty events that keep a stream alive. Some clients time out in spite of SSE comments."""
 
     @abstractmethod
     def end(self, ending: Ending) -> list[Json]:

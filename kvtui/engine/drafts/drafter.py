@@ -1,4 +1,4 @@
-"""The drafts of one answer, and what all answers of one model share for drafting."""
+"""`Drafter` proposes the drafts of one answer, and `Speculation` holds what all answers of one model share."""
 
 import functools
 import weakref
@@ -17,9 +17,9 @@ from kvtui.model.loading.loader import Model
 from kvtui.model.mtp import mtp_head, no_mtp_head
 from kvtui.retrieval.contract import Retriever
 
-# Lookup's drafts are told apart by the length of the match before them, and by where it is. An answer's estimates start
-# from the chances that the default model's answers gave: first in the context, then in the conversation.
-_LENGTHS = (1, 2, 3, 4, 6, 10, 16)  # each kind's shortest
+# Lookup's acceptance rate is tracked in buckets, by the match's length and by where it is. The priors were measured on
+# the default model: first for matches in the context, then for those in the conversation.
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16)  # each bucket's shortest match
 _LOOKUP_PRIORS = (0.08, 0.2, 0.38, 0.6, 0.75, 0.8, 0.9, 0.22, 0.4, 0.6, 0.65, 0.8, 0.9, 0.95)
 _KIND_OF_LENGTH = [sum(least <= length for least in _LENGTHS) - 1 for length in range(LONGEST + MAX_DRAFTS)]
 _MTP_PRIOR = 0.7  # only where an answer's estimate starts
@@ -32,7 +32,7 @@ def most_drafts(settings: Settings) -> int:
 
 
 class Speculation:
-    """One model's MTP head, and what its passes have cost."""
+    """One model's MTP head, and the measured times of its decode passes."""
 
     def __init__(self, model: Model) -> None:
         self._model, self.has_graphs = model, model.backend.graphs is not None
@@ -49,7 +49,7 @@ class Speculation:
         return self._has_head and settings.draft in ("auto", "mtp")
 
     def mtp_sizes(self, most: int) -> list[int]:
-        """The numbers of drafts that MTP may make. On CUDA each is a graph, and capturing one holds up an answer."""
+        """The numbers of drafts that MTP may make. On CUDA they are few, as each needs a graph to be captured."""
         return sorted({min(size, most) for size in (_MTP_GRAPHS if self.has_graphs else range(1, MAX_DRAFTS + 1))})
 
     def costs(self, retriever: Retriever, sequences: int) -> PassCosts:
@@ -59,7 +59,7 @@ class Speculation:
         return known[sequences]
 
     def plan(self, drafters: "list[Drafter]", retriever: Retriever, sequences: int, room: int) -> list[int]:
-        """Each drafter's number of drafts in a pass that `sequences` share, and that has `room` for so many drafts."""
+        """Choose each drafter's number of drafts, for a pass of `sequences` that has `room` for so many in all."""
         costs = self.costs(retriever, sequences).seconds(room)
         for each in drafters:
             each.last_pass = _Pass(len(drafters), room, costs)
@@ -71,7 +71,7 @@ class Speculation:
 
 
 class _Pass(NamedTuple):
-    """The pass that a sequence was last in. The next is taken to be like it."""
+    """The last pass that a sequence was in, which predicts the next."""
 
     drafters: int = 1
     room: int = 0
@@ -79,7 +79,7 @@ class _Pass(NamedTuple):
 
 
 class Drafter:
-    """It guesses what follows a sequence's tokens, by lookup or by MTP, and learns how good each guess was."""
+    """Proposes a sequence's drafts, by lookup or by MTP, and tracks the acceptance rate of each."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Drafter:
         self.set_acceptance = None if accept is None else SetAcceptance(accept, drafts)
 
     def configure(self, settings: Settings) -> None:
-        """Before each round."""
+        """Apply the current settings. Call it before each round."""
         self._uses_lookup, self.uses_mtp = settings.draft in ("auto", "lookup"), self._speculation.uses_mtp(settings)
         self.most = self.set_acceptance.drafts if self.set_acceptance else most_drafts(settings)
 
@@ -116,11 +116,11 @@ class Drafter:
 
     @property
     def spare(self) -> int:
-        """The drafts that fit in the sequence's slot. It grows only for tokens that are sure to stay."""
+        """How many drafts fit in the sequence's slot, which is never enlarged for drafts alone."""
         return max(0, self._sequence.capacity - len(self._sequence.tokens))
 
     def advance(self, sampled: list[int], hidden: Tensor | None, wanted: int) -> None:
-        """After a round that added the tokens `sampled`: start on the next guess, of at most `wanted` tokens.
+        """Learn from the tokens `sampled` in a round, and start on the next drafts, `wanted` at the most.
 
         `hidden` has the final hidden states of the tokens that the round computed and kept.
         """
@@ -142,7 +142,7 @@ class Drafter:
         self._window.keep()
 
     def _mtp_steps(self, wanted: int) -> int:
-        """0 unless MTP promises more tokens a second than what lookup has found."""
+        """How many MTP steps to run: 0 unless they promise more tokens a second than lookup's drafts."""
         drafters, room, costs = self.last_pass
         if self.set_acceptance:
             return self.most
@@ -160,6 +160,6 @@ class Drafter:
         return found[:count] if found is not None and 0 < count <= len(found) else None
 
     def drafts(self, count: int) -> list[int]:
-        """Exactly so many. Only set acceptance asks for more than were guessed, and any token will do for it."""
+        """Exactly `count` drafts. They are padded for `bench --accept`, which may ask for more than were proposed."""
         guess = self._predicted.tokens if self._predicted else self._copied
         return (guess + [0] * count)[:count]

@@ -1,4 +1,4 @@
-"""Drafts by lookup: copy what followed the longest match of the last tokens, in the context or the conversation."""
+"""Prompt lookup (n-gram) drafts: copy what followed the last tokens' longest match, in the context or the chat."""
 
 import itertools
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-LONGEST = 24  # a longer match is no surer
+LONGEST = 24  # a longer match predicts no better
 # The hashes of the last 1, 2, 3... tokens, and how many bits of each go into a position's key.
 _HASH_BITS = {1: 13, 2: 9, 3: 6, 4: 4, 6: 4, 10: 4, 16: 4}
 _KEY_SHIFT = 64 - sum(_HASH_BITS.values())
@@ -68,7 +68,7 @@ class ContextIndex:
 
 
 class Lookup:
-    """For one answer. It searches the live tokens as a string, since they are few and grow at every round."""
+    """One answer's lookup. It searches the live tokens as a string, since they are few and grow at every round."""
 
     def __init__(self, index: ContextIndex, searched: int | None = None) -> None:
         """With `searched`, only so many of the first live tokens are copied from."""
@@ -80,7 +80,7 @@ class Lookup:
         self._live += "".join(map(chr, tokens[len(self._live) :]))
         in_context = self._index.find(tokens, max(0, len(tokens) + self._offset))
         in_live = self._find_live(max(1, in_context.length))
-        if in_live.length:  # a copy that reaches the present goes on with what it has just copied
+        if in_live.length:  # a copy that runs into the end of the sequence repeats itself
             copied = tokens[in_live.end : min(in_live.end + count, self._searched or len(tokens))]
             return Copy(list(itertools.islice(itertools.cycle(copied), count)), in_live.length, is_live=True)
         if not in_context.length:

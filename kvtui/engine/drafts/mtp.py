@@ -26,16 +26,16 @@ from kvtui.model.loading.loader import Model
 from kvtui.model.mtp import mtp_head
 
 RECENT_KEYS = 1024
-PRIMED_TOKENS = {"cpu": 28, "cuda": 252}  # the last ones, which the whole model reads again to start a window
+PRIMED_TOKENS = {"cpu": 28, "cuda": 252}  # the context's last tokens, which are recomputed to fill a new window
 COMMON_TOKENS, OTHER_TOKENS = 32768, 8192  # the vocabulary of drafts: a tokenizer's first tokens, and those in use
 _KEYS = FIRST_KEYS + RECENT_KEYS
 _UNUSED_ROW = _KEYS + MAX_DRAFTS  # the rows before it hold the drafts' own keys, and padding is written here
 _STEP_TOKENS = 8  # the tokens that a round's first step can take in
-_LONGEST_GAP = 16  # tokens that a window may miss and still go on
+_LONGEST_GAP = 16  # a window that has missed more tokens than this is rebuilt
 
 
 class MtpWindow:
-    """The head's K and V for one sequence: the first keys, and then a ring. Each key has its position rotated in."""
+    """The head's KV cache for one sequence: the sink's keys, and then a ring buffer. Keys are stored after RoPE."""
 
     def __init__(self) -> None:
         self.rows: Tensor | None = None  # [2, KV heads, rows, dim]
@@ -64,13 +64,13 @@ class MtpWindow:
             del self.waiting[:-RECENT_KEYS]
 
     def places(self, count: int) -> list[int]:
-        """Take the rows for the next keys."""
+        """Allocate the rows for the next `count` keys."""
         first, self.stored = self.stored, self.stored + count
         return [at if at < _KEYS else FIRST_KEYS + (at - FIRST_KEYS) % RECENT_KEYS for at in range(first, self.stored)]
 
 
 class MtpDrafts:
-    """A GPU makes them while the host reports the tokens of the round before, and launches the next pass."""
+    """Drafts that a GPU may still be computing, while the host reports the last round and launches the next."""
 
     def __init__(self, tokens: Tensor) -> None:
         self.on_device, self._on_host = tokens if tokens.is_cuda else None, tokens.to("cpu", non_blocking=True)
@@ -78,7 +78,7 @@ class MtpDrafts:
 
     @functools.cached_property
     def tokens(self) -> list[int]:
-        """It waits for the drafts, but not for a pass that was launched after them."""
+        """Wait for the drafts, but not for a pass that was launched after them."""
         if self._copied:
             self._copied.synchronize()
         return self._on_host.tolist()
@@ -100,7 +100,7 @@ class DraftVocabulary:
             self._ids = torch.tensor([*range(COMMON_TOKENS), *self._held], device=head.weight.device)
 
     def include(self, tokens: Iterable[int]) -> None:
-        """They replace those that were included the longest ago."""
+        """Add these tokens to the draft vocabulary, in place of the oldest additions."""
         new = [each for each in dict.fromkeys(tokens) if each >= COMMON_TOKENS and each not in self._slots]
         if self._is_whole or not (new := new[-OTHER_TOKENS:]):
             return
@@ -127,7 +127,7 @@ class DraftVocabulary:
 
 
 def _by_lane(weight: Packed) -> list[Tensor]:
-    """Views [tiles, ..., TILE] of all that it stores. A compact format's block has its words, and then extra bytes."""
+    """Views [tiles, ..., TILE] of a packed matrix's tensors. A compact block has its words, and then extra bytes."""
     form, codes = weight.format, [weight.codes]
     if form.is_compact:
         count = form.bits * TILE
@@ -149,7 +149,7 @@ def _rows(head: Any, start: int, stop: int, copy: bool = False) -> Any:
 
 
 class MtpRunner:
-    """Runs one model's head. A sequence's window is copied in when its turn comes, so that one graph serves all."""
+    """Runs one model's MTP head. Each sequence's window is copied into a static buffer, so one graph serves all."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._backend, self._decoder = model, model.backend, model.module.get_decoder()
@@ -193,7 +193,7 @@ class MtpRunner:
             self.start(window, context, tokens, steps)
 
     def _take_over(self, window: MtpWindow) -> None:
-        """The graphs work on `_rows`. The window that had them last gets a copy of its own."""
+        """Load this window into the static buffer `_rows`, after copying out the one that was there."""
         assert window.rows is not None
         if window.rows is self._rows:
             return
@@ -268,7 +268,7 @@ class MtpRunner:
         self._head(self._embed(given[0]), hidden, self._angles(given[1]), self._attention(window.rows, given[2], None))
 
     def _begin(self, window: MtpWindow, context: np.ndarray, live: list[int]) -> None:
-        """Give a window its keys up to the end of `live`. Those of a chat's first turn are the same for every chat."""
+        """Fill a new window up to the end of `live`. That of a chat's first turn is cached for each context."""
         if not self._primed or self._primed[0]() is not context:
             self._primed = weakref.ref(context), MtpWindow()
             counts = np.bincount(context)
@@ -285,9 +285,9 @@ class MtpRunner:
         window.rows, window.stored, window.waiting = primed.rows.clone(), primed.stored, primed.waiting + window.waiting
 
     def _prime(self, window: MtpWindow, tokens: np.ndarray) -> list[Tensor]:
-        """No cache holds hidden states, so the model reads the first tokens and the last again, without those between.
+        """Recompute the hidden states of the first and last tokens, which no cache holds, and fill the window.
 
-        That only makes drafts a little less sure. Gives the last token's hidden state, if there is a token.
+        Skipping the tokens between can only lower the acceptance rate. Returns the last token's hidden state, if any.
         """
         model, everywhere = self._model, range(len(tokens))
         positions = sorted({*everywhere[:FIRST_KEYS], *everywhere[-PRIMED_TOKENS[self._backend.name] :]})

@@ -1,4 +1,4 @@
-"""How many drafts a round gets: those that give the most tokens a second, by their chances and a pass's cost."""
+"""Chooses the number of drafts that maximises tokens a second, from acceptance rates and the times of passes."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ class Acceptance:
                 break
 
     def rest(self) -> None:
-        """After a round without such drafts. The priors slowly return, so that they are tried again."""
+        """Decay towards the priors after a round without such drafts, so that they are tried again later."""
         for kind, prior in enumerate(self._priors):
             self._hits[kind] += (self._weight * prior - self._hits[kind]) * _RETURN_PER_REST
             self._trials[kind] += (self._weight - self._trials[kind]) * _RETURN_PER_REST
@@ -57,7 +57,7 @@ class PassCosts:
         self._rounds = 0
 
     def _size(self, drafts: int) -> int:
-        """With the padding."""
+        """The number of drafts after padding."""
         return (1 << (self._sequences + drafts - 1).bit_length()) - self._sequences if self._is_padded else drafts
 
     def add(self, drafts: int, seconds: float) -> None:
@@ -69,7 +69,7 @@ class PassCosts:
             del self._times[size], self._last_used[size]
 
     def seconds(self, most: int) -> list[float] | None:
-        """For 0 to `most` drafts. None until a plain pass has been timed, as nothing can be compared with it."""
+        """A pass's time with 0 to `most` drafts. None until a pass without drafts has been timed."""
         # A size's first pass may have compiled or captured, and other programs only ever make one slower.
         timed = {size: min(times) for size, times in self._times.items() if len(times) > 1}
         if (plain := timed.get(self._size(0))) is None:

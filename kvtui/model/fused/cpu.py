@@ -50,7 +50,7 @@ def _has_experts(own: Any) -> bool:
 
 
 def _leaves(own: Any) -> dict[str, Any]:
-    """The modules with weights that the fused kernels must stand for."""
+    """The layer's modules with weights, all of which the fused kernels must replace."""
     modules = ((name, each) for name, each in own.named_modules() if hasattr(each, "weight"))
     return {name: each for name, each in modules if not (_has_experts(own) and name.startswith("mlp."))}
 
@@ -110,7 +110,7 @@ class PlainLayer(nn.Module):
         return [*gemv.product(x, self.norms[0], self.projections, gemv.SET, 1.0, joined), rotation]
 
     def after(self, x: Tensor, attended: Tensor) -> list[Phase]:
-        """Add to x the projection of attended [tokens, heads, dim], then the gated MLP, unless that is a mixture."""
+        """Add to x the projection of attended [tokens, heads, dim], then the gated MLP, unless that is an MoE."""
         phases = gemv.product(attended.flatten(1), gemv.NO_NORM, self.output, gemv.ADD, self.factor, x)
         if self.gate_up is not None and self.down is not None:
             inner = gemv.buffer("inner", len(x), int(self.down[0, COLUMNS]))
@@ -261,7 +261,7 @@ class GatedDelta(nn.Module):
 
 
 def _token_by_token(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """An activation. torch rounds it otherwise at the end of a tensor, and of a thread's share, than in the middle."""
+    """A batch-invariant activation. torch rounds the last elements of a tensor or of a thread's share differently."""
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) > gemv.AT_ONCE or (len(rows) == 1 and x.shape[-1] <= _UNTHREADED):
         return function(x)
@@ -269,7 +269,7 @@ def _token_by_token(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 class _BatchInvariant(TorchFunctionMode):
-    """For the products and sigmoids that a model's code calls as functions, where no module can be replaced."""
+    """Makes `linear` and `sigmoid` batch-invariant where a model calls them as functions, and not as modules."""
 
     def __torch_function__(self, function: Any, _: Any, given: Any = (), options: Any = None) -> Any:
         if function is nn.functional.linear and keeps(given[1].shape, given[1].dtype):
@@ -285,7 +285,7 @@ def _invariantly(forward: Callable[..., Any], least: int, hidden_states: Tensor,
 
 
 def _make_batch_invariant(decoder: Any) -> None:
-    """Of what is left to torch: activations, routers, and Qwen3.5's gates on attention and on the shared expert."""
+    """Patch what torch still runs: activations, routers, and Qwen3.5's gates on attention and the shared expert."""
     for name, module in decoder.named_modules():
         kind = type(module).__name__
         if name.endswith(("act_fn", "activation", "activation_fn")):
@@ -345,7 +345,7 @@ def _has_kernels(module: nn.Module) -> bool:
 
 
 def _agrees_whole(plain: PlainModel, model: Any) -> bool:
-    """Its layers agree one by one. This shows whatever else the model does before, between and after them."""
+    """Compare the logits too, which catches whatever the model does before, between or after its layers."""
     token, position = 5, 77
     expected = run_model(model, torch.tensor([token]), torch.tensor([position]), None, kvtui_attend=trial_attention)[0]
     try:

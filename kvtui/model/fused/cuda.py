@@ -25,12 +25,12 @@ from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, DecodeCache, RecurrentStates, cache_keyword, set_state
 from kvtui.model.linear import Linear, PackedLinear
 
-_TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # tokens, and their size: large ones show a clamp
+_TRIALS = ((5, 1), (9, 1), (1, 1), (1, 8))  # (tokens, magnitude): large inputs reveal a clamp
 _TOLERANCE = 1e-2  # the library's convolution may round to 10 bits
 
 
 class CudaLinear(Linear):
-    """A few tokens go through a kernel that overlaps with its neighbours, which the library's cannot."""
+    """A few tokens use kvtui's GEMV, whose launch can overlap the previous kernel. cuBLAS's cannot."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight.contiguous(), bias)
@@ -239,7 +239,7 @@ class Router(nn.Module):
         return self.own(rows) if len(rows) > PASS_TOKENS else self.route(rows, self.weight)
 
     def route(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """With a weight that may have more rows than its own."""
+        """Route with `weight`, which may have extra rows after the experts', such as the shared expert's gate."""
         own = self.own
         bias, among_chosen = getattr(own, "bias", None), getattr(own, "norm_topk_prob", True)
         return routing.route(x, weight, bias, own.num_experts, own.top_k, among_chosen)
@@ -278,7 +278,7 @@ class SharedMoE(nn.Module):
 
 
 class HybridLayer(nn.Module):
-    """A whole layer of Qwen3.5, so that no operator of torch's stands between two kernels that start early.
+    """A whole layer of Qwen3.5 in kvtui's kernels, so that no torch operator keeps their launches from overlapping.
 
     The kernel that adds its last residual also applies the next layer's first norm.
     """
@@ -361,7 +361,7 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
 
 
 def _is_invariant(module: nn.Module) -> bool:
-    """Whether all its weights are applied by kernels whose sums depend on one token alone."""
+    """Whether all its weights are applied by batch-invariant kernels."""
     if isinstance(module, Linear | FusedNorm | Experts | Router | nn.Embedding):
         return True
     if isinstance(module, GatedDelta):

@@ -19,7 +19,7 @@ class FusedNorm(nn.Module):
 
 
 def fused_norm(module: nn.Module) -> FusedNorm | None:
-    """None unless it gives what this module gives in float32. Some multiply by their weight, and some by one more."""
+    """A fused norm that matches this module in float32, or None. Some scale by `weight`, and some by `1 + weight`."""
     weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not type(module).__name__.endswith("RMSNorm") or weight is None or epsilon is None:
         return None

@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
 
 class Sets(NamedTuple):
-    """The sets of several owners, flat, so that they may differ in size. Each array is [members]."""
+    """The picks of several owners (heads, groups or layers), flattened as they differ in number. Arrays are [picks]."""
 
     keys: np.ndarray  # owner * tokens + position, ascending; owners are counted over all layers
     owner: np.ndarray

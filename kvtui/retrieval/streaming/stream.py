@@ -1,4 +1,4 @@
-"""Every key at every step, in no more device memory than the arena."""
+"""The `stream` retriever: exact attention over an offloaded KV cache, within a fixed arena of VRAM."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from kvtui.retrieval.quantised import PackedLayer, middle_length, packed_layers,
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.streaming.streamer import KVStreamer, Split, split_arena
 
-PAGEABLE_COST = "Pages will cross the bus several times more slowly, without overlapping compute or a CUDA graph."
+PAGEABLE_COST = "Pages will cross PCIe several times more slowly, without overlapping compute or a CUDA graph."
 _QUESTION_TOKENS = 128
 
 
@@ -43,7 +43,7 @@ class ArenaLayout(NamedTuple):
 
 
 class Stream(Retriever):
-    prompt_chunk = 512  # each chunk sends the whole context over the bus
+    prompt_chunk = 512  # each chunk sends the whole context over PCIe
     short_prompt = 16
 
     def __init__(self, build: BuildContext) -> None:

@@ -1,4 +1,4 @@
-"""Exact attention over rows that need not fit: a resident prefix, and the rest page by page through a ring."""
+"""Exact attention over K and V that need not fit VRAM: a prefix is resident, and the rest streams through a ring."""
 
 import bisect
 import functools
@@ -25,7 +25,7 @@ _RING_SHARE = 8  # the ring takes at most this fraction of the arena, unless its
 
 
 class Split(NamedTuple):
-    """Of an arena, after the live tokens have their share."""
+    """How an arena is divided between the resident prefix and the ring, after the live tokens have their share."""
 
     resident: int  # tokens
     page: int = 0  # tokens of one layer
@@ -108,7 +108,7 @@ class KVStreamer:
         self._load_resident(0)
 
     def read_in_place(self) -> None:
-        """Instead of a split, where the source is one span on the device."""
+        """Use the source without copying, in place of `allocate`. It must be one span on the device."""
         self._resident, self.split = [self.source[0][layer] for layer in range(self._layers)], Split(self.length)
 
     def settle(self) -> None:
@@ -158,7 +158,7 @@ class KVStreamer:
             self._in_flight.append((page, slot))
 
     def attend(self, layer: int, query: Tensor, tracker: Tracker | None = None) -> Partial:
-        """The ring runs ahead into later layers, and is empty again after the last."""
+        """Attend in one layer. The ring prefetches later layers' pages, and is empty again after the last."""
         if layer == 0:
             self.lane.count_pass()
         pages = list(self._pages(layer, layer))

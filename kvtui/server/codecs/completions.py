@@ -81,7 +81,7 @@ class CompletionsCodec(Codec):
 
 
 def _spelled(token: bytes) -> str:
-    """Tokens are keys here, so those that are part of a character must not all become the replacement character."""
+    """A token as a key of `top_logprobs`. Partial UTF-8 is spelled as bytes, so that distinct tokens stay distinct."""
     try:
         return token.decode()
     except UnicodeDecodeError:

@@ -136,7 +136,7 @@ def converted(value: Any, kind: Any, name: str = "") -> Any:
 
 
 def not_text(kind: str, param: str, in_result: bool) -> str:
-    """A note in place of a picture or the like in a tool's result. The user did not send it, so cannot take it back."""
+    """Refuse a part that is not text. In a tool's result, which the user cannot change, a note replaces it."""
     if not in_result:
         raise unsupported(param, f"A content part of type {kind[:40]}", "Send text only.")
     return f"[The tool returned content of type {kind[:40]}, which this model cannot read.]"

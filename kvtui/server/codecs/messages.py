@@ -220,7 +220,7 @@ class MessagesCodec(Codec):
         return []
 
     def _started(self, cached: int) -> list[Json]:
-        """The first event waits to say how much was cached, but not past the first keep-alive."""
+        """Send `message_start` once: when the cached tokens are known, or else with the first keep-alive."""
         if self._has_started:
             return []
         self._has_started = True
