@@ -127,7 +127,7 @@ def test_a_grammar_an_end_token_a_limit_and_a_stop_string_end_a_round_where_they
     drafted = run(draft="auto", draft_tokens=7)
     assert [each.generated for each in drafted] == [each.generated for each in plain]
     ends = [("end", 14), ("length", 24), ("length", 6), ("length", 7), ("stopped", 6), ("stopped", 7)]
-    assert [each.finished[:2] for each in drafted] == ends
+    assert [(each.finished.finish, each.finished.new_tokens) for each in drafted] == ends
     assert all(each.finished.accepted_tokens for each in drafted)
 
 
