@@ -51,7 +51,7 @@ def choose_boundary(
     # The first step computes the rest and gives the logits. A model with state has to stop at the last message's end
     # anyway, and one more exact pass would read the whole prefix again.
     earliest = max(len(tokens) - min(_ANSWER_OPENING, len(prompt)), 0 if text else 1)
-    exact = ends[-1] if has_state(model) and ends and ends[-1] >= earliest else len(tokens) - 1
+    exact = ends[-1] if has_state(model.config) and ends and ends[-1] >= earliest else len(tokens) - 1
     context = tokens_in_context(text, start + exact, [start + end for end in ends], settings)
     if earlier is not None and (held := last_boundary(earlier)).context == context:
         return held

@@ -13,12 +13,12 @@ from kvtui.engine.drafts.drafter import Drafter, most_drafts
 from kvtui.engine.drafts.mtp import MtpWindow
 from kvtui.engine.layer_caches import Observer, State
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.engine.prefix import PromptPrefix
+from kvtui.engine.prefix import Prefix
 from kvtui.engine.report import StepMaker
 from kvtui.engine.sequence import Sequence, Snapshot
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.kv.store import ConversationCache, TurnPart
+from kvtui.kv.store import BlockStore, TurnPart
 from kvtui.messages import Settings
 from kvtui.messages.computation import Computation, Run
 from kvtui.retrieval.contract import Retriever
@@ -67,7 +67,7 @@ class ChatSequence:
     """Its live tokens are those that were prefilled exactly, up to `base`, and then those of `turns`."""
 
     def __init__(
-        self, text: LoadedContext, saved: ConversationCache | None = None, on_reset: Callable[[], None] = lambda: None
+        self, text: LoadedContext, saved: BlockStore | None = None, on_reset: Callable[[], None] = lambda: None
     ) -> None:
         self.text, self._saved, self._on_reset = text, saved, on_reset
         self._has_run: set[tuple[str, bool]] = set()  # retrievers, watched or not, whose kernels are loaded
@@ -83,7 +83,7 @@ class ChatSequence:
     def begins_with(self, boundary: Boundary, tokens: list[int]) -> bool:
         return (self.boundary, self._exact) == (boundary, tokens[: boundary.exact])
 
-    def start_from(self, cache: LoadedContext, boundary: Boundary, prefix: PromptPrefix, retriever: Retriever) -> None:
+    def start_from(self, cache: LoadedContext, boundary: Boundary, prefix: Prefix, retriever: Retriever) -> None:
         """Follow this context. The prefix's tokens after it become the first live tokens."""
         self._begin(cache, boundary, prefix.tokens[prefix.length - boundary.exact : prefix.length].tolist())
         sequence, live = self.sequence, prefix.tokens[cache.context.length : prefix.length].tolist()

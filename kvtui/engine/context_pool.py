@@ -11,7 +11,7 @@ from kvtui.engine.decode import Pause, Steps
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.prefill import Held
-from kvtui.engine.prefix import PromptPrefix
+from kvtui.engine.prefix import Prefix
 from kvtui.engine.runner import ModelRunner
 from kvtui.job import Job
 from kvtui.kv.blocks import common_length
@@ -29,7 +29,7 @@ class ContextPool:
 
     def __init__(self, runner: ModelRunner, text: LoadedContext | None) -> None:
         self.runner, self.text = runner, text
-        self.prefixes: list[PromptPrefix] = []  # of the running requests, in the order of their arrival
+        self.prefixes: list[Prefix] = []  # of the running requests, in the order of their arrival
         self._grown: dict[str, LoadedContext] = {}  # by fingerprint, the least recently used first
         self._users = Counter[LoadedContext]()
 
@@ -37,12 +37,12 @@ class ContextPool:
     def loaded(self) -> list[LoadedContext]:
         return [*self._grown.values(), *filter(None, [self.text])]
 
-    def grown(self, prefix: PromptPrefix, length: int) -> LoadedContext:
+    def grown(self, prefix: Prefix, length: int) -> LoadedContext:
         """The context of the prefix's first tokens. It replaces the one that the same chat had a few turns ago."""
         if found := self._grown.get(prefix.name_at(length)):
             return found
         text, none = self.text if prefix.base else None, np.zeros(0, np.int32)
-        context = GrownContext(prefix, length, text.residency.sketches if text else None)
+        context = GrownContext(prefix, length)
         self._close(lambda each: common_length(context.tokens, each.text.ids) == each.context.length)
         files = text.text.files if text else []
         loaded = LoadedContext(self.runner, context, TokenisedText(context.tokens, none, files, "", [], "", none))
@@ -67,7 +67,7 @@ class ContextPool:
                     room -= each.context.length
             self._close(lambda each: each not in kept)
 
-    def longest_held(self, prefix: PromptPrefix) -> Held | None:
+    def longest_held(self, prefix: Prefix) -> Held | None:
         """The retriever's copy of the most of this prefix's rows, which a prefill reads faster than the blocks."""
         computed = prefix.tokens[: prefix.length]
         candidates = (

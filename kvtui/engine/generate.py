@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kvtui.backends.partial import empty_partial
+from kvtui.corpus.names import cache_root
 from kvtui.engine.batch import BatchEntry
 from kvtui.engine.boundary import Boundary, chat_tokens, choose_boundary, last_boundary, tokens_in_context
 from kvtui.engine.chat_sequence import ChatSequence
@@ -15,7 +16,7 @@ from kvtui.engine.decode import Pause, Steps, decode
 from kvtui.engine.grown import MIN_RETRIEVED_TOKENS, GrownContext
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.prefill import prefill
-from kvtui.engine.prefix import PromptPrefix, message_ends
+from kvtui.engine.prefix import Prefix, message_ends
 from kvtui.engine.report import AnswerReport
 from kvtui.engine.request import Generated, Request, Started
 from kvtui.engine.runner import SCORED_AT_ONCE, ModelRunner
@@ -24,6 +25,7 @@ from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.blocks import common_length
 from kvtui.kv.context import SavedContext
+from kvtui.kv.manifest import cache_folders
 from kvtui.messages import Progress, Settings
 from kvtui.messages.computation import Computation
 from kvtui.retrieval.pool import with_retriever
@@ -77,7 +79,7 @@ def _score_prompt(request: Request, runner: ModelRunner, deliver: Callable[[list
 
 def _load(
     request: Request, contexts: ContextPool, tokens: list[int], boundary: Boundary, stack: ExitStack
-) -> Steps[tuple[ChatSequence, PromptPrefix | None, int]]:
+) -> Steps[tuple[ChatSequence, Prefix | None, int]]:
     """Gives a sequence after the boundary's exact tokens, their prefix if it had to be found, and how many were cached.
 
     Its context stays in use until `stack` is closed.
@@ -91,7 +93,7 @@ def _load(
     base = text.context if text else None
     assert request.store is not None and (base is None or isinstance(base, SavedContext))
     ids = np.concatenate([text.text.ids if text else [], tokens[: boundary.exact]])
-    prefix = PromptPrefix(contexts.runner.model, request.store, base, ids)
+    prefix = Prefix(contexts.runner.model, request.store, base, ids)
     yield from _look_up(request, contexts, prefix, stack)
     cached, length = prefix.length, start + boundary.context
     label = "Moving the conversation into the context" if request.turn else "Reading a prompt"
@@ -114,10 +116,10 @@ def _load(
     return chat, prefix, cached
 
 
-def _look_up(request: Request, contexts: ContextPool, prefix: PromptPrefix, stack: ExitStack) -> Steps[None]:
+def _look_up(request: Request, contexts: ContextPool, prefix: Prefix, stack: ExitStack) -> Steps[None]:
     """Find the cached prefix, after waiting for any earlier request that is still prefilling a part of it."""
 
-    def will_store_more(other: PromptPrefix) -> bool:
+    def will_store_more(other: Prefix) -> bool:
         is_computing = other.store is prefix.store and other.length < len(other.tokens)
         return is_computing and common_length(other.tokens, prefix.tokens) > other.length
 
@@ -125,12 +127,15 @@ def _look_up(request: Request, contexts: ContextPool, prefix: PromptPrefix, stac
     while any(map(will_store_more, contexts.prefixes[: contexts.prefixes.index(prefix)])):
         yield Pause.WAITING
     request.lap("queue")
-    prefix.look_up()
+    if not prefix.base:
+        cache_dir, model = cache_root(request.settings.cache_dir), prefix.model
+        prefix.store.add_texts(cache_folders(cache_dir, model.config.hf_config.model_type), model.identity)
+    prefix.look_up(request.job)
     request.lap("look_up")
 
 
 @contextmanager
-def _announced(contexts: ContextPool, prefix: PromptPrefix, first: bool = False) -> Iterator[None]:
+def _announced(contexts: ContextPool, prefix: Prefix, first: bool = False) -> Iterator[None]:
     contexts.prefixes.insert(0 if first else len(contexts.prefixes), prefix)
     try:
         yield
@@ -138,7 +143,7 @@ def _announced(contexts: ContextPool, prefix: PromptPrefix, first: bool = False)
         contexts.prefixes.remove(prefix)
 
 
-def _prefill(contexts: ContextPool, prefix: PromptPrefix, job: Job, label: str = "") -> Steps[None]:
+def _prefill(contexts: ContextPool, prefix: Prefix, job: Job, label: str = "") -> Steps[None]:
     def between_layers() -> None:
         if contexts.between_layers:
             contexts.between_layers()
@@ -241,7 +246,7 @@ def _started(cache: LoadedContext, settings: Settings, cached: int, request: Req
 
 
 def _store_answer(
-    request: Request, contexts: ContextPool, prefix: PromptPrefix, rest: list[int], answer: list[int]
+    request: Request, contexts: ContextPool, prefix: Prefix, rest: list[int], answer: list[int]
 ) -> Steps[None]:
     """Prefill the answer exactly into the prefix cache. Its K and V from decoding came through the retriever."""
     prefix.append(rest)
@@ -255,7 +260,7 @@ def _store_answer(
             yield from _load_next_context(request, contexts, prefix, [*ends, prefix.length, prefix.length])
 
 
-def _load_next_context(request: Request, contexts: ContextPool, prefix: PromptPrefix, ends: list[int]) -> Steps[None]:
+def _load_next_context(request: Request, contexts: ContextPool, prefix: Prefix, ends: list[int]) -> Steps[None]:
     """Use the idle time to load the next turn's context and capture its step. `ends` are its messages' ends."""
     job, text = request.job, contexts.text if prefix.base else None
     grown = tokens_in_context(text, prefix.length, ends, request.settings)

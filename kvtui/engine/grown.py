@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kvtui.engine.prefill import QUERY_REACH
-from kvtui.engine.prefix import QUERIED_TOKENS, QUERY_EVERY, PromptPrefix
+from kvtui.engine.prefix import QUERIED_TOKENS, QUERY_EVERY, Prefix
 from kvtui.job import Job
-from kvtui.kv.blocks import BLOCK, Blocks, Stored
+from kvtui.kv.blocks import BLOCK, Place, Stored, whole_blocks
 from kvtui.kv.context import BlockContext
 from kvtui.kv.sketches import AllSketches, ContextSketches, SegmentSketch, Sketcher, sketch_between
 
@@ -28,14 +28,9 @@ def growth_step(tokens: int) -> int:
 class GrownContext(BlockContext):
     saved = False  # nothing that is built from it goes into its folder
 
-    def __init__(self, prefix: PromptPrefix, length: int, base_sketches: ContextSketches | None) -> None:
-        self._model, self._store, self._base, self._base_sketches = (
-            prefix.model,
-            prefix.store,
-            prefix.base,
-            base_sketches,
-        )
-        self._blocks, self._first, self._root = prefix.blocks.head(length), prefix.first, prefix.root
+    def __init__(self, prefix: Prefix, length: int) -> None:
+        self._model, self._store, self._chain, self._text = prefix.model, prefix.store, prefix.chain, prefix.text
+        self.blocks, self._pinned = prefix.blocks.head(length), whole_blocks(min(prefix.pinned, length))
         self.shape, self.dtype = self._model.shape, self._model.dtype
         self.folder = prefix.base.folder if prefix.base else prefix.store.folder
         self.tokens, self.length, self.fingerprint = prefix.tokens[:length], length, prefix.name_at(length)
@@ -43,10 +38,6 @@ class GrownContext(BlockContext):
         self._inherited: list[SegmentSketch] = []  # the text's sketches
         self._entries: dict[str, Stored] = {}  # its own sketches in the store, in order
         self._maps_name = ""
-
-    @property
-    def blocks(self) -> Blocks:
-        return self._blocks
 
     def state(self) -> dict[str, Tensor]:
         """A request's sequence takes its state from the prompt's end instead."""
@@ -57,41 +48,41 @@ class GrownContext(BlockContext):
 
     def _queries(self, layer: int, among: int, position: int) -> Tensor:
         """Those of the first tokens, moved to just past `position`."""
-        if self._base:
-            queries = self._base.queries(layer)
-            moves = torch.full([queries.shape[1]], position - self._base.length)
+        if self._text:
+            queries = self._text.queries(layer)
+            moves = torch.full([queries.shape[1]], position - self._text.length)
         else:
-            blocks = self._blocks.all[: min(among, QUERIED_TOKENS) // BLOCK]
-            queries = torch.cat([block.stored.tensors["queries"][layer] for block in blocks], 1)
+            blocks = self.blocks.head(whole_blocks(min(among, QUERIED_TOKENS))).all
+            parts = [block.stored.tensors["queries"][layer, :, : block.tokens // QUERY_EVERY] for block in blocks]
+            queries = torch.cat(parts, 1)
             stood = torch.arange(queries.shape[1]) * QUERY_EVERY
             moves = position - stood + stood % QUERY_REACH
         return self._model.rotary.move(layer, queries.to(self._model.device), moves)
 
     def _name(self, stop: int, *parts: str) -> str:
         """Of something that is made from the first tokens. `stop` is a multiple of BLOCK."""
-        return self._store.name_of(
-            self._blocks.at(stop - 1).name if stop > self._first else self._root, str(stop), *parts
-        )
+        return self._chain.hash(self._chain.name(stop), str(stop), *parts)
 
     def sketch(self, used: float, job: Job) -> Iterator[None]:
         """Find or make the sketches, and yield after each piece that had to be made.
 
-        Those of the text are used as they are. Each time the length has doubled, all is sketched again with new maps.
+        Those of a text are used as they are. Each time the length has doubled, all is sketched again with new maps.
         """
         step, store, entries = growth_step(self.length), self._store, {}
         if self._sketcher:
             store.touch([self._maps_name, *self._entries], used)
             return
-        text = self._base_sketches.stored(job) if self._base_sketches else None
+        is_near = self._text and self._text.length <= 2 * max(self._pinned, BLOCK)  # reading them reads all of the text
+        text = ContextSketches(self._text, self._model.device).stored(job) if self._text and is_near else None
         if text and text[0].suits(self.length):
-            sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._first), self._first
+            sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._pinned), self._pinned
         else:
             sketcher, inherited, start = self._own_sketcher(used), [], 0
         for stop in range(start - start % step + step, self.length + 1, step):
             job.check()
             name = self._name(stop, sketcher.hash, str(stop - start))
             if not (stored := store.get(name, used)):
-                stored = store.put(name, sketcher.sketch(self._blocks.rows(start, stop)), used, stop)
+                stored = store.put(name, sketcher.sketch(self.blocks.rows(start, stop)), used, Place(position=stop))
                 yield
             entries[name], start = stored, stop
         self._sketcher, self._inherited, self._entries = sketcher, inherited, entries
@@ -102,8 +93,8 @@ class GrownContext(BlockContext):
         self._maps_name = self._name(fitted, "maps", str(octave))
         if not (maps := store.get(self._maps_name, used)):
             queries = (self._queries(layer, fitted, octave * 3 // 2) for layer in range(len(self.shape.layers)))
-            fresh = Sketcher.fit(self.folder, self._blocks.rows(0, fitted), queries, octave)
-            maps = store.put(self._maps_name, fresh.maps, used, fitted)
+            fresh = Sketcher.fit(self.folder, self.blocks.rows(0, fitted), queries, octave)
+            maps = store.put(self._maps_name, fresh.maps, used, Place(position=fitted))
         return Sketcher(self.folder, {kind: each.to(self._model.device) for kind, each in maps.tensors.items()}, octave)
 
     def sketches(self) -> AllSketches:

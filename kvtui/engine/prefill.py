@@ -1,30 +1,24 @@
 """The prefill: a generator that extends a prefix a chunk at a time, with exact attention over all that came before.
 
-Texts, served prompts and chats that move into their context all use it. Their prefixes differ only in where the chunks
-end, and in how the new blocks are stored.
+Texts, served prompts and chats that move into their context all use it.
 """
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from kvtui.backends.cards import has_bfloat16
 from kvtui.backends.kv import KV
 from kvtui.backends.partial import LiveLse, Partial, empty_partial, merge
-from kvtui.engine.layer_caches import State
+from kvtui.engine.prefix import Prefix, paged_split
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.sequence import Sequence
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.kv.blocks import Blocks
 from kvtui.kv.residency import KVResidency
-from kvtui.model.loading.loader import Model
-from kvtui.retrieval.streaming.streamer import MIN_SLOTS, KVStreamer, Split
+from kvtui.retrieval.streaming.streamer import KVStreamer
 
 QUERY_REACH = 256  # calibration queries stand up to this far past the context, as questions and answers will
 
@@ -36,30 +30,6 @@ class Held(NamedTuple):
     tokens: int
 
 
-class Prefix(ABC):
-    """The first `length` of `tokens` are computed, and their K and V are in `blocks`."""
-
-    def __init__(self, model: Model, tokens: np.ndarray) -> None:
-        self.model, self.tokens, self.length, self.blocks = model, tokens.astype("<i4"), 0, Blocks()
-        self.state: State = {}  # of the recurrent and sliding-window layers, after `length` tokens
-
-    @abstractmethod
-    def chunk_ends(self) -> Generator[int, None, None]:
-        """Where each chunk ends. The generator is resumed once that chunk has been added."""
-
-    @abstractmethod
-    def observe(self, layer: int, query: Tensor) -> None:
-        """Sees each layer's queries [heads, tokens, dim] of the chunk that is being computed."""
-
-    @abstractmethod
-    def add(self, rows: list[KV]) -> None:
-        """Add a chunk's K and V to the blocks and to `length`. `state` is the one after the chunk already."""
-
-    @abstractmethod
-    def split(self, first: int) -> Split:
-        """How the rows from `first` on are to reach the device."""
-
-
 def prefill(
     runner: ModelRunner,
     prefix: Prefix,
@@ -67,13 +37,10 @@ def prefill(
     held: Held | None = None,
     between_layers: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    """Compute the rest of the prefix's tokens, and yield after each chunk."""
-    sequence, earlier = None, _EarlierRows(prefix, held)
-    with closing(prefix.chunk_ends()) as ends:
-        for stop in ends:
-            sequence = sequence or runner.new_sequence(prefix.length, prefix.state)
-            _run_chunk(runner, prefix, sequence, stop, earlier, job, between_layers)
-            yield
+    """Compute the rest of the prefix's tokens, and yield after each block that is saved."""
+    earlier = _EarlierRows(prefix, held)
+    sequence = functools.cache(lambda: runner.new_sequence(prefix.length, prefix.state))
+    yield from prefix.extend(lambda stop: _run_chunk(runner, prefix, sequence(), stop, earlier, job, between_layers))
 
 
 def _run_chunk(
@@ -130,7 +97,7 @@ class _EarlierRows:
             self._streamer = None
         if self._streamer:
             self._streamer.grow(prefix.length - first)
-        elif prefix.blocks.tokens > first:
+        elif prefix.length > first or prefix.blocks.tokens < len(prefix.tokens):  # this chunk reads it, or the next
             model = prefix.model
             self._streamer = KVStreamer(
                 prefix.blocks.all, prefix.length - first, model.shape.scale, model.backend, first
@@ -146,18 +113,6 @@ class _EarlierRows:
         else:
             streamer.allocate(paged_split(model, tokens))
         return streamer
-
-
-def row_bytes(model: Model) -> int:
-    """Of one token's key and value in one layer."""
-    return 2 * model.shape.kv_heads * model.shape.dim * model.dtype.itemsize
-
-
-def paged_split(model: Model, tokens: int, resident: int = 0) -> Split:
-    """Up to `resident` of the tokens stay on the device, and the others pass through the smallest ring."""
-    if resident >= tokens:
-        return Split(tokens)
-    return Split(resident, min(tokens - resident, model.backend.page_bytes // row_bytes(model)), MIN_SLOTS)
 
 
 def prefill_work(tokens: int, parameters: int, attention_width: int) -> float:

@@ -26,7 +26,7 @@ from kvtui.kv.manifest import (
 
 Condition = Literal["ready", "unfinished", "damaged"]
 SERVED_PROMPTS = "served-prompts"
-_SERVED_INDEX = "index.sqlite"
+SERVED_INDEX = "index.sqlite"  # of an earlier kvtui
 
 
 class Listed(NamedTuple):
@@ -62,7 +62,7 @@ def list_caches(cache_dir: Path) -> list[Listed]:
     """The texts' caches and the served prompts. The one used last comes first."""
     found = list_texts(cache_dir)
     with suppress(FileNotFoundError):  # deleted meanwhile
-        if _holds_served_prompts(served := cache_dir / SERVED_PROMPTS):
+        if holds_served_prompts(served := cache_dir / SERVED_PROMPTS):
             found.append(_listed_served(served))
     return sorted(found, key=lambda each: -each.last_used)
 
@@ -91,7 +91,7 @@ def protect_caches(cache_dir: Path) -> None:
 
 def delete_cache(folder: Path) -> None:
     """With all that was built from it. Caches that share its segments keep them."""
-    if folder.exists() and not (is_cache_folder(folder) or _holds_served_prompts(folder)):
+    if folder.exists() and not (is_cache_folder(folder) or holds_served_prompts(folder)):
         raise KvtuiError(f"{folder} is not a cache's folder, so it is left as it is.")
     try:
         if folder.name == SERVED_PROMPTS:
@@ -146,9 +146,9 @@ def listed(folder: Path) -> Listed:
     )
 
 
-def _holds_served_prompts(folder: Path) -> bool:
+def holds_served_prompts(folder: Path) -> bool:
     """By its files as well as its name, like a text's cache."""
-    return folder.name == SERVED_PROMPTS and any(any(folder.glob(name)) for name in (_SERVED_INDEX, "??/*.safetensors"))
+    return folder.name == SERVED_PROMPTS and any(any(folder.glob(name)) for name in (SERVED_INDEX, "??/*.safetensors"))
 
 
 def _text_folders_in(served: Path) -> set[Path]:
@@ -160,17 +160,12 @@ def _listed_served(folder: Path) -> Listed:
     size, own = disk_sizes(folder)
     for texts_size, texts_own in map(disk_sizes, _text_folders_in(folder)):
         size, own = size - texts_size, own - texts_own
-    used = folder.stat().st_mtime
-    for path in folder.glob(f"{_SERVED_INDEX}*"):  # each request writes to the index or to its log
-        with suppress(FileNotFoundError):
-            used = max(used, path.stat().st_mtime)
-    return Listed(folder, None, None, "ready", "", size, own, 0, used, _in_use(folder))
+    return Listed(folder, None, None, "ready", "", size, own, 0, folder.stat().st_mtime, _in_use(folder))
 
 
 def _delete_served(folder: Path) -> None:
-    """A kill may leave any part of it: the store rebuilds a missing index, and computes a missing file again."""
+    """A kill may leave any part of it: a missing file is computed again."""
     with alone_in(folder):
-        (folder / _SERVED_INDEX).unlink(missing_ok=True)  # first, as Windows refuses this while a server runs
         texts = _text_folders_in(folder)
         for path in set(folder.iterdir()) - texts - {folder / ".gitignore"}:
             if path.is_dir() and not path.is_symlink():

@@ -1,13 +1,12 @@
 """The prefilled context, read a span at a time."""
 
 import contextlib
-import itertools
+import functools
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ from kvtui.kv.manifest import (
     Segment,
     Shape,
     Versioned,
+    first_segments,
     read_manifest,
     require_sizes,
     segment_path,
@@ -60,15 +60,6 @@ class Context(Protocol):
         """Of the recurrent and sliding-window layers, at the context's end."""
 
 
-def calibration_queries(files: list[dict[str, Tensor]], layer: int) -> Tensor:
-    """[heads, samples, dim], from a manifest's `query_files`. Those before the end of a reused prefix are stale."""
-    first = max((index for index, tensors in enumerate(files) if REUSED in tensors), default=0)
-    queries = torch.cat([tensors["queries"][layer] for tensors in files[first:]], dim=1)
-    if QUERY_MOVE in files[-1]:
-        return (queries.float() @ files[-1][QUERY_MOVE][layer]).to(queries.dtype)
-    return queries
-
-
 def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
     """On all cores. The checksums are taken through the mappings that are returned, so nothing is copied."""
     pool, files = ThreadPoolExecutor(torch.get_num_threads(), "kvtui-check"), []
@@ -81,22 +72,20 @@ def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
     return files
 
 
-def map_segments(folder: Path, segments: list[Segment], job: Job, tokens: int) -> Blocks:
-    """The segments that hold the first tokens, checked."""
-    starts = itertools.accumulate((segment.tokens for segment in segments), initial=0)
-    needed = [segment for segment, start in zip(segments, starts, strict=False) if start < tokens]
-    files = map_checked([segment_path(folder, segment.name) for segment in needed], job)
-    return Blocks(Block(each.name, each.tokens, Stored(file)) for each, file in zip(needed, files, strict=True))
+def map_segments(folder: Path, segments: list[Segment], mapped: dict[str, Stored], job: Job) -> Blocks:
+    """Those that are not `mapped` yet are checked, and added to it."""
+    names = [segment.name for segment in segments if segment.name not in mapped]
+    mapped.update(
+        zip(names, map(Stored, map_checked([segment_path(folder, name) for name in names], job)), strict=True)
+    )
+    return Blocks(Block(each.name, each.tokens, mapped[each.name]) for each in segments)
 
 
-class BlockContext(ABC):
+class BlockContext:
     """A context whose K and V are stored blocks: those of a text, or of a prompt's older tokens."""
 
     length: int
-
-    @property
-    @abstractmethod
-    def blocks(self) -> Blocks: ...
+    blocks: Blocks
 
     def spans(self, layer: int) -> Iterator[KV]:
         return self.blocks.spans(layer, 0, self.length)
@@ -111,39 +100,51 @@ class SavedContext(BlockContext):
         self.folder, self.manifest = folder, manifest
         self.shape, self.length, self.fingerprint = manifest.shape, manifest.tokens, manifest.fingerprint
         self.dtype: torch.dtype = getattr(torch, manifest.identity.dtype)
-        self._files: dict[str, dict[str, Tensor]] = {}
+        self.sketches: dict[torch.device, Any] = {}  # as `ContextSketches` has read them
+        self._files: dict[str, Stored] = {}
         if manifest.fingerprint != folder.name:
             raise Damaged(folder / MANIFEST, "it belongs to another cache")
         try:
-            self._hold = Hold(folder)
+            self.hold = Hold(folder)
             require_sizes(folder, manifest)
         except OSError as error:
             raise cannot_read(error.filename or folder, error) from error
 
     def check(self, job: Job, just_prefilled: bool = False) -> None:
         """A prefill has written or checked every segment itself."""
-        if self._files:
-            return
-        names = self.manifest.pinned
-        paths = [segment_path(self.folder, name) for name in names]
         if just_prefilled:
-            mapped = [map_tensors(path, check=()) for path in paths]
+            self._files = {
+                name: Stored(map_tensors(segment_path(self.folder, name), check=())) for name in self.manifest.pinned
+            }
         else:
-            mapped = map_checked([self.folder / TEXT_FILE, *paths], job)[1:]
-        files = dict(zip(names, mapped, strict=True))
-        self._blocks = Blocks(
-            Block(each.name, each.tokens, Stored(files[each.name])) for each in self.manifest.segments
-        )
-        self._files = files
+            map_tensors(self.folder / TEXT_FILE)
+        self.blocks, _ = self.head(self.length, job), self.query_files
 
-    @property
+    def head(self, tokens: int, job: Job) -> Blocks:
+        """The first tokens. Only their files are read."""
+        return map_segments(self.folder, first_segments(self.manifest.segments, tokens), self._files, job)
+
+    @functools.cached_property
     def blocks(self) -> Blocks:
-        self.check(Job())
-        return self._blocks
+        return self.head(self.length, Job())
+
+    @functools.cached_property
+    def query_files(self) -> list[dict[str, Tensor]]:
+        """Those with its calibration queries. The ones before the end of a reused prefix are stale."""
+        files = [
+            self._files[name].tensors
+            if name in self._files
+            else map_tensors(segment_path(self.folder, name), ["queries", QUERY_MOVE])
+            for name in self.manifest.query_files
+        ]
+        return files[max((index for index, tensors in enumerate(files) if REUSED in tensors), default=0) :]
 
     def queries(self, layer: int) -> Tensor:
-        self.check(Job())
-        return calibration_queries([self._files[name] for name in self.manifest.query_files], layer)
+        files = self.query_files
+        queries = torch.cat([tensors["queries"][layer] for tensors in files], dim=1)
+        if QUERY_MOVE in files[-1]:
+            return (queries.float() @ files[-1][QUERY_MOVE][layer]).to(queries.dtype)
+        return queries
 
     def state(self) -> dict[str, Tensor]:
         return map_tensors(state_path(self.folder, self.fingerprint))

@@ -103,7 +103,7 @@ class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
 
     @property
     def query_files(self) -> list[str]:
-        """The names of the files that `calibration_queries` reads."""
+        """The names of the files that have its calibration queries."""
         names = [segment.name for segment in self.segments]
         return [*self.calibration.files, names[-1]] if self.calibration else names
 
@@ -126,6 +126,16 @@ def segment_names(identity: Identity, ids: bytes) -> list[str]:
         digest.update(ids[start : start + 4 * SEGMENT_TOKENS])
         names.append(digest.hexdigest()[:16])
     return names
+
+
+def first_segments(segments: list[Segment], tokens: int) -> list[Segment]:
+    """Those of the first tokens. The last may become a part of its file."""
+    kept = []
+    for segment in segments:
+        if tokens > 0:
+            kept.append(Segment(segment.name, min(tokens, segment.tokens), segment.size))
+        tokens -= segment.tokens
+    return kept
 
 
 def segment_path(folder: Path, name: str) -> Path:

@@ -1,19 +1,18 @@
-"""Prefix reuse for texts: finding a text's first tokens in a cache of the same model, and sharing that cache's files.
+"""How a text pins blocks: which files it has for the store's index, and which it shares with the text that it reuses.
 
 A cache pins the files that it shares by hard links in its own folder, so deleting one cache never breaks another.
 """
 
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import appearing
-from kvtui.kv.blocks import common_length, whole_blocks
+from kvtui.kv.blocks import BLOCK, Chain, Place, whole_blocks
 from kvtui.kv.manifest import (
     SEGMENT_TOKENS,
     TEXT_FILE,
@@ -23,27 +22,45 @@ from kvtui.kv.manifest import (
     Manifest,
     Segment,
     Unfinished,
-    cache_folders,
+    first_segments,
     read_description,
     read_manifest,
+    segment_names,
     segment_path,
     state_path,
 )
 from kvtui.kv.tensors import map_tensors
 
-_WORTH_REUSING = 256  # tokens. Any two texts share a few, those of the chat template
 _RETOKENISED = 4  # appending to a text may change so many of its last tokens
 _RECALIBRATE_AT = 9 / 8  # a text that has grown by this factor gets calibration queries from its new part too
 # States that came with linked segments. A prefill must not resume from one: it would keep their old queries.
 _CHECKPOINTS = "checkpoints"
 
 
+class Text(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+
+def pinned_files(folder: Path, identity: Identity, owner: str) -> Iterator[tuple[Path, Place, Text]]:
+    """The segments and states in this folder, if it has a finished cache of this model."""
+    manifest = read_manifest(folder)
+    if not (manifest and manifest.identity == identity and manifest.tokens >= BLOCK and manifest.has_files_in(folder)):
+        return
+    chain = Chain(identity, map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), owner)
+    text, start = Text(folder, manifest), 0
+    for segment in manifest.segments:
+        yield segment_path(folder, segment.name), chain.place(start, start := start + segment.tokens), text
+    for count, name in enumerate(segment_names(identity, chain.tokens.tobytes()), 1):
+        if state := _state_after(folder, name):
+            yield state, chain.state_place(min(count * SEGMENT_TOKENS, manifest.tokens)), text
+
+
 class PrefixHit(NamedTuple):
-    """Where a text's prefill can begin: after the first `tokens`, which lie in `folder`."""
+    """Where a text's prefill begins: after the first `tokens`, which lie in `folder`."""
 
     folder: Path
     tokens: int
-    state: Path | None  # after those tokens
     kept: list[Segment]  # used as they are. The rows between these and `tokens` are copied
     calibration: Calibration | None = None  # the queries that the text takes over as they are
     manifest: Manifest | None = None  # of the other cache; None if `folder` is the text's own
@@ -76,34 +93,13 @@ def _new_segments(names: list[str], start: int, length: int) -> list[Segment]:
     return segments
 
 
-def _head(segments: list[Segment], tokens: int) -> list[Segment]:
-    """The segments of the first tokens. The last may become a part of its file."""
-    kept = []
-    for segment in segments:
-        if tokens > 0:
-            kept.append(Segment(segment.name, min(tokens, segment.tokens), segment.size))
-        tokens -= segment.tokens
-    return kept
-
-
-def prefix_hits(folder: Path, names: list[str], identity: Identity, ids: np.ndarray) -> list[PrefixHit]:
-    """The longest first. The last is what `folder` has saved itself, which may be nothing."""
-    own, found = _own_hit(folder, names, len(ids)), list[PrefixHit]()
-    if own.tokens < len(ids):
-        for other in set(cache_folders(folder.parents[2], folder.parent.name)) - {folder}:
-            with suppress(KvtuiError):  # its damage is reported to whoever opens it
-                found += filter(None, [_hit_in(other, names, identity, ids, max(own.tokens + 1, _WORTH_REUSING))])
-    found.sort(key=lambda each: (-each.tokens, each.manifest and each.manifest.tokens, each.folder))
-    return [*found, own]
-
-
-def _own_hit(folder: Path, names: list[str], length: int) -> PrefixHit:
-    """The leading segments that are saved, up to the last one whose state is saved too."""
+def own_hit(folder: Path, names: list[str], length: int) -> PrefixHit:
+    """The leading segments that an earlier prefill has saved, up to the last one whose state is saved too."""
     described: Manifest | Unfinished | None = None
     with suppress(KvtuiError):  # a file's name says which rows it has, so any layout is safe to try
         described = read_manifest(folder) or read_description(folder / UNFINISHED, Unfinished)
     segments = (described and described.segments) or _new_segments(names, 0, length)
-    hit, end, calibration = PrefixHit(folder, 0, None, []), 0, described.calibration if described else None
+    hit, end, calibration = PrefixHit(folder, 0, []), 0, described.calibration if described else None
     if calibration and not all(segment_path(folder, name).exists() for name in calibration.files):
         return hit
     for count, segment in enumerate(segments, 1):
@@ -112,29 +108,23 @@ def _own_hit(folder: Path, names: list[str], length: int) -> PrefixHit:
         end += segment.tokens
         state = state_path(folder, names[(end - 1) // SEGMENT_TOKENS])
         if (end == length or not end % SEGMENT_TOKENS) and state.exists():
-            hit = PrefixHit(folder, end, state, segments[:count], calibration)
+            hit = PrefixHit(folder, end, segments[:count], calibration)
     return hit
 
 
-def _hit_in(folder: Path, names: list[str], identity: Identity, ids: np.ndarray, least: int) -> PrefixHit | None:
-    manifest = read_manifest(folder)
-    if manifest is None or manifest.identity != identity or not manifest.has_files_in(folder):
-        return None
-    tokens = common_length(map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), ids)
-    state: Path | None = state_path(folder, manifest.fingerprint)
-    if state and tokens < manifest.tokens and map_tensors(state, check=()):  # without state, any token will do
-        tokens -= tokens % SEGMENT_TOKENS
-        while tokens and not (state := _state_after(folder, names[tokens // SEGMENT_TOKENS - 1])):
-            tokens -= SEGMENT_TOKENS
-    if tokens < least:
-        return None
-    if len(ids) <= manifest.tokens or tokens < manifest.tokens - _RETOKENISED:
+def hit_in(text: Text, tokens: int, length: int) -> PrefixHit:
+    """For a text of this length, whose first tokens are another's."""
+    folder, manifest = text
+    if length <= manifest.tokens or tokens < manifest.tokens - _RETOKENISED:
         # The segment in which the texts part is copied. A link would keep rows of the old text after it is deleted.
-        kept = _head(manifest.segments, (tokens - 1) // SEGMENT_TOKENS * SEGMENT_TOKENS)
-        return PrefixHit(folder, tokens, state, kept, None, manifest)
+        kept = first_segments(manifest.segments, (tokens - 1) // SEGMENT_TOKENS * SEGMENT_TOKENS)
+        return PrefixHit(folder, tokens, kept, None, manifest)
     calibration = manifest.calibration or Calibration(manifest.tokens, [each.name for each in manifest.segments])
-    kept, is_near = _head(manifest.segments, whole_blocks(tokens)), len(ids) <= _RECALIBRATE_AT * calibration.tokens
-    return PrefixHit(folder, tokens, state, kept, calibration if is_near else None, manifest)
+    is_near, kept = (
+        length <= _RECALIBRATE_AT * calibration.tokens,
+        first_segments(manifest.segments, whole_blocks(tokens)),
+    )
+    return PrefixHit(folder, tokens, kept, calibration if is_near else None, manifest)
 
 
 def _state_after(folder: Path, name: str) -> Path | None:

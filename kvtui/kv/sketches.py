@@ -168,15 +168,16 @@ class ContextSketches:
     def __init__(self, context: Context, device: torch.device, made: Callable[[], AllSketches] | None = None) -> None:
         """`made` gives them for a context that keeps its own."""
         self._context, self._device, self._made = context, device, made
-        self._saved: AllSketches | None = None
         self._completing = threading.Lock()  # several layers are read at once
 
     def stored(self, job: Job) -> AllSketches | None:
         """None for a context that is not made of blocks."""
-        if isinstance(self._context, SavedContext):
-            with self._completing:
-                self._saved = self._saved or self._complete(self._context, job)
-        return self._made() if self._made else self._saved
+        if not isinstance(context := self._context, SavedContext):
+            return self._made() if self._made else None
+        with self._completing:
+            if self._device not in context.sketches:
+                context.sketches[self._device] = self._complete(context, job)
+        return context.sketches[self._device]
 
     def layer(self, layer: int, kind: Kind, job: Job) -> Sketch:
         context, device = self._context, self._device

@@ -1,116 +1,311 @@
-"""The block store: blocks, states and sketches by name, with an index in SQLite, evicted beyond a limit.
+"""The block store: one index of hash-chained blocks and their states, and the look-up of a prompt's longest prefix.
 
-The server's prompts and the saved conversations each have one, in a folder of their own.
-
-A row is written before its file and deleted after it. So a crash leaves no file that the limit does not count, and a
-row without a file is only a miss. Each file's header repeats its row, so the index can be rebuilt from the files.
+An entry is a file. Those of a text are pinned by its manifest, and lie in its folder. The others lie in the store's own
+folder, and are evicted beyond a limit. The index is built in RAM from the manifests and the files' headers, and a
+file's time says when it was last used. So nothing on the disk can disagree with the files, whoever writes or is killed.
 """
 
-import functools
-import hashlib
 import os
-import sqlite3
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, Literal, ParamSpec, TypeVar
+from typing import Literal, NamedTuple
 
-import msgspec
 import numpy as np
 from torch import Tensor
 
 from kvtui.corpus.private import claim
 from kvtui.errors import KvtuiError
+from kvtui.job import Job
 from kvtui.kv.atomic import remove_leftovers
-from kvtui.kv.blocks import Stored, common_length
+from kvtui.kv.blocks import BLOCK, Block, Blocks, Chain, Place, Stored, common_length
 from kvtui.kv.checksums import Named
+from kvtui.kv.context import SavedContext
 from kvtui.kv.faults import Damaged, cannot_write
 from kvtui.kv.locks import Hold
-from kvtui.kv.manifest import FORMAT_VERSION
+from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Identity, Manifest, prefilled_ns
+from kvtui.kv.reuse import Text, pinned_files
 from kvtui.kv.tensors import map_tensors, read_header, save_tensors
 from kvtui.units import counted, format_bytes
 
-FOLDER, VERSION = "served-prompts", 1
-_UNWRITTEN_FILES = 32  # at most so many wait in RAM for the disk
+_UNWRITTEN_BYTES = 2**30  # at most so many wait in RAM for the disk
 _HEADER_BYTES = 4096
 MAX_BYTES = 2 * 10**9  # in RAM, and for all conversations
 _AWAITED_CHATS, _AWAITED_S = 16, 3600  # at most so many chats are expected back, each for so long
-# The parent of K and V that came through a retriever. No chain of exact blocks leads to it.
-RETRIEVED = "retrieved"
-_SCHEMA = f"""
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-PRAGMA secure_delete = ON;
-CREATE TABLE IF NOT EXISTS files (
-    name TEXT PRIMARY KEY, parent TEXT, tokens BLOB, position INTEGER, bytes INTEGER, used REAL
-);
-CREATE INDEX IF NOT EXISTS by_tokens ON files (parent, tokens);
-CREATE INDEX IF NOT EXISTS by_use ON files (used, position DESC, bytes);
-PRAGMA user_version = {VERSION};
-"""
-_INSERT = "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)"
+RETRIEVED = Place("retrieved")  # of K and V that came through a retriever. No chain leads to that parent
 TurnPart = Literal["kv", "state"]  # the K and V that a turn added; the recurrent and sliding-window state after it
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class _Header(Named, frozen=True):
     parent: str = ""
     tokens: bytes = b""
-    position: int | None = None  # the first files had none of these three
+    position: int | None = None
 
 
-def _is_damage(error: sqlite3.DatabaseError) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+@dataclass(eq=False)
+class Entry:
+    path: Path
+    place: Place
+    size: int = 0
+    used: float = 0.0  # when the last request that needed it began
+    text: Text | None = None  # which pins it
+
+    @property
+    def rank(self) -> tuple[bool, int, Path]:
+        """Among equals the shortest text comes first, as it is the one that was appended to."""
+        return not self.text, self.text.manifest.tokens if self.text else 0, self.path
 
 
-def _repairing(method: Callable[Concatenate["BlockStore", P], R]) -> Callable[Concatenate["BlockStore", P], R]:
-    """If it meets damage in the index, it runs again on a rebuilt one."""
+class Match(NamedTuple):
+    """The first `tokens` are stored: `pinned` of them in a text, and the rest in the first rows of other entries."""
 
-    @functools.wraps(method)
-    def run(store: "BlockStore", /, *arguments: P.args, **options: P.kwargs) -> R:
-        try:
-            return method(store, *arguments, **options)
-        except sqlite3.DatabaseError as error:
-            if not _is_damage(error):
-                raise
-        store._rebuild()
-        return method(store, *arguments, **options)
+    tokens: int = 0
+    text: Text | None = None
+    pinned: int = 0
+    rest: tuple[tuple[Entry, int], ...] = ()
+    state: Entry | None = None
 
-    return run
+
+class Opened(NamedTuple):
+    text: SavedContext | None
+    blocks: Blocks
+    state: dict[str, Tensor]
+
+
+def place_in_header(path: Path) -> Place | None:
+    with suppress(Damaged):
+        if (header := read_header(path, _Header)).position is not None:
+            return Place(header.parent, header.tokens, header.position)
+    return None
 
 
 class BlockStore:
-    """Nothing of this one reaches the disk. Use it from one thread.
+    """Use it from one thread. Unless `mode` is "write", what is put stays in RAM. With "ram", no file is read."""
 
-    Tokens are little-endian int32, and `used` is when the request began.
-    """
-
-    _saves_files = False
-
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self.folder, self.limit, self._warn, self._warned = folder, MAX_BYTES, warn, set[str]()
-        self._owner = ""  # what its names begin with
+    def __init__(
+        self, folder: Path, warn: Callable[[str], None], mode: Literal["ram", "read", "write"] = "ram"
+    ) -> None:
+        self.folder, self.limit, self._mode, self._warn, self._warned = folder, MAX_BYTES, mode, warn, set[str]()
         self._awaited: list[tuple[np.ndarray, list[str], float]] = []  # each chat's tokens, entries and deadline
-        self._in_use, self._in_ram = weakref.WeakValueDictionary[str, Stored](), dict[str, Stored]()
-        self._writer, self._writes = ThreadPoolExecutor(1, "kvtui-save"), deque[tuple[str, Future[None]]]()
-        self._index = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        self._index.executescript(_SCHEMA)
+        self._writer, self._writes = ThreadPoolExecutor(1, "kvtui-save"), deque[tuple[Entry, Future[None]]]()
+        self._hold: Hold | None = None
+        self._clear("")
 
-    def name_of(self, *parts: str | bytes) -> str:
-        return self._owner + hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
+    def _clear(self, owner: str) -> None:
+        self._owner, self.nbytes = owner, 0  # its names begin with the owner
+        self._entries: dict[str, Entry] = {}  # those that can be evicted, by name
+        self._texts: dict[tuple[Path, int, Identity], list[Entry]] = {}  # those that are pinned
+        self._children: dict[str, set[Entry]] = {}  # both, by parent
+        self._in_use, self._in_ram = weakref.WeakValueDictionary[str, Stored](), dict[str, Stored]()
+        self._open_texts = weakref.WeakValueDictionary[Path, SavedContext]()
+        self._last_text: SavedContext | None = None  # stays open, as the next prompt may begin alike
+
+    def serve(self, limit: Callable[[int], int], known: Mapping[str, Place]) -> None:
+        """Take the folder for a server's prompts. `limit` is given the bytes that are stored already."""
+        self._claim()
+        for folder in self.folder.glob("??/"):
+            remove_leftovers(folder)
+        self._add_files("??/*.safetensors", known)
+        self.limit = limit(self.nbytes)
+        self._make_room(0, float("inf"))
+
+    def _claim(self) -> None:
+        try:
+            self._hold = Hold(self.folder, create=True)  # so that `kvtui caches` does not delete it
+            claim(self.folder)
+        except OSError as error:
+            raise cannot_write(self.folder, error) from error
 
     def switch_to(self, conversation: str) -> None:
-        """From now on it holds this conversation's blocks, which no other shares."""
+        """Its blocks' names begin with its id, by which the history deletes them. Others' only count for the limit."""
         self.wait()
-        self._owner = f"{conversation}."
-        self._index.execute("DELETE FROM files")
-        self._in_ram.clear()
-        self._in_use.clear()
+        self._clear(f"{conversation}.")
+        self._add_files("*.safetensors", {})
+
+    def _add_files(self, pattern: str, known: Mapping[str, Place]) -> None:
+        lost = []
+        for path in self.folder.glob(pattern) if self._mode != "ram" else ():
+            name, place = path.stem, RETRIEVED if path.stem.endswith((".kv", ".state")) else None
+            with suppress(OSError):  # another program has evicted it
+                found = path.stat()
+                try:
+                    if name.startswith(self._owner) and not (place := known.get(name) or place_in_header(path)):
+                        lost.append(name)
+                except KvtuiError as error:  # a newer kvtui wrote it, or another user
+                    self._warn_once(str(error).replace(str(path), f"A file in {self.folder}"))
+                self._add(Entry(path, place or Place(), found.st_size, found.st_mtime))
+        if lost:
+            self.delete(lost)
+            self._warn(f"{counted(len(lost), 'file')} in {self.folder} cannot be indexed, and will be computed again.")
+
+    def add_texts(self, folders: Iterable[Path], identity: Identity) -> None:
+        """From now on a look-up also finds the blocks of this model's finished caches among these, and of no others."""
+        wanted = {(folder, prefilled_ns(folder), identity) for folder in folders}
+        for key in self._texts.keys() - wanted:
+            self._open_texts.pop(key[0], None)
+            for entry in self._texts.pop(key):
+                self._remove(entry)
+        for key in wanted - self._texts.keys():
+            self._texts[key] = []
+            with suppress(KvtuiError):  # its damage is reported to whoever opens it
+                for path, place, text in pinned_files(key[0], identity, self._owner):
+                    self._texts[key].append(self._add(Entry(path, place, text=text)))
+
+    def _add(self, entry: Entry) -> Entry:
+        self._children.setdefault(entry.place.parent, set()).add(entry)
+        if not entry.text:
+            self._entries[entry.path.stem], self.nbytes = entry, self.nbytes + entry.size
+        return entry
+
+    def _remove(self, entry: Entry) -> None:
+        (siblings := self._children.get(entry.place.parent, set())).discard(entry)
+        if not siblings:
+            self._children.pop(entry.place.parent, None)
+        if not entry.text:
+            self.nbytes -= self._entries.pop(entry.path.stem).size
+
+    def chain(self, identity: Identity, tokens: np.ndarray, base: Manifest | None = None) -> Chain:
+        return Chain(identity, tokens, self._owner, base)
+
+    def longest_prefix(self, chain: Chain, needs_state: bool) -> Match:
+        """With `needs_state`, the longest that has the recurrent or window state at its end. No file is read."""
+        runs, end, state = list[tuple[int, Entry]](), chain.first, None
+        for start in range(chain.first, len(chain.tokens), BLOCK):
+            if start > end:
+                break
+            # Any two texts share a few tokens, those of the chat template, which are not worth opening one for.
+            entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS, 1 if start else BLOCK)
+            if entry and start + count > end:
+                runs.append((start, entry))
+                end = start + count
+        if needs_state:
+            if not (state := self._last_state(chain, end)):
+                return Match()
+            end = state.place.position
+            if state.text:
+                return Match(end, state.text, end, (), state)
+        text, pinned, rest = None, 0, list[tuple[Entry, int]]()
+        runs = [run for run in runs if run[0] < end]
+        for (start, entry), stop in zip(runs, [*(start for start, _ in runs[1:]), end], strict=False):
+            if entry.text:  # a text pins every block from the first on
+                text, pinned, rest = entry.text, stop, []
+            else:
+                rest.append((entry, stop - start))
+        return Match(end, text, pinned, tuple(rest), state)
+
+    def _nearest(self, chain: Chain, start: int, stop: int, least_pinned: float) -> tuple[Entry | None, int]:
+        """The entry that begins at `start` with the most of the tokens up to `stop`, and how many those are."""
+        if not (children := self._children.get(chain.name(start))):
+            return None, 0
+        wanted = chain.tokens[start:stop].tobytes()
+        for entries in (children, [each for each in children if not each.text]):
+            tokens = [each.place.tokens for each in entries]  # the best is a neighbour in sorted order
+            before = max((each for each in tokens if each < wanted), default=b"")
+            after = min((each for each in tokens if each >= wanted), default=b"")
+            count = max(common_length(np.frombuffer(each, "<i4"), chain.tokens[start:stop]) for each in (before, after))
+            shared = wanted[: 4 * count]
+            equals = (each for each in entries if count and each.place.tokens.startswith(shared))
+            if (best := min(equals, key=lambda each: each.rank, default=None)) and (
+                not best.text or count >= least_pinned
+            ):
+                return best, count
+        return None, 0
+
+    def _last_state(self, chain: Chain, end: int) -> Entry | None:
+        for start in reversed(range(chain.first, end, BLOCK)):
+            parent, tokens, _ = chain.state_place(min(start + BLOCK, end))
+            if found := [each for each in self._children.get(parent, ()) if tokens.startswith(each.place.tokens)]:
+                return min(found, key=lambda each: (-each.place.position, each.rank))
+        return None
+
+    def open(self, match: Match, used: float, job: Job) -> Opened | None:
+        """Map and check a match's files. If one is damaged or gone it leaves the index, and another look-up is due."""
+        text, blocks, state = None, Blocks(), dict[str, Tensor]()
+        if match.text:
+            folder = match.text.folder
+            try:
+                text = self._open_texts[folder] = self._open_texts.get(folder) or SavedContext(*match.text)
+                blocks, _ = text.head(match.pinned, job), text.query_files
+                state = map_tensors(match.state.path) if match.state and match.state.text else {}
+            except KvtuiError as error:
+                self._warn(f"The cache in {folder} begins with the same tokens, but is not reused: {error}")
+                for entry in [each for entries in self._texts.values() for each in entries if each.text is match.text]:
+                    self._remove(entry)
+                return None
+        self._last_text = text
+        for entry, count in match.rest:
+            if not (stored := self.get(entry.path.stem, used)):
+                return None
+            blocks.append(Block(entry.path.stem, count, stored))
+        if match.state and not match.state.text:
+            if not (stored := self.get(match.state.path.stem, used)):
+                return None
+            state = stored.tensors
+        if self._hold:
+            with suppress(OSError):  # `kvtui caches` shows when it was last used
+                os.utime(self.folder)
+        return Opened(text, blocks, state)
+
+    def get(self, name: str, used: float, retrieved: bool = False) -> Stored | None:
+        """An entry that came through a retriever is given only to a caller that asks for such."""
+        if not (entry := self._entries.get(name)) or (entry.place == RETRIEVED) != retrieved:
+            return None
+        self.touch([name], used)
+        if (stored := self._in_use.get(name)) is None:
+            try:
+                stored = self._in_use[name] = Stored(map_tensors(entry.path))
+            except KvtuiError:
+                if entry.path.exists():
+                    self._warn(f"{entry.path} is damaged or cannot be read, so its tokens are computed again.")
+                self.delete([name])
+        return stored
+
+    def put(self, name: str, tensors: dict[str, Tensor], used: float, place: Place) -> Stored:
+        """What cannot be saved lives as long as the result does."""
+        stored = Stored({key: each.cpu().contiguous() for key, each in tensors.items()})
+        size = _HEADER_BYTES + 2 * len(place.tokens) + sum(each.nbytes for each in tensors.values())
+        self._settle(_UNWRITTEN_BYTES)
+        self.delete([name])
+        if not self._make_room(size, used):
+            cause = "--cache-limit is" if self._hold else "The limit for stored K and V is"
+            self._warn_once(f"{cause} {format_bytes(self.limit)}, so only a part of a prompt is saved.")
+            return stored
+        folder = self.folder if self._owner else self.folder / name[:2]
+        entry, self._in_use[name] = self._add(Entry(folder / f"{name}.safetensors", place, size, used)), stored
+        if self._mode == "write":
+            self._writes.append((entry, self._writer.submit(self._write, entry, stored)))
+        else:
+            self._in_ram[name] = stored
+        return stored
+
+    def put_block(self, chain: Chain, start: int, tensors: dict[str, Tensor], used: float) -> Block:
+        """Exact rows. They are there already if only the state after them was missing, or another request was first."""
+        count = tensors["keys"].shape[2]
+        entry, shared = self._nearest(chain, start, start + count, float("inf"))
+        if entry and shared == count and (stored := self.get(entry.path.stem, used)):
+            return Block(entry.path.stem, count, stored)
+        place = chain.place(start, start + count)
+        return Block(name := chain.hash(place.parent, place.tokens), count, self.put(name, tensors, used, place))
+
+    def put_turn(self, turn: str, kind: TurnPart, tensors: dict[str, Tensor]) -> None:
+        if self._mode == "write" and 0 < sum(each.nbytes for each in tensors.values()) <= self.limit // 2:
+            self.put(f"{turn}.{kind}", tensors, time.time(), RETRIEVED)
+
+    def get_turn(self, turn: str, kind: TurnPart) -> dict[str, Tensor] | None:
+        stored = self.get(f"{turn}.{kind}", time.time(), retrieved=True)
+        return stored.tensors if stored else None
+
+    def touch(self, names: list[str], used: float) -> None:
+        for entry in filter(None, map(self._entries.get, names)):
+            if entry.used < used:
+                entry.used = used
+                with suppress(OSError):  # it is still to be written, or its disk is read-only
+                    os.utime(entry.path, (used, used))
 
     def expect(self, tokens: np.ndarray, names: list[str]) -> None:
         """Evict these entries last, until a prompt that begins with `tokens` expects others, or none.
@@ -120,100 +315,16 @@ class BlockStore:
         others = [each for each in self._awaited if common_length(each[0], tokens) < len(each[0])]
         self._awaited = (others + [(tokens, names, time.time() + _AWAITED_S)] * bool(names))[-_AWAITED_CHATS:]
 
-    def _rebuild(self) -> None:
-        """Only an index on the disk can be damaged."""
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._index.execute("SELECT total(bytes) FROM files").fetchone()[0])
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """One transaction for a look-up, which would otherwise lock and write the index once for each block."""
-        self._index.execute("BEGIN")
-        try:
-            yield
-        finally:
-            with suppress(sqlite3.OperationalError):
-                self._index.commit()
-            self._index.rollback()
-
-    @_repairing
-    def nearest(self, parent: str, tokens: np.ndarray) -> tuple[str, int]:
-        """The child of `parent` that begins with the most of these tokens, and how many. It is a neighbour in order."""
-        found = [("", 0)]
-        for side in (">= ? ORDER BY tokens", "< ? ORDER BY tokens DESC"):
-            query = f"SELECT name, tokens FROM files WHERE parent = ? AND tokens {side} LIMIT 1"
-            for name, theirs in self._index.execute(query, (parent, tokens.tobytes())).fetchall():
-                found.append((name, common_length(np.frombuffer(theirs, "<i4"), tokens)))
-        return max(found, key=lambda each: each[1])
-
-    @_repairing
-    def prefixes(self, parent: str, tokens: np.ndarray) -> list[tuple[str, int]]:
-        """The children of `parent` that these tokens begin with, and their lengths, the longest first."""
-        query = (
-            "SELECT name, length(tokens) / 4 FROM files WHERE parent = ? AND tokens = substr(?, 1, length(tokens)) "
-            "ORDER BY 2 DESC"
-        )
-        return self._index.execute(query, (parent, tokens.tobytes())).fetchall()
-
-    @_repairing
-    def touch(self, names: list[str], used: float) -> None:
-        with suppress(sqlite3.OperationalError):  # on a full disk, what is stored still serves
-            query = "UPDATE files SET used = ? WHERE name = ? AND used < ?"
-            self._index.executemany(query, [(used, name, used) for name in names])
-
-    @_repairing
-    def get(self, name: str, used: float, retrieved: bool = False) -> Stored | None:
-        """An entry that came through a retriever is given only to a caller that asks for such."""
-        row = self._index.execute("SELECT parent FROM files WHERE name = ?", (name,)).fetchone()
-        if not row or (row[0] == RETRIEVED) != retrieved:
-            return None
-        self.touch([name], used)
-        if (stored := self._in_use.get(name)) is None:
-            try:
-                stored = self._in_use[name] = Stored(map_tensors(self._path(name)))
-            except KvtuiError:
-                if self._path(name).exists():
-                    self._warn(f"{self._path(name)} is damaged or cannot be read, so its tokens are computed again.")
-                self.delete([name])
-        return stored
-
-    @_repairing
-    def put(
-        self, name: str, tensors: dict[str, Tensor], used: float, position: int, parent: str = "", tokens: bytes = b""
-    ) -> Stored:
-        """`position` is where it ends in its prompt. What cannot be saved lives as long as the result does."""
-        stored = Stored({key: each.cpu().contiguous() for key, each in tensors.items()})
-        size = _HEADER_BYTES + 2 * len(tokens) + sum(each.nbytes for each in tensors.values())
-        self._settle(_UNWRITTEN_FILES)
-        try:
-            if not self._make_room(size, used):
-                self._warn_once(self._over_limit())
-                return stored
-            self._index.execute(_INSERT, (name, parent, tokens, position, size, used))
-        except sqlite3.OperationalError as error:  # a full disk
-            self._warn_once(self._cannot_save(error))
-            return stored
-        self._in_use[name] = stored
-        if not self._saves_files:
-            self._in_ram[name] = stored
-            return stored
-        header = _Header(FORMAT_VERSION, self._path(name).name, parent, tokens, position)
-        self._writes.append((name, self._writer.submit(self._write, self._path(name), stored, header)))
-        return stored
-
-    @_repairing
     def delete(self, names: list[str]) -> None:
-        for name in names:
-            while any(name == unwritten for unwritten, _ in self._writes):
-                self._settle(len(self._writes) - 1)
-            if self._saves_files:
+        for entry in filter(None, map(self._entries.get, names)):
+            if any(entry is unwritten for unwritten, _ in self._writes):
+                self.wait()
+            if self._mode == "write":
                 with suppress(OSError):  # it is gone, or its disk is read-only
-                    self._path(name).unlink()
-            self._in_ram.pop(name, None)
-            self._index.execute("DELETE FROM files WHERE name = ?", (name,))
-            self._in_use.pop(name, None)
+                    entry.path.unlink()
+            self._remove(entry)
+            self._in_ram.pop(entry.path.stem, None)
+            self._in_use.pop(entry.path.stem, None)
 
     def wait(self) -> None:
         """Until all is written."""
@@ -222,191 +333,43 @@ class BlockStore:
     def close(self) -> None:
         self.wait()
         self._writer.shutdown()
-        self._index.close()
-
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
-
-    def _over_limit(self) -> str:
-        return f"Only {format_bytes(self.limit)} of K and V are kept, so some tokens will be computed again."
-
-    def _cannot_save(self, cause: BaseException) -> str:
-        return f"Prompts cannot be saved in {self.folder}: {cause}."
+        for hold in filter(None, [self._hold, *(text.hold for text in self._open_texts.values())]):
+            hold.release()
 
     def _make_room(self, size: int, used: float) -> bool:
         """Evict the least recently used, and a prompt's end before its start, which is no use without it."""
-        over, doomed = self.nbytes + size - self.limit, []
-        if over > 0:
-            older = self._index.execute(
-                "SELECT name, bytes FROM files WHERE used < ? ORDER BY used, position DESC", (used,)
-            )
-            now, spared = time.time(), deque[tuple[str, int]]()
-            awaited = set[str]().union(*(names for _, names, deadline in self._awaited if now < deadline))
-            while over > 0 and (row := older.fetchone()):
-                if row[0] in awaited:
-                    spared.append(row)
-                else:
-                    doomed.append(row[0])
-                    over -= row[1]
-            older.close()
-            while over > 0 and spared:
-                doomed.append((row := spared.popleft())[0])
-                over -= row[1]
+        over, doomed, now = self.nbytes + size - self.limit, [], time.time()
         if over <= 0:
-            self.delete(doomed)
-        return over <= 0
+            return True
+        awaited = set[str]().union(*(names for _, names, deadline in self._awaited if now < deadline))
+        order = ((name in awaited, each.used, -each.place.position, name) for name, each in self._entries.items())
+        for *_, name in sorted(each for each in order if each[1] < used):
+            doomed.append(name)
+            if (over := over - self._entries[name].size) <= 0:
+                self.delete(doomed)
+                return True
+        return False
 
-    @staticmethod
-    def _write(path: Path, stored: Stored, header: _Header) -> None:
-        save_tensors(path, stored.tensors, header)
-        stored.tensors = map_tensors(path, check=())
+    def _write(self, entry: Entry, stored: Stored) -> None:
+        if self._hold and not self.folder.exists():  # it was removed by hand
+            self._claim()
+        save_tensors(entry.path, stored.tensors, _Header(FORMAT_VERSION, entry.path.name, *entry.place))
+        with suppress(OSError):  # another program has evicted it
+            os.utime(entry.path, (entry.used, entry.used))
+        stored.tensors = map_tensors(entry.path, check=())
 
     def _settle(self, unwritten: int) -> None:
-        """Wait until at most so many files are still to be written."""
-        while self._writes and (len(self._writes) > unwritten or self._writes[0][1].done()):
+        """Wait until at most so many bytes are still to be written."""
+        while self._writes and (self._writes[0][1].done() or sum(each.size for each, _ in self._writes) > unwritten):
             try:
                 self._writes.popleft()[1].result()
             except KvtuiError as error:
-                self._warn_once(self._cannot_save(error.__cause__ or error))
+                cause = getattr(error.__cause__, "strerror", None) or error.__cause__ or error
+                self._warn_once(
+                    f"Cannot save K and V in {self.folder}: {cause}. They will be computed again. Make room there."
+                )
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             self._warn(text)
-
-
-def _place_in_header(path: Path) -> tuple[str, bytes, int] | None:
-    """The parent, tokens and position in a file's row."""
-    with suppress(Damaged):
-        if (header := read_header(path, _Header)).position is not None:
-            return header.parent, header.tokens, header.position
-    return None
-
-
-class PromptCache(BlockStore):
-    """The server's store. It may hold many files, so its index is kept on the disk too."""
-
-    _saves_files = True
-
-    def __init__(self, cache_dir: Path, limit: Callable[[int], int], warn: Callable[[str], None]) -> None:
-        """`limit` is given the bytes that are stored already."""
-        super().__init__(cache_dir / FOLDER, warn)
-        self._index.close()
-        self._index_path = self.folder / "index.sqlite"
-        try:
-            if not self._open():
-                self._open_anew()
-            self._add_unlisted()
-        except sqlite3.Error as error:
-            raise KvtuiError(f"The index of {self.folder} cannot be used ({error}). Delete that folder.") from error
-        for folder in self.folder.glob("??/"):
-            remove_leftovers(folder)
-        self.limit = limit(self.nbytes)
-        self._make_room(0, float("inf"))
-
-    def _open(self) -> bool:
-        """Whether the index is sound."""
-        try:
-            self._hold = Hold(self.folder, create=True)  # so that `kvtui caches` does not delete it
-            claim(self.folder)
-            if not self._index_path.exists():  # closing a file that SQLite has open would release its locks
-                self._index_path.touch(0o600)
-        except OSError as error:
-            raise cannot_write(self.folder, error) from error
-        self._index = sqlite3.connect(self._index_path, timeout=30, isolation_level=None)
-        try:
-            if (version := self._index.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                raise KvtuiError(f"{self.folder} has format {version}, and this kvtui reads {VERSION}. Update kvtui.")
-            self._index.executescript(_SCHEMA)
-            return self._index.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
-        except sqlite3.DatabaseError as error:
-            if not _is_damage(error):
-                raise
-            return False
-
-    def _open_anew(self) -> None:
-        self._warn(f"{self._index_path} is damaged or gone, so it is rebuilt from the files.")
-        self._index.close()
-        for suffix in ("-wal", "-shm", ""):
-            Path(f"{self._index_path}{suffix}").unlink(missing_ok=True)
-        self._open()
-
-    def _add_unlisted(self) -> None:
-        """Files without a row count as the least recently used. One that cannot say what it holds is deleted."""
-        listed, rows, deleted = {name for (name,) in self._index.execute("SELECT name FROM files")}, [], 0
-        for path in [path for path in self.folder.glob("??/*.safetensors") if path.stem not in listed]:
-            if place := _place_in_header(path):
-                rows.append((path.stem, *place, path.stat().st_size, 0.0))
-            else:
-                path.unlink(missing_ok=True)
-                deleted += 1
-        with self._index:
-            self._index.execute("BEGIN")
-            self._index.executemany(_INSERT, rows)
-        if deleted:
-            self._warn(f"{counted(deleted, 'file')} in {self.folder} could not be indexed, and will be computed again.")
-
-    def _rebuild(self) -> None:
-        self.wait()
-        self._open_anew()
-        self._add_unlisted()
-        self._make_room(0, float("inf"))
-
-    def close(self) -> None:
-        super().close()
-        self._hold.release()
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        if not self._index_path.exists():
-            self._rebuild()
-        with super().reading():
-            yield
-
-    def _path(self, name: str) -> Path:
-        return self.folder / name[:2] / f"{name}.safetensors"
-
-    def _over_limit(self) -> str:
-        return f"--cache-limit is {format_bytes(self.limit)}, so only a part of a prompt is saved."
-
-
-class ConversationCache(BlockStore):
-    """The store of the saved conversations: each turn's K and V, and the exact blocks of turns that became context.
-
-    A file's name begins with the id of its turn or conversation, by which the history deletes it. Several programs may
-    write here at once, so each has its own index in RAM, and a file's time says when it was last used.
-    """
-
-    def __init__(self, folder: Path, warn: Callable[[str], None], read_only: bool) -> None:
-        super().__init__(folder, warn)
-        self._saves_files = not read_only
-
-    def switch_to(self, conversation: str) -> None:
-        """Other conversations' blocks count against the limit, but no look-up finds them."""
-        super().switch_to(conversation)
-        for path in self.folder.glob("*.safetensors"):
-            with suppress(OSError, KvtuiError):  # another program has evicted it, or a newer one wrote it
-                name, found = path.stem, path.stat()
-                place = _place_in_header(path) if name.startswith(self._owner) else None
-                unknown = RETRIEVED if name.endswith((".kv", ".state")) else "", b"", 0
-                self._index.execute(_INSERT, (name, *(place or unknown), found.st_size, found.st_mtime))
-
-    def put_turn(self, turn: str, kind: TurnPart, tensors: dict[str, Tensor]) -> None:
-        if self._saves_files and 0 < sum(each.nbytes for each in tensors.values()) <= self.limit // 2:
-            self.put(f"{turn}.{kind}", tensors, time.time(), 0, RETRIEVED)
-
-    def get_turn(self, turn: str, kind: TurnPart) -> dict[str, Tensor] | None:
-        stored = self.get(f"{turn}.{kind}", time.time(), retrieved=True)
-        return stored.tensors if stored else None
-
-    def touch(self, names: list[str], used: float) -> None:
-        super().touch(names, used)
-        for name in names:
-            with suppress(OSError):
-                os.utime(self._path(name), (used, used))
-
-    def _cannot_save(self, cause: BaseException) -> str:
-        return (
-            f"Cannot write to {self.folder}: {getattr(cause, 'strerror', None) or cause}. After a restart, "
-            "the first question will wait while the earlier turns are computed again. Make room there."
-        )

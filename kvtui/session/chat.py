@@ -24,7 +24,7 @@ from kvtui.engine.request import ChatTurn, Current, Logprobs, Request
 from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
-from kvtui.kv.store import BlockStore, ConversationCache
+from kvtui.kv.store import BlockStore
 from kvtui.messages import Answered, AnswerStarted, Ask, Finish, Progress, Settings, Usage
 from kvtui.messages.computation import Computation
 from kvtui.session.chat_context import ChatContextSender, Message
@@ -54,7 +54,7 @@ class _Past(NamedTuple):
 class ChatSession:
     def __init__(self, store: ConversationStore | None) -> None:
         self.tree, self._store = ChatTree(), store
-        self._saved = ConversationCache(store.states, store.warn, store.read_only) if store else None
+        self._saved = BlockStore(store.states, store.warn, "read" if store.read_only else "write") if store else None
         self._blocks = self._saved or BlockStore(Path(), lambda _: None)  # of the turns that moved into the context
         self._open: _Open | None = None
         self._numbered: list[str] = []  # the turns as `Examine` counts them

@@ -17,13 +17,13 @@ from kvtui.engine.request import Failed, Request
 from kvtui.engine.scheduler import Scheduler
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.job import Job
-from kvtui.kv.catalogue import protect_caches
-from kvtui.kv.store import BlockStore, PromptCache
+from kvtui.kv.catalogue import SERVED_PROMPTS, protect_caches
+from kvtui.kv.store import BlockStore
 from kvtui.messages import AnswerStarted, Event, FileSpan, Notice, Passage, Progress, Settings, Usage
 from kvtui.recording.requests import Served
 from kvtui.retrieval.registry import parse_spec
 from kvtui.retrieval.tail.files import TailRefused
-from kvtui.session import status
+from kvtui.session import migrate, status
 from kvtui.session.chat_context import ChatContextSender, served_messages
 from kvtui.session.estimate import disk_usage
 from kvtui.session.failures import explain
@@ -61,7 +61,9 @@ class Endpoint:
 
         protect_caches(root)
         warn, is_on_disk = partial(job.notice, warning=True), host.stores_prompts
-        self._store = PromptCache(root, limit, warn) if is_on_disk else BlockStore(root, warn)
+        self._store = BlockStore(root / SERVED_PROMPTS, warn, "write") if is_on_disk else BlockStore(root, warn)
+        if is_on_disk:
+            self._store.serve(limit, migrate.served_places(self._store.folder))
         place = self._store.folder if is_on_disk else "RAM only"
         job.notice(f"Prompts are stored in {place}, in up to {format_bytes(self._store.limit)}.")
 

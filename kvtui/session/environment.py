@@ -11,7 +11,7 @@ from platformdirs import user_cache_dir, user_config_path, user_data_path, user_
 from kvtui.corpus.names import as_path, from_anywhere
 from kvtui.corpus.private import make_private
 from kvtui.errors import UsageError
-from kvtui.kv.catalogue import SERVED_PROMPTS
+from kvtui.kv.catalogue import SERVED_PROMPTS, holds_served_prompts
 from kvtui.kv.manifest import cache_folders
 from kvtui.messages import DEFAULT_MODEL, Secret, Settings
 
@@ -39,8 +39,10 @@ def default_cache_dir() -> str:
 
 def _is_ours(folder: Path) -> bool:
     """Whether this `cache` folder is kvtui's and not another project's: it holds caches, or is in kvtui's checkout."""
-    marks = folder.parent / "kvtui" / "session" / "environment.py", folder / SERVED_PROMPTS / "index.sqlite"
-    return folder.is_dir() and (any(map(os.path.isfile, marks)) or bool(cache_folders(folder)))
+    is_checkout = (folder.parent / "kvtui" / "session" / "environment.py").is_file()
+    return folder.is_dir() and bool(
+        is_checkout or holds_served_prompts(folder / SERVED_PROMPTS) or cache_folders(folder)
+    )
 
 
 def require_utf8(settings: Settings) -> None:

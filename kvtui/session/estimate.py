@@ -9,13 +9,15 @@ from kvtui.backends.backend import CPU, HOST
 from kvtui.backends.sketch import sketch_width
 from kvtui.engine.memory_plan import Needs, plan_memory, state_bytes
 from kvtui.engine.prefill import prefill_work
+from kvtui.engine.prefix import has_state
 from kvtui.engine.text_prefix import CALIBRATION_POSITIONS, KEEP_STATE_EVERY
 from kvtui.errors import IndexRefused, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.context import SavedContext, is_whole
-from kvtui.kv.manifest import SEGMENT_TOKENS, read_manifest
-from kvtui.kv.reuse import PrefixHit, prefix_hits
+from kvtui.kv.manifest import SEGMENT_TOKENS, cache_folders, read_manifest
+from kvtui.kv.reuse import PrefixHit, hit_in, own_hit
 from kvtui.kv.sketches import Sketcher, sketch_bytes
+from kvtui.kv.store import BlockStore
 from kvtui.messages import INDEXES, Estimated, FilePreview, IndexOffer, Settings, Usage
 from kvtui.model.loading.weights import Footprint, footprint
 from kvtui.retrieval.indexes.contract import index_type
@@ -34,8 +36,20 @@ def disk_usage(folder: Path) -> tuple[int, int]:
     return total, free
 
 
+def other_texts(plan: Plan, job: Job) -> BlockStore:
+    """A store with the blocks that the model's other caches pin."""
+    cache_dir, model_type = plan.folder.parents[2], plan.folder.parent.name
+    store = BlockStore(cache_dir, lambda text: job.notice(text, warning=True))
+    store.add_texts(set(cache_folders(cache_dir, model_type)) - {plan.folder}, plan.identity)
+    return store
+
+
 def _best_hit(plan: Plan) -> PrefixHit:
-    return prefix_hits(plan.folder, plan.segments, plan.identity, plan.text.ids)[0]
+    if (own := own_hit(plan.folder, plan.segments, plan.length)).tokens == plan.length:
+        return own
+    store = other_texts(plan, Job())
+    match = store.longest_prefix(store.chain(plan.identity, plan.text.ids), has_state(plan.config))
+    return hit_in(match.text, match.tokens, plan.length) if match.text and match.tokens > own.tokens else own
 
 
 def saved_tokens(plan: Plan) -> int:

@@ -9,11 +9,15 @@ Release a3dcee4 differed in three ways:
 - It named a model folder's revision by its files' times alone. Such a cache gets a stamp with the full revision.
 - It tokenised a few places around the text differently. `ReleasedTemplate` gives those tokens, to find the cache.
 - It kept a sketch of each whole layer in `sketch/`, which is removed once the segments have their own.
+
+Release b8e1fb8 kept an SQLite index of the served prompts, whose files did not say where they stand in their chain.
 """
 
 import hashlib
+import os
+import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +27,12 @@ from msgspec import json, structs
 from kvtui.chat.template import ChatTemplate
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import appearing, remove_unheld
+from kvtui.kv.blocks import Place
+from kvtui.kv.catalogue import SERVED_INDEX
 from kvtui.kv.faults import Damaged
 from kvtui.kv.manifest import Identity, Manifest, Versioned, by_last_use, cache_folders, decode_versioned
 from kvtui.kv.sketches import Sketcher
+from kvtui.kv.store import place_in_header
 from kvtui.model.config import ModelConfig
 
 RELEASED_TOKENS_NOTE = (
@@ -152,3 +159,34 @@ def _remove_whole_layer_sketches(folder: Path, segments: list[str]) -> None:
         sketcher = Sketcher.saved_in(folder, torch.device("cpu"))
         if sketcher and all(map(sketcher.has, segments)):
             remove_unheld(old)
+
+
+# The index of the served prompts
+
+
+def served_places(folder: Path) -> dict[str, Place]:
+    """The places of the files that only the old index knows. Its other rows go, and with the last row its file."""
+    if not (path := folder / SERVED_INDEX).exists():
+        return {}
+    places, can_write = dict[str, Place](), os.access(folder, os.W_OK) and os.access(path, os.W_OK)
+    uri = path.as_uri() + ("" if can_write or Path(f"{path}-wal").exists() else "?immutable=1")
+    try:
+        with closing(sqlite3.connect(uri, timeout=30, uri=True)) as index:
+            rows = index.execute("SELECT name, parent, tokens, position, used FROM files").fetchall()
+            for name, parent, tokens, position, used in rows:
+                with suppress(OSError):  # it is gone, or its disk is read-only
+                    if (file := folder / name[:2] / f"{name}.safetensors").exists() and not place_in_header(file):
+                        places[name] = Place(parent, tokens, position)
+                    if used:
+                        os.utime(file, (used, used))
+            with suppress(sqlite3.OperationalError), index:  # on a full or read-only disk it stays as it is
+                index.execute("PRAGMA secure_delete = ON")
+                index.executemany("DELETE FROM files WHERE name = ?", [row[:1] for row in rows if row[0] not in places])
+                index.execute("UPDATE files SET used = 0 WHERE used")
+    except sqlite3.DatabaseError as error:  # the store reports the files that a damaged index leaves without a place
+        if isinstance(error, sqlite3.OperationalError) and "no such table" not in str(error):
+            raise KvtuiError(f"Cannot read {path}: {error}. Stop any older kvtui that serves there.") from error
+    for suffix in () if places else ("-wal", "-shm", ""):
+        with suppress(OSError):
+            Path(f"{path}{suffix}").unlink()
+    return places

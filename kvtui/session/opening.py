@@ -1,13 +1,14 @@
 """Getting a plan's context: from its folder, prefilling first whatever is not there."""
 
 import time
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 
 import torch
 
 from kvtui.corpus.private import HASHED, claim
-from kvtui.engine.prefill import prefill, row_bytes
+from kvtui.engine.prefill import prefill
+from kvtui.engine.prefix import row_bytes
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.synthetic import SyntheticContext
 from kvtui.engine.text_prefix import TextPrefix
@@ -16,7 +17,7 @@ from kvtui.job import Job
 from kvtui.kv.atomic import tidy
 from kvtui.kv.catalogue import protect_caches
 from kvtui.kv.context import Context, is_whole
-from kvtui.kv.locks import Hold, sole_writer
+from kvtui.kv.locks import sole_writer
 from kvtui.kv.manifest import (
     MANIFEST,
     MANIFEST_VERSION,
@@ -29,13 +30,13 @@ from kvtui.kv.manifest import (
     write_description,
     write_manifest,
 )
-from kvtui.kv.reuse import PrefixHit, prefix_hits
+from kvtui.kv.reuse import PrefixHit, own_hit
 from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Settings
 from kvtui.model.loading.loader import Model
 from kvtui.retrieval.streaming.streamer import Split, split_arena
 from kvtui.session import migrate
-from kvtui.session.estimate import disk_bytes, disk_usage, kv_bytes, saved_context
+from kvtui.session.estimate import disk_bytes, disk_usage, kv_bytes, other_texts, saved_context
 from kvtui.session.fitting import Fitting
 from kvtui.session.plan import Plan
 from kvtui.units import format_bytes
@@ -80,13 +81,18 @@ def _prefill(plan: Plan, runner: ModelRunner, fitting: Fitting, settings: Settin
             "Make room, lower --context, or choose another --cache-dir."
         )
     claim(folder.parent, HASHED)
-    *others, own = prefix_hits(folder, plan.segments, plan.identity, plan.text.ids)
-    _describe(plan, own)
+    _describe(plan, hit := own_hit(folder, plan.segments, plan.length))
     (folder / MANIFEST).unlink(missing_ok=True)  # it has the sizes of files that are about to be replaced
     migrate.stamp(folder, plan.identity, plan.config)
-    hit = own
-    if own.tokens < plan.length:
-        hit = _compute(plan, runner, others, own, _fit_arena(plan, runner.model, fitting, settings), job)
+    if hit.tokens < plan.length:
+        arena = _fit_arena(plan, runner.model, fitting, settings)
+        with closing(other_texts(plan, job)) as store:
+            prefix = TextPrefix(runner.model, store, plan.text.ids, plan.segments, hit, arena, job)
+            _describe(plan, hit := prefix.hit)
+            runner.model.backend.release()
+            for _ in prefill(runner, prefix, job):
+                pass
+            del prefix  # with its pinned RAM
     runner.model.backend.release()
     save_tensors(
         folder / TEXT_FILE, {"ids": torch.from_numpy(plan.text.ids), "lines": torch.from_numpy(plan.text.lines)}
@@ -119,30 +125,3 @@ def _describe(plan: Plan, hit: PrefixHit) -> None:
     segments = hit.layout(plan.segments, plan.length)
     unfinished = Unfinished(MANIFEST_VERSION, plan.origin, plan.length, segments=segments, calibration=hit.calibration)
     write_description(plan.folder / UNFINISHED, unfinished)
-
-
-def _compute(
-    plan: Plan, runner: ModelRunner, others: list[PrefixHit], own: PrefixHit, arena: tuple[int, Split], job: Job
-) -> PrefixHit:
-    """From the longest cached prefix that is not damaged, which is returned."""
-    model = runner.model
-    text = partial(TextPrefix, model, plan.text.ids, plan.folder, plan.segments, arena=arena, job=job)
-    with ExitStack() as stack:
-        for hit in others:
-            try:
-                stack.callback(Hold(hit.folder).release)
-                prefix = text(hit)
-            except (KvtuiError, OSError) as error:
-                job.notice(
-                    f"The cache in {hit.folder} begins as this text does, but is not reused: {error}", warning=True
-                )
-                stack.close()
-            else:
-                _describe(plan, hit)
-                break
-        else:
-            prefix = text(hit := own)
-        model.backend.release()
-        for _ in prefill(runner, prefix, job):
-            pass
-    return hit

@@ -15,7 +15,7 @@ from kvtui.cli import asking, commands, pipe, run, screen
 from kvtui.cli.answers import STALE, source_lines
 from kvtui.cli.streams import is_input_waiting
 from kvtui.kv.locks import Hold
-from kvtui.kv.store import PromptCache
+from kvtui.kv.store import BlockStore
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
 from kvtui.messages.error_bar import error_phrase
 from kvtui.session.session import Session
@@ -329,7 +329,8 @@ def test_caches_are_listed_and_deleted_with_the_copy_of_their_stdin(kvtui, ask, 
 
 
 def test_served_prompts_are_one_row_and_are_deleted_unless_a_server_has_them(kvtui, tmp_path):
-    store = PromptCache(tmp_path / "caches", lambda _: 10**9, pytest.fail)
+    store = BlockStore(tmp_path / "caches" / "served-prompts", pytest.fail, "write")
+    store.serve(lambda _: 10**9, {})
     (store.folder / "ab").mkdir()
     (store.folder / "ab/ab12.safetensors").write_bytes(b"kv" * 500_000)
     (row,) = listed(kvtui)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from kvtui.engine import generate, prefill
 from kvtui.engine.grown import GrownContext
@@ -18,10 +19,11 @@ from kvtui.engine.request import Failed, Generated, Request, Started
 from kvtui.engine.runner import ModelRunner
 from kvtui.errors import UsageError
 from kvtui.kv import sketches
-from kvtui.kv.store import FOLDER
+from kvtui.kv.catalogue import SERVED_PROMPTS, delete_cache
+from kvtui.kv.store import place_in_header
 from kvtui.messages import Answered, Notice
 from kvtui.session.worker import Engine, Host
-from tests.tiny import stock
+from tests.tiny import Driven, stock
 
 END, NEW = 1, 5
 
@@ -77,7 +79,7 @@ def assert_exact(folder, reply):
 
 
 def stored_bytes(settings):
-    return sum(path.stat().st_size for path in Path(settings.cache_dir, FOLDER).glob("*/*.safetensors"))
+    return sum(path.stat().st_size for path in Path(settings.cache_dir, SERVED_PROMPTS).glob("*/*.safetensors"))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
@@ -215,6 +217,70 @@ def test_requests_follow_a_text_and_cite_its_lines(architecture, settings_for):
         assert_exact(settings.model, reply)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_a_prompt_that_begins_as_a_text_uses_its_blocks_and_outlives_it(
+    architecture, settings_for, device, monkeypatch
+):
+    settings = settings_for(architecture, length=1300, max_new_tokens=NEW, device=str(device))
+    with serving(settings) as server:  # which is running when the text is prefilled
+        Driven(settings).session.close()
+        (folder,) = (path.parent for path in Path(settings.cache_dir).glob("prose*/*/*/manifest.json"))
+        text, counts, sketch_rows = load_file(folder / "text.safetensors")["ids"].tolist(), [], sketches.sketch_rows
+        monkeypatch.setattr(
+            sketches, "sketch_rows", lambda *given: counts.append(given[0].shape[1]) or sketch_rows(*given)
+        )
+        whole = server.ask(text + noise(300))
+        searched = server.ask(whole.prompt, retriever="native+tailq")
+        assert sum(counts) == 4 * 256  # of the one block that the text lacks, in two kinds and two layers
+        little, part = server.ask(text[:200] + noise(30)), server.ask(text[:700] + noise(30))
+    assert searched.steps[0].logprob == pytest.approx(whole.steps[0].logprob, abs=0.05)
+    cached = [each.started.cached_tokens for each in (whole, part, little)]
+    assert cached == [len(text), 700 if architecture == "llama" else 0, 0]
+    gc.collect()
+    delete_cache(folder)
+    with serving(settings) as server:
+        again = server.ask(whole.prompt, retriever="native+tailq")
+    assert again.started.cached_tokens <= 700
+    assert again.steps[0].logprob == pytest.approx(whole.steps[0].logprob, abs=0.05)
+    for reply in (whole, part):
+        assert_exact(settings.model, reply)
+
+
+def test_a_text_that_is_damaged_or_of_other_weights_does_not_serve_a_prompt(settings_for):
+    settings = settings_for(max_new_tokens=1)
+    Driven(replace(settings, weights="int8"))
+    cache = Driven(settings).session.cache
+    (path,) = cache.context.folder.glob("kv-*")
+    whole = path.read_bytes()
+    path.unlink()
+    path.write_bytes(whole[:-4] + b"oops")
+    with serving(settings) as server:
+        reply = server.ask(cache.text.ids.tolist() + noise(9))
+        assert [f"{path} is damaged" in warning for warning in server.warnings()] == [True]
+    assert reply.started.cached_tokens == 0
+    assert_exact(settings.model, reply)
+
+
+def test_long_chunks_are_few_files_and_a_prompt_goes_on_from_inside_one(settings_for, monkeypatch, device):
+    settings = settings_for(max_new_tokens=1, device=str(device))
+    monkeypatch.setattr("kvtui.engine.prefix._chunk_tokens", lambda backend: 4096)
+    with serving(settings) as server:
+        server.ask(noise(301))
+        long = server.ask(noise(4700))
+    files = Path(settings.cache_dir, SERVED_PROMPTS).glob("*/*.safetensors")
+    assert sorted(place_in_header(path).position for path in files) == [256, 302, 4096, 4352, 4608, 4701]
+    with serving(settings) as server:
+        edited = server.ask(noise(1500) + noise(900, 1))
+        searched = server.ask(edited.prompt, retriever="native+tailq")
+    monkeypatch.undo()
+    with serving(replace(settings, cache_dir=f"{settings.cache_dir}2")) as server:
+        fresh = server.ask(edited.prompt, retriever="native+tailq")
+    assert [each.started.cached_tokens for each in (long, edited, searched)] == [301, 1500, 2399]
+    assert searched.steps[0].logprob == pytest.approx(fresh.steps[0].logprob, abs=1e-3)
+    for reply in (long, edited):
+        assert_exact(settings.model, reply)
+
+
 def test_a_context_that_grew_from_a_text_sketches_only_what_it_added(settings_for, monkeypatch):
     settings, counts, sketch_rows = (
         settings_for(length=2700, max_new_tokens=1, retriever="native+tailq"),
@@ -269,14 +335,14 @@ def test_the_limit_evicts_the_oldest_prompt_s_end_first(settings_for, tmp_path):
         assert_exact(settings.model, server.ask(noise(2000)))
         assert server.warnings() == ["--cache-limit is 1.6 MB, so only a part of a prompt is saved."]
     assert limit / 2 < stored_bytes(settings) <= limit
-    assert stat.S_IMODE((tmp_path / "cache" / FOLDER).stat().st_mode) == 0o700
+    assert stat.S_IMODE((tmp_path / "cache" / SERVED_PROMPTS).stat().st_mode) == 0o700
 
 
 def test_damaged_and_missing_blocks_are_computed_again(settings_for, tmp_path):
     settings = settings_for(max_new_tokens=1)
     with serving(settings) as server:
         server.ask(noise(600))
-    for index, path in enumerate((tmp_path / "cache" / FOLDER).glob("*/*.safetensors")):
+    for index, path in enumerate((tmp_path / "cache" / SERVED_PROMPTS).glob("*/*.safetensors")):
         path.write_bytes(path.read_bytes()[:-4] + b"oops") if index else path.unlink()
     with serving(settings) as server:
         reply = server.ask(noise(600))

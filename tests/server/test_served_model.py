@@ -5,7 +5,6 @@ import os
 import queue
 import shutil
 import signal
-import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -209,44 +208,22 @@ def stored_bytes(cache):
     return sum(path.stat().st_size for path in cache.glob("served-prompts/*/*.safetensors"))
 
 
-def zero_page(index, page):
-    with index.open("r+b") as file:
-        file.seek(4096 * page)
-        file.write(bytes(4096))
-
-
-def test_an_index_that_is_damaged_or_deleted_is_rebuilt_at_the_start(folder, tokenizer, tmp_path):
-    index = tmp_path / "served-prompts" / "index.sqlite"
+def test_a_lower_limit_at_the_next_start_evicts_a_prompt_s_end(folder, tmp_path):
     with serving(folder, tmp_path) as ask:
-        answer = ask(max_tokens=4).choices[0].message.content
-    for page in [*range(index.stat().st_size // 4096), None]:
-        index.unlink() if page is None else zero_page(index, page)
-        with serving(folder, tmp_path) as ask:
-            assert cached(ask) == len(ids_of(tokenizer, CHAT)) - 1
-            assert ask(max_tokens=4).choices[0].message.content == answer
-    index.unlink()
+        cached(ask)
     with serving(folder, tmp_path, limit := stored_bytes(tmp_path) - 1) as ask:
-        assert 0 < stored_bytes(tmp_path) <= limit and cached(ask) >= 256  # the prompt's end went, not its start
+        assert 0 < stored_bytes(tmp_path) <= limit and cached(ask) >= 256
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be deleted")
-@pytest.mark.parametrize("page", [1, 2, 3, 4, None])
-def test_an_index_is_rebuilt_while_serving_and_the_limit_holds(folder, tokenizer, tmp_path, page):
-    index, limit = tmp_path / "served-prompts" / "index.sqlite", 1_500_000
-    with serving(folder, tmp_path, limit) as ask:
+def test_the_folder_can_be_removed_while_serving_and_the_limit_holds(folder, tmp_path):
+    with serving(folder, tmp_path, limit := 1_500_000) as ask:
         assert [bool(cached(ask)) for _ in range(2)] == [False, True]
-        if page is None:
-            index.unlink()
-        else:
-            with closing(sqlite3.connect(index)) as other:  # or the pages would be read from the log
-                other.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            zero_page(index, page)
-        assert cached(ask) == len(ids_of(tokenizer, CHAT)) - 1
+        (tmp_path / "served-prompts").rename(tmp_path / "removed")
         for number in range(4):
             cached(ask, [said("user", f"{number} {prose(400)}")])
-    with closing(sqlite3.connect(index)) as other:
-        assert other.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     assert limit / 2 < stored_bytes(tmp_path) <= limit
+    assert (tmp_path / "served-prompts" / ".gitignore").exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvtui.engine import scheduler
 from kvtui.engine.chat_sequence import ChatSequence
 from kvtui.engine.drafts import drafter
-from kvtui.engine.prefix import PromptPrefix
+from kvtui.engine.prefix import Prefix
 from kvtui.engine.request import ChatTurn, Generated, Request
 from kvtui.engine.runner import ModelRunner
 from kvtui.kv.store import BlockStore
@@ -214,8 +214,8 @@ def test_streams_go_on_inside_a_prefills_chunk_and_neither_changes(
     while len(stream.generated) < 2:
         driven.session.scheduler.step()
     monkeypatch.setattr(scheduler, "LONGEST_STALL_S", 0)
-    other, counts, add = served(), [], PromptPrefix.observe
-    monkeypatch.setattr(PromptPrefix, "observe", lambda *given: counts.append(len(stream.generated)) or add(*given))
+    other, counts, add = served(), [], Prefix.observe
+    monkeypatch.setattr(Prefix, "observe", lambda *given: counts.append(len(stream.generated)) or add(*given))
     assert [each.generated for each in drain(driven, stream, other)] == [each.generated for each in apart]
     assert counts[1] == counts[0] + 1  # between the first chunk's two layers of attention
 
