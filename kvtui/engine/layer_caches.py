@@ -121,9 +121,10 @@ class SlidingCache:
 
     def _attend_masked(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
         if self.sink is None:
-            grouped = query.unflatten(0, (len(keys), -1))  # [kv_heads, group, queries, dim]
-            keys, values = (each[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values))
-            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(0, 1)
+            # A KV head's queries go in as the rows of one head. With K and V expanded over the heads, torch 2.11's
+            # CUDA kernel misreads the mask of the last query where their number is one more than a multiple of 32.
+            rows, masks = by_group(query, len(keys))[None], mask.repeat(len(query) // len(keys), 1)
+            return scaled_dot_product_attention(rows, keys[None], values[None], masks, scale=scale).reshape(query.shape)
         scores = reference.scores(query, keys, scale).masked_fill_(~mask, -torch.inf)  # SDPA gives no log-sum-exp
         out = (by_group(scores.softmax(-1), len(values)) @ values).view(query.shape)
         return with_sink(Partial(out, scores.logsumexp(-1)), self.sink).out
