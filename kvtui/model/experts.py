@@ -59,7 +59,7 @@ def stacks(own: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether `Experts` can replace this module, which may be on the meta device."""
-    names = {name for name, weight in module.named_parameters() if weight.dim() == 3}
+    names = {name for name, weight in module.named_parameters(recurse=False) if weight.dim() == 3}
     if names != {"gate_up_proj", "down_proj"}:
         return False
     is_plain = _activation(module) in _GATINGS and len([*module.parameters()]) == 2

@@ -1,6 +1,5 @@
 """A file of a checkpoint, read a range at a time."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from kvtui.errors import KvtuiError
 
-_READERS, _LEAST_PIECE = 4, 2**20  # one thread copies from the page cache at a fraction of PCIe's speed
+_READERS, _LEAST_PIECE = 8, 2**21  # one thread copies from the page cache at a fraction of PCIe's speed
 _POOL = ThreadPoolExecutor(_READERS - 1, "kvtui-read")  # its threads start with the first large read
 
 
@@ -25,7 +24,7 @@ class Part:
     def on_disk(cls, path: Path) -> "Part":
         def read(start: int, count: int) -> bytearray:
             data = bytearray(count)  # a mapping would leave the whole file in the process's memory
-            _fill(path, start, memoryview(data))
+            _fill_in_pieces(path, start, memoryview(data))
             return data
 
         return cls(str(path), path.stat().st_size, read, path)
@@ -34,14 +33,18 @@ class Part:
         """Fill these bytes, with several threads if the file is on disk."""
         if self.path is None:
             target[:] = self.read(start, len(target))
-            return
-        piece, fill = max(_LEAST_PIECE, -(-len(target) // _READERS)), functools.partial(_fill, self.path)
-        others = [_POOL.submit(fill, start + at, target[at : at + piece]) for at in range(piece, len(target), piece)]
-        try:
-            fill(start, target[:piece])
-        finally:
-            for each in others:
-                each.result()
+        else:
+            _fill_in_pieces(self.path, start, target)
+
+
+def _fill_in_pieces(path: Path, start: int, target: memoryview) -> None:
+    piece = max(_LEAST_PIECE, -(-len(target) // _READERS))
+    others = [_POOL.submit(_fill, path, start + at, target[at : at + piece]) for at in range(piece, len(target), piece)]
+    try:
+        _fill(path, start, target[:piece])
+    finally:
+        for each in others:
+            each.result()
 
 
 def _fill(path: Path, start: int, target: memoryview) -> None:

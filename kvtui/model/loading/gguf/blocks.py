@@ -3,11 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from gguf import GGML_QUANT_SIZES, quants
 from torch import Tensor
 
+from kvtui.backends.backend import backend_for
+from kvtui.backends.memory import CannotPin, pinned_briefly
 from kvtui.backends.weight_layout import Fields, Grid, Steps, bit_fields
 from kvtui.backends.weight_quant import E4M3, FORMATS, Format, Parts
 from kvtui.model.loading.gguf.header import TensorInfo
@@ -205,11 +208,13 @@ def loaded_bytes(info: TensorInfo, compact: bool) -> int:
 
 def _raw_rows(info: TensorInfo, start: int, stop: int, device: torch.device) -> Tensor:
     """uint8 [rows, bytes], on the device."""
-    if device.type == "cpu":
-        return torch.from_numpy(info.rows(start, stop))
-    staged = torch.empty((stop - start) * info.row_bytes, dtype=torch.uint8, pin_memory=True)
-    info.part.read_into(info.start + start * info.row_bytes, staged.numpy().data)
-    return staged.to(device, non_blocking=True).view(stop - start, -1)
+    if device.type != "cpu":
+        with suppress(CannotPin):  # the driver then stages the copy itself
+            staged = pinned_briefly([stop - start, info.row_bytes], torch.uint8)
+            info.part.read_into(info.start + start * info.row_bytes, staged.view(-1).numpy().data)
+            backend_for(device).wait()  # the last piece was unpacked meanwhile. Over a slow link, pieces would pile up
+            return staged.to(device, non_blocking=True)
+    return torch.from_numpy(info.rows(start, stop)).to(device)
 
 
 def stored_tensor(info: TensorInfo, device: torch.device, compact: bool = False) -> Stored:
@@ -221,7 +226,7 @@ def stored_tensor(info: TensorInfo, device: torch.device, compact: bool = False)
 
     def floats(start: int, stop: int) -> Parts:
         if kind in _FLOATS:
-            return torch.from_numpy(info.rows(start, stop)).view(_FLOATS[kind]).to(device), None, None
+            return _raw_rows(info, start, stop, device).view(_FLOATS[kind]), None, None
         return torch.from_numpy(quants.dequantize(info.rows(start, stop), info.type)).to(device), None, None
 
     if kind in _FLOATS or kind not in _types():  # a later `gguf` may know more types
