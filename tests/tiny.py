@@ -69,6 +69,8 @@ GEMMA4_SMALL = {"num_hidden_layers": 4, "layer_types": GEMMA3["layer_types"], "n
 GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 GEMMA4_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "position_embedding_size": 16}
+GEMMA4_AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "subsampling_conv_channels": [8, 4], "output_proj_dims": 32}
+TIED = {"tie_word_embeddings": True, "initializer_range": 0.08}  # or a token's own embedding would decide its logits
 
 SUPPORTED = {
     "granite": lambda: hf.GraniteMoeHybridConfig(
@@ -122,6 +124,16 @@ WIDE_HEADS = {
         text_config=GEMMA4 | GEMMA4_LARGE | {"hidden_size_per_layer_input": 0},
         vision_config=GEMMA4_VISION,
         tie_word_embeddings=False,
+    ),
+    "gemma4-e2b-vision": lambda: hf.Gemma4Config(
+        text_config=GEMMA4 | GEMMA4_SMALL | {"hidden_size_per_layer_input": 32, "num_key_value_heads": 1} | TIED,
+        vision_config=GEMMA4_VISION | {"use_clipped_linears": True},
+        audio_config=GEMMA4_AUDIO,
+    ),
+    "gemma4-12b-vision": lambda: hf.Gemma4UnifiedConfig(
+        text_config=GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1} | TIED,
+        vision_config={"patch_size": 4, "mm_embed_dim": 32, "mm_posemb_size": 16, "output_proj_dims": 32},
+        audio_config={"audio_embed_dim": 32},
     ),
 }
 OTHERS = {

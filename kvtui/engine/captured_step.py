@@ -53,8 +53,9 @@ class CapturedStep:
         """Warm up and capture on `sequence`, which is left unchanged. It shares the memory pool of `beside`."""
         model, graphs, parts = sequence.model, sequence.model.backend.graphs, [Part(sequence)]
         assert graphs is not None
-        if pin := getattr(model.module.get_input_embeddings(), "pin", None):
-            pin()  # only now, as the context's rows have first claim on pinned RAM
+        for table in model.module.get_decoder().modules():
+            if pin := getattr(table, "pin", None):
+                pin()  # only now, as the context's rows have first claim on pinned RAM
         self._staged = None if sequence.slot.can_replay else _StagedStates(sequence)
         self._size = size
         self._previous: Tensor | None = None

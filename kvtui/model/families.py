@@ -8,7 +8,7 @@ from kvtui.errors import KvtuiError
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 _LAYER_KINDS = {FULL: FULL, "attention": FULL, SLIDING: SLIDING, RECURRENT: RECURRENT, "mamba": RECURRENT}
-_WIDEST_HEAD = 512
+WIDEST_HEAD = 512
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ FAMILIES = {  # by the text model's `model_type`
     "qwen3_5_moe_text": Family("Qwen3.5-MoE", Gguf("qwen35moe", norm_offset=True), yarn=_QWEN35_YARN),
     "gemma3_text": Family("Gemma 3", Gguf("gemma3", norm_offset=True)),
     "gemma4_text": Family("Gemma 4", Gguf("gemma4")),
+    "gemma4_unified_text": Family("Gemma 4 12B"),
     "gpt_oss": Family("gpt-oss", Gguf("gpt-oss")),
 }
 
@@ -87,19 +88,9 @@ def layer_kinds(name: str, text_config: Any) -> tuple[str, ...]:
 def _require_heads(name: str, text_config: Any, kinds: tuple[str, ...]) -> None:
     """Refuse heads of a size that there are no kernels for."""
     for dim in {layer_heads(text_config, number)[2] for number, kind in enumerate(kinds) if kind != RECURRENT}:
-        if dim % 16 or dim > _WIDEST_HEAD:
-            why = f"its heads have {dim} dimensions, and the kernels take multiples of 16 up to {_WIDEST_HEAD}"
+        if dim % 16 or dim > WIDEST_HEAD:
+            why = f"its heads have {dim} dimensions, and the kernels take multiples of 16 up to {WIDEST_HEAD}"
             raise unsupported(name, why)
-
-
-def require_device(name: str, text_config: Any, device_type: str) -> None:
-    """On an H100, tiny models built like Gemma 4's E2B and E4B gave wrong logits. The cause is not known."""
-    is_small = any(getattr(text_config, each, 0) for each in ("num_kv_shared_layers", "hidden_size_per_layer_input"))
-    if device_type == "cuda" and is_small:
-        raise KvtuiError(
-            f"{name} shares K and V among layers or has embeddings for each, which kvtui runs only on a CPU. "
-            "Add --device cpu, or choose a larger Gemma 4, such as 26B-A4B."
-        )
 
 
 def experts_per_token(text_config: Any) -> int:

@@ -34,14 +34,12 @@ from kvtui.kv.tensors import map_tensors
 from kvtui.messages import BUILT_IN_DATASETS, Changes, OlderCache, Settings
 from kvtui.messages.citations import place_name
 from kvtui.model.config import ModelConfig
-from kvtui.model.families import require_device
 from kvtui.session import migrate
 from kvtui.session.plan import Plan, context_room, is_made_by, plan_text, plan_tokens
 
 
 def make_plan(settings: Settings, config: ModelConfig, job: Job) -> Plan:
     backend = choose_backend(settings.device)
-    require_device(config.name, config.text_config, backend.device.type)  # before any download
     if settings.weights not in (None, "int8", "int4"):
         raise UsageError(f"--weights takes int8 or int4, not {settings.weights!r}.")
     if settings.saved is not None:

@@ -1,7 +1,7 @@
 """Compiles every Triton kernel for people's cards, with no GPU. Prints each one's shared memory as JSON.
 
 Run it as `cards.py '{"75": 64}'`, with each card's KiB: the tests' own process has Triton's interpreter switched on.
-The launches come from the kernels' real callers, on tensors with no memory, at the largest head size.
+The launches come from the kernels' real callers, on tensors with no memory, at heads of 256 and of 512.
 """
 
 import ast
@@ -40,35 +40,41 @@ def in_turn(module):
     return patch.object(module, "meanwhile", lambda work, *_: nullcontext(work()))
 
 
-def attention(dtype):
-    query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
+def attention(dtype, dim=DIM):
+    query, kv = tensor(HEADS, 1, dim), tensor(KV_HEADS, LENGTH, dim, dtype=dtype)
     partial, count = Partial(query, tensor(HEADS, 1)), tensor(1, dtype=torch.int64)
     with in_turn(cuda.live), patch.object(cuda.live, "waiter"):
         cuda.decode_attention(query, (kv[:, :1], kv[:, :1]), TableRows(count, 0, KV(kv, kv)), 1.0, lambda _: partial)
     slots.copy_states(count, tensor(2, 4, dtype=torch.int64), 2**20, back=True)
     cuda.tracker(1, HEADS, N, 4).attend(0, query, kv, kv, 1.0, LENGTH)
     packed = (
-        tensor(KV_HEADS, LENGTH, kv_quant.packed_width(DIM, b), dtype=t) for b, t in kv_quant.PACKED_TYPES.items()
+        tensor(KV_HEADS, LENGTH, kv_quant.packed_width(dim, b), dtype=t) for b, t in kv_quant.PACKED_TYPES.items()
     )
     dense.attend(query, *packed, 1.0, LENGTH)
     dense.attend(query, kv.float(), kv.float(), 1.0, LENGTH)
 
 
-def search(dtype):
-    query, kv = tensor(HEADS, 1, DIM), tensor(KV_HEADS, LENGTH, DIM, dtype=dtype)
-    codes, means = tensor(KV_HEADS, LENGTH, DIM // 2, dtype=torch.uint8), tensor(KV_HEADS, LENGTH // BLOCK_ROWS, DIM)
-    sketch = Sketch(codes, tensor(KV_HEADS, LENGTH), means, tensor(KV_HEADS, DIM, DIM))
+def search(dtype, dim=DIM):
+    query, kv = tensor(HEADS, 1, dim), tensor(KV_HEADS, LENGTH, dim, dtype=dtype)
+    codes, means = tensor(KV_HEADS, LENGTH, dim // 2, dtype=torch.uint8), tensor(KV_HEADS, LENGTH // BLOCK_ROWS, dim)
+    sketch = Sketch(codes, tensor(KV_HEADS, LENGTH), means, tensor(KV_HEADS, dim, dim))
     cache = RowCache.for_rows(kv, kv, 1024, kv.device)
     with in_turn(cuda.searching):
         for tokens in (1, 16):
             given = (sketch, True), kv, kv, N, 1.0, cuda.SampledValues(sketch, cache), Rule(3e-4)
-            cuda.search(tensor(HEADS, tokens, DIM), *given)
+            cuda.search(tensor(HEADS, tokens, dim), *given)
     select.largest(tensor(HEADS, 2**17), N)
     picks = Picks(tensor(HEADS, 1, N, dtype=torch.int64), tensor(HEADS, 1, N))
     rows.score_rows(query, kv, picks.positions, 1.0)
-    tail = Tail(tensor(KV_HEADS, DIM), tensor(KV_HEADS, DIM, DIM), tensor(HEADS, DIM + 1, DIM), tensor(HEADS))
+    tail = Tail(tensor(KV_HEADS, dim), tensor(KV_HEADS, dim, dim), tensor(HEADS, dim + 1, dim), tensor(HEADS))
     cuda.add_tail(rows.attend_picks(query, picks, kv), query, tail, 1.0)
     cuda.digest(picks, tensor(HEADS, 1), tensor(HEADS, 1), picks.positions, 4, tensor(1, dtype=torch.int64))
+
+
+def wide_heads(dtype):
+    """Gemma 4's. Only kernels with a matrix product are compiled again."""
+    attention(dtype, 512)
+    search(dtype, 512)
 
 
 def model_layers(dtype):
@@ -152,7 +158,8 @@ def compile_for(capability, shared_kib):
         )
     )
     with patch.object(triton.JITFunction, "run", compile_only), patch.object(cards, "card_of", lambda _: card):
-        for launch in (attention, search, model_layers, packed_weights, expert_cache):
+        tight = [wide_heads] * (shared_kib < 128)  # the cards with more shared memory need no more of it
+        for launch in (attention, search, *tight, model_layers, packed_weights, expert_cache):
             launch(torch.bfloat16 if capability >= 80 else torch.float16)
     return needs
 

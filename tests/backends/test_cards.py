@@ -55,6 +55,17 @@ def test_the_scan_without_int8_products_gives_the_same_estimates(monkeypatch, de
     assert torch.equal(scan.scan(query, sketch, 0.1).peaks, expected.peaks)
 
 
+def test_wide_heads_attend_in_smaller_tiles_without_matrix_units(monkeypatch, device):
+    dense = pytest.importorskip("kvtui.backends.cuda.dense")
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off")
+    pretend(monkeypatch, 75)
+    torch.manual_seed(0)
+    query, (keys, values) = torch.randn(6, 1, 512, device=device), torch.randn(2, 1, 40, 512, device=device).half()
+    expected = (0.05 * query.double() @ keys.double().mT).softmax(-1) @ values.double()
+    torch.testing.assert_close(dense.attend(query, keys, values, 0.05, 40).out, expected.float(), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("built", "runs", "refused"),
     [

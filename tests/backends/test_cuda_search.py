@@ -92,9 +92,10 @@ def test_more_ties_than_there_is_room_for_stay_in_the_tail():
     assert (found.out - exact).norm() < 0.03 * exact.norm() and (found.lse - math.log(500)).abs().max() < 1e-3
 
 
-def test_a_card_without_matrix_units_chooses_the_same_rows(monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(75, 2**16, is_real=False))
-    assert_near_the_reference(Context(500, 3, 64, 1), Rule(0.01), 0)
+@pytest.mark.parametrize(("capability", "dim"), [(75, 64), (75, 512), (86, 512)])
+def test_other_cards_and_wide_heads_choose_the_same_rows(capability, dim, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(capability, 2**16, is_real=False))
+    assert_near_the_reference(Context(500, 3, dim, 1), Rule(0.01), 0)
 
 
 @pytest.mark.parametrize("tolerance", [1 / 700, 1 / 1500])

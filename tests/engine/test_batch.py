@@ -61,8 +61,6 @@ class Entries:
 
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_sequences_in_one_step_give_what_stock_does(architecture, device, settings_for):
-    if (architecture, device.type) == ("gemma4", "cuda"):
-        pytest.skip("the small Gemma 4 is refused on CUDA")
     made = Entries(settings := settings_for(architecture, length=60, device=str(device)))
     model, context = stock(settings.model), made.cache.text.ids.tolist()
     for ids, found in zip(*made.rounds(), strict=True):
@@ -80,7 +78,7 @@ def test_a_pass_runs_the_model_once_and_a_shared_retriever_once_a_layer(device, 
     assert (passes, queries) == ([14, 12], [14, 14, 12, 12])
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "granite-h", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "granite-h", "gpt-oss", "gemma4", "gemma4-vision"])
 def test_a_batch_changes_no_bit_and_a_new_sequence_prepares_nothing(architecture, device, settings_for, monkeypatch):
     made = Entries(settings_for(architecture, length=300, device=str(device), **NATIVE))
 

@@ -13,7 +13,7 @@ from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Status, Tokens
 from kvtui.model.config import read_config
-from kvtui.model.families import FAMILIES, Family, require_device
+from kvtui.model.families import FAMILIES, Family
 from kvtui.model.hook import ATTENTION
 from kvtui.model.loading.probe import run_one_token
 from kvtui.model.window import Window
@@ -43,8 +43,6 @@ def relative(found, expected):
 
 @pytest.mark.parametrize("architecture", SUPPORTED | WIDE_HEADS)
 def test_full_from_a_reloaded_cache_gives_stock_transformers_tokens(architecture, device, settings_for, monkeypatch):
-    if (architecture, device.type) == ("gemma4", "cuda"):
-        pytest.skip("the small Gemma 4 is refused on CUDA")
     monkeypatch.setattr(backend_for(device), "prefill_chunk", 256)
     settings = settings_for(architecture, device=str(device))
     assert Driven(settings).session.prefilled > 600
@@ -217,14 +215,18 @@ def test_the_windows_are_those_that_the_makers_state(config, windows):
     assert [window.native, *map(window.tokens, window.factors)] == windows
 
 
-def test_only_the_small_gemma_4_is_refused_on_cuda():
-    require_device("large", WIDE_HEADS["gemma4-vision"]().get_text_config(), "cuda")
-    with pytest.raises(KvtuiError, match="--device cpu"):
-        require_device("small", WIDE_HEADS["gemma4"](), "cuda")
+@pytest.mark.parametrize("architecture", ["gemma3", "gemma4"])
+def test_a_sliding_window_holds_for_the_last_of_33_queries(architecture, device, settings_for, monkeypatch):
+    """SDPA's CUDA kernel takes 32 or 64 queries at a time, and has a path of its own for one that is left."""
+    monkeypatch.setattr(backend_for(device), "prefill_chunk", 65)
+    driven = Driven(settings_for(architecture, length=65 * 3 - 6, device=str(device)))
+    found = logits_after(driven, prompt := "x" * (65 - 15))
+    assert (driven.session.cache.context.length, len(found)) == (65 * 3, 65)
+    assert relative(found, stock_logits_after(driven, prompt, len(found))) < 1e-3
 
 
-def test_the_sketches_find_the_strongest_keys_of_gemma_4s_wide_heads(settings_for):
-    driven = Driven(settings_for("gemma4", dtype="bfloat16", n_retrieved=128))
+def test_the_sketches_find_the_strongest_keys_of_gemma_4s_wide_heads(device, settings_for):
+    driven = Driven(settings_for("gemma4", device=str(device), dtype="bfloat16", n_retrieved=128))
 
     def logits(retriever):
         driven.session.configure(replace(driven.session.settings, retriever=retriever), driven.job)

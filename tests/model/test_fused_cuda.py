@@ -16,11 +16,20 @@ from kvtui.model.fused.norm import fused_norm
 from kvtui.model.hook import ATTENTION, RecurrentStates, cache_keyword
 from kvtui.model.linear import PackedLinear
 from tests.backends.formats import random_matrix
-from tests.tiny import BASE, QWEN35
+from tests.tiny import BASE, QWEN35, WIDE_HEADS
 
 pytest.importorskip("triton")
 from kvtui.backends.cuda import delta, layers
-from kvtui.model.fused.cuda import CudaLinear, GatedDelta, GatedMLP, HybridLayer, Projections, embedding, fuse
+from kvtui.model.fused.cuda import (
+    CudaLinear,
+    GatedDelta,
+    GatedMLP,
+    HybridLayer,
+    Projections,
+    UnscaledNorm,
+    embedding,
+    fuse,
+)
 
 pytestmark = pytest.mark.usefixtures("inference")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,13 +59,37 @@ def test_embeddings_are_read_from_ram_before_and_after_pinning(is_packed, can_pi
     if not can_pin:
         monkeypatch.setattr("kvtui.model.fused.cuda.pinned_empty", refuse)
     (packed, values), ids, events = random_matrix(FORMATS["Q6_K"], 50, 32), torch.tensor([[49, 0, 7, 7]]), []
-    module = embedding(packed if is_packed else values.float(), Job(events.append))
+    module = embedding(packed if is_packed else values.float(), Job(events.append), 16.0)
     for _ in range(3):
-        assert torch.equal(module(ids.to(DEVICE)).cpu(), values[ids].float())
+        assert torch.equal(module(ids.to(DEVICE)).cpu(), 16 * values[ids].float())
         module.pin()
     assert [event.text for event in events] == [
         "No RAM could be pinned. The input embeddings go to the device instead."
     ] * (not can_pin)
+
+
+def test_gemma_4s_norms_without_a_gain_are_fused_and_give_its_logits():
+    torch.manual_seed(0)
+    own = hf.AutoModelForCausalLM.from_config(WIDE_HEADS["gemma4-vision"]().text_config).eval()
+    for layer in own.model.layers:
+        layer.self_attn.q_norm.weight.fill_(0.1)
+    fuse(model := copy.deepcopy(own).to(DEVICE), Job())
+    assert sum(isinstance(each, UnscaledNorm) for each in model.modules()) == 4
+    ids = torch.tensor([[5, 9, 77]])
+    assert relative(model(ids.to(DEVICE)).logits, own(ids).logits) < 1e-4
+
+
+def test_layers_of_one_build_share_a_trial(monkeypatch):
+    model, tried = hf.LlamaForCausalLM(hf.LlamaConfig(**BASE | {"num_hidden_layers": 3})).to(DEVICE), []
+    for layer in model.model.layers:
+        for name in ("gate_proj", "up_proj"):
+            layer.mlp.set_submodule(name, CudaLinear(getattr(layer.mlp, name).weight.data, None))
+    model.model.layers[1].mlp.limit = 7.0
+    monkeypatch.setattr(
+        "kvtui.model.fused.cuda._agrees", lambda _, block, *__: tried.append(block) or not hasattr(block, "limit")
+    )
+    fuse(model, Job())
+    assert (len(tried), [isinstance(layer.mlp, GatedMLP) for layer in model.model.layers]) == (2, [True, False, True])
 
 
 def test_a_gated_mlp_takes_two_formats_and_biases():

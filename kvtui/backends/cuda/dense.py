@@ -140,16 +140,27 @@ def keys_at_once(keys: Tensor, dim: int, device: torch.device) -> int:
     return max(16, min(64, 2**14 // (triton.next_power_of_2(dim) * max(2, keys.element_size()))))
 
 
+def rows_at_once(dim: int, device: torch.device) -> int:
+    """Without matrix units a product's operands are float32, and 16 queries of 512 would not fit shared memory."""
+    return 16 if dim <= 256 or cards.card_of(device).has_matrix_units else 4
+
+
+def stages_for(keys: Tensor, dim: int, wanted: int) -> int:
+    """A stage holds a tile of K and one of V. At 512 dimensions, 99 KiB of shared memory has room for fewer."""
+    return wanted if dim <= 256 else min(wanted, 1 if keys.dtype == torch.float32 else 3)
+
+
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, scale: float, length: int | Tensor, kept: Tensor | None = None
 ) -> Partial:
     """kept [heads, queries, width] gets the scores. Its width is a multiple of 64, and at least `length`."""
     (heads, queries, dim), (kv_heads, key_count, _) = query.shape, keys.shape
     rows, padded = heads // kv_heads * queries, triton.next_power_of_2(dim)
-    tiles = triton.cdiv(rows, 16)
+    together = rows_at_once(dim, query.device)
+    tiles = triton.cdiv(rows, together)
     reach = key_count if isinstance(length, Tensor) else length
     # In a decode pass the keys are split as for one query, so that a query's sums do not depend on the others.
-    counted = triton.cdiv(heads // kv_heads, 16) if queries <= PASS_TOKENS else tiles
+    counted = triton.cdiv(heads // kv_heads, together) if queries <= PASS_TOKENS else tiles
     parts = max(1, min(_PROGRAMS // (counted * kv_heads), reach // 128))
     out, lse = new_parts(query, parts)
     has_matrix_units = cards.card_of(query.device).has_matrix_units
@@ -157,8 +168,8 @@ def attend(
     stages = _OVERLAPPED_STAGES if isinstance(length, int) and not bits_of(keys) and has_matrix_units else 2
     _attend[tiles, parts, kv_heads](
         query.contiguous(), keys, values, length, out, lse, kept, 0 if kept is None else kept.shape[2], scale, rows,
-        key_count, row_stride(keys), row_stride(values), bits_of(keys), bits_of(values), dim, padded, 16,
-        keys_at_once(keys, dim, query.device), isinstance(length, Tensor), kept is not None, num_stages=stages,
-        **early(query),
+        key_count, row_stride(keys), row_stride(values), bits_of(keys), bits_of(values), dim, padded, together,
+        keys_at_once(keys, dim, query.device), isinstance(length, Tensor), kept is not None,
+        num_stages=stages_for(keys, dim, stages), **early(query),
     )  # fmt: skip
     return merge_parts(out, lse)

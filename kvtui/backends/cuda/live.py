@@ -18,7 +18,7 @@ from kvtui.backends.cuda.slots import located
 from kvtui.backends.partial import LiveLse, Partial, with_sink
 from kvtui.backends.pass_table import TableRows
 
-_PARTS, _ROWS = 32, 16
+_PARTS = 32
 _FIELDS, _IS_PADDING = tl.constexpr(pass_table.TOKEN_FIELDS), tl.constexpr(pass_table.IS_PADDING)
 _POSITION, _LIVE, _CAPACITY = map(tl.constexpr, (pass_table.POSITION, pass_table.LIVE, pass_table.CAPACITY))
 
@@ -110,12 +110,12 @@ def _append_and_attend(
     _append[count, len(like)](
         keys, values, like, rows.tokens, rows.layer, *keys.stride()[:2], *values.stride()[:2], *sizes, **options
     )
-    at_once = dense.keys_at_once(like, dim, query.device)
+    at_once, together = dense.keys_at_once(like, dim, query.device), dense.rows_at_once(dim, query.device)
     parts = min(_PARTS, triton.cdiv(window, at_once)) if window else _PARTS
     out, lse = dense.new_parts(query, parts)
-    _attend_live[count * triton.cdiv(group, _ROWS), len(like), parts](
-        query.contiguous(), like, rows.tokens, out, lse, rows.layer, count, scale, group, *sizes, window, _ROWS,
-        at_once, num_stages=2, **options,
+    _attend_live[count * triton.cdiv(group, together), len(like), parts](
+        query.contiguous(), like, rows.tokens, out, lse, rows.layer, count, scale, group, *sizes, window, together,
+        at_once, num_stages=dense.stages_for(like, dim, 2), **options,
     )  # fmt: skip
     return dense.merge_parts(out, lse, columns=min(64, dim & -dim))
 

@@ -230,9 +230,11 @@ def _products(card: cards.Card) -> str:
     return "float16" if not card.has_matrix_units else "assembly" if card.is_real else "int8"
 
 
-def _tile(card: cards.Card) -> tuple[int, int, int]:
+def _tile(card: cards.Card, half: int) -> tuple[int, int, int]:
     """The queries and the runs that a program scores at once, and its warps. No pass changes them, or so its sums."""
-    return (_ROWS, _KEYS // RUN, _WARPS) if card.has_matrix_units else (_UNROLLED_ROWS, _UNROLLED_KEYS // RUN, 4)
+    if card.has_matrix_units:
+        return _ROWS, _KEYS // RUN, _WARPS
+    return _UNROLLED_ROWS, _UNROLLED_KEYS // RUN // triton.cdiv(half, 128), 4  # wider heads would not fit shared memory
 
 
 def padded_length(length: int) -> int:
@@ -257,7 +259,7 @@ def scan(
     (heads, queries, dim), (kv_heads, length, half) = query.shape, sketch.codes.shape
     rows, means, padded = heads // kv_heads * queries, sketch.means.shape[1], padded_length(length)
     card, options, ends = cards.card_of(query.device), early(query), 0 if end_keys is None else end_count(length)
-    together, runs, warps = _tile(card)
+    together, runs, warps = _tile(card, half)
     tiles = padded // (runs * RUN)
     parts = min(tiles, triton.cdiv(_PROGRAMS, kv_heads))
 
@@ -284,7 +286,7 @@ def best_keys(scanned: Scanned, sketch: Sketch, ends_win: bool, count: int) -> P
     """Those [heads, queries, count] that score best in the sketch, with their estimates."""
     (heads, queries, blocks), (kv_heads, length, half) = scanned.peaks.shape, sketch.codes.shape
     chosen, card = largest(scanned.peaks, min(count, blocks)), cards.card_of(sketch.codes.device)
-    scores, (together, runs, _) = scanned.mapped.new_empty(heads, queries, chosen.shape[-1] * RUN), _tile(card)
+    scores, (together, runs, _) = scanned.mapped.new_empty(heads, queries, chosen.shape[-1] * RUN), _tile(card, half)
     _scan_runs[heads * queries, triton.cdiv(chosen.shape[-1], runs)](
         scanned.mapped, scanned.bias, sketch.codes, sketch.scales, chosen, scores, heads // kv_heads * queries, length,
         chosen.shape[-1], half, together, runs, ends_win, _products(card), **early(chosen),

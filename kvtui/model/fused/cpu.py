@@ -313,7 +313,7 @@ def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Modu
     return FloatLinear(weight, bias) if keeps(weight.shape, weight.dtype) else None
 
 
-def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
+def embedding(table: Tensor | Packed, job: Job, factor: float = 1.0) -> nn.Module | None:
     return None
 
 

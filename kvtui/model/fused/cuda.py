@@ -20,6 +20,7 @@ from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.backends.weight_quant import TILE, Packed
 from kvtui.job import Job
 from kvtui.model.experts import Experts
+from kvtui.model.families import WIDEST_HEAD
 from kvtui.model.fused import trial_attention
 from kvtui.model.fused.norm import FusedNorm
 from kvtui.model.hook import Attend, DecodeCache, RecurrentStates, cache_keyword, set_state
@@ -96,9 +97,9 @@ class EmbeddingInRam(nn.Module):
     Until `pin`, the host gathers the rows. Where pinned memory is scarce, as in WSL2, the context's rows go first.
     """
 
-    def __init__(self, table: Tensor | Packed, notice: Callable[..., None]) -> None:
+    def __init__(self, table: Tensor | Packed, notice: Callable[..., None], factor: float) -> None:
         super().__init__()
-        self.weight, self._notice, self._is_reachable = table, notice, False
+        self.weight, self._notice, self._factor, self._is_reachable = table, notice, factor, False
 
     def pin(self) -> None:
         """Let the device read the table, as a captured step must."""
@@ -115,11 +116,29 @@ class EmbeddingInRam(nn.Module):
         self.weight = self.weight.map(move) if isinstance(self.weight, Packed) else move(self.weight)
 
     def forward(self, ids: Tensor) -> Tensor:
+        return self._rows(ids) if self._factor == 1 else self._rows(ids) * self._factor
+
+    def _rows(self, ids: Tensor) -> Tensor:
         table = self.weight
         if self._is_reachable:
             return quant_matmul.look_up_packed(table, ids) if isinstance(table, Packed) else layers.look_up(table, ids)
         rows = table.unpack(ids.flatten().cpu()) if isinstance(table, Packed) else table[ids.cpu()]
         return rows.to(ids.device).float().view(*ids.shape, -1)
+
+
+class UnscaledNorm(nn.Module):
+    """Gemma 4's RMS norm with no gain. torch's sums depend on the number of tokens, which would rule out drafts."""
+
+    def __init__(self, own: Any, ones: Tensor) -> None:
+        super().__init__()
+        self._ones, self._epsilon = ones, getattr(own, "variance_epsilon", None) or own.eps
+
+    @staticmethod
+    def fits(block: Any) -> bool:
+        return type(block).__name__ in ("Gemma4RMSNorm", "Gemma4UnifiedRMSNorm") and not block.with_scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.normalise(x, self._ones[: x.shape[-1]], self._epsilon)
 
 
 class GatedMLP(nn.Module):
@@ -327,21 +346,28 @@ def linear(weight: Tensor, bias: Tensor | None, device: torch.device) -> nn.Modu
     return CudaLinear(weight.to(device), bias)
 
 
-def embedding(table: Tensor | Packed, job: Job) -> nn.Module | None:
-    return EmbeddingInRam(table.to(CPU), job.notice)
+def embedding(table: Tensor | Packed, job: Job, factor: float = 1.0) -> nn.Module | None:
+    return EmbeddingInRam(table.to(CPU), job.notice, factor)
 
 
 def fuse(model: Any, job: Job, within: str = "") -> None:
     """Replace the decoder's modules, or those whose names begin with `within`."""
     decoder, differing = model.get_decoder(), set()
+    agreed = vars(model).setdefault("kvtui_agreed", {})  # streamed layers are fused one call at a time
     width, draw = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
     device = model.get_output_embeddings().weight.device
     trials = [(torch.randn(1, tokens, width, generator=draw) * size).to(device) for tokens, size in _TRIALS]
+    for name, block in list(decoder.named_modules()):
+        if UnscaledNorm.fits(block):  # it is given a head's values, or the router's input
+            decoder.set_submodule(name, UnscaledNorm(block, torch.ones(max(width, WIDEST_HEAD), device=device)))
     for kind in (GatedMLP, GatedDelta, Router, SharedMoE, HybridLayer):  # the later ones are made of the earlier
         for name, block in list(decoder.named_modules()):
             if not f"{name}.".startswith(within) or not kind.fits(block):
                 continue
-            if _agrees(fused := kind(block), block, trials, decoder):
+            build, fused = _build_of(block), kind(block)
+            if build not in agreed:
+                agreed[build] = _agrees(fused, block, trials, decoder)
+            if agreed[build]:
                 decoder.set_submodule(name, fused)
             else:
                 differing.add(type(block).__name__)
@@ -360,9 +386,19 @@ def fuse(model: Any, job: Job, within: str = "") -> None:
     model.kvtui_invariant = _is_invariant(decoder)
 
 
+def _build_of(block: nn.Module) -> tuple[object, ...]:
+    """All but the weights' values. A trial of each of a large model's layers would take seconds, and show no more."""
+    found: list[object] = []
+    for module in block.modules():
+        weight, settings = getattr(module, "weight", None), vars(module).items()
+        found += [type(module), *(getattr(weight, each, None) for each in ("format", "dtype", "shape"))]
+        found += [each for each in settings if each[0] != "layer_idx" and isinstance(each[1], float | int | str | None)]
+    return tuple(found)
+
+
 def _is_invariant(module: nn.Module) -> bool:
     """Whether all its weights are applied by batch-invariant kernels."""
-    if isinstance(module, Linear | FusedNorm | Experts | Router | nn.Embedding):
+    if isinstance(module, Linear | FusedNorm | UnscaledNorm | Experts | Router | nn.Embedding):
         return True
     if isinstance(module, GatedDelta):
         return all(_is_invariant(child) for name, child in module.own.named_children() if "proj" in name)

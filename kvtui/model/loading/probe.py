@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvtui.model.config import ModelConfig
-from kvtui.model.families import FULL, RECURRENT, layer_heads, require_device, slides, unsupported
+from kvtui.model.families import FULL, RECURRENT, layer_heads, slides, unsupported
 from kvtui.model.hook import RecurrentStates, run_model
 from kvtui.model.rotary import Rotary
 
@@ -30,7 +30,6 @@ class _Pass(NamedTuple):
 
 def probe(config: ModelConfig, module: Any, device: torch.device) -> Probed:
     """Probe a model's attention, and refuse what the hook would compute wrongly. Call it before modules are fused."""
-    require_device(config.name, config.text_config, device.type)
     at_start, further = (run_one_token(config, module, device, position) for position in (0, _FURTHER))
     return Probed(at_start.scale, Rotary(module, device, at_start.queries, further.queries, _FURTHER), at_start.sinks)
 

@@ -40,7 +40,7 @@ class Footprint:
     """The memory that the weights take once they are loaded."""
 
     total: int = 0
-    in_ram: int = 0  # the part that stays in RAM on CUDA, which is untied input embeddings
+    in_ram: int = 0  # the part that stays in RAM on CUDA, which is embeddings that the output layer does not share
     widened: set[str] = field(default_factory=set)  # types that take more memory once loaded than in the file
     rounded_again: bool = False  # whether --weights quantises already quantised weights again
     layers: list[LayerBytes] = field(default_factory=list)
@@ -113,7 +113,10 @@ class _Layout:
         return name == self._head and self._is_tied
 
     def is_untied_table(self, module: nn.Module) -> bool:
-        return type(module) is nn.Embedding and not self._is_tied
+        """Whether only one row is read for each token. Gemma 4's table for each layer is half of E2B's weights."""
+        return module is getattr(self.model.get_decoder(), "embed_tokens_per_layer", None) or (
+            type(module) is nn.Embedding and not self._is_tied
+        )
 
     def own(self, name: str, module: Any) -> dict[str, Stored]:
         if self.stored is None:
@@ -351,10 +354,11 @@ class _Loader:
             is_untied = layout.is_untied_table(module)
             stays_in_ram = is_untied and layout.config.folder is not None  # random ones quantise slowly on a CPU
             table = self._matrix(name, module, "weight", own.pop("weight"), _CPU if stays_in_ram else device)
-            if is_untied and (replacement := fused.embedding(table, self._job)):
+            factor = getattr(module, "scalar_embed_scale", 1.0)
+            if is_untied and (replacement := fused.embedding(table, self._job, factor)):
                 return replacement
             if isinstance(table, Packed):
-                return PackedEmbedding(table.to(device), getattr(module, "scalar_embed_scale", 1.0))
+                return PackedEmbedding(table.to(device), factor)
             _assign(module, "weight", table.to(device))
             module.register_forward_hook(lambda _module, _given, out: out.float())  # the table is too large to convert
         elif self._backend.has_own_memory and _has_stacks(module):  # experts of a kind that `Experts` does not know
@@ -431,7 +435,7 @@ class _Loader:
             return stored.floats().to(device, dtype)
         # In RAM the matrix gets pages of its own, which go back to the system if it is moved.
         found = (empty or (HOST if device.type == "cpu" else self._backend).empty)(stored.shape, dtype)
-        step = max(1, _WEIGHTS_AT_ONCE // columns)
+        step = max(1, _WEIGHTS_AT_ONCE * (4 if self._backend.has_own_memory else 1) // columns)
         for start in range(0, rows, step):
             self._job.check()
             found[start : start + step] = stored.floats(start, min(rows, start + step))

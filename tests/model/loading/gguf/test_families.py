@@ -15,6 +15,7 @@ from kvtui.model.families import FAMILIES
 from kvtui.model.linear import PackedLinear
 from kvtui.session.estimate import estimate
 from tests.loaded import held_bytes, load, logit_error
+from tests.model.test_architectures import logits_after, relative
 from tests.tiny import Driven
 from tests.tiny_gguf import (
     CONFIGS,
@@ -54,6 +55,23 @@ def test_a_packed_file_gives_the_logits_of_transformers_in_the_memory_estimated(
     assert isinstance(model.lm_head, PackedLinear)
     assert logit_error(model, reference) < PACKED_PRODUCTS
     assert estimated.total == pytest.approx(held_bytes(model), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-moe"])
+def test_gemma_4_answers_from_a_packed_file_as_transformers_does(name, device, settings_for, tmp_path):
+    """The reference runs on the CPU and has the file's rounded weights. That rounding alone moves logits by 2%."""
+    reference = rounded(name, Type.Q8_0)
+    path = write_model(tmp_path / "tiny.gguf", reference, Type.Q8_0)
+    driven = Driven(settings_for(model=str(path), length=200, device=str(device)))
+    assert len(driven.answer("Why?")) == 12
+    found = logits_after(driven, "Why?")
+    expected = reference(torch.tensor([driven.ids("Why?")]), use_cache=False).logits[0, -len(found) :]
+    assert relative(found, expected) < (0.02 if device.type == "cuda" else PACKED_PRODUCTS)  # it prefills in bfloat16
+
+
+def test_gemma_4s_embeddings_for_each_layer_are_counted_as_staying_in_ram(tmp_path):
+    _, estimated = load(write_model(tmp_path / "tiny.gguf", reference := tiny_model("gemma4"), Type.Q8_0))
+    assert estimated.in_ram == reference.model.embed_tokens_per_layer.weight.numel() // 32 * 34
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
