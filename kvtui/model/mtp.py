@@ -33,7 +33,7 @@ class MtpHead(nn.Module):
 
 
 def add_mtp_head(model: Any) -> None:
-    """The decoder holds the head, but never runs it."""
+    """Attach the head to the decoder, so that it is loaded with it. The decoder's own forward never calls it."""
     decoder = model.get_decoder()
     decoder.mtp = MtpHead(decoder).to(model.dtype)
 

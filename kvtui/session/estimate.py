@@ -1,4 +1,4 @@
-"""What a prefill will take in memory, disk and time, said before it starts."""
+"""Estimates a prefill's memory, disk space and time before it starts."""
 
 import contextlib
 import shutil
@@ -53,7 +53,7 @@ def _best_hit(plan: Plan) -> PrefixHit:
 
 
 def saved_tokens(plan: Plan) -> int:
-    """In its own folder, or as a prefix of another cache."""
+    """How many tokens are prefilled already, in the plan's own folder or as a prefix of another cache."""
     return _best_hit(plan).tokens
 
 
@@ -67,7 +67,7 @@ def kv_bytes(plan: Plan) -> int:
 
 
 def disk_bytes(plan: Plan) -> int:
-    """Still to be written. The files that are shared with another cache take no room."""
+    """The bytes still to be written. The files that are shared with another cache take no room."""
     if is_whole(plan.folder, plan.segments):
         return 0
     shape, length, count, hit = plan.shape, plan.length, len(plan.segments), _best_hit(plan)
@@ -196,7 +196,7 @@ def saved_context(plan: Plan) -> SavedContext | None:
 
 
 def yarn_notice(plan: Plan) -> str:
-    """Empty where there is nothing to say."""
+    """The notice about RoPE scaling, or an empty string."""
     return plan.config.windows.notice(plan.identity.yarn_factor)
 
 

@@ -12,7 +12,7 @@ MAX_LOG_BYTES = 2**20
 
 
 def explain(error: BaseException, log: Path | None = None) -> str:
-    """One that kvtui did not foresee is added to `log`."""
+    """The message for the user. An unexpected error's traceback is appended to `log`."""
     if isinstance(error, KvtuiError):
         return str(error)
     text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
@@ -22,7 +22,7 @@ def explain(error: BaseException, log: Path | None = None) -> str:
 
 
 def _logged(error: BaseException, log: Path) -> str:
-    """Where the traceback can be found."""
+    """Log the traceback, and return a sentence that says where it is."""
     try:
         make_folders(log.parent)
         if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
