@@ -24,6 +24,13 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
 
 
+def parse_duration(text: str) -> float:
+    """`90s`, `5m` or `1.5h`, in seconds. A bare number is seconds."""
+    if (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h)?", text.strip().lower())) is None:
+        raise UsageError(f"{text!r} is not a duration. Write it like 90s, 5m or 1h.")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import tempfile
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # pools that each take every core would spin against each other
     _THREADS = max(1, (os.cpu_count() or 1) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
@@ -63,6 +64,15 @@ def pytest_unconfigure():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_sockets():
+    """No test leaves an engine running, or makes the user's give way. pytest's folders are too long for a socket."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_RUNTIME_DIR", folder)
+        patch.setenv("KVTUI_KEEP", "0")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -78,7 +78,7 @@ def measure(dataset: str = "LICENSE", *, model: Model = DEFAULT_MODEL, context: 
             print(f"{way}: {log.read_text().strip()}", flush=True)
             log.unlink()
 
-        for way, given in (("pipe", flags), ("ask", ["ask", _QUESTION, *flags]), ("api", options)):
+        for way, given in (("pipe", flags), ("ask", ["ask", _QUESTION, "--keep", "0", *flags]), ("api", options)):
             asked = _QUESTION if way == "pipe" else ""
             subprocess.run(command(way, given), input=asked, text=True, capture_output=True, check=True)
             report(way)

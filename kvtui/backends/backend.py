@@ -59,6 +59,11 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    @property
+    def unique_name(self) -> str:
+        """The same in every process, however CUDA_VISIBLE_DEVICES numbers the cards."""
+        return self.name
+
     @abstractmethod
     def default_dtype(self) -> str: ...
 
@@ -243,6 +248,10 @@ class CudaBackend(Backend):
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self.device)}, {format_bytes(self.total_bytes())}"
+
+    @property
+    def unique_name(self) -> str:
+        return str(torch.cuda.get_device_properties(self.device).uuid)
 
     def default_dtype(self) -> str:
         return "bfloat16" if cards.has_bfloat16(self.device) else "float16"

@@ -5,24 +5,22 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from kvtui.cli.console import Reporter, headless, print_json
+from kvtui.cli.console import Reporter, print_json
 from kvtui.cli.last_used import mark_used_here
 from kvtui.cli.streams import stdout_failure
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Answered, AnswerStarted, Branch, Event, Settings, Status, TailChecked, Tokens
+from kvtui.messages.calls import Opened
 from kvtui.messages.citations import READS_AS_ZERO, WEAK_SUPPORT, Citation, is_weak, source_fields
 from kvtui.messages.error_bar import HIGH_ERROR, error_phrase, is_high
 from kvtui.recording.run import RunRecorder
 from kvtui.units import printable
-
-if TYPE_CHECKING:
-    from kvtui.chat.history import ConversationStore
-    from kvtui.session.session import Session
 
 STALE = "The files are gone or cannot be read, so this answer is from the text as it was prefilled."
 _LOWER_IT = f" {HIGH_ERROR} Lower --tolerance, or ask again with -r full."
@@ -46,13 +44,9 @@ class _Printer:
     def __init__(self, reporter: Reporter, as_json: bool) -> None:
         self._reporter, self._as_json = reporter, as_json
         self.details: dict[str, Any] = {}
-        self.conversation = ""
-        self.stop = threading.Event()
-        self.begin()
-
-    def begin(self) -> None:
-        self._begun = False
-        self.details.pop("attention_error", None)
+        self.conversation = self.retriever = ""
+        self.answered: Answered | None = None
+        self.stop, self._begun = threading.Event(), False
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Tokens) and not self._as_json:
@@ -63,13 +57,17 @@ class _Printer:
             print(text, end="", flush=True)
             if stdout_failure():
                 self.stop.set()
-        elif isinstance(event, Answered) and not self._as_json:
-            print(flush=True)
+        elif isinstance(event, Answered):
+            self.answered = event
+            if not self._as_json:
+                print(flush=True)
         elif isinstance(event, AnswerStarted):
-            self.conversation = event.conversation
+            self.conversation, self.answered, self._begun = event.conversation, None, False
+            self.details.pop("attention_error", None)
         elif isinstance(event, Branch) and event.note:
             self._reporter.say(event.note)
         elif isinstance(event, Status):
+            self.retriever = event.settings.retriever
             self.details |= {"kernel": event.kernel, "attention": event.attention}
         elif isinstance(event, TailChecked):
             self.details["attention_error"] = {"without_tail": event.without_tail, "with_tail": event.with_tail}
@@ -81,7 +79,7 @@ class _Printer:
 
 
 class Answerer:
-    """Opens a cache, and prints the answers to questions about it."""
+    """Prints answers from an engine's events, whichever process it runs in."""
 
     def __init__(self, reporter: Reporter, as_json: bool, with_sources: bool, stale: bool | None = None) -> None:
         """`stale` says whether the text's files could not be read. It is None in a pipe, which always reads them."""
@@ -89,35 +87,36 @@ class Answerer:
         self._printer = _Printer(reporter, as_json)
 
     @contextmanager
-    def opening(
-        self, settings: Settings, history: "ConversationStore | None" = None
-    ) -> Iterator[tuple["Session", Job]]:
-        with (
-            closing(recorder := RunRecorder(settings)),
-            headless(self._reporter, recorder.before(self._printer), self._printer.stop, history, settings) as engine,
-        ):
-            session, job = engine
-            self._session, self._job, self._recorder = session, job, recorder
-            session.watching = recorder.wanted or self._with_sources or history is not None
-            session.open(settings, job, strict=True)
-            mark_used_here(session.plan.folder)
-            self._is_saved = history is not None and not history.read_only
-            self._reporter.say(
-                f"{session.plan.length:,} tokens of context, {session.prefilled:,} of them prefilled now, "
-                f"in {session.plan.folder}"
-            )
-            yield session, job
-            session.close()
+    def listening(self, settings: Settings) -> Iterator[Job]:
+        """Yield the job whose events are printed and recorded. It stops when the reader of stdout has closed it."""
+        with closing(recorder := RunRecorder(settings)):
+            self._recorder = recorder
+            try:
+                yield Job(recorder.before(self._printer), self._printer.stop)
+            finally:
+                self._reporter.clear()
         if recorder.failure:
             raise KvtuiError("Every prompt was answered, but the recording is not whole; the reason is above.")
 
-    def ask(self, prompt: str, schema: dict[str, Any] | None = None) -> Answered:
-        """Answer and print one prompt. Raises `Interrupted` if the reader of stdout has closed it."""
-        self._printer.begin()
-        answered = self._session.ask(prompt, self._job, schema=schema)
+    @property
+    def needs_picks(self) -> bool:
+        return self._recorder.wanted or self._with_sources
+
+    def announce(self, opened: Opened) -> None:
+        self._opened = opened
+        mark_used_here(Path(opened.folder))
+        self._reporter.say(
+            f"{opened.context_tokens:,} tokens of context, {opened.prefilled_tokens:,} of them prefilled now, "
+            f"in {opened.folder}"
+        )
+
+    def conclude(self, is_saved: bool = False) -> Answered | None:
+        """Print what follows the latest answer: its sources, or its JSON. Returns None if it was stopped."""
         self._reporter.clear()
+        if (answered := self._printer.answered) is None or answered.finish in ("stopped", "undone"):
+            return None
         if self._as_json:
-            print_json(self._fields(prompt, answered))
+            print_json(self._fields(answered, is_saved))
         elif self._with_sources:
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             heading = "Sources:" if answered.sources else "Sources: none. The answer read nothing of the text."
@@ -128,21 +127,22 @@ class Answerer:
             tell(f"This answer is {error_phrase(error)}." + _LOWER_IT * is_high(error))
         return answered
 
-    def _fields(self, prompt: str, answered: Answered) -> dict[str, Any]:
-        session, plan = self._session, self._session.plan
+    def _fields(self, answered: Answered, is_saved: bool) -> dict[str, Any]:
+        opened = self._opened
         cited = {
             "sources": source_fields(answered.sources),
             "support": answered.support,
             "weak_support": is_weak(answered.support),
         }
-        of_ask = {"stale": self._stale, "conversation": self._printer.conversation if self._is_saved else None}
+        conversation = self._printer.conversation if is_saved else None
+        of_ask = {"stale": self._stale, "conversation": conversation, "engine": opened.engine}
         return {
-            "prompt": prompt,
+            "prompt": answered.prompt,
             "answer": answered.answer.strip(),
-            "retriever": session.settings.retriever,
+            "retriever": self._printer.retriever,
             "ran_as": answered.retrievers[0],
-            "context_tokens": plan.length,
-            "prefilled_tokens": session.prefilled,
+            "context_tokens": opened.context_tokens,
+            "prefilled_tokens": opened.prefilled_tokens,
             "new_tokens": answered.new_tokens,
             "first_token_s": answered.first_token_s,
             "tokens_per_s": answered.tokens_per_s,
@@ -152,10 +152,10 @@ class Answerer:
             "finish": answered.finish,
             "streamed_bytes": answered.streamed_bytes,
             "estimated_error": answered.estimated_error,
-            "left_out": plan.text.left_out or None,
-            "model": plan.config.name,
-            "random_weights": plan.config.folder is None,
-            "device": str(plan.device),
+            "left_out": opened.left_out or None,
+            "model": opened.model,
+            "random_weights": opened.random_weights,
+            "device": opened.device,
             **({"recording": str(self._recorder.path)} if self._recorder.path else {}),
             **({} if self._stale is None else of_ask),
             **self._printer.details,

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from kvtui.chat.history import ConversationStore, Summary
 from kvtui.cli.answers import STALE, Answerer
-from kvtui.cli.console import Reporter, describe_text
+from kvtui.cli.client import Client, end_kept_engine
+from kvtui.cli.console import Reporter, describe_text, headless
 from kvtui.cli.last_used import LastUsed, last_used
 from kvtui.cli.options import Options
 from kvtui.cli.streams import is_input_waiting
@@ -32,11 +33,12 @@ from kvtui.corpus.names import (
 )
 from kvtui.corpus.reading import MOST_PARSED
 from kvtui.corpus.text import ReadOptions
-from kvtui.errors import Interrupted, KvtuiError, UsageError
+from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv import stdin
 from kvtui.kv.manifest import prefilled_ns, read_manifest
-from kvtui.messages import BUILT_IN_DATASETS, Changes, Settings, require_prompt_length
+from kvtui.messages import BUILT_IN_DATASETS, Ask, Changes, Settings, require_prompt_length
+from kvtui.messages.calls import Opened, Question
 from kvtui.session.environment import conversations_path
 from kvtui.units import counted, format_bytes
 
@@ -167,6 +169,7 @@ def run_ask(
     with_sources: bool,
     saves: bool,
     schema: dict[str, Any] | None,
+    keep_s: float,
     reporter: Reporter,
 ) -> None:
     if earlier:
@@ -181,15 +184,30 @@ def run_ask(
     elif current.saved != settings.saved:
         reporter.say("The files may have changed since the prefill, so they are read again.")
     answerer = Answerer(reporter, options.json, with_sources, stale=bool(why_stale))
-    store = ConversationStore(conversations_path(), via="ask", warn=reporter.warn, read_only=not saves)
-    with closing(store), answerer.opening(current, store if saves or earlier else None) as (session, job):
+
+    def on_open(opened: Opened) -> None:
+        answerer.announce(opened)
         refuse_unread_stdin(options, earlier is not None)  # a slow command may have written by now
-        if earlier:
-            session.resume(earlier.id, job)
-        with suppress(Interrupted):
-            answered = answerer.ask(question, schema)
-            if answered.finish in _CUT_SHORT:
-                cut = _CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token"))
-                if schema is not None:
-                    raise KvtuiError(f"The JSON may be incomplete. {cut}")
-                reporter.warn(cut)
+
+    with answerer.listening(current) as job:
+        conversation, watching = earlier.id if earlier else None, answerer.needs_picks or saves or bool(earlier)
+        _put(Question(current, Ask(question), schema, conversation, saves, watching, keep_s), job, on_open, reporter)
+        if (answered := answerer.conclude(saves)) and answered.finish in _CUT_SHORT:
+            cut = _CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token"))
+            if schema is not None:
+                raise KvtuiError(f"The JSON may be incomplete. {cut}")
+            reporter.warn(cut)
+
+
+def _put(question: Question, job: Job, on_open: Callable[[Opened], None], reporter: Reporter) -> None:
+    """Have a running engine answer, or else this process."""
+    try:
+        if not Client(question, job, on_open, reporter).ask():
+            with headless(reporter, job, question.settings) as (session, _):
+                from kvtui.session.answering import answer_question
+
+                answer_question(session, question, "caller", job, on_open)
+                session.close()
+    finally:
+        if not question.keep_s:
+            end_kept_engine(force=False)

@@ -27,9 +27,10 @@ from kvtui.kv.manifest import Origin
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import SERVER
 from kvtui.session.environment import require_sound_file
+from kvtui.units import parse_duration
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
-_BENCH_TOKENS = 64
+_BENCH_TOKENS, _KEEP = 64, "5m"
 _FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
 # What other programs call these commands.
 _OTHER_NAMES = {
@@ -135,6 +136,7 @@ def ask(
     sources: bool | None = None,
     quiet: Annotated[Switch, Parameter(alias="-q")] = False,
     verbose: Switch = False,
+    keep: str | None = None,
     history: History = True,
     record: PathText | None = None,
     record_indices: Switch = False,
@@ -157,6 +159,8 @@ def ask(
         Write nothing but errors on stderr.
     verbose
         Write progress and notices even if stderr is not a terminal.
+    keep
+        How long the engine stays when idle, for the next ask: 90s, 1h. 0 leaves none. Default: KVTUI_KEEP, or 5m.
     record
         Record into this file, keeping each head's strongest picks.
     record_indices
@@ -170,6 +174,7 @@ def ask(
         raise UsageError("-q and --verbose contradict each other. Leave one out.")
     reporter = Reporter("nothing" if quiet else "all" if verbose or sys.stderr.isatty() else "warnings")
     options, go_on = options or Options(), go_on or conversation is not None
+    keep_s = parse_duration((os.environ.get("KVTUI_KEEP") or _KEEP) if keep is None else keep)
     form = None if schema is None else asking.read_schema(schema)
     sources = (form is None or options.json) if sources is None else sources
     settings = _chat_settings(options, record, record_indices)
@@ -178,7 +183,21 @@ def ask(
     earlier = asking.earlier_conversation(settings, conversation, reporter) if go_on else None
     with asking.with_stdin(asking.on_earlier_cache(settings, options, earlier)) as settings:
         check_text(settings, options, reporter)
-        asking.run_ask(question, settings, options, earlier, sources, history, form, reporter)
+        asking.run_ask(question, settings, options, earlier, sources, history, form, keep_s, reporter)
+
+
+@commands.command
+def stop(*, debug: Switch = False) -> None:
+    """End the engine that `ask` left running, if there is one.
+
+    Parameters
+    ----------
+    debug
+        Show a traceback on failure.
+    """
+    from kvtui.cli.client import end_kept_engine
+
+    Reporter().say("The engine has ended." if end_kept_engine(force=True) else "No engine was left running.")
 
 
 def _chat_settings(options: Options, record: str | None, record_indices: bool) -> Settings:

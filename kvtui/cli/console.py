@@ -3,7 +3,6 @@
 import gc
 import json
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +13,11 @@ from rich.console import Console
 
 from kvtui.corpus.names import is_stdin_copy, sources_of
 from kvtui.job import Job
-from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Listener, Notice, Progress, Settings, TailBuilt
+from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Notice, Progress, Settings, TailBuilt
 from kvtui.session.worker import importing
 from kvtui.units import format_bytes, format_duration, printable
 
 if TYPE_CHECKING:
-    from kvtui.chat.history import ConversationStore
     from kvtui.session.session import Session
 
 _LOG_EVERY_S = 10.0
@@ -99,13 +97,11 @@ class Reporter:
 @contextmanager
 def headless(
     reporter: Reporter,
-    listener: Listener | None = None,
-    stop: threading.Event | None = None,
-    history: "ConversationStore | None" = None,
+    job: Job | None = None,
     will_open: Settings | None = None,
 ) -> Iterator[tuple["Session", Job]]:
     """Start a session on this thread, so that Ctrl+C interrupts the engine at once."""
-    job = Job(listener or reporter, stop)
+    job = job or Job(reporter)
     job.progress("start", "Starting the engine")
     try:
         with importing(lambda: will_open):
@@ -114,7 +110,7 @@ def headless(
             from kvtui.session.session import Session
 
         with torch.inference_mode():
-            yield Session(history=history), job
+            yield Session(), job
     finally:
         gc.unfreeze()
         reporter.clear()

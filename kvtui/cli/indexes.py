@@ -33,7 +33,7 @@ def build_indexes(each: list[Settings], only: Sequence[str], as_json: bool) -> N
         if isinstance(event, IndexBuilt) and as_json:
             print_json({"retriever": event.spec, "report": event.report})
 
-    with headless(reporter, listen) as (session, job):
+    with headless(reporter, Job(listen)) as (session, job):
         context = _context(session, each[0], job)
         for settings in each:
             spec = parse_spec(settings.retriever)

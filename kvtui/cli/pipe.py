@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from kvtui.cli.answers import Answerer
-from kvtui.cli.console import Reporter
+from kvtui.cli.console import Reporter, headless
 from kvtui.cli.streams import stdout_failure
 from kvtui.corpus.decoding import decode_text
 from kvtui.corpus.reading import MOST_PARSED
@@ -44,21 +44,26 @@ def _checked_prompts(reporter: Reporter) -> Iterable[str]:
 def run_pipe(settings: Settings, as_json: bool, with_sources: bool) -> None:
     prompts = _checked_prompts(reporter := Reporter())
     answerer, failures = Answerer(reporter, as_json, with_sources), 0
-    with answerer.opening(settings) as (session, job):
+    with answerer.listening(settings) as job, headless(reporter, job, settings) as (session, _):
+        session.watching = answerer.needs_picks
+        session.open(settings, job, strict=True)
+        answerer.announce(session.describe("caller"))
         for prompt in prompts:
             session.conversation.reset()
             job.emit(Done(NewConversation()))
             try:
-                answerer.ask(prompt)
+                session.ask(prompt, job)
             except Interrupted:
                 break
             except KvtuiError as error:  # one prompt that is too long should not cost the others their answers
                 reporter.say(f"Not answered: {prompt[:40]}…: {error}")
                 failures += 1
                 continue
+            answerer.conclude()
             if with_sources and not as_json:
                 print(flush=True)  # separates these sources from the next answer
             if stdout_failure():  # nobody is reading the answers any more
                 break
+        session.close()
         if failures:
             raise KvtuiError(f"{failures} of the prompts could not be answered; the reasons are above.")

@@ -31,7 +31,7 @@ class _RecordedEngine(Engine):
     def __init__(
         self, settings: Settings, recorder: RunRecorder, store: ConversationStore | None, host: Host | None
     ) -> None:
-        super().__init__(settings.device, log_path(), store, settings.threads, host, settings.device_memory)
+        super().__init__(settings.device, log_path(), store, settings.threads, host, settings.device_memory, "app")
         self._recorder = recorder
         self._recording = True
         self.tracebacks: list[str] = []

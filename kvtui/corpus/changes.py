@@ -5,8 +5,7 @@ from pathlib import Path
 
 from kvtui.corpus.datasets import as_on_disk
 from kvtui.corpus.reading import READER
-from kvtui.corpus.text import AS_FOUND, Corpus, Document, ReadOptions
-from kvtui.corpus.tokens import text_digest
+from kvtui.corpus.text import AS_FOUND, Corpus, Document, ReadOptions, text_digest
 from kvtui.job import Job
 from kvtui.messages import Changes, FileSpan
 

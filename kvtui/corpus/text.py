@@ -1,5 +1,6 @@
 """A text to prefill, before it is tokenised."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -123,3 +124,7 @@ def skip_summary(skipped: Iterable[tuple[str, str]]) -> str:
 
 def some_of(names: list[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,6 +1,5 @@
 """A corpus as tokens, each of which maps back to its file and line."""
 
-import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtui.corpus.reading import READER
-from kvtui.corpus.text import Corpus, Document, Question
+from kvtui.corpus.text import Corpus, Document, Question, text_digest
 from kvtui.messages import FileSpan
 from kvtui.messages.citations import place_name
 from kvtui.units import counted, format_bytes
@@ -103,10 +102,6 @@ def with_digests(text: TokenisedText) -> TokenisedText:
 
 def newlines(text: str) -> NDArray[np.intp]:
     return np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
-
-
-def text_digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _encode(text: str, encode: Encode, lead: str) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:

@@ -88,6 +88,10 @@ class RetrieverPool:
         """Drop every retriever, like `clear` but without collecting garbage."""
         self._built = {}
 
+    def drop_arenas(self) -> None:
+        """Drop the retrievers that stream, whose arena is by default all the memory that was free."""
+        self._built = {key: each for key, each in self._built.items() if each.paging() is None}
+
     def _build(self, spec: Spec, settings: Settings, job: Job) -> Retriever:
         tails = self.tails.load(settings).gated_tails() if spec.has_tailm else None
         sizes = settings.arena, settings.resident_tokens, self.residency.backend.min_live_capacity

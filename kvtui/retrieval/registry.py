@@ -99,10 +99,14 @@ def register_installed() -> list[str]:
     return refusals
 
 
+def is_users_own(name: str) -> bool:
+    return RETRIEVERS[name].selector is not None and RETRIEVERS[name] is not _PUBLISHED.get(name)
+
+
 def listed() -> list[str]:
     """Return the specs to list: the built-in ones, then the user's own, then those that need an index."""
     register_installed()
-    own = [name for name, entry in RETRIEVERS.items() if entry.selector and entry is not _PUBLISHED.get(name)]
+    own = [name for name in RETRIEVERS if is_users_own(name)]
     return sorted([*LISTED, *own], key=lambda text: parse_spec(text).entry.index is not None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from platformdirs import user_cache_dir, user_config_path, user_data_path, user_log_path, user_state_path
 
-from kvtui.corpus.names import as_path, from_anywhere
+from kvtui.corpus.names import absolute, as_path, from_anywhere
 from kvtui.corpus.private import make_private
 from kvtui.errors import UsageError
 from kvtui.kv.catalogue import SERVED_PROMPTS, holds_served_prompts
@@ -28,6 +28,11 @@ def fixed_model() -> str | None:
 
 def default_model() -> str:
     return fixed_model() or DEFAULT_MODEL
+
+
+def model_from_anywhere(model: str) -> str:
+    """The same model, named so that the working folder does not matter."""
+    return str(absolute(path)) if os.path.lexists(path := as_path(model)) else model
 
 
 def default_cache_dir() -> str:

@@ -9,6 +9,7 @@ from kvtui.corpus.private import make_folders, private_opener
 from kvtui.errors import KvtuiError
 
 MAX_LOG_BYTES = 2**20
+UNEXPECTED = "Unexpected"
 
 
 def explain(error: BaseException, log: Path | None = None) -> str:
@@ -18,7 +19,8 @@ def explain(error: BaseException, log: Path | None = None) -> str:
     text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
     if isinstance(error, MemoryError) or re.search("out of memory|can('t|not) allocate memory", text.lower()):
         return "Out of memory. Lower --arena or --context, close other programs, or choose a smaller model."
-    return f"Unexpected {type(error).__name__}: {text.splitlines()[0].rstrip('.') if text else 'no message'}. {where}"
+    cause = text.splitlines()[0].rstrip(".") if text else "no message"
+    return f"{UNEXPECTED} {type(error).__name__}: {cause}. {where}"
 
 
 def _logged(error: BaseException, log: Path) -> str:

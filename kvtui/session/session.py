@@ -1,5 +1,6 @@
 """The synchronous engine: it runs one command at a time, and reports through events."""
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from kvtui.backends.backend import HOST, choose_backend
+from kvtui.backends.backend import HOST, Backend, choose_backend
 from kvtui.backends.cores import choose_threads
 from kvtui.chat.grammar import Allowed, Constraints, Grammars, beginning_with
 from kvtui.chat.history import ConversationStore
@@ -28,6 +29,7 @@ from kvtui.engine.synthetic import SyntheticContext
 from kvtui.errors import IndexRefused, Interrupted, KvtuiError
 from kvtui.eval import review
 from kvtui.job import Job
+from kvtui.kv.context import SavedContext
 from kvtui.messages import (
     FIXED_WHILE_OPEN,
     Answered,
@@ -54,6 +56,7 @@ from kvtui.messages import (
     Undo,
     Watch,
 )
+from kvtui.messages.calls import EngineKind, Opened
 from kvtui.model.config import ModelConfig, read_config
 from kvtui.model.mtp import no_mtp_head
 from kvtui.retrieval.pool import with_retriever
@@ -62,10 +65,12 @@ from kvtui.retrieval.streaming.stream import require_workable_arena
 from kvtui.retrieval.tail.files import TailRefused
 from kvtui.session import builds, status
 from kvtui.session.chat import ChatSession
+from kvtui.session.environment import model_from_anywhere
 from kvtui.session.estimate import estimate, saved_context
 from kvtui.session.fitting import Fitting, Result
 from kvtui.session.opening import open_context
 from kvtui.session.plan import Plan, plan_tokens
+from kvtui.session.sockets import claim_device
 from kvtui.session.tail_build import build_tail, describe_heads
 from kvtui.session.texts import cached_plan, make_plan
 
@@ -95,6 +100,8 @@ class Session:
         self._changed = changed or threading.Condition()
         self._runner: ModelRunner | None = None
         self._open: _Opened | None = None
+        self._arranged: tuple[Fitting, ContextPool] | None = None  # what takes the device's memory, with a text or not
+        self._keeps_cache = self._is_warm = False  # whether opening the open cache leaves it loaded, and whether it did
 
     @property
     def is_open(self) -> bool:
@@ -119,6 +126,55 @@ class Session:
     @property
     def fitting(self) -> Fitting:
         return self._opened().fitting
+
+    @property
+    def backend(self) -> Backend | None:
+        """Of the model that is loaded."""
+        return self._runner.model.backend if self._runner else None
+
+    @property
+    def shared_model(self) -> str:
+        """The model that another process may use. Code that was trusted for this run is not shared."""
+        is_shared = self._runner and not self._runner.model.config.trust_remote_code
+        return model_from_anywhere(self.settings.model) if is_shared else ""
+
+    def describe(self, engine: EngineKind) -> Opened:
+        plan = self.plan
+        model, sizes = (plan.config.name, plan.config.folder is None), (plan.length, self.prefilled)
+        return Opened(engine, *model, str(plan.device), str(plan.folder), *sizes, plan.text.left_out)
+
+    def has_model(self, plan: Plan) -> bool:
+        model = self._runner.model if self._runner else None
+        return model is not None and (model.identity, model.device) == (plan.identity, plan.device)
+
+    def has_cache(self, plan: Plan) -> bool:
+        return self.is_open and self.plan.folder == plan.folder and self.has_model(plan)
+
+    def start_over(self, history: ConversationStore | None, between_tokens: Callable[[], None]) -> None:
+        """Leave the conversation for another caller's. The next `open` keeps what is loaded, if it can."""
+        self._chat, self._between_tokens, self._keeps_cache = ChatSession(history), between_tokens, True
+
+    def lend(self) -> "Session":
+        """A second session with this one's model and cache. Call `take_back` once that has unloaded its context."""
+        (guest := copy.copy(self)).start_over(None, lambda: None)
+        return guest
+
+    def take_back(self) -> None:
+        if self.backend and self._arranged:
+            fitting, contexts = self._arranged
+            self.backend.release()
+            fitting.for_answers(self.settings, Job(), contexts.free_memory)
+
+    def free_contexts(self) -> None:
+        """Make room for a guest's. The retrievers are built again when they are next used."""
+        if self._arranged:
+            self._arranged[1].free_memory()
+
+    def rest(self) -> None:
+        """Give back all that the next question does not need: the live tokens, an arena, the allocator's cache."""
+        self.conversation.reset()
+        self.cache.pool.drop_arenas()
+        self.plan.backend.release()
 
     def _opened(self) -> _Opened:
         if self._open is None:
@@ -202,7 +258,8 @@ class Session:
 
     def config(self, settings: Settings, job: Job) -> ModelConfig:
         choose_threads(settings.threads)  # every estimate and every load begins here
-        choose_backend(settings.device).limit(settings.device_memory)
+        claim_device((backend := choose_backend(settings.device)).unique_name)
+        backend.limit(settings.device_memory)
         wanted = settings.model, settings.trust_remote_code
         if self._config is None or self._config[0] != wanted or not self._config[1].is_current():
             self._config = wanted, read_config(settings.model, job, settings.trust_remote_code)
@@ -226,19 +283,30 @@ class Session:
         """Open the cache that a plan describes, and prefill what it lacks."""
         if parse_spec(settings.retriever).name == "stream":  # before a prefill that may take minutes
             require_workable_arena(plan.shape, plan.dtype, plan.length, plan.backend, settings)
+        self._is_warm = self._keeps_cache and self.has_cache(plan)
+        if self._is_warm:
+            cache, fitting, self.prefilled = self.cache, self.fitting, 0
+            plan.backend.activate()
+            if isinstance(cache.context, SavedContext):
+                cache.context.mark_used()
+        else:
+            cache, fitting = self._load_context(plan, settings, job)
+        scheduler = Scheduler(ContextPool(cache.runner, cache), self._changed, partial(fitting.give_way, job))
+        place = Place(str(plan.folder), plan.origin)
+        conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
+        self._open, self.settings = _Opened(plan, cache, scheduler, conversation, fitting), settings
+        self._arranged = fitting, scheduler.contexts
+
+    def _load_context(self, plan: Plan, settings: Settings, job: Job) -> tuple[LoadedContext, Fitting]:
         if self._open:
             job.progress("load", "Freeing the memory of the last cache")
-            self._unload_context()
+            self.unload_context()
             job.emit(Closed())
         fitting = Fitting(plan, settings, not (settings.synthetic or saved_context(plan)), self.is_serving)
         runner = self._load_model(plan, fitting, settings, job)
         context, self.prefilled = open_context(plan, runner, fitting, settings, job)
         fitting.retrying(partial(fitting.for_answers, settings, job), job)
-        cache = LoadedContext(runner, context, plan.text)
-        scheduler = Scheduler(ContextPool(runner, cache), self._changed, partial(fitting.give_way, job))
-        place = Place(str(plan.folder), plan.origin)
-        conversation = self._chat.enter(place, scheduler, cache, status.context_text(plan))
-        self._open, self.settings = _Opened(plan, cache, scheduler, conversation, fitting), settings
+        return LoadedContext(runner, context, plan.text), fitting
 
     def load_without_text(self, settings: Settings, job: Job) -> tuple[Scheduler, Plan]:
         """Load the model for a server without a text.
@@ -254,11 +322,12 @@ class Session:
         ChatSequence(LoadedContext(runner, context, plan.text)).warm_up(settings, False, job)
         for notice in status.caveats(plan, settings):
             job.emit(notice)
-        return Scheduler(ContextPool(runner, None), self._changed, partial(fitting.give_way, job)), plan
+        self.settings, self._arranged = settings, (fitting, contexts := ContextPool(runner, None))
+        return Scheduler(contexts, self._changed, partial(fitting.give_way, job)), plan
 
     def _load_model(self, plan: Plan, fitting: Fitting, settings: Settings, job: Job) -> ModelRunner:
         """Load the plan's model, unless it is already loaded."""
-        if self._runner and (self._runner.model.identity, self._runner.model.device) != (plan.identity, plan.device):
+        if not self.has_model(plan):
             self._runner = None
         choose_threads(settings.threads)
         plan.backend.activate()
@@ -267,13 +336,16 @@ class Session:
         self._runner = self._runner or ModelRunner(model)
         return self._runner
 
-    def _unload_context(self) -> None:
-        self._open = None
+    def unload_context(self) -> None:
+        self._open = self._arranged = None
         self._chat.leave()
 
+    def wait_for_files(self) -> None:
+        self._chat.wait_for_files()
+
     def close(self) -> None:
-        backend = self._runner.model.backend if self._runner else HOST
-        self._unload_context()
+        backend = self.backend or HOST
+        self.unload_context()
         self._chat.wait_for_files()
         self._runner = backend.kept_bytes = backend.served_chunk = None
         backend.release()
@@ -298,7 +370,7 @@ class Session:
                 builds.build_offered(self.cache, indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
-            self._unload_context()
+            self.unload_context()
             raise
         job.emit(status.ready(self.plan, self.cache, self.prefilled, before))
         if self.plan.text.files:
@@ -332,7 +404,8 @@ class Session:
         settings = settings.following(self.plan.config.sampling)
         if build or settings.upsert:
             self.build_missing(settings, job)
-        self._fitted(settings, job, lambda: self.conversation.warm_up(settings, self.watching, job))
+        prepare = self.conversation.make_ready if self._is_warm else self.conversation.warm_up
+        self._fitted(settings, job, partial(prepare, settings, self.watching, job))
         before, self.settings = self.settings, replace(settings, upsert=False)  # --upsert covers this text only
         self._warn_of_thinking(before, job)
 

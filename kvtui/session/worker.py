@@ -6,19 +6,21 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Close, Command, Configure, Done, Listener, Notice, Open, Progress, Resume, Settings, Watch
+from kvtui.messages.calls import EngineKind
 from kvtui.session.failures import explain
 
 if TYPE_CHECKING:
     from kvtui.chat.history import ConversationStore
     from kvtui.engine.scheduler import Scheduler
     from kvtui.recording.requests import RequestLog
+    from kvtui.session.calls import Call, CallListener
     from kvtui.session.endpoint import Endpoint
     from kvtui.session.plan import Plan
     from kvtui.session.session import Session
@@ -72,8 +74,9 @@ class Engine:
         threads: int | None = None,
         host: Host | None = None,
         device_memory: int | None = None,
+        kind: EngineKind | None = None,
     ) -> None:
-        """The tracebacks of unforeseen failures go to `log`."""
+        """The tracebacks of unforeseen failures go to `log`. With a `kind`, it also answers `ask`s from a socket."""
         self._device, self._log, self._history, self._threads = device, log, history, threads
         self._device_memory = device_memory
         self._waiting: deque[tuple[Command, threading.Event]] = deque()
@@ -84,6 +87,8 @@ class Engine:
         self._session: Session | None = None
         self._host = host
         self._endpoint: Endpoint | None = None
+        self._kind, self._calls = kind, deque["Call"]()
+        self._listener: CallListener | None = None
 
     def start(self, listener: Listener) -> None:
         """Start the thread that runs commands. With a host, each text that opens is also served."""
@@ -97,8 +102,29 @@ class Engine:
 
     def _start(self, listener: Listener, run: Callable[[], None]) -> None:
         self._emit = listener
-        self._thread = threading.Thread(target=run, name="kvtui-engine", daemon=True)
+
+        def listen_and_run() -> None:
+            self._listen()
+            run()
+
+        self._thread = threading.Thread(target=listen_and_run, name="kvtui-engine", daemon=True)
         self._thread.start()
+
+    def _listen(self) -> None:
+        from kvtui.session.calls import CallListener
+        from kvtui.session.sockets import HAS_SOCKETS
+
+        def describe() -> tuple[str, str]:
+            return self._session.shared_model if self._session else "", ""
+
+        def on_call(call: "Call") -> None:
+            with self._changed:
+                self._calls.append(call)
+                self._changed.notify()
+
+        with suppress(KvtuiError, OSError), self._changed:  # `ask` meets the same fault, and reports it
+            if self._kind and HAS_SOCKETS and not self._closing:
+                self._listener = CallListener.of_process(self._kind, describe, on_call)
 
     def send(self, command: Command) -> None:
         with self._changed:
@@ -116,6 +142,8 @@ class Engine:
             self._closing = True
             self._stop.set()
             self._changed.notify()
+        if self._listener:
+            self._listener.close()
         if self._thread:
             self._thread.join(timeout)
         gc.unfreeze()
@@ -127,11 +155,14 @@ class Engine:
             with importing(self._will_open):
                 import torch
 
+                from kvtui.backends.backend import choose_backend
                 from kvtui.session.session import Session
+                from kvtui.session.sockets import claim_device
                 from kvtui.session.survey import survey
 
             self._session = Session(self._between_tokens, self._history, self._changed)
             self._session.is_serving = self._host is not None
+            claim_device(choose_backend(self._device).unique_name)  # before its free memory is measured
             self._emit(survey(self._device, self._threads, self._device_memory))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
             while item := self._next_command():
@@ -202,18 +233,41 @@ class Engine:
             return next((command.settings for command, _ in self._waiting if isinstance(command, Open)), None)
 
     def _next_command(self) -> tuple[Command, threading.Event] | None:
-        """Step the served requests until a command arrives, and return it. Returns None when the engine closes."""
+        """Answer requests and calls until a command arrives, and return it. Returns None when the engine closes."""
         while True:
-            scheduler = self._endpoint.scheduler if self._endpoint else None
             with self._changed:
-                while not (self._waiting or self._closing or (scheduler and scheduler.has_work)):
+                while not (self._closing or self._calls or self._has_own_work()):
                     self._changed.wait()
                 if self._waiting and not self._closing:
                     return self._waiting.popleft()
-            if self._closing or scheduler is None:
+            if self._closing:
                 self._stop_serving()
                 return None
-            scheduler.step()
+            if self._calls and not (self._calls[0].has_yielded and self._has_own_work()):
+                self._answer(self._calls[0])
+            else:
+                self._step_requests()
+
+    def _has_own_work(self) -> bool:
+        return bool(self._waiting or (self._endpoint and self._endpoint.scheduler.has_work))
+
+    def _step_requests(self) -> None:
+        if self._endpoint and self._endpoint.scheduler.has_work:
+            self._endpoint.scheduler.step()
+
+    def _answer(self, call: "Call") -> None:
+        from kvtui.session.answering import answer_as_guest
+
+        def do_own_work() -> None:
+            while self._waiting and not isinstance(self._waiting[0][0], Open | Close):  # those may change the model
+                self._execute(*self._waiting.popleft())
+            self._step_requests()
+
+        assert self._session is not None and self._kind is not None
+        if answer_as_guest(call, self._session, self._kind, self._has_own_work, do_own_work):
+            self._calls.popleft()
+        else:
+            call.has_yielded = True
 
     def _between_tokens(self) -> None:
         """Apply the queued changes of settings that come before the next change of cache."""

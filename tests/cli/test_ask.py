@@ -68,7 +68,7 @@ def test_every_way_in_gives_the_line_that_was_read(kvtui, ask, model, tiny):
     piped, plain = (json.loads(kvtui(*flags, *more, stdin=b"Why?")[1]) for more in (["--sources"], []))
     assert asked["sources"] == piped["sources"] == [expected]
     assert asked["answer"] == piped["answer"] == plain["answer"]
-    assert set(asked) - {"stderr", "stale", "conversation"} == set(piped) > set(plain)
+    assert set(asked) - {"stderr", "stale", "conversation", "engine"} == set(piped) > set(plain)
     assert "sources" not in plain
     assert (asked["support"], asked["weak_support"]) == (1, False)
     options = {"retriever": "window", "n_retrieved": 16, "max_new_tokens": 8, "dtype": "float32", "device": "cpu"}

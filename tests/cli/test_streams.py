@@ -14,12 +14,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses bash, /dev
 
 # A session that echoes each prompt stands in for the model, so that a start takes no torch.
 SCRIPT = """
-import contextlib, pathlib, sys, types
+import contextlib, sys, types
 from unittest.mock import MagicMock
 from kvtui import messages as m
 from kvtui.cli import main
+from kvtui.messages.calls import Opened
 
-def ask(prompt, job, schema):
+def ask(prompt, job):
+    job.emit(m.AnswerStarted(prompt))
     job.notice("asked")
     job.emit(m.Tokens([m.Step(0, prompt, "full")], None))
     job.emit(answered := m.Answered(prompt, prompt, ["full"], 1, None, None, 1, "end"))
@@ -29,10 +31,10 @@ def open_text(settings, job, strict):
     with open(settings.dataset, encoding="utf-8") as file:
         job.notice(settings.dataset.encode().hex() + " " + file.read())
 
-session = MagicMock(ask=ask, open=open_text, prefilled=1, plan=MagicMock(length=1, folder=pathlib.Path("f")))
+session = MagicMock(ask=ask, open=open_text, describe=lambda kind: Opened(kind, "", False, "", "f", 1, 1, ""))
 sys.modules["torch"] = types.SimpleNamespace(inference_mode=contextlib.nullcontext)
 sys.modules["kvtui.model.loading.head_start"] = MagicMock()
-sys.modules["kvtui.session.session"] = types.SimpleNamespace(Session=lambda history: session)
+sys.modules["kvtui.session.session"] = types.SimpleNamespace(Session=lambda: session)
 main()
 """
 CANNOT = "kvtui: Cannot write to standard output: {}. Send it to a terminal, a pipe or a file with room."

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from kvtui import messages as m
-from kvtui.corpus.tokens import text_digest
+from kvtui.corpus.text import text_digest
 from kvtui.ui.panes import cache as cache_pane
 from kvtui.ui.panes.cache import CachePane
 from tests.documents import write
