@@ -134,9 +134,8 @@ def serve(
         if options.dataset:
             check_text(settings, options)
         reporter.say(f"Listening on {server.url}. Loading the model.")
-        engine = Engine(
-            host=Host(server, settings, bool(options.dataset), limit, stores_prompts=history), kind="server"
-        )
+        hosted = Host(server, settings, bool(options.dataset), limit, stores_prompts=history)
+        engine = Engine(host=hosted, kind="server")
         stack.callback(engine.close)
         stack.callback(server.close)  # this runs first, so that no request reaches a closed engine
         endpoint = engine.start_serving(reporter)
