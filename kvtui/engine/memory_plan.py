@@ -26,10 +26,10 @@ from kvtui.retrieval.quantised import packed_row_bytes
 from kvtui.retrieval.registry import TAILQ, parse_spec
 
 _ALLOCATOR_SLACK = 1.2
-_WIDENED_BYTES = 2**28  # a prefill widens packed weights a slab at a time
+_WIDENED_BYTES = 2**28  # a prefill, a long question and priming the MTP head widen packed weights a slab at a time
 _STEP_BYTES = 224 * 2**20  # logits, drafts, and the libraries' workspaces
 _LIVE_TOKENS, _QUESTION_TOKENS = 3072, 256  # a conversation of 2,048 tokens, while its buffers double
-_STATES = 3  # of recurrent layers: the sequence's, the context's, and a snapshot
+_STATES = 3  # of recurrent layers: the sequence's, its newest snapshot, and one for a trial or for priming
 SMALLEST_CHUNK, _SMALLEST_FAST_CHUNK = 256, 1024
 _RING_PAGES = 4
 _SAMPLED_BYTES = 2**26  # streaming so much takes about as long as sampling one layer's values from RAM
@@ -110,6 +110,7 @@ class Needs:
         )
         ring = min(token * length, _RING_PAGES * backend.page_bytes)
         steps = _STEP_BYTES + _STATES * state + _LIVE_TOKENS * token + _QUESTION_TOKENS * activations
+        steps += _WIDENED_BYTES * weights.is_quantised
         steps += min(MOST_SCRATCH_BYTES, PASS_TOKENS * scratch_bytes(shape.heads, length, settings.tolerance))
         for_maps = (
             SEGMENT_TOKENS // 8 * len(shape.layers) * shape.heads * shape.dim * 4
@@ -118,7 +119,7 @@ class Needs:
             weights,
             _context_bytes(shape, dtype, length, settings, ring),
             steps if backend.has_own_memory else 0,
-            (_STATES - 1) * state,
+            state,
             backend.prefill_chunk if is_serving else min(backend.prefill_chunk, length),
             backend.prefill_chunk,
             for_maps + (_STATES * state + _WIDENED_BYTES) * backend.has_own_memory,

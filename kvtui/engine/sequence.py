@@ -91,8 +91,12 @@ class Sequence:
         return Snapshot(len(self.tokens), self.computed, self._seed, self._draws)
 
     def snapshot(self) -> Snapshot:
-        """A place to rewind to. Rewinding to one of the last few computes nothing, on any architecture."""
+        """A place to rewind to. Rewinding to one of the last few computes nothing, on any architecture.
+
+        Only the newest stays in VRAM, so that a long chat takes no more of it than the memory plan expects.
+        """
         if self.has_state and self.computed not in self._states:
+            self._states = {at: {name: part.cpu() for name, part in each.items()} for at, each in self._states.items()}
             self._states[self.computed] = self.state()
             for count in sorted(self._states)[1:-KEPT_STATES]:
                 del self._states[count]

@@ -127,7 +127,7 @@ class SyntheticContext:
         sequence = runner.new_sequence()
         sequence.tokens += range(2, 10)
         runner.forward(sequence, sequence.pending, lambda layer, query, live=None: empty_partial(query))
-        context._state = sequence.state()
+        context._state = {name: part.cpu() for name, part in sequence.state().items()}  # as a saved cache's is
         for _ in range(_PROBES if fitted else 0):
             context._probed, context._layers = context._probe(runner), {}
         return context

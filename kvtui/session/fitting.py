@@ -22,7 +22,7 @@ from kvtui.session.plan import Plan
 from kvtui.units import counted, format_bytes
 
 Result = TypeVar("Result")
-_RETRIES, _SHRINKING = 3, 0.06  # each try gives up twice the share of VRAM that the last one did
+_RETRIES, _SHRINKING = 4, 0.025  # each try gives up twice the share of VRAM that the last one did
 
 
 def needs_of(plan: Plan, weights: Footprint, settings: Settings, is_serving: bool = False) -> Needs:

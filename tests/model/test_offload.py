@@ -97,7 +97,7 @@ def joined_projections(monkeypatch):
             if f"{name}.".startswith(within) and hasattr(block, "q_proj"):
                 block.joined = fused.Projections(block.q_proj, block.k_proj, block.v_proj)
 
-    monkeypatch.setattr("kvtui.model.offload.dense._SMALL_BYTES", 600)  # so that the tiny routers move too
+    monkeypatch.setattr("kvtui.model.offload.dense._GROUP_BYTES", 2**14)  # so that tiny weights make several groups
     if DEVICE.type == "cpu":
         monkeypatch.setattr("kvtui.model.fused.cpu.fuse", fuse)
         # The CPU's own products keep the address of their weights.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from kvtui.backends.backend import HOST, CpuBackend, CudaBackend
 from kvtui.backends.memory import CannotPin
+from kvtui.engine.sequence import KEPT_STATES
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Notice, Settings, Status
@@ -21,11 +22,11 @@ from kvtui.session import survey
 from kvtui.session.estimate import estimate
 from kvtui.session.fitting import Fitting
 from kvtui.session.plan import plan_tokens
+from tests.conftest import needs_cuda
 from tests.tiny import Driven
 
 GIB = 2**30
 DENSE, MOE = "random:qwen3.5-27b:Q4_K", "random:qwen3.5-35b-a3b:Q4_K"
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class MockGpu(CudaBackend):
@@ -99,8 +100,8 @@ def test_running_out_of_memory_leads_to_smaller_plans_and_then_to_a_message(mach
     monkeypatch.setattr("kvtui.session.fitting.load_model", load_model)
     with pytest.raises(KvtuiError, match=r"ran out of memory for random.* a file with fewer bits"):
         Fitting(plan, settings, prefills=False).load(None, Job(events.append))
-    assert len(set(cached)) == 4 and cached == sorted(cached, reverse=True)
-    assert sum("Trying again" in event.text for event in events) == 3
+    assert len(set(cached)) == 5 and cached == sorted(cached, reverse=True)
+    assert sum("Trying again" in event.text for event in events) == 4
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,25 @@ def test_a_prefill_and_a_captured_step_give_the_same_with_the_weights_in_ram(set
     driven = Driven(replace(settings, cache_dir=settings.cache_dir + "2"))
     assert driven.answer("Why?") == expected
     assert "one CUDA graph" in driven.of(Status)[-1].kernel and "streamed" in driven.of(Status)[-1].weights[-1]
+
+
+@needs_cuda
+def test_loading_strands_no_more_vram_than_the_plan_sets_aside(tmp_path):
+    settings, model = Settings(device="cuda:0", cache_dir=str(tmp_path)), "random:qwen3.5-9b:Q4_K"
+    plan = plan_tokens(np.zeros(4096), "text", replace(settings, model=model), config_of(model))
+    plan.backend.release()
+    before = plan.backend.stranded_bytes()
+    loaded = Fitting(plan, settings, prefills=False).load(None, Job())
+    assert plan.backend.stranded_bytes() - before <= loaded.weights.gaps
+
+
+@needs_cuda
+def test_a_long_chat_keeps_one_snapshot_in_vram(settings_for):
+    driven = Driven(settings_for("qwen3.5", device="cuda:0"))
+    for _ in range(KEPT_STATES + 2):
+        driven.answer("Why?", new=False)
+    places = [next(iter(each.values())).device.type for each in driven.session.conversation.sequence._states.values()]
+    assert places == ["cpu"] * KEPT_STATES + ["cuda"]
 
 
 @needs_cuda

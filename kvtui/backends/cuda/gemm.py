@@ -119,26 +119,25 @@ def packed_rows(
 @triton.jit
 def packed_matrix(
     matrix: tl.tensor, x: tl.tensor, starts: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, NARROW: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    rows: tl.tensor, WIDTH: tl.constexpr, FORM: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rows of x times experts of `rows` rows each. Both operands are rounded to NARROW.
+    """Rows of x times experts of `rows` rows each, which are rounded to x's type.
 
     Expert e takes the places from starts[e] to starts[e + 1]. A place reads the row of x that `inputs` gives, and
     writes the row of `out` that `outputs` gives.
     """
-    own_row, expert = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(2).to(tl.int64)
+    own_row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2).to(tl.int64)
     row, inside = expert * rows + own_row, own_row < rows
     start, stop = tl.load(starts + expert).to(tl.int32), tl.load(starts + expert + 1).to(tl.int32)
-    for first in range(start + tl.program_id(0) * TOKENS, stop, tl.num_programs(0) * TOKENS):
+    for first in range(start + tl.program_id(1) * TOKENS, stop, tl.num_programs(1) * TOKENS):
         place = first + tl.arange(0, TOKENS)
         is_token = place < stop
         source, target = tl.load(inputs + place, is_token, 0), tl.load(outputs + place, is_token, 0)
-        sums = tl.zeros([TOKENS, ROWS], tl.float32)
+        sums = tl.zeros([ROWS, TOKENS], tl.float32)  # the weights are the left operand, which can stay in registers
         for block in range(WIDTH // 32):
-            given = tl.load(x + source[:, None] * WIDTH + block * 32 + tl.arange(0, 32), is_token[:, None], 0.0)
-            weights = _widened(matrix, row, inside, block, WIDTH, FORM)
-            sums = tl.dot(given.to(NARROW), weights.to(NARROW), sums, input_precision="ieee")
+            given = tl.load(x + source[:, None] * WIDTH + block * 32 + tl.arange(0, 32))
+            weights = _widened(matrix, row, inside, block, WIDTH, FORM).to(given.dtype)
+            sums = tl.dot(tl.trans(weights), tl.trans(given), sums, input_precision="ieee")
         if FORM.has_bias:
-            sums += tl.load(matrix[3] + row, mask=inside, other=0.0)[None, :]
-        tl.store(out + target[:, None] * rows + own_row[None, :], sums, mask=is_token[:, None] & inside[None, :])
+            sums += tl.load(matrix[3] + row, mask=inside, other=0.0)[:, None]
+        tl.store(out + target[None, :] * rows + own_row[:, None], sums, mask=is_token[None, :] & inside[:, None])

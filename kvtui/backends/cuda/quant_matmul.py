@@ -1,10 +1,7 @@
 """Packed weights on CUDA: which kernel runs for how many tokens. Nothing waits for the host, for experts either."""
 
-from typing import Any
-
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from kvtui.backends import cards
@@ -30,12 +27,10 @@ def _through_experts(x: Tensor, weights: tuple[Packed, Tensor | None], rows: int
     """`routes` are the `starts`, `inputs` and `outputs` of `packed_matrix`."""
     (matrix, form), has_units = operands(weights, x.device), cards.card_of(x.device).has_matrix_units
     count, experts = len(routes[1]), len(routes[0]) - 1
-    narrow: Any = tl.bfloat16 if _narrow(weights[0].format, x.device) == torch.bfloat16 else tl.float16
-    if not has_units or form.bits == 32:
-        narrow = tl.float32
-    tokens, out = 16 if narrow == tl.float32 else 64, x.new_empty(count, rows)
-    packed_matrix[triton.cdiv(count, tokens * experts) * _UNEVEN, triton.cdiv(rows, 64), experts](
-        matrix, x, *routes, out, rows, x.shape[1], form, narrow, tokens, 64
+    narrow = _narrow(weights[0].format, x.device) if has_units and form.bits < 32 else torch.float32
+    (tokens, tile), out = (16, 64) if narrow == torch.float32 else (64, 128), x.new_empty(count, rows)
+    packed_matrix[triton.cdiv(rows, tile), triton.cdiv(count, tokens * experts) * _UNEVEN, experts](
+        matrix, x.to(narrow), *routes, out, rows, x.shape[1], form, tokens, tile
     )
     return out
 

@@ -60,7 +60,7 @@ def load_model(
     else:
         fuse(module, job)
         offload.follow(getattr(module.get_decoder(), "layers", []))
-    if offload.placement.is_offloaded:
-        offload.close_gaps()
+    if place:
+        offload.close_gaps(module)
     shape = Shape(config.full_layers, *config.heads, scale)
     return Model(config, identity, module, backend, dtype, shape, rotary, sinks, weights, offload)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kvtui.backends.backend import Backend
 from kvtui.model.experts import Experts
-from kvtui.model.offload.dense import ALIGNMENT, DenseWeights, matrices_of, other_matrices_of
+from kvtui.model.offload.dense import ALIGNMENT, DenseWeights, matrices_of, other_weights
 from kvtui.model.offload.experts import CachedExperts
 from kvtui.model.offload.ring import Ring
 
@@ -111,11 +111,16 @@ class Offload:
         self._layers = {number: layers[number] for number in self._layers}
 
     @torch.inference_mode()
-    def close_gaps(self) -> None:
-        """Give each layer in VRAM one allocation. Loading leaves gaps between its matrices, which experts can use."""
+    def close_gaps(self, model: nn.Module) -> None:
+        """Copy the weights in VRAM into allocations that they fill: one for each layer, and a few for the rest.
+
+        torch cuts weights out of the freed buffers of loading, which for a 27B model would strand 2 GB between them.
+        """
+        self._backend.release()
         for number in [number for number in self._layers if number not in self._dense]:
             self._dense[number] = self._joined(matrices_of(self._layers[number]))
-        self._joined([each for layer in self._layers.values() for each in other_matrices_of(layer)])
+        for tensors in other_weights(model, self._layers.values(), self._backend.device):
+            self._joined(tensors)
 
     def _joined(self, tensors: list[Tensor]) -> DenseWeights:
         weights = DenseWeights(tensors)

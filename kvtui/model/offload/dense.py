@@ -1,16 +1,19 @@
-"""A layer's dense matrices as one run of bytes, which can lie anywhere."""
+"""A layer's dense matrices, or other weights, as one run of bytes, which can lie anywhere."""
 
-from collections.abc import Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kvtui.backends.weight_quant import Packed
+from kvtui.model.experts import Experts
 from kvtui.model.linear import Linear
 
 ALIGNMENT = 512  # as torch's allocator gives, since cuBLAS chooses its kernels by it
-_SMALL_BYTES = 2**20  # torch packs tensors up to this size into segments of their own
+_GROUP_BYTES = 2**28
 
 
 def _leaves(value: Any, seen: set[int]) -> Iterator[Linear | Tensor]:
@@ -45,9 +48,32 @@ def matrices_of(layer: nn.Module) -> list[Tensor]:
     return [each for leaf in _leaves(layer, set()) if isinstance(leaf, Linear) for each in tensors_of(leaf.weight)]
 
 
-def other_matrices_of(layer: nn.Module) -> list[Tensor]:
-    """Such as a router's. They never leave VRAM."""
-    return [leaf for leaf in _leaves(layer, set()) if isinstance(leaf, Tensor) and leaf.nbytes > _SMALL_BYTES]
+def other_weights(model: nn.Module, layers: Iterable[nn.Module], device: torch.device) -> Iterator[list[Tensor]]:
+    """All on the device but the layers' matrices, in groups that are small enough to copy.
+
+    Each layer's experts are groups of their own, as they may leave VRAM later.
+    """
+    for module in model.modules():
+        if isinstance(module, Experts) and not module.cached:
+            yield from _groups(part for matrix in module.mixture.matrices for part in tensors_of(matrix))
+    seen = {id(leaf) for layer in layers for leaf in _leaves(layer, set()) if isinstance(leaf, Linear)}
+    leaves = (tensors_of(leaf.weight if isinstance(leaf, Linear) else leaf) for leaf in _leaves(model, seen))
+    yield from _groups(each for each in itertools.chain(*leaves) if each.device == device and each.is_contiguous())
+
+
+def _groups(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Views of one storage stay together. A storage that is larger than a group has an allocation to itself already."""
+    views, group, size = defaultdict[tuple[int, int], list[Tensor]](list), list[Tensor](), 0
+    for tensor in tensors:
+        views[tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()].append(tensor)
+    for (_, nbytes), sharing in views.items():
+        if nbytes <= _GROUP_BYTES:
+            group, size = group + sharing, size + nbytes
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 class DenseWeights:
