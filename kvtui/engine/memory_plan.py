@@ -26,13 +26,13 @@ from kvtui.retrieval.quantised import packed_row_bytes
 from kvtui.retrieval.registry import TAILQ, parse_spec
 
 _ALLOCATOR_SLACK = 1.2
-_WIDENED_BYTES = 2**28  # a prefill, a long question and priming the MTP head widen packed weights a slab at a time
+_SLAB_BYTES = 2**27  # a prefill, a long question and priming the MTP head widen packed weights a slab at a time
 _STEP_BYTES = 224 * 2**20  # logits, drafts, and the libraries' workspaces
 _LIVE_TOKENS, _QUESTION_TOKENS = 3072, 256  # a conversation of 2,048 tokens, while its buffers double
 _STATES = 3  # of recurrent layers: the sequence's, its newest snapshot, and one for a trial or for priming
 SMALLEST_CHUNK, _SMALLEST_FAST_CHUNK = 256, 1024
 _RING_PAGES = 4
-_SAMPLED_BYTES = 2**26  # streaming so much takes about as long as sampling one layer's values from RAM
+_SAMPLED_BYTES = 2**28  # streaming so much takes about as long as a round's samples of one layer's values in RAM
 
 
 def token_bytes(shape: Shape, dtype: torch.dtype) -> int:
@@ -68,12 +68,13 @@ def _activation_bytes(config: ModelConfig, backend: Backend) -> int:
             text.hidden_size + 4 * inner if backend.has_own_memory else (4 * text.hidden_size + 3 * inner) // 2
         )
     else:
-        mlp = 3 * size("shared_intermediate_size", "intermediate_size")
+        mlp = 3 * size("shared_intermediate_size", "intermediate_size") * (1 + size("use_double_wide_mlp"))
     delta = (8 if backend.has_own_memory else 16) * size("linear_num_value_heads") * size("linear_value_head_dim")
     mamba = 4 * size("mamba_n_heads") * (size("mamba_chunk_size") + size("mamba_d_state") + 2 * size("mamba_d_head"))
     recurrent = delta + mamba if RECURRENT in config.layer_kinds else 0
     widest = max(6 * heads * dim, mlp, recurrent) if backend.has_own_memory else 4 * heads * dim + max(mlp, recurrent)
-    return int(4 * (6 * text.hidden_size + widest) * _ALLOCATOR_SLACK)
+    per_layer = size("hidden_size_per_layer_input") * text.num_hidden_layers  # Gemma 4 holds them for the whole pass
+    return int(4 * (6 * text.hidden_size + per_layer + max(widest, 3 * per_layer)) * _ALLOCATOR_SLACK)
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Needs:
         )
         ring = min(token * length, _RING_PAGES * backend.page_bytes)
         steps = _STEP_BYTES + _STATES * state + _LIVE_TOKENS * token + _QUESTION_TOKENS * activations
-        steps += _WIDENED_BYTES * weights.is_quantised
+        steps += _SLAB_BYTES * weights.is_quantised
         steps += min(MOST_SCRATCH_BYTES, PASS_TOKENS * scratch_bytes(shape.heads, length, settings.tolerance))
         for_maps = (
             SEGMENT_TOKENS // 8 * len(shape.layers) * shape.heads * shape.dim * 4
@@ -122,7 +123,7 @@ class Needs:
             state,
             backend.prefill_chunk if is_serving else min(backend.prefill_chunk, length),
             backend.prefill_chunk,
-            for_maps + (_STATES * state + _WIDENED_BYTES) * backend.has_own_memory,
+            for_maps + (_STATES * state + 2 * _SLAB_BYTES) * backend.has_own_memory,
             activations + token,
             min(token * length, settings.arena or token * length),
             min(ring, settings.arena or ring),
@@ -184,13 +185,18 @@ def plan_memory(needs: Needs, vram: int, ram: int) -> MemoryPlan:
 
 
 def _place_for_steps(weights: Footprint, context: ContextBytes, vram: int, ram: int, buffers: int) -> Placement:
-    """The context gives up all it can to keep the weights whole. If some must go anyway, it keeps what pays."""
+    """Either the context gives up all the VRAM it can, or the weights do. The one that loads PCIe less is taken."""
     tight, roomy = (place_weights(weights, vram - size, ram, buffers) for size in (context.least, context.ample))
-    if not tight.is_offloaded or weights.vram(roomy) > vram - context.ample or weights.pinned(roomy) > ram:
+    if weights.vram(roomy) > vram - context.ample or weights.pinned(roomy) > ram:
         return tight
-    if tight.streamed_layers:
-        return roomy if context.sketches and context.value_codes <= _SAMPLED_BYTES else tight
-    return roomy if 2 * roomy.cached_experts > tight.cached_experts else tight
+    if roomy.streamed_layers:
+        sampled = context.place(vram - weights.vram(tight)).value_layers_in_ram * _SAMPLED_BYTES
+        return roomy if _streamed_bytes(weights, roomy) < _streamed_bytes(weights, tight) + sampled else tight
+    return roomy if tight.is_offloaded and 2 * roomy.cached_experts > tight.cached_experts else tight
+
+
+def _streamed_bytes(weights: Footprint, placement: Placement) -> int:
+    return weights.pinned(placement._replace(expert_layers=0))
 
 
 def _chunks(largest: int, smallest: int) -> Iterator[int]:

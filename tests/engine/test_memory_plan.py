@@ -61,11 +61,12 @@ def test_where_ram_is_short_whole_layers_of_experts_stay_in_vram():
     assert 0 < plan.decode.expert_layers < 40
 
 
-def test_the_values_sketch_leaves_before_a_layer_is_streamed():
-    wanted = needs(DENSE, 262144)
-    vram = wanted.weights.vram(Placement()) + wanted.steps + wanted.context.least + 3 * wanted.context.value_codes
-    plan = plan_memory(wanted, vram, 64 * GIB)
-    assert (plan.decode, plan.context.value_layers_in_ram) == (Placement(), 13)
+@pytest.mark.parametrize(("length", "short", "sampled"), [(2**20, 13, 13), (2**17, 1, 1), (2**17, 13, 0)])
+def test_the_values_sketch_leaves_where_that_loads_pcie_less_than_streaming_layers(length, short, sampled):
+    wanted = needs(DENSE, length)
+    context = wanted.context.least + (16 - short) * wanted.context.value_codes
+    plan = plan_memory(wanted, wanted.weights.vram(Placement()) + wanted.steps + context, 128 * GIB)
+    assert (plan.context.value_layers_in_ram, plan.decode.is_offloaded) == (sampled, not sampled)
 
 
 def test_the_27b_in_iq3_s_at_128k_is_planned_whole_in_16_gib():

@@ -21,6 +21,7 @@ from kvtui.backends.sketch import BLOCK_ROWS, DOUBLINGS, FIRST_KEYS, LAST_KEYS, 
 SPAN = 1024  # runs, for one program
 _MIN_SPANS = 64  # so that one compiled kernel serves up to a million keys
 _HOT_AT_ONCE, _WARPS, _PICKS_AT_ONCE = 64, 4, 1024
+_FEW_SPANS = 2  # then each has so many of the hot runs, and there are so few programs, that wider ones are faster
 _BOUNDS = tl.constexpr(DOUBLINGS + 2)  # of a query: the tolerance, its doublings, and the weakest of the least rows
 _RUN, _BLOCK_RUNS = tl.constexpr(RUN), tl.constexpr(BLOCK_ROWS // RUN)
 
@@ -190,7 +191,9 @@ def choose(
     assert scanned.estimates is not None
     (gaps, of_runs, parts), peaks, (kv_heads, length, _) = scanned.estimates, scanned.peaks, keys.codes.shape
     (heads, queries, runs), room, width = peaks.shape, room_for(rule, length), parts.shape[2]
-    spans, options = triton.cdiv(runs, SPAN), early(gaps) | {"num_warps": _WARPS}
+    spans = triton.cdiv(runs, SPAN)
+    at_once, warps = (4 * _HOT_AT_ONCE, 2 * _WARPS) if spans <= _FEW_SPANS else (_HOT_AT_ONCE, _WARPS)
+    options = early(gaps) | {"num_warps": warps}
 
     def new(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return peaks.new_empty(heads, queries, *size, dtype=dtype)
@@ -201,12 +204,12 @@ def choose(
     hot = new(runs, dtype=torch.int16), new(spans, dtype=torch.int32)
     _count[spans, heads * queries](
         peaks, gaps, parts, live, weakest, masses.level, bounds, counts, *hot, math.log2(rule.tolerance), width, runs,
-        max(256, triton.next_power_of_2(width)), SPAN, _HOT_AT_ONCE, **options,
+        max(256, triton.next_power_of_2(width)), SPAN, at_once, **options,
     )  # fmt: skip
     ends, skipped = (end_count(length), 0) if with_ends else (0, FIRST_KEYS)
     _split[spans, heads * queries](
         peaks, gaps, bounds, counts, *hot, *chosen, *masses, queries, min(rule.budget, length), room, ends, skipped,
-        length, runs, heads // kv_heads, padded_spans(spans), SPAN, _HOT_AT_ONCE,
+        length, runs, heads // kv_heads, padded_spans(spans), SPAN, at_once,
         triton.next_power_of_2(FIRST_KEYS + LAST_KEYS), **options,
     )  # fmt: skip
     return chosen, masses

@@ -133,11 +133,12 @@ def packed_matrix(
         place = first + tl.arange(0, TOKENS)
         is_token = place < stop
         source, target = tl.load(inputs + place, is_token, 0), tl.load(outputs + place, is_token, 0)
-        sums = tl.zeros([ROWS, TOKENS], tl.float32)  # the weights are the left operand, which can stay in registers
-        for block in range(WIDTH // 32):
+        sums = tl.zeros([TOKENS, ROWS], tl.float32)
+        for block in tl.range(WIDTH // 32, loop_unroll_factor=2):
             given = tl.load(x + source[:, None] * WIDTH + block * 32 + tl.arange(0, 32))
             weights = _widened(matrix, row, inside, block, WIDTH, FORM).to(given.dtype)
-            sums = tl.dot(tl.trans(weights), tl.trans(given), sums, input_precision="ieee")
+            # As the left operand the weights would stay in registers, which races on Hopper (Triton's issue 9433).
+            sums = tl.dot(given, weights, sums, input_precision="ieee")
         if FORM.has_bias:
-            sums += tl.load(matrix[3] + row, mask=inside, other=0.0)[:, None]
-        tl.store(out + target[None, :] * rows + own_row[:, None], sums, mask=is_token[None, :] & inside[:, None])
+            sums += tl.load(matrix[3] + row, mask=inside, other=0.0)[None, :]
+        tl.store(out + target[:, None] * rows + own_row[None, :], sums, mask=is_token[:, None] & inside[None, :])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtui.backends import cards
 from kvtui.backends.cuda.choose import Chosen
 from kvtui.backends.cuda.dense import load_rows, merge_parts, new_parts, row_stride
 from kvtui.backends.cuda.overlap import await_inputs, early
@@ -14,7 +15,7 @@ from kvtui.backends.kv_quant import bits_of
 from kvtui.backends.partial import Partial, Picks
 
 _ROWS_PER_PROGRAM = 16
-_PARTS, _WARPS = 16, 2  # of one query's chosen rows, however many those are
+_PARTS, _WARPS = 32, 2  # of one query's chosen rows, however many those are
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -130,9 +131,10 @@ def attend_chosen(
     scores: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The parts of attention over these rows, as `merge_parts` takes them. `scores` gets those of the rows."""
-    (heads, queries, room), (out, lse) = chosen.positions.shape, new_parts(query, _PARTS)
+    parts = _PARTS if cards.card_of(query.device).is_real else 4  # the interpreter runs one program at a time
+    (heads, queries, room), (out, lse) = chosen.positions.shape, new_parts(query, parts)
     held = (None, None) if cache is None else ((*cache[:2], cache.clock), fetch(cache, keys, values, chosen))
-    _attend_rows[heads * queries, _PARTS](
+    _attend_rows[heads * queries, parts](
         query.contiguous(), keys, values, *chosen, scores, out, lse, *held, scale, row_stride(keys), bits_of(keys),
         *_row_arguments(query, values, room), num_warps=_WARPS, **early(query),
     )  # fmt: skip

@@ -51,7 +51,7 @@ class Footprint:
     @property
     def gaps(self) -> int:
         """A bound on the VRAM that loading leaves unusable between them. Once they are loaded, it is measured."""
-        return min(self.total // 40, 2**28) + 2**26
+        return min(self.total // 128, 2**27) + 2**26
 
     def _last(self, count: int) -> list[LayerBytes]:
         return self.layers[len(self.layers) - count :]
@@ -255,6 +255,8 @@ def load_placed(
             if place and (number := layout.layer_of(name)) != last:
                 if last is not None:
                     offload.add(last, layout.layers[last])
+                else:  # or the layers would be cut out of the buffer that the embeddings were made in
+                    backend.empty_cache()
                 last = number
             if config.folder is None:
                 layout.model._init_weights(module.to_empty(device=device, recurse=False))
