@@ -23,7 +23,7 @@ from msgspec.structs import replace
 import kvtui as api
 from kvtui import messages as m
 from kvtui.cli import client, run
-from kvtui.engine.request import Finished, Request
+from kvtui.engine.request import Request
 from kvtui.errors import UsageError
 from kvtui.messages.calls import Ended, Opened, Proceed, Question
 from kvtui.recording.reader import Recording
@@ -392,6 +392,6 @@ def test_the_server_lends_its_model_and_serves_on(ask, alone, settings_for):
         endpoint = engine.start_serving(lambda event: None)
         lent = ask("-d", "notes.txt")
         endpoint.submit(Request(list(range(40, 80)), settings, events.put, ignore_end=True))
-        until(lambda: isinstance(events.get(timeout=PATIENCE_S), Finished))
+        until(lambda: isinstance(events.get(timeout=PATIENCE_S), m.Answered))
     with alone():
         assert (lent["engine"], steady(lent) | {"prefilled_tokens": 0}) == ("server", steady(ask("-d", "notes.txt")))
