@@ -59,6 +59,7 @@ class ModelConfig:
     trust_remote_code: bool = False
     gguf: GgufModel | None = None
     sampling: dict[str, float] = field(default_factory=dict, compare=False)  # the publisher's, by `Sampling`'s names
+    suppressed: tuple[int, ...] = ()  # tokens that the publisher bars, such as the image markers of Gemma 4 12B
 
     @property
     def text_config(self) -> Any:
@@ -177,7 +178,8 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
     revision = hub.revision(name, folder, trust_remote_code)
     name = str(folder) if hub.is_folder(name) else name
     sampling = published_sampling(generation) if generation.get("do_sample") else {}
-    return ModelConfig(name, folder, revision, hf_config, template, kinds, trust_remote_code, sampling=sampling)
+    barred = _token_ids(generation.get("suppress_tokens"), hf_config)
+    return ModelConfig(name, folder, revision, hf_config, template, kinds, trust_remote_code, None, sampling, barred)
 
 
 def _from_gguf(gguf: GgufModel) -> ModelConfig:
@@ -198,7 +200,14 @@ def _from_gguf(gguf: GgufModel) -> ModelConfig:
         revision = hashlib.sha256(f"{revision} translated".encode()).hexdigest()[:40]
     own = {key.rpartition(".")[2]: value for key, value in header.metadata.items() if key.startswith(_SAMPLING)}
     sampling = published_sampling(own | gguf.parameters)
-    return ModelConfig(gguf.name, gguf.paths[0].parent, revision, hf_config, template, kinds, False, gguf, sampling)
+    folder, barred = gguf.paths[0].parent, _token_ids(header.metadata.get("tokenizer.ggml.suppress_tokens"), hf_config)
+    return ModelConfig(gguf.name, folder, revision, hf_config, template, kinds, False, gguf, sampling, barred)
+
+
+def _token_ids(listed: Any, hf_config: Any) -> tuple[int, ...]:
+    """Those of a file's list that are in the vocabulary, which is all that llama.cpp and transformers take."""
+    ids = listed.tolist() if hasattr(listed, "tolist") else listed if isinstance(listed, list) else []
+    return tuple(each for each in ids if isinstance(each, int) and 0 <= each < hf_config.get_text_config().vocab_size)
 
 
 def _needs_its_code(name: str) -> KvtuiError:

@@ -18,7 +18,7 @@ def explain(error: BaseException, log: Path | None = None) -> str:
         return str(error)
     text, where = str(error).strip(), _logged(error, log) if log else "--debug shows where."
     if isinstance(error, MemoryError) or re.search("out of memory|can('t|not) allocate memory", text.lower()):
-        return "Out of memory. Lower --arena or --context, close other programs, or choose a smaller model."
+        return "Out of memory. Close other programs, lower --context, or choose a smaller model or fewer bits."
     cause = text.splitlines()[0].rstrip(".") if text else "no message"
     return f"{UNEXPECTED} {type(error).__name__}: {cause}. {where}"
 

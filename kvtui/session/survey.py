@@ -13,12 +13,16 @@ from kvtui.model.loading.gguf.header import read_files
 from kvtui.model.loading.local import LocalModel, local_models
 from kvtui.units import format_bytes
 
+# The ratio of a GGUF's weights on a CPU to its file size: as a rule, and at most, which is for IQ1.
+_REPACKING, _MOST_REPACKING = 1.1, 3
+
 
 class _Suggestion(NamedTuple):
     name: str
     note: str
     gigabytes: float  # of its files
     in_experts: float = 0.0  # the share of them
+    on_cpu: float = _REPACKING  # how many times larger a GGUF's weights are there
 
 
 # From the weakest to the best.
@@ -29,23 +33,22 @@ _SUGGESTED = [
     _Suggestion("unsloth/Qwen3.5-4B-GGUF:Q4_K_M", "256K window", 2.7),
     _Suggestion("unsloth/Qwen3.5-9B-GGUF:Q4_K_M", "256K window", 5.7),
     _Suggestion("unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", "256K window, MoE", 22, in_experts=0.9),
+    _Suggestion("unsloth/Qwen3.8-27B-GGUF:UD-Q3_K_XL", "256K window", 13.1, on_cpu=1.35),
     _Suggestion("unsloth/Qwen3.8-27B-GGUF:UD-Q4_K_M", "256K window", 17),
 ]
-# The ratio of a GGUF's loaded weights to its file size: as a rule, and at most, which is for IQ1 on a CPU.
-_REPACKING, _MOST_REPACKING = 1.1, 3
 # Before a model's header is read, these stand in for the memory plan.
 _BESIDE_WEIGHTS, _FOR_ROWS = 1.5e9, 4e9  # in VRAM, for sketches and steps; and in RAM
 _NEVER_MOVED = 0.12  # the share of the weights that stays in VRAM when all layers are streamed
 _CACHED_SHARE = 0.25  # of the experts, below which an MoE model is not worth recommending
 
 
-def _loaded_bytes(size: float, is_gguf: bool) -> float:
-    return size * (_REPACKING if is_gguf else 1)
-
-
 class _Room(NamedTuple):
     vram: float | None  # for weights. None on a CPU
     ram: float
+
+    def loaded(self, size: float, is_gguf: bool, on_cpu: float = _REPACKING) -> float:
+        """On a GPU a GGUF grows by about 3%, and as much of it stays in RAM: the input embeddings."""
+        return size * (on_cpu if is_gguf and self.vram is None else 1)
 
     def holds(self, size: float) -> bool:
         return size <= (self.ram if self.vram is None else self.vram)
@@ -78,7 +81,7 @@ def _own_bytes(model: LocalModel, room: _Room) -> float:
         with suppress(KvtuiError):  # choosing the model reports it
             tensors = read_files(list(model.paths)).tensors.values()
             return sum(loaded_bytes(each, compact=room.vram is not None) for each in tensors)
-    return _loaded_bytes(model.size, model.is_gguf)
+    return room.loaded(model.size, model.is_gguf)
 
 
 def survey(device_name: str | None, threads: int | None = None, device_memory: int | None = None) -> Machine:
@@ -88,7 +91,7 @@ def survey(device_name: str | None, threads: int | None = None, device_memory: i
     with suppress(UsageError):
         backend.limit(device_memory)
     room = _room(backend)
-    sizes = {each.name: _loaded_bytes(each.gigabytes * 1e9, "GGUF" in each.name) for each in _SUGGESTED}
+    sizes = {each.name: room.loaded(each.gigabytes * 1e9, "GGUF" in each.name, each.on_cpu) for each in _SUGGESTED}
     fast = [each.name for each in _SUGGESTED if room.runs_fast(sizes[each.name], each.in_experts)]
     # On a CPU it is time that limits the model, long before memory does.
     best = fast[-1] if fast and backend.has_own_memory else DEFAULT_MODEL
@@ -105,7 +108,7 @@ def survey(device_name: str | None, threads: int | None = None, device_memory: i
             room.runs(sizes[name]) or name == best,
             name == best,
         )
-        for name, note, size, _ in _SUGGESTED
+        for name, note, size, *_ in _SUGGESTED
     ]
     own = [
         ModelChoice(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from kvtui.session.fitting import Fitting
 from kvtui.session.plan import plan_tokens
 from tests.conftest import needs_cuda
 from tests.tiny import Driven
+from tests.tiny_gguf import Type, tiny_model, write_model
 
 GIB = 2**30
 DENSE, MOE = "random:qwen3.5-27b:Q4_K", "random:qwen3.5-35b-a3b:Q4_K"
@@ -105,13 +107,28 @@ def test_running_out_of_memory_leads_to_smaller_plans_and_then_to_a_message(mach
 
 
 @pytest.mark.parametrize(
-    ("vram", "ram", "best"), [(6, 16, "4B"), (8, 16, "9B"), (12, 16, "9B"), (12, 32, "35B-A3B"), (24, 16, "27B")]
+    ("vram", "ram", "best"),
+    [
+        *[(6, 16, "4B-"), (7.4, 16, "9B-"), (12, 16, "9B-"), (12, 32, "35B-A3B-")],  # a desktop takes some of 8 GiB
+        *[(16, 16, "27B-GGUF:UD-Q3"), (24, 16, "27B-GGUF:UD-Q4")],
+    ],
 )
 def test_the_picker_recommends_the_best_model_that_runs_well(machine, monkeypatch, vram, ram, best):
     plan, _ = machine(MOE, vram, ram)
     monkeypatch.setattr(survey, "choose_backend", lambda _: plan.backend)
     first = survey.survey("cuda").models[0]
-    assert first.recommended and first.fits and f"-{best}-" in first.name
+    assert first.recommended and first.fits and f"-{best}" in first.name
+
+
+def test_a_cpu_refuses_packed_weights_that_ram_cannot_hold_and_maps_floats(settings_for, monkeypatch, tmp_path):
+    path, settings = write_model(tmp_path / "tiny.gguf", tiny_model("llama"), Type.Q8_0), settings_for(length=50)
+    expected = Driven(settings).answer("Why?")
+    small = SimpleNamespace(total_bytes=lambda: 200_000, free_bytes=lambda: 200_000)
+    monkeypatch.setattr("kvtui.model.loading.weights.HOST", small)
+    assert Driven(settings).answer("Why?") == expected
+    for changes in ({"model": str(path)}, {"weights": "int8"}):
+        with pytest.raises(KvtuiError, match=r"weights of .* take .* of RAM, and 200.* is free.* a smaller model"):
+            Driven(replace(settings, **changes))
 
 
 def test_a_cpu_reads_rows_that_ram_cannot_hold_from_a_file(settings_for, monkeypatch):

@@ -206,7 +206,7 @@ def test_running_out_of_memory_leaves_the_conversation_usable(settings_for, monk
     with monkeypatch.context() as patch, pytest.raises(RuntimeError) as failure:
         patch.setattr(Full, "attend", lambda *arguments: torch.empty(2**50))
         driven.answer("Why?")
-    assert "Out of memory. Lower --arena" in explain(failure.value)
+    assert "Out of memory. Close other programs" in explain(failure.value)
     assert driven.answer("Why?", new=False) == expected
 
 

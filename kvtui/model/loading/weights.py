@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -29,9 +30,12 @@ from kvtui.model.loading.shards import NotFound, Shards, quantisation, shard_ext
 from kvtui.model.loading.stored import ROLES, Stored, is_tied, own_shapes, weight_shapes
 from kvtui.model.loading.zeros import Extent, require_downloaded
 from kvtui.model.offload import LayerBytes, Offload, Placement
+from kvtui.units import format_bytes
 
 _WEIGHTS_AT_ONCE = 2**22
+_SUPPRESSION = -1e4  # added to a logit. Infinity would make a KL divergence nan
 _SEGMENT_BYTES = 2**21  # torch takes VRAM in multiples of this
+_WAY_OUT = "Download it again, and if it stays the same, choose another file of this model."
 _CPU = torch.device("cpu")
 
 
@@ -239,11 +243,16 @@ def load_placed(
 ) -> tuple[Any, Footprint, Offload]:
     """`place` chooses, before any weight is read, which stay in RAM. Those leave the GPU as each layer is complete."""
     options = {"dtype": dtype, "attn_implementation": None if stock else ATTENTION}  # None means SDPA, if there is one
+    if not backend.has_own_memory and config.gguf and config.missing_bytes(job):
+        _require_ram(config, footprint(config, dtype, weights, job))  # before the download
     config.fetch_weights(job)
     job.progress("load", "Loading the model")
     require_downloaded(_extents(config))
     layout = _Layout(config, config.on_meta(yarn_factor, not stock, **options), dtype, weights)
-    if config.folder and not _find_in_files(layout, backend, stock):
+    is_found = not config.folder or _find_in_files(layout, backend, stock)
+    if not backend.has_own_memory and (is_found or not _is_usable_mapped(layout, backend)):
+        _require_ram(config, _measure(layout))
+    if not is_found:
         layout = _Layout(config, _through_transformers(config, yarn_factor, options), dtype, weights)
     sizes = _measure(layout) if place else Footprint()
     offload = Offload(backend, sizes.layers, place(sizes) if place else Placement())
@@ -271,7 +280,7 @@ def load_placed(
             try:
                 replacement = (loader.place_stock if stock else loader.place)(name, module)
             except ValueError as error:
-                raise KvtuiError(f"{config.name} is damaged in {name}: {error}. Download it again.") from error
+                raise KvtuiError(f"{config.name} is damaged in {name}: {error}. {_WAY_OUT}") from error
             if replacement is not None:
                 layout.model.set_submodule(name, replacement)
         if last is not None:
@@ -290,16 +299,32 @@ def _has_room_for_a_copy(layout: _Layout) -> bool:
     return 2 * layout.config.parameters[0] * layout.dtype.itemsize <= HOST.free_bytes()
 
 
+def _is_usable_mapped(layout: _Layout, backend: Backend) -> bool:
+    """Whether steps can read a checkpoint of floats from its mapped files."""
+    return not (backend.has_own_memory or layout.weights or any(map(is_experts, layout.model.modules())))
+
+
+def _require_ram(config: ModelConfig, weights: Footprint) -> None:
+    """Packed weights are a copy in RAM. If it cannot hold them, the system would end the process without a word."""
+    room = min(HOST.total_bytes(), HOST.free_bytes() + psutil.swap_memory().free)
+    if weights.total > room:
+        wider = f" A CPU holds its {', '.join(sorted(weights.widened))} tensors in 4 bits or more." * bool(
+            weights.widened
+        )
+        way_out = "choose a smaller model" if weights.is_quantised else "quantise with --weights int4"
+        raise KvtuiError(
+            f"The weights of {config.name} take {format_bytes(weights.total)} of RAM, and {format_bytes(room)} is free."
+            f"{wider} Close other programs, or {way_out}."
+        )
+
+
 def _find_in_files(layout: _Layout, backend: Backend, stock: bool) -> bool:
     """Locate the weights in their files. Returns False if transformers should load them, to rename or map them."""
     config = layout.config
     if not _is_quantised(config):
         if stock or config.trust_remote_code or config.text_config.model_type not in FAMILIES:
             return False
-        is_usable_mapped = not (
-            backend.has_own_memory or layout.weights or any(map(is_experts, layout.model.modules()))
-        )
-        if is_usable_mapped and not _has_room_for_a_copy(layout):
+        if _is_usable_mapped(layout, backend) and not _has_room_for_a_copy(layout):
             return False
     try:
         layout.find(backend.device)
@@ -346,6 +371,10 @@ class _Loader:
             weight, bias = self._matrix(name, module, "weight", stored, device), None
             if "bias" in own:
                 bias = self._load_small(own["bias"]).flatten()
+            elif layout.config.suppressed and module is layout.model.get_output_embeddings():
+                bias = torch.zeros(stored.shape[0], device=device)
+                bias[list(layout.config.suppressed)] = _SUPPRESSION
+                module.bias = nn.Parameter(bias, requires_grad=False)
             if isinstance(weight, Packed):
                 is_shuffled = stored.order and weight.format == stored.form
                 return PackedLinear(weight, bias, stored.order().to(device) if stored.order and is_shuffled else None)

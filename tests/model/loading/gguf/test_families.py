@@ -1,8 +1,10 @@
 """Each family as a tiny random GGUF, against the transformers model that was written to it."""
 
 import copy
+import json
 import math
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -67,6 +69,24 @@ def test_gemma_4_answers_from_a_packed_file_as_transformers_does(name, device, s
     found = logits_after(driven, "Why?")
     expected = reference(torch.tensor([driven.ids("Why?")]), use_cache=False).logits[0, -len(found) :]
     assert relative(found, expected) < (0.02 if device.type == "cuda" else PACKED_PRODUCTS)  # it prefills in bfloat16
+
+
+@pytest.mark.parametrize("is_gguf", [True, False])
+def test_tokens_that_the_publisher_suppresses_are_never_chosen(is_gguf, settings_for, tiny, tmp_path):
+    model = tiny_model("gemma4")
+
+    def answer(barred):
+        if is_gguf:
+            keys = metadata_of(model.config) | {"tokenizer.ggml.suppress_tokens": barred}
+            path = write(tmp_path / f"{len(barred)}.gguf", keys, tensors_of(model), Type.Q8_0)
+        else:
+            path = shutil.copytree(tiny["gemma4"], tmp_path / str(len(barred)))
+            (path / "generation_config.json").write_text(json.dumps({"suppress_tokens": barred}))
+        return Driven(settings_for(model=str(path), length=50)).answer("Why?")
+
+    free = answer([10**6])
+    barred = answer([free[3], 10**6])
+    assert free[3] not in barred and barred[: free.index(free[3])] == free[: free.index(free[3])]
 
 
 def test_gemma_4s_embeddings_for_each_layer_are_counted_as_staying_in_ram(tmp_path):

@@ -97,7 +97,7 @@ def ollamas_gemma3_4b(width=2560):
 
 
 def gemma4(width, heads, kv_heads, inner, window, each_layer=0, shared=0, experts=0):
-    slides = [at % (5 if shared else 6) != (4 if shared else 5) for at in range(len(inner))]
+    slides = [(at + 1) % (6 if len(inner) % 6 == 0 else 5) != 0 for at in range(len(inner))]
     kv_heads = [kv_heads[not each] for each in slides]
     keys = sizes(len(inner), width, heads, kv_heads, 512, 131_072 if shared else 262_144) | EPSILON
     keys |= {f"{key}_swa": 256 for key in ("attention.key_length", "attention.value_length", "rope.dimension_count")}
@@ -152,10 +152,13 @@ FILES = {
     "ollama gpt-oss:120b": (ollamas_gpt_oss(36, 128), 18, (64, 8, 64), 116.83),
     "ollama gemma3:4b": (ollamas_gemma3_4b(), 5, (8, 4, 256), 3.88),
     "gemma-4-E2B": (gemma4(1536, 8, (1, 1), [6144] * 15 + [12_288] * 20, 512, 256, 20), 7, (8, 1, 512), 4.65),
+    "gemma-4-E4B": (gemma4(2560, 8, (2, 2), [10_240] * 42, 512, 256, 18), 7, (8, 2, 512), 7.46),
+    "gemma-4-12B": (gemma4(3840, 16, (8, 1), [15_360] * 48, 1024), 8, (16, 1, 512), 11.91),
     "gemma-4-26B-A4B": (gemma4(2816, 16, (8, 2), [2112] * 30, 1024, experts=128), 5, (16, 2, 512), 25.23),
     "gemma-4-31B": (gemma4(5376, 32, (16, 4), [21_504] * 60, 1024), 10, (32, 4, 512), 30.70),
 }
 PUBLISHED_TENSORS = {"ollama gpt-oss:120b": 687, "gemma-4-E2B": 601, "gemma-4-26B-A4B": 658, "gemma-4-31B": 833}
+PUBLISHED_TENSORS |= {"gemma-4-12B": 667, "gemma-4-E4B": 720}
 
 
 @pytest.mark.parametrize("name", FILES)
