@@ -13,6 +13,7 @@ import torch
 from kvtui.job import Job
 from kvtui.model.config import read_config
 from kvtui.model.loading import local
+from kvtui.model.loading.gguf.blocks import loaded_bytes
 from kvtui.model.loading.weights import footprint
 from tests.tiny_gguf import Type, add_keys, tokenizer_keys
 
@@ -67,6 +68,24 @@ def ollamas_qwen35(layers, width, kv_heads, inner, experts=0):
         own = {f"{name[4:]}_proj": shape for name, shape in mlp(width, inner).items()}
         tensors |= named(f"mtp.layers.0.mlp.experts.{expert}.", own)
     return "qwen35moe" if experts else "qwen35", keys, tensors | {"v.pos_embed.weight": (2304, 1152)}
+
+
+def qwen_27b(width=5120, inner=17_408):
+    """As llama.cpp's converter writes Qwen3.6 and 3.8, with the MTP head as a last block."""
+    keys = sizes(65, width, 24, 4, 256, 262_144) | EPSILON | {"feed_forward_length": inner, "nextn_predict_layers": 1}
+    keys |= {"rope.dimension_sections": [11, 11, 10, 0], "rope.dimension_count": 64, "rope.freq_base": 1e7}
+    keys |= {"ssm.conv_kernel": 4, "ssm.group_count": 16, "ssm.inner_size": 6144, "ssm.state_size": 128}
+    keys |= {"ssm.time_step_rank": 48, "full_attention_interval": 4}
+    rest = mlp(width, inner) | dict.fromkeys(("attn_norm", "post_attention_norm"), (width,))
+    full = attention(width, 24, 4, 256) | {"attn_q": (12_288, width)} | rest
+    delta = {"attn_qkv": (10_240, width), "attn_gate": (6144, width), "ssm_out": (width, 6144), "ssm_norm": (128,)}
+    delta |= {"ssm_alpha": (48, width), "ssm_beta": (48, width), "ssm_conv1d": (10_240, 4)} | rest
+    tensors = named("", {"token_embd": (248_320, width), "output": (248_320, width), "output_norm": (width,)})
+    for at in range(65):
+        is_full = at % 4 == 3 or at == 64
+        tensors |= named(f"blk.{at}.", *((full,) if is_full else (delta, {"ssm_a": (48,), "ssm_dt.bias": (48,)})))
+    norms = dict.fromkeys(("enorm", "hnorm", "shared_head_norm"), (width,))
+    return "qwen35", keys, tensors | named("blk.64.nextn.", norms | {"eh_proj": (width, 2 * width)})
 
 
 def ollamas_gpt_oss(layers, experts, width=2880):
@@ -124,12 +143,12 @@ def gemma4(width, heads, kv_heads, inner, window, each_layer=0, shared=0, expert
     return "gemma4", keys, tensors
 
 
-def write_sparse(path, architecture, keys, tensors):
+def write_sparse(path, architecture, keys, tensors, usual=Type.Q4_K):
     writer, total = gguf.GGUFWriter(path, architecture), 0
     add_keys(writer, {f"{architecture}.{key}": value for key, value in keys.items()} | tokenizer_keys())
     for name, shape in tensors.items():
         is_matrix = len(shape) > 1 and shape[-1] % 32 == 0 and name.endswith("weight") and "gate_inp" not in name
-        kind = Type.F32 if not is_matrix else Type.Q8_0 if shape[-1] % 256 else Type.Q4_K
+        kind = Type.F32 if not is_matrix else Type.Q8_0 if shape[-1] % 256 else usual
         block, size = gguf.GGML_QUANT_SIZES[kind]
         writer.add_tensor_info(name, shape, np.dtype("f4"), size := math.prod(shape) // block * size, kind)
         total += size + -size % 32
@@ -147,6 +166,7 @@ def write_sparse(path, architecture, keys, tensors):
 
 # The file, its layers with full attention and their heads, and the text model's billions of parameters.
 FILES = {
+    "qwen3.8-27B": (qwen_27b(), 16, (24, 4, 256), 26.90),
     "ollama qwen3.5:9b": (ollamas_qwen35(32, 4096, 4, 12_288), 8, (16, 4, 256), 8.95),
     "ollama qwen3.6:35b": (ollamas_qwen35(40, 2048, 2, 512, 256), 10, (16, 2, 256), 34.66),
     "ollama gpt-oss:120b": (ollamas_gpt_oss(36, 128), 18, (64, 8, 64), 116.83),
@@ -158,7 +178,7 @@ FILES = {
     "gemma-4-31B": (gemma4(5376, 32, (16, 4), [21_504] * 60, 1024), 10, (32, 4, 512), 30.70),
 }
 PUBLISHED_TENSORS = {"ollama gpt-oss:120b": 687, "gemma-4-E2B": 601, "gemma-4-26B-A4B": 658, "gemma-4-31B": 833}
-PUBLISHED_TENSORS |= {"gemma-4-12B": 667, "gemma-4-E4B": 720}
+PUBLISHED_TENSORS |= {"gemma-4-12B": 667, "gemma-4-E4B": 720, "qwen3.8-27B": 866}
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -171,4 +191,16 @@ def test_every_weight_is_found_and_stays_near_its_size_in_the_file(name, tmp_pat
     assert config.on_meta(mtp=False).num_parameters() / 1e9 == pytest.approx(billions, abs=0.03)
     assert 0.95 < footprint(config, torch.bfloat16, None, Job()).total / path.stat().st_size < 1.15
     assert [each.architecture for each in local._gguf(name, "Ollama", [path])] == [config.gguf.header().architecture]
+    path.unlink()
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "IQ3_S", "IQ2_XXS", "TQ1_0", "NVFP4"])
+def test_a_27b_of_few_bits_stays_near_its_file_on_a_gpu_and_the_picker_counts_it_truly(kind, tmp_path):
+    """The order of its value heads is undone while it loads, which splits each block of `ssm_out` in two."""
+    path = write_sparse(tmp_path / "model.gguf", *qwen_27b(), Type[kind])
+    config = read_config(str(path), Job())
+    on_gpu = footprint(config, torch.bfloat16, None, Job(), torch.device("cuda"))
+    assert on_gpu.total <= 1.15 * path.stat().st_size and not on_gpu.widened
+    listed = sum(loaded_bytes(each, compact=True) for each in config.gguf.header().tensors.values())
+    assert listed == pytest.approx(on_gpu.total, rel=0.01)
     path.unlink()
