@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from kvtui.chat.mentions import to_add
 from kvtui.corpus.decoding import encoding_named
-from kvtui.corpus.names import cache_root, downloads_folder, join_sources
+from kvtui.corpus.names import cache_root, downloads_folder, join_sources, require_text
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.eval.limits import EVAL_ANSWER_TOKENS, TASK_ANSWER_TOKENS
 from kvtui.job import Job
 from kvtui.messages import (
     TAILM_RETRIEVER,
+    Add,
     Event,
     Notice,
     Progress,
@@ -182,6 +184,13 @@ class Chat:
             logprobs=tokens,
         )
 
+    def add(self, *paths: _Name) -> None:
+        """Read files, folders or globs into the conversation, before its next question."""
+        if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+            raise UsageError('add takes one or more paths, as in chat.add("notes.md", "src").')
+        with self._using(changes_turns=True) as session:
+            session.add(Add(to_add(map(os.fspath, paths))), Job(_Listener()))
+
     def reset(self) -> None:
         """Start a new conversation on the same text."""
         with self._using(changes_turns=True) as session:
@@ -221,7 +230,7 @@ def open_cache(
 ) -> Chat:
     """Open the cache of a text as `-d` names it, or of several, and build what is missing: the cache, tailM, an index.
 
-    `text` is a string to open in place of a dataset. With neither, the dataset is `niah`.
+    `text` is a string to open in place of a dataset. With neither, the dataset is `niah`; "none" is a chat without one.
     `options` are named after the flags: model, context, retriever, n_retrieved, device and so on.
     Without `prefill`, a text that has no cache is an error. `refresh` fetches the clone of a git URL again.
     """
@@ -294,6 +303,7 @@ def evaluate(
     The text and `options` are as in `open_cache`. `continuation` is what the file of `--text` would hold.
     """
     _check_evaluation(tokens, prompts, continuation, task, questions, options)
+    require_text(dataset, "measure")
     base = with_options(_defaults(max_new_tokens=TASK_ANSWER_TOKENS if task else EVAL_ANSWER_TOKENS), options)
     if retriever is None:
         retriever = ["full", base.retriever, "window"] if task else [base.retriever]

@@ -88,12 +88,12 @@ class Tally:
             self._support = self.support() or 0.0
 
     def support(self) -> float | None:
-        """The largest share that one passage has of a stretch of the answer. None if no step was added.
+        """The largest share that one passage has of a stretch of the answer. None without steps, or files.
 
         Unlike a source's share, it does not depend on the length of lines, and does not fall as an answer goes on to
         other places.
         """
-        if not self._recent_steps:
+        if not (self._recent_steps and self._text.has_files):
             return None
         positions, squares = map(np.concatenate, zip(*self._recent_steps, strict=True))
         if not len(positions):

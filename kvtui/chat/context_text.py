@@ -104,6 +104,10 @@ class ContextText:
     def has_turns(self) -> bool:
         return bool(self._is_turn.any())
 
+    @property
+    def has_files(self) -> bool:
+        return not self._is_turn[:-1].all()
+
     def in_turn(self, positions: np.ndarray | int) -> NDArray[np.bool_]:
         """Whether each position is in an earlier turn of the chat, rather than in a file."""
         return self._is_turn[self.files_at(np.asarray(positions))]

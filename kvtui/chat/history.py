@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from kvtui.chat.tree import ChatTree, Place, Turn
+from kvtui.chat.tree import Addition, ChatTree, Place, Turn
 from kvtui.corpus.private import make_folders
 from kvtui.errors import KvtuiError
 from kvtui.kv.atomic import remove_leftovers
@@ -22,7 +22,8 @@ from kvtui.kv.manifest import Origin
 from kvtui.units import counted, format_bytes, printable
 
 # Format 2 added `context`, `prefilled` and the tolerance to a turn's computation. A turn of format 1 gets the defaults.
-VERSION = 2
+# Format 3 added the table of additions, and a turn's `added`.
+VERSION = 3
 MAX_BYTES = 10**9
 SAVE_EVERY_S = 0.5  # while an answer runs
 MAX_LISTED = 500
@@ -38,6 +39,13 @@ _SCHEMA = (
         prompt TEXT NOT NULL, answer TEXT NOT NULL, rest TEXT NOT NULL)""",
     "CREATE INDEX turns_by_conversation ON turns (conversation)",
     "CREATE INDEX conversations_by_time ON conversations (updated)",
+)
+_ADDITIONS = (
+    """CREATE TABLE IF NOT EXISTS additions (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+        conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+        waiting INTEGER NOT NULL, content TEXT NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS additions_by_conversation ON additions (conversation)",
 )
 Result = TypeVar("Result")
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # a much later one has no date
@@ -83,8 +91,10 @@ class ConversationStore:
 
     def save(self, tree: ChatTree, turn: Turn | None = None) -> "Future[None]":
         """The tree as it is now, with a turn that is new or has grown."""
-        turns = tree.turns | ({turn.id: turn} if turn else {})
-        return self._submit(self._save, ChatTree(tree.place, tree.id, turns, tree.head, tree.dropped), turn)
+        tree = tree.copy()
+        if turn:
+            tree.update(turn)
+        return self._submit(self._save, tree, turn)
 
     @contextmanager
     def following(self, tree: ChatTree, so_far: Callable[[], Turn]) -> Iterator[None]:
@@ -263,6 +273,14 @@ class ConversationStore:
             "ON CONFLICT (id) DO UPDATE SET answer = excluded.answer, rest = excluded.rest",
             [(t.id, tree.id, *_encoded(t)) for t in tree.turns.values() if t.id in changed or t.id not in stored],
         )
+        waits = dict(db.execute("SELECT id, waiting FROM additions WHERE conversation = ?", (tree.id,)))
+        for addition in tree.additions.values():
+            is_waiting = addition.id in tree.waiting
+            if addition.id not in waits:
+                row = addition.id, tree.id, is_waiting, msgspec.json.encode(addition).decode()
+                db.execute("INSERT INTO additions VALUES (NULL, ?, ?, ?, ?)", row)
+            elif waits[addition.id] != is_waiting:
+                db.execute("UPDATE additions SET waiting = ? WHERE id = ?", (is_waiting, addition.id))
         return self._prune(db, tree.id)
 
     def _prune(self, db: sqlite3.Connection, keep: str) -> int:
@@ -291,7 +309,7 @@ class ConversationStore:
         with self._failing("write"), self._connected() as db:
             db.execute("BEGIN IMMEDIATE")
             if (version := self._version(db)) < VERSION:  # in this transaction, so a kill leaves the file as it was
-                for statement in () if version else _SCHEMA:
+                for statement in (() if version else _SCHEMA) + _ADDITIONS:
                     db.execute(statement)
                 db.execute(f"PRAGMA user_version = {VERSION}")
             return change(db)
@@ -352,7 +370,7 @@ class ConversationStore:
 
 _SUMMARY = f"""
     SELECT id, coalesce(title, (SELECT substr(prompt, 1, {MAX_TITLE}) FROM turns WHERE conversation = c.id
-                                ORDER BY number LIMIT 1), ''),
+                                ORDER BY number LIMIT 1), 'No question yet'),
            place, updated, (SELECT count(*) FROM turns WHERE conversation = c.id), via
     FROM conversations c WHERE id = ?"""
 
@@ -421,7 +439,14 @@ def _tree(db: sqlite3.Connection, conversation: str) -> ChatTree:
         turns[turn.id] = turn
     if not (head is None or head in turns):
         raise ValueError("its last turn is missing")
-    return ChatTree(msgspec.json.decode(place, type=Place), conversation, turns, head, dropped)
+    tree = ChatTree(msgspec.json.decode(place, type=Place), conversation, turns, head, dropped)
+    query = "SELECT content, waiting FROM additions WHERE conversation = ? ORDER BY number"
+    for row in db.execute(query, (conversation,)) if db.execute("PRAGMA user_version").fetchone()[0] >= 3 else ():
+        content, is_waiting = msgspec.convert(row, tuple[str, int])
+        tree.waiting += tree.keep([msgspec.json.decode(content, type=Addition)]) * bool(is_waiting)
+    if not all(each in tree.additions for turn in turns.values() for each in turn.added):
+        raise ValueError("a file that was added to it is missing")
+    return tree
 
 
 def _summary(db: sqlite3.Connection, conversation: str) -> Summary:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from kvtui.corpus.names import sources_of
 from kvtui.errors import KvtuiError
 from kvtui.kv.manifest import MANIFEST, Origin
-from kvtui.messages import Answered, Branch, Settings, ShownTurn
+from kvtui.messages import AddedSource, Answered, Branch, Settings, ShownTurn
 from kvtui.messages.computation import Computation
 
 
@@ -42,6 +42,32 @@ class Place(Struct, frozen=True):
         return replace(settings, **asdict(self.origin), saved=saved, trust_remote_code=trusted)
 
 
+class AddedFile(Struct, frozen=True):
+    name: str
+    blocks: list[str]  # its text, or its pages
+    paged: bool = False
+
+
+class Addition(Struct, frozen=True):
+    """Files, a paste or a system prompt, which the model reads just before a question."""
+
+    id: str
+    note: str  # for the transcript
+    files: list[AddedFile] = []  # without those that the conversation had already
+    source: AddedSource | None = None
+    mention: str = ""  # as in `ToAdd`
+    system: str = ""
+
+
+def latest_sources(additions: Iterable[Addition]) -> list[AddedSource]:
+    """Paths that were added several times count as they were last."""
+    return list({each.source.asked.paths: each.source for each in additions if each.source}.values())
+
+
+def latest_system(additions: Iterable[Addition]) -> str:
+    return ["", *(each.system for each in additions if each.system)][-1]
+
+
 class Turn(Struct, frozen=True):
     id: str
     parent: str | None
@@ -52,6 +78,7 @@ class Turn(Struct, frozen=True):
     thinking: bool = False  # the answer began inside a reasoning block
     note: str = ""  # what had changed since the turn before
     asked: float = 0.0  # seconds since the epoch
+    added: tuple[str, ...] = ()  # the ids of the additions before its question. Branches share them
 
     @property
     def reply(self) -> str:
@@ -69,6 +96,27 @@ class ChatTree:
     turns: dict[str, Turn] = field(default_factory=dict)  # the oldest first
     head: str | None = None  # the last turn in view
     dropped: int = 0  # for the next turn
+    additions: dict[str, Addition] = field(default_factory=dict)  # the oldest first
+    waiting: tuple[str, ...] = ()  # the additions that no question has followed yet
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.turns or self.additions)
+
+    def copy(self) -> "ChatTree":
+        return ChatTree(self.place, self.id, {**self.turns}, self.head, self.dropped, {**self.additions}, self.waiting)
+
+    def keep(self, additions: list[Addition]) -> tuple[str, ...]:
+        """Returns their ids."""
+        self.additions |= {each.id: each for each in additions}
+        return tuple(each.id for each in additions)
+
+    def by_ids(self, ids: Iterable[str]) -> list[Addition]:
+        return [self.additions[each] for each in ids]
+
+    def added_in(self, turns: Iterable[Turn]) -> list[Addition]:
+        """What the model has read with these turns."""
+        return self.by_ids(each for turn in turns if turn.computation for each in turn.added)
 
     def turn(self, turn_id: str) -> Turn:
         if turn_id not in self.turns:
@@ -91,8 +139,13 @@ class ChatTree:
 
     def put(self, turn: Turn) -> None:
         """Add a turn, or a later state of one, and bring its branch into view."""
-        self.turns[turn.id] = turn
+        self.update(turn)
         self.go_to(turn.id)
+
+    def update(self, turn: Turn) -> None:
+        """What was added goes on waiting until a turn has read it."""
+        self.turns[turn.id] = turn
+        self.waiting = tuple(each for each in self.waiting if not (turn.computation and each in turn.added))
 
     def go_to(self, head: str | None) -> None:
         self.head, self.dropped = head, self.turn(head).dropped if head else 0
@@ -125,12 +178,27 @@ class ChatTree:
     def among_siblings(self, turn: Turn, children: dict[str | None, list[str]]) -> tuple[int, int]:
         return children[turn.parent].index(turn.id) + 1, len(children[turn.parent])
 
-    def branch(self, last: str | None, note: str = "", held: Iterable[str] = ()) -> Branch:
-        children, held = self.children(), set(held)
+    def branch(
+        self,
+        last: str | None,
+        note: str = "",
+        held: Iterable[str] = (),
+        dropped: int | None = None,
+        coming: list[Addition] | None = None,
+    ) -> Branch:
+        """`dropped` and `coming`, which is what the next turn adds, are the tree's own unless they are given."""
+        children, held, path = self.children(), set(held), self.path(last)
+        coming = self.by_ids(self.waiting) if coming is None else coming
+        seen = self.added_in(path[self.dropped if dropped is None else dropped :]) + coming
         shown = [
             ShownTurn(
                 turn.id, turn.answered, turn.thinking, self.among_siblings(turn, children), turn.note, turn.id in held
             )
-            for turn in self.path(last)
+            for turn in path
         ]
-        return Branch(self.id, shown, note)
+        system = latest_system(self.added_in(path) + coming)
+        return Branch(self.id, shown, with_additions(note, coming), latest_sources(seen), system, len(self.waiting))
+
+
+def with_additions(note: str, additions: list[Addition]) -> str:
+    return " ".join(filter(None, (note, *(each.note for each in additions))))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvtui.errors import UsageError
-from kvtui.messages import BUILT_IN_DATASETS
+from kvtui.messages import BUILT_IN_DATASETS, NO_TEXT
 
 STDIN, STDIN_COPY = "-", "stdin"  # as -d names it, and as the file that keeps it is named
 WITHOUT_FILES = ("niah", "squad")
@@ -33,6 +33,13 @@ def join_sources(sources: Iterable[str]) -> str:
 def sources_of(dataset: str) -> list[str]:
     """One on each line, unless a file has that very name."""
     return [dataset] if os.path.lexists(dataset) else [line for line in dataset.split("\n") if line.strip()]
+
+
+def require_text(dataset: object, purpose: str) -> None:
+    if dataset == NO_TEXT:
+        raise UsageError(
+            f"{NO_TEXT} means no text, so there is nothing to {purpose}. Name a text; a file is ./{NO_TEXT}."
+        )
 
 
 def is_git_url(source: str) -> bool:

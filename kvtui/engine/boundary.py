@@ -36,16 +36,24 @@ def last_boundary(turns: list[Computation]) -> Boundary:
     """The one that the last of these turns ran under."""
     found, tokens = Boundary(), 0
     for index, turn in enumerate(turns):
-        if turn.context != found.context:
+        if turn.prefilled or turn.context != found.context:
             found = Boundary(turn.context, tokens + turn.prefilled, index)
         tokens += len(turn.tokens)
     return found
 
 
 def choose_boundary(
-    model: Model, text: LoadedContext | None, earlier: list[Computation] | None, prompt: list[int], settings: Settings
+    model: Model,
+    text: LoadedContext | None,
+    earlier: list[Computation] | None,
+    prompt: list[int],
+    settings: Settings,
+    files_end: int = 0,
 ) -> Boundary:
-    """`earlier` is None for a prompt that stands alone. A chat keeps its boundary until its context has to move."""
+    """`earlier` is None for a prompt that stands alone. A chat keeps its boundary until its context has to move.
+
+    The tokens up to `files_end` are always prefilled exactly, and join the context if the retriever lets it grow.
+    """
     tokens, start = chat_tokens(earlier or []) + prompt, text.context.length if text else 0
     ends = message_ends(model, np.array(tokens))
     # The first step computes the rest and gives the logits. A model with state has to stop at the last message's end
@@ -53,7 +61,9 @@ def choose_boundary(
     earliest = max(len(tokens) - min(_ANSWER_OPENING, len(prompt)), 0 if text else 1)
     exact = ends[-1] if has_state(model.config) and ends and ends[-1] >= earliest else len(tokens) - 1
     context = tokens_in_context(text, start + exact, [start + end for end in ends], settings)
-    if earlier is not None and (held := last_boundary(earlier)).context == context:
+    if files_end and not parse_spec(settings.retriever).needs_fixed_text:
+        context = max(context, files_end)
+    if earlier is not None and (held := last_boundary(earlier)).context == context and held.exact >= files_end:
         return held
     return Boundary(context, exact, len(earlier or []))
 
@@ -69,4 +79,6 @@ def tokens_in_context(text: LoadedContext | None, tokens: int, ends: list[int], 
     if text is None:
         return length
     can_grow = text.context.saved and not parse_spec(settings.retriever).needs_fixed_text
-    return grown if can_grow and (grown := length - text.context.length) >= _LIVE_AFTER_TEXT else 0
+    grown = length - text.context.length
+    is_due = grown >= _LIVE_AFTER_TEXT if text.has_text else grown > 0 and length >= MIN_RETRIEVED_TOKENS
+    return grown if can_grow and is_due else 0

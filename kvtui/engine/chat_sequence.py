@@ -116,9 +116,11 @@ class ChatSequence:
     def entry(self, settings: Settings, watching: bool, job: Job) -> BatchEntry:
         watched = watching or settings.record is not None or settings.record_indices
         watched = watched and self.cache.context.length > 0  # a prompt of one token leaves no keys to pick
-        watch = self.cache.watch_options(settings.n_retrieved, settings.record_indices) if watched else None
+        watch = self.text.watch_options(settings.n_retrieved, settings.record_indices) if watched else None
         hidden = self.cache.runner.speculation.uses_mtp(settings)
-        return BatchEntry(self.sequence, self.cache.pool.get(settings, job), job, watch, hidden=hidden)
+        return BatchEntry(
+            self.sequence, self.cache.pool.get(self.cache.usable(settings), job), job, watch, hidden=hidden
+        )
 
     def new_drafter(self) -> Drafter:
         """For the next answer."""
@@ -191,7 +193,7 @@ class ChatSequence:
 
     def hold(self, wanted: list[Computation], settings: Settings, job: Job) -> None:
         """Become these turns after `base`: from memory, from files, or by repeating their steps."""
-        turns: list[HeldTurn] = []
+        turns, settings = list[HeldTurn](), self.cache.usable(settings)
         for computation in wanted:
             turns.append(HeldTurn(turns[-1].after if turns else self.base, computation))
         same = (mine.computation.id == other.id for mine, other in zip(self.turns, wanted, strict=False))
@@ -237,7 +239,7 @@ class ChatSequence:
             for run in own.runs:
                 then = self._as_in(run, settings, job)
                 retriever, steps = self.cache.pool.get(then, job), list(itertools.islice(tokens, run.steps))
-                watch = self.cache.watch_options(then.n_retrieved) if run.watched else None
+                watch = self.text.watch_options(then.n_retrieved) if run.watched else None
                 for start in range(0, len(steps), width := runner.pass_tokens(retriever)):
                     job.progress("open", "Computing the earlier turns again", sequence.computed, total, "tokens")
                     *drafts, last = steps[start : start + width]

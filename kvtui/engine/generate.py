@@ -32,6 +32,7 @@ from kvtui.retrieval.pool import with_retriever
 from kvtui.retrieval.registry import parse_spec
 
 _LONG_PROMPT = 256  # tokens: reading more through the retriever reports its progress
+_READING_FILES = "Reading the added files"
 
 
 def run_request(request: Request, contexts: ContextPool) -> Steps[None]:
@@ -40,7 +41,8 @@ def run_request(request: Request, contexts: ContextPool) -> Steps[None]:
     text, turn = contexts.text if request.follows_text else None, request.turn
     earlier = turn.earlier if turn else []
     tokens, model = chat_tokens(earlier) + request.prompt, contexts.runner.model
-    boundary = choose_boundary(model, text, earlier if turn else None, request.prompt, request.settings)
+    files_end = turn.files_end if turn else 0
+    boundary = choose_boundary(model, text, earlier if turn else None, request.prompt, request.settings, files_end)
     with ExitStack() as stack:
         chat, prefix, cached = yield from _load(request, contexts, tokens, boundary, stack)
         chat.hold(earlier[boundary.turn :], request.settings, request.job)
@@ -77,6 +79,24 @@ def _score_prompt(request: Request, runner: ModelRunner, deliver: Callable[[list
         yield Pause.WORKED
 
 
+def prefill_ahead(request: Request, contexts: ContextPool) -> Steps[None]:
+    """Prefill and store a chat up to the end of this prompt, with which its next turn will begin."""
+    assert request.turn is not None
+    prefix = _new_prefix(request, contexts, chat_tokens(request.turn.earlier) + request.prompt)
+    with ExitStack() as stack:
+        yield from _look_up(request, contexts, prefix, stack)
+        yield from _prefill(contexts, prefix, request.job, _READING_FILES)
+
+
+def _new_prefix(request: Request, contexts: ContextPool, tokens: list[int]) -> Prefix:
+    """A template's opening is no base: it has too few queries to fit the sketches of what follows it."""
+    text = contexts.text if request.follows_text else None
+    base = text.context if text and text.has_text else None
+    assert request.store is not None and (base is None or isinstance(base, SavedContext))
+    ids = np.concatenate([text.text.ids if text else [], tokens])
+    return Prefix(contexts.runner.model, request.store, base, ids)
+
+
 def _load(
     request: Request, contexts: ContextPool, tokens: list[int], boundary: Boundary, stack: ExitStack
 ) -> Steps[tuple[ChatSequence, Prefix | None, int]]:
@@ -90,13 +110,12 @@ def _load(
         stack.enter_context(contexts.using(chat.cache))
         yield from contexts.build_retriever(chat.cache, chat.cache.usable(request.settings), job)
         return chat, None, start + boundary.exact
-    base = text.context if text else None
-    assert request.store is not None and (base is None or isinstance(base, SavedContext))
-    ids = np.concatenate([text.text.ids if text else [], tokens[: boundary.exact]])
-    prefix = Prefix(contexts.runner.model, request.store, base, ids)
+    prefix = _new_prefix(request, contexts, tokens[: boundary.exact])
     yield from _look_up(request, contexts, prefix, stack)
     cached, length = prefix.length, start + boundary.context
     label = "Moving the conversation into the context" if request.turn else "Reading a prompt"
+    if request.turn and cached < start + request.turn.files_end and request.turn.files_end:
+        label = _READING_FILES
     if cached < length:  # otherwise the retriever comes first, as the prefill can read its rows
         yield from _prefill(contexts, prefix, job, label)
         request.lap("prefill")

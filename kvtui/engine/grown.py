@@ -60,8 +60,8 @@ class GrownContext(BlockContext):
         return self._model.rotary.move(layer, queries.to(self._model.device), moves)
 
     def _name(self, stop: int, *parts: str) -> str:
-        """Of something that is made from the first tokens. `stop` is a multiple of BLOCK."""
-        return self._chain.hash(self._chain.name(stop), str(stop), *parts)
+        """Of something that is made from the first tokens. `stop` is a multiple of BLOCK, or the context's end."""
+        return self._chain.hash(self.fingerprint if stop % BLOCK else self._chain.name(stop), str(stop), *parts)
 
     def sketch(self, used: float, job: Job) -> Iterator[None]:
         """Find or make the sketches, and yield after each piece that had to be made.
@@ -78,7 +78,7 @@ class GrownContext(BlockContext):
             sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._pinned), self._pinned
         else:
             sketcher, inherited, start = self._own_sketcher(used), [], 0
-        for stop in range(start - start % step + step, self.length + 1, step):
+        for stop in (*range(start - start % step + step, self.length, step), self.length):
             job.check()
             name = self._name(stop, sketcher.hash, str(stop - start))
             if not (stored := store.get(name, used)):

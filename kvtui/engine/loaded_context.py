@@ -31,7 +31,9 @@ ONE_TOKEN = "one token a pass"
 
 
 class LoadedContext:
-    def __init__(self, runner: ModelRunner, context: Context, text: TokenisedText) -> None:
+    def __init__(self, runner: ModelRunner, context: Context, text: TokenisedText, has_text: bool = True) -> None:
+        """Without `has_text`, the context is only the chat template's opening."""
+        self.has_text = has_text
         self.runner, model = runner, runner.model
         self.model, self.context, self.text, self.template = model, context, text, model.config.template
         self.residency = KVResidency(context, model.device)
@@ -44,7 +46,8 @@ class LoadedContext:
         return self.runner.new_sequence(self.context.length, self._state, self.context.fingerprint)
 
     def watch_options(self, n: int, indices: bool = False) -> WatchOptions:
-        return WatchOptions(n, indices, max(FIRST_KEYS, self.text.files[0].start if self.text.files else 0))
+        opening = self.text.files[0].start if self.text.files else 0 if self.has_text else self.context.length
+        return WatchOptions(n, indices, max(FIRST_KEYS, opening))
 
     def usable(self, settings: Settings) -> Settings:
         """The settings to run with. A short prompt gets `full`, as retrieval would read most of its keys anyway."""

@@ -133,7 +133,10 @@ class AnswerReport:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
 
     def result(self, prompt: str, finish: Finish) -> Answered:
-        count = len(self.tokens)
+        count, cache = len(self.tokens), self._cache
+        keys_read, errors = self._keys_read, self._errors
+        if not cache.has_text and keys_read >= count * cache.context.length:  # an opening that was read whole
+            keys_read, errors = 0, []
         return Answered(
             prompt=prompt,
             answer=self._cache.template.decode(self.tokens[: count - self._ended]),
@@ -141,7 +144,7 @@ class AnswerReport:
             new_tokens=count,
             first_token_s=self._times[0] - self._asked if count else None,
             tokens_per_s=self._tokens_per_s(),
-            read_share=self._keys_read / max(1, count) / max(1, self._cache.context.length),
+            read_share=keys_read / max(1, count) / max(1, cache.context.length),
             finish=finish,
             streamed_bytes=self._traffic.streamed_bytes if self._traffic else 0,
             sources=self._sources.citations() if self._sources else [],
@@ -150,7 +153,7 @@ class AnswerReport:
             drafted_tokens=self.drafted,
             accepted_tokens=count - self._rounds,
             # The mean of only some tokens would hide those that a coarser retriever read after a switch.
-            estimated_error=fmean(self._errors) if 0 < len(self._errors) == count else None,
+            estimated_error=fmean(errors) if 0 < len(errors) == count else None,
         )
 
     def computation(self, turn_id: str, first: bool, prompt: list[int], context: int, prefilled: int) -> Computation:

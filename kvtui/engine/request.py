@@ -75,6 +75,7 @@ class ChatTurn(NamedTuple):
     random_state: tuple[int | None, int]  # the seed and the count of draws after those turns
     label: str  # for the progress of reading the prompt
     current: Current
+    files_end: int = 0  # where the last file that was added ends, among the chat's tokens
 
 
 @dataclass(eq=False)

@@ -45,11 +45,29 @@ class Watch(Command, frozen=True):
     on: bool
 
 
+class ToAdd(Struct, frozen=True):
+    """Files or a paste, for a conversation to read. Saved conversations store it."""
+
+    paths: str = ""  # absolute paths and globs, one on a line
+    folder: str = ""  # the user's working folder: the files in it are named by their paths from there
+    mention: str = ""  # the `@path` of a question that asked for it
+    paste: str = ""  # a text, in place of paths
+
+
+class Add(Command, frozen=True):
+    """Read files into the conversation, or set its system prompt, from the next question on; answered by `Branch`."""
+
+    files: ToAdd | None = None
+    system: str = ""
+
+
 class Ask(Command, frozen=True):
     prompt: str
     instead_of: str | None = None  # a turn's id: this one takes its place, and that one stays as another branch
     retriever: str | None = None  # for this answer only
     continues: bool = False  # the answer begins with all of `instead_of`'s, which was cut
+    add: tuple[ToAdd, ...] = ()  # read just before the question
+    rereads: bool = False  # so are the files that were added earlier and have changed
 
 
 class NewConversation(Command, frozen=True):
@@ -63,7 +81,10 @@ class Resume(Command, frozen=True):
 
 
 class Undo(Command, frozen=True):
-    """Go back to before a turn, or the last; answered by `Branch`. `Flip` brings it back."""
+    """Go back to before a turn, or the last; answered by `Branch`. `Flip` brings it back.
+
+    If something was added since the last turn, only that is taken back.
+    """
 
     turn: str | None = None
 

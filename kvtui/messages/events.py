@@ -7,8 +7,8 @@ from msgspec.structs import astuple
 
 from kvtui.errors import Action
 from kvtui.messages.citations import Citation
-from kvtui.messages.commands import Command
-from kvtui.messages.settings import Settings
+from kvtui.messages.commands import Command, ToAdd
+from kvtui.messages.settings import NO_TEXT, Settings
 from kvtui.messages.steps import Step
 
 
@@ -151,6 +151,10 @@ class Ready(Event, frozen=True):
     files: list[FileSpan]
     suggestions: list[str]
     supersedes: str = ""  # the folder of the cache that this text had before, if this one is new
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.files) or self.dataset != NO_TEXT
 
 
 class Passage(Event, frozen=True):
@@ -311,12 +315,23 @@ class ShownTurn(Struct, frozen=True):
     held: bool = True  # the model on the open cache can run it again; `Examine` counts every turn all the same
 
 
+class AddedSource(Struct, frozen=True):
+    """What was on the disk when some paths were added to a conversation. Saved conversations store it."""
+
+    asked: ToAdd
+    files: list[FileSpan]  # named as -d would name them, so that a change can be found
+    paths: dict[str, str]  # by the name that each is cited under
+
+
 class Branch(Event, frozen=True):
     """The conversation is now these turns, in place of all that came before. The next answer follows them."""
 
     conversation: str  # its id
     turns: list[ShownTurn]
     note: str = ""  # stands after the last turn
+    added: list[AddedSource] = []  # all that the next answer will see
+    system: str = ""  # the system prompt that was set in the conversation, if any
+    waiting: int = 0  # how many additions wait for a question
 
 
 class TailBuilt(Event, frozen=True):

@@ -12,7 +12,9 @@ from kvtui.errors import KvtuiError, UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TAILM_RETRIEVER = "native+tailm"  # the default beside an option that needs tailM or a graph
+NO_TEXT = "none"  # as a dataset: the context is only what the chat template puts before the first question
 BUILT_IN_DATASETS = {
+    NO_TEXT: "No text: an ordinary chat, at once",
     "niah": "Needles hidden in Python's documentation",
     "squad": "SQuAD v1.1 paragraphs (a download)",
     "qdrant": "The Rust source of Qdrant (a download)",

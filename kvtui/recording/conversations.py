@@ -32,6 +32,7 @@ class Conversations:
     latest: int = 0  # the conversation last in view
     _numbers: dict[str, int] = field(default_factory=dict)  # by a conversation's id
     _by_id: dict[str, RecordedTurn] = field(default_factory=dict)
+    _first_notes: dict[str, str] = field(default_factory=dict)  # by id: what was added before its first turn
     _ended: bool = True
 
     def end(self) -> None:
@@ -40,7 +41,7 @@ class Conversations:
     def ask(self, started: AnswerStarted, first: int) -> None:
         number = self._enter(started.conversation)
         turn = RecordedTurn(started.prompt, first, conversation=number, id=started.turn, thinking=started.thinking)
-        turn.note = self.notes.pop(number, "")
+        turn.note = self.notes.pop(number, self._first_notes.pop(started.conversation, ""))
         self.turns.append(turn)
         self.branches[number].append(turn)
         if turn.id:
@@ -51,6 +52,8 @@ class Conversations:
             number = self._enter(branch.conversation)
             self.branches[number] = [self._shown(turn, number) for turn in branch.turns]
             self.notes[number] = branch.note
+        else:
+            self._first_notes[branch.conversation] = branch.note
 
     def _shown(self, shown: ShownTurn, number: int) -> RecordedTurn:
         if recorded := self._by_id.get(shown.id):

@@ -4,12 +4,13 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvtui.chat.context_text import ChatText, ContextText
 from kvtui.chat.template import ChatTemplate
 from kvtui.corpus.tokens import newlines
 from kvtui.job import Job
-from kvtui.messages import ChatContext, ChatSpan, Passage
+from kvtui.messages import ChatContext, ChatSpan, FileSpan, Passage
 
 _PLACEHOLDER = "§"  # stands for a question, so that the template's own tokens can be told from a message's
 
@@ -18,6 +19,8 @@ class Message(NamedTuple):
     turn: int  # `turn` and `role` are as in `ChatSpan`
     role: str
     tokens: list[int]
+    file: FileSpan | None = None  # for an added file, which is in the context whole or not at all
+    passage: Passage | None = None  # that file's text
 
 
 def served_messages(prompt: list[int], ends: list[int]) -> list[Message]:
@@ -47,8 +50,9 @@ class ChatContextSender:
         start = position = self._text.length + sum(count for _, count in wanted[:same])
         spans, passages, markup = [], [], self._markup()
         for message, count in wanted[same:]:
-            spans.append(ChatSpan(position, message.turn, message.role))
-            passages.append(self._passage(position, message.tokens, count, markup))
+            file = replace(message.file, start=position) if message.file else None
+            spans.append(ChatSpan(position, message.turn, message.role, file))
+            passages.append(replace(message.passage or self._passage(message.tokens, count, markup), start=position))
             position += count
         job.emit(event := ChatContext(self._text.length + tokens, start, spans, passages))
         self._sent, self._chat = wanted, ChatText.after(self._chat, event)
@@ -61,14 +65,14 @@ class ChatContextSender:
         ends = template.message_end_tokens
         return [turn[at:] for turn in turns for at, token in enumerate(turn) if not at or token in ends]
 
-    def _passage(self, start: int, tokens: list[int], count: int, markup: list[list[int]]) -> Passage:
+    def _passage(self, tokens: list[int], count: int, markup: list[list[int]]) -> Passage:
         """The message's first `count` tokens. The template's get line 0, because idle heads rest on them."""
         characters, ends = self._template.spelling(tokens[:count])
         lines = 1 + np.searchsorted(newlines(characters), np.append(0, ends[:-1]))
         backwards = tokens[::-1]
         lines[: max(_common_length(tokens, run) for run in markup)] = 0
         lines[len(tokens) - max(_common_length(backwards, run[::-1]) for run in markup) :] = 0
-        return Passage(start, characters, ends.astype("<i4").tobytes(), lines.astype("<i4").tobytes())
+        return Passage(0, characters, ends.astype("<i4").tobytes(), lines.astype("<i4").tobytes())
 
 
 def _common_length(first: list, second: list) -> int:

@@ -15,7 +15,7 @@ from kvtui.corpus.names import cache_root, from_anywhere
 from kvtui.corpus.tokens import TokenisedText
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.kv.manifest import Identity, Origin, Shape, segment_names
-from kvtui.messages import OlderCache, Settings
+from kvtui.messages import NO_TEXT, OlderCache, Settings
 from kvtui.model.config import ModelConfig
 from kvtui.session import migrate
 
@@ -41,6 +41,10 @@ class Plan:
     @property
     def length(self) -> int:
         return len(self.text.ids)
+
+    @property
+    def has_text(self) -> bool:
+        return self.origin.dataset != NO_TEXT
 
     @property
     def device(self) -> torch.device:

@@ -26,12 +26,15 @@ from kvtui.engine.request import Logprobs
 from kvtui.engine.runner import ModelRunner
 from kvtui.engine.scheduler import Scheduler
 from kvtui.engine.synthetic import SyntheticContext
-from kvtui.errors import IndexRefused, Interrupted, KvtuiError
+from kvtui.errors import IndexRefused, Interrupted, KvtuiError, UsageError
 from kvtui.eval import review
 from kvtui.job import Job
 from kvtui.kv.context import SavedContext
 from kvtui.messages import (
     FIXED_WHILE_OPEN,
+    NO_TEXT,
+    TAILM_RETRIEVER,
+    Add,
     Answered,
     Ask,
     BuildIndex,
@@ -205,11 +208,14 @@ class Session:
                     self.conversation.make_ready(self.settings, on, job)
             case Ask():
                 self.ask(command, job)
+            case Add():
+                self.add(command, job)
             case NewConversation() | Resume() | Undo() | Flip() | Trim():
                 self._navigate(command, job)
             case BuildTail():
                 self._build_tail(command, job)
             case BuildIndex(spec):
+                self._require_text(spec)
                 builds.build_with_model(self.cache, parse_spec(spec), self.settings, job)
                 self.announce(job, start_up=False)
             case Examine():
@@ -247,10 +253,21 @@ class Session:
         if any(map(is_git_url, sources_of(settings.dataset))):
             refresh_clones(settings.dataset, downloads_folder(settings.cache_dir), job)
         plan = self.make_plan(settings, job)
-        if self._open and plan.folder == self.plan.folder:
-            job.notice("The text is up to date: nothing that the model has read of it has changed.")
-        else:
+        if not (is_current := self._open and plan.folder == self.plan.folder):
             self.open(settings, job, plan=plan)
+        if not self.add(Add(), job, rereads=True) and is_current:
+            job.notice("The text is up to date: nothing that the model has read of it has changed.")
+
+    def add(self, command: Add, job: Job, rereads: bool = False) -> bool:
+        """Returns whether anything was new. If it `rereads`, that includes added files that have changed."""
+        is_new = self._retrying(self.settings, job, lambda: self._chat.add(command, rereads, self.settings, job))
+        if is_new:
+            self.announce(job, start_up=False)
+        return is_new
+
+    def _require_text(self, spec: str) -> None:
+        if not (self.plan.has_text or status.follows_a_chat(spec)):
+            raise UsageError(f"{spec} is built for one fixed text, and this chat has none. Use {Settings().retriever}.")
 
     def make_plan(self, settings: Settings, job: Job) -> Plan:
         job.progress("read", "Reading the text")
@@ -270,7 +287,7 @@ class Session:
     def load(self, settings: Settings, job: Job, build: bool = True, plan: Plan | None = None) -> bool:
         """Open the cache without a retriever. Returns False if it needs a prefill and `build` is off."""
         plan = plan or self.make_plan(settings, job)
-        if not (build or settings.synthetic):
+        if not (build or settings.synthetic or not plan.has_text):
             if (cached := cached_plan(plan, job)) is None:
                 return False
             plan = cached
@@ -306,7 +323,7 @@ class Session:
         runner = self._load_model(plan, fitting, settings, job)
         context, self.prefilled = open_context(plan, runner, fitting, settings, job)
         fitting.retrying(partial(fitting.for_answers, settings, job), job)
-        return LoadedContext(runner, context, plan.text), fitting
+        return LoadedContext(runner, context, plan.text, plan.has_text), fitting
 
     def load_without_text(self, settings: Settings, job: Job) -> tuple[Scheduler, Plan]:
         """Load the model for a server without a text.
@@ -362,20 +379,23 @@ class Session:
         """Open a text and its retriever. Unless `strict`, a refused tailM or index falls back with a warning."""
         settings = with_retriever(settings, parse_spec(settings.retriever))
         before = self._chat.tree.place if self._chat.tree.turns else None
+        if settings.dataset == NO_TEXT and not (strict or status.follows_a_chat(settings.retriever)):
+            job.notice(f"{settings.retriever} needs a text, so this chat runs {Settings().retriever}.", warning=True)
+            settings = replace(settings, retriever=Settings().retriever, upsert=False)
         if not self.load(settings, job, build, plan):
             job.emit(NotPrefilled(settings))
             return
         try:
-            if build and indexes:
+            if build and indexes and self.plan.has_text:
                 builds.build_offered(self.cache, indexes, settings, job)
             refusals = self._prepare_nearest(settings, job, build, strict)
         except BaseException:
             self.unload_context()
             raise
         job.emit(status.ready(self.plan, self.cache, self.prefilled, before))
-        if self.plan.text.files:
+        if self.plan.text.files or not self.plan.has_text:
             job.emit(status.passage(self.plan))
-        if self._chat.tree.turns:
+        if not self._chat.tree.is_empty:
             self._chat.show(job)
         self.announce(job)
         if refusals:
@@ -402,6 +422,7 @@ class Session:
     def prepare(self, settings: Settings, job: Job, build: bool = False) -> None:
         """Make these settings the current ones, once their retriever is ready to run."""
         settings = settings.following(self.plan.config.sampling)
+        self._require_text(settings.retriever)
         if build or settings.upsert:
             self.build_missing(settings, job)
         prepare = self.conversation.make_ready if self._is_warm else self.conversation.warm_up
@@ -437,6 +458,7 @@ class Session:
         wanted = replace(wanted, **{name: getattr(before, name) for name in FIXED_WHILE_OPEN})
         wanted = wanted.following(self.plan.config.sampling)
         spec, note = parse_spec(wanted.retriever), None
+        self._require_text(wanted.retriever)
         if spec.has_tailm and str(spec) == before.retriever:  # n must be able to change before tailM is built for it
             try:
                 cache.pool.tails.require(wanted)
@@ -454,7 +476,8 @@ class Session:
         if note:
             job.emit(note)
         forced = wanted.resident_tokens not in (None, before.resident_tokens)
-        if forced and self.conversation.reader(wanted).pool.get(wanted, job).paging() is None:
+        reader = self.conversation.reader(wanted)
+        if forced and reader.pool.get(reader.usable(wanted), job).paging() is None:
             job.notice(
                 f"Resident tokens apply to `stream`, so {spec} is as it was.", warning=True, action="choose_retriever"
             )
@@ -507,6 +530,7 @@ class Session:
         return grammars.allowed(Constraints(schema, [], must_call=False, parallel=False, thinking=thinking), ending)
 
     def _build_tail(self, command: BuildTail, job: Job) -> None:
+        self._require_text(TAILM_RETRIEVER)
         with self.cache.pool.tails.sole_builder(self.settings, job):
             summary = build_tail(self.cache, self.settings, command, job)
         job.emit(TailBuilt(summary))

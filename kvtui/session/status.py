@@ -39,8 +39,8 @@ def ready(plan: Plan, cache: LoadedContext, prefilled: int, before: Place | None
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         files=plan.text.files,
-        suggestions=[question.text for question in plan.text.questions[:_SUGGESTIONS]] or SUGGESTED,
-        supersedes=_superseded(plan, before) if prefilled else "",
+        suggestions=[question.text for question in plan.text.questions[:_SUGGESTIONS]] or SUGGESTED * plan.has_text,
+        supersedes=_superseded(plan, before) if prefilled and plan.has_text else "",
     )
 
 
@@ -58,7 +58,7 @@ def passage(plan: Plan) -> Passage:
 
 def context_text(plan: Plan) -> ContextText:
     text = ContextText(plan.text.files, plan.length)
-    if plan.text.files:
+    if plan.text.files or not plan.has_text:
         text.add(passage(plan))
     return text
 
@@ -68,10 +68,14 @@ def _saved_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in tensors) + sum(map(allocated_bytes, folder.glob("edge/layer*")))
 
 
+def follows_a_chat(spec: str) -> bool:
+    return not parse_spec(spec).needs_fixed_text
+
+
 def status(chat: ChatSequence, settings: Settings, window: Usage, job: Job) -> Status:
     """Builds and disk use are those of the text. Memory is that of the running context, with any earlier turns."""
     cache, running = chat.text, chat.reader(settings)
-    retriever = running.pool.get(settings, job)
+    retriever = running.pool.get(running.usable(settings), job)
     info, backend, folder = retriever.info, cache.model.backend, cache.context.folder
     held, on_cpu = info.device_bytes + chat.sequence.nbytes, not backend.has_own_memory
     on_disk = _saved_bytes(folder) if cache.context.saved else 0
@@ -79,7 +83,7 @@ def status(chat: ChatSequence, settings: Settings, window: Usage, job: Job) -> S
         settings=settings,
         kernel=running.kernel_name(retriever),
         attention=cache.residency.kernels.dense_name(cache.model.dtype),
-        choices=cache.pool.choices(settings),
+        choices=[each for each in cache.pool.choices(settings) if cache.has_text or follows_a_chat(each.spec)],
         device=None if on_cpu else Usage(held, backend.total_bytes()),
         ram=Usage(info.ram_bytes + (held if on_cpu else 0), HOST.total_bytes()),
         disk=Usage(on_disk, on_disk + disk_usage(folder)[1]),
@@ -99,6 +103,8 @@ def start_up(plan: Plan, now: Status, retriever: Retriever) -> list[Notice]:
         f"Running on {place} in {plan.identity.dtype}{weights}; attention is computed with {now.attention}. "
         f"The retriever is {spec}: {spec.summary}."
     ]
+    if not plan.has_text:
+        lines = [f"Running on {place} in {plan.identity.dtype}{weights}, with no text."]
     if now.kernel.endswith("no CUDA graph"):
         lines.append("With this model or retriever a step cannot run as one CUDA graph, so tokens come more slowly.")
     if ONE_TOKEN in now.kernel:

@@ -31,7 +31,7 @@ from kvtui.kv.manifest import (
     segment_names,
 )
 from kvtui.kv.tensors import map_tensors
-from kvtui.messages import BUILT_IN_DATASETS, Changes, OlderCache, Settings
+from kvtui.messages import BUILT_IN_DATASETS, NO_TEXT, Changes, OlderCache, Settings
 from kvtui.messages.citations import place_name
 from kvtui.model.config import ModelConfig
 from kvtui.session import migrate
@@ -46,6 +46,8 @@ def make_plan(settings: Settings, config: ModelConfig, job: Job) -> Plan:
         return _reopened(as_path(settings.saved).resolve(), settings, config, backend, job)
     if settings.synthetic:
         return plan_tokens(np.zeros(settings.context or backend.default_context()), "synthetic", settings, config)
+    if settings.dataset == NO_TEXT:
+        return _opening_plan(settings, config)
     plan = _read_plan(settings, config, config.template, backend, job)
     if (plan.folder / MANIFEST).exists() or not any(plan.folder.parent.glob(f"*/{MANIFEST}")):
         return plan
@@ -59,9 +61,10 @@ def make_plan(settings: Settings, config: ModelConfig, job: Job) -> Plan:
 def opens_with_thinking(plan: Plan, thinking: bool) -> bool:
     """False if the template's switch stands before the context, and this cache has it the other way."""
     template, system = plan.config.template, plan.origin.system
-    if not (plan.text.files and template.thinking_needs_prefill(system)):
+    if not ((plan.text.files or not plan.has_text) and template.thinking_needs_prefill(system)):
         return True
-    return thinking == (plan.text.ids[: plan.text.files[0].start].tolist() == template.opening(system, True))
+    opening = plan.text.ids[: plan.text.files[0].start if plan.has_text else None]
+    return thinking == (opening.tolist() == template.opening(system, True))
 
 
 def thinking_notice(plan: Plan, thinking: bool) -> str:
@@ -80,6 +83,14 @@ def thinking_notice(plan: Plan, thinking: bool) -> str:
     if template.always_thinks:
         return "This model always reasons first, so turning thinking on or off changes nothing."
     return "This model has no thinking mode, so turning it on changes nothing."
+
+
+def _opening_plan(settings: Settings, config: ModelConfig) -> Plan:
+    """For a chat without a text. Its cache holds only what the template puts before the first question."""
+    ids = np.array(config.template.opening(settings.system, settings.thinking), np.int32)
+    text = TokenisedText(ids, np.zeros_like(ids), [], "", [], *config.template.spelling(ids.tolist()))
+    plan = plan_text(text, NO_TEXT, structs.replace(settings, context=None), config)
+    return replace(plan, notes=("--context limits a text, so here it has no effect.",) * bool(settings.context))
 
 
 def _read_plan(settings: Settings, config: ModelConfig, template: ChatTemplate, backend: Backend, job: Job) -> Plan:
@@ -126,7 +137,7 @@ def _reopened(folder: Path, settings: Settings, config: ModelConfig, backend: Ba
         )
     plan, dataset = _saved_plan(folder, manifest, config, backend, job), manifest.origin.dataset
     thinking = not opens_with_thinking(plan, False)
-    if dataset == "niah" or (dataset == "squad" and is_downloaded(downloads_folder(settings.cache_dir))):
+    if dataset in ("niah", NO_TEXT) or (dataset == "squad" and is_downloaded(downloads_folder(settings.cache_dir))):
         # Its questions are not saved with it, and making it again takes neither the user's files nor a network.
         again = structs.replace(settings, saved=None, thinking=thinking, **structs.asdict(manifest.origin))
         if (remade := make_plan(again, config, job)).folder == folder:

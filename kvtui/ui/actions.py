@@ -29,6 +29,7 @@ ACTIONS = {
         AppAction("view", "View", "Go to the next view", "ctrl+t"),
         AppAction("inspect", "Inspect", "Put a cursor on the answer's tokens", "f3"),
         AppAction("prefill", "Prefill", "Choose a model and a text to read", "ctrl+o"),
+        AppAction("add", "Add files", "Read files into the chat here; or write @path", argument="PATH"),
         AppAction("caches", "Caches", "Open or delete a saved cache", "ctrl+l"),
         AppAction("tailm", "tailM", "Build or inspect the fitted tail correction", "f4"),
         AppAction("compare", "Compare", "Score the last answer against full", "f8"),
@@ -70,7 +71,7 @@ ACTIONS = {
         AppAction("kv-stream", "KV streaming", "Stream a full that does not fit, or refuse"),
         AppAction("arena", "Arena", "Memory for streamed KV: 512MiB, 8G, auto", argument="SIZE"),
         AppAction("resident", "Resident tokens", "Stream all past token N; auto undoes it", argument="N"),
-        AppAction("system", "System prompt", "Prefill again with this system prompt", argument="TEXT"),
+        AppAction("system", "System prompt", "Use this system prompt from here on", argument="TEXT"),
         AppAction("quit", "Quit", "Leave kvtui", "ctrl+q"),
     )
 }

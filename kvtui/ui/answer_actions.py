@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from textual.app import App
 
 from kvtui.corpus.names import downloads_folder
 from kvtui.errors import KvtuiError, UsageError
-from kvtui.messages import Settings
 from kvtui.messages.citations import Citation, unit_of
 from kvtui.ui import desktop
+from kvtui.ui.link import Link
 from kvtui.ui.widgets.entries import AnswerEntry
 from kvtui.units import counted, printable
 
@@ -51,8 +52,8 @@ def copy_code(app: App, answer: AnswerEntry, number: str) -> None:
         app.push_screen(CodeScreen(blocks), copy_block)
 
 
-async def edit(app: App, settings: Settings, source: "Source | Citation") -> None:
-    """Open a source in the editor. Only the text's own files are searched, so a saved name cannot lead elsewhere."""
+async def edit(app: App, link: Link, source: "Source | Citation") -> None:
+    """Open a source in the editor. Only the text's and the added files count, so a cited name leads nowhere else."""
     from kvtui.corpus.datasets import path_of
     from kvtui.corpus.formats import FORMATS
 
@@ -62,10 +63,13 @@ async def edit(app: App, settings: Settings, source: "Source | Citation") -> Non
             raise UsageError(
                 f"{source.place} is in a document that kvtui converted to text. Open it in its own program."
             )
-        path = await asyncio.to_thread(path_of, settings.dataset, source.file, downloads_folder(settings.cache_dir))
-        if path is None:
+        settings, added = link.settings, {name: Path(path) for each in link.added for name, path in each.paths.items()}
+        path = added.get(source.file)
+        if path is None and link.ready and link.ready.has_text:
+            path = await asyncio.to_thread(path_of, settings.dataset, source.file, downloads_folder(settings.cache_dir))
+        if path is None or not path.is_file():
             raise UsageError(
-                f"{source.file} is not a file on this disk: the text is built in or piped, or it has moved."
+                f"{source.file} is not a file on this disk: the text is built in, piped or pasted, or it has moved."
             )
         waiting.stop()
         desktop.run_editor(app, desktop.editor_command(path, max(source.line, 1)))

@@ -15,8 +15,11 @@ from textual.app import SystemCommand
 from textual.binding import BindingType
 from textual.screen import Screen
 
+from kvtui.chat.mentions import to_add, typed_paths
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.messages import (
+    NO_TEXT,
+    Add,
     Branch,
     Done,
     EngineLink,
@@ -74,7 +77,7 @@ class KvtuiApp(Shell):
         """Without `preferences`, `history` and `store`, nothing is saved. `restored` is a conversation to resume."""
         super().__init__()
         self.link = Link(engine, settings)
-        self.first_run, self.recorder = first_run, recorder
+        self.first_run, self.recorder = first_run and settings.dataset != NO_TEXT, recorder
         self.preferences, self.history = preferences, history
         self.store, self.restored, self.requests = store, restored, requests
         self.check_retriever = bool(preferences and "retriever" in preferences.restored)  # once a cache is open
@@ -264,9 +267,25 @@ class KvtuiApp(Shell):
 
     def do_system(self, text: str = "") -> None:
         if text:
-            self.offer_prefill(replace(self.link.wanted, system=text, saved=None))
+            self.set_system(text)
         else:
             self.do_settings("#system")
+
+    def set_system(self, text: str) -> None:
+        """With no chat to join, it goes in front of the text that is opened next. Only a prefill takes one out."""
+        if text and not self.main.nothing_open:
+            self.main.add(Add(system=text))
+        elif not text and self.link.branch and self.link.branch.system:
+            self.main.complain("The model has read that system prompt. Set another, or start a new conversation.")
+        else:
+            self.offer_prefill(replace(self.link.wanted, system=text or None, saved=None))
+
+    def do_add(self, paths: str = "") -> None:
+        if paths:
+            self.main.add(Add(to_add(typed_paths(paths))))
+        else:
+            self.main.set_focus(self.main.prompt)
+            self.main.prompt.give_back("/add ")
 
     def do_tailm(self) -> None:
         from kvtui.ui.screens.tail import TailScreen
@@ -286,7 +305,7 @@ class KvtuiApp(Shell):
     def do_settings(self, focus: str = "#retriever") -> None:
         from kvtui.ui.screens.settings import SettingsScreen
 
-        self.visit(SettingsScreen(self.link, focus, self.offer_prefill))
+        self.visit(SettingsScreen(self.link, focus, self.set_system))
 
     def do_n(self, number: str = "") -> None:
         if not number:

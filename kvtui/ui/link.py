@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from kvtui.messages import (
+    AddedSource,
     AnswerStarted,
     Ask,
     Branch,
@@ -128,6 +129,11 @@ class Link:
         """The settings once everything sent has run, so that two quick changes add up."""
         changes = [sent.command for sent in self.pending if isinstance(sent.command, Configure | Open)]
         return changes[-1].settings if changes else self.settings
+
+    @property
+    def added(self) -> list[AddedSource]:
+        """The files that were added to the conversation in view."""
+        return self.branch.added if self.branch else []
 
     @property
     def jobs(self) -> list[Command]:

@@ -34,7 +34,8 @@ class TurnActions:
         self.main.edit(turn)
 
     def undo(self) -> None:
-        self.link.send(Undo(self._chosen().id))
+        is_waiting = self.link.branch and self.link.branch.waiting and not self.link.asked
+        self.link.send(Undo(None if is_waiting else self._chosen().id))
 
     def flip(self, by: str) -> None:
         """Switch branches. A click gives a direction; the key gives none, and first restores what was undone."""

@@ -166,7 +166,7 @@ def test_past_its_limit_the_oldest_unnamed_conversations_go_with_a_warning(store
     assert store.path.stat().st_size <= 400_000
 
 
-@pytest.mark.parametrize(("fault", "words"), [("damaged", "is damaged"), ("newer", "has format 3")])
+@pytest.mark.parametrize(("fault", "words"), [("damaged", "is damaged"), ("newer", "has format 4")])
 def test_a_file_that_cannot_be_understood_is_left_alone_and_the_turns_wait_for_a_good_one(
     fault, words, store, troubles
 ):
@@ -175,7 +175,7 @@ def test_a_file_that_cannot_be_understood_is_left_alone_and_the_turns_wait_for_a
         store.path.write_bytes(b"something else entirely" * 100)
     else:
         with closing(sqlite3.connect(store.path)) as db:
-            db.execute("PRAGMA user_version = 3")
+            db.execute("PRAGMA user_version = 4")
     before, tree = store.path.read_bytes(), say(store, "One?")
     say(store, "Two?", tree=tree)
     with pytest.raises(KvtuiError, match=words):
@@ -197,6 +197,7 @@ def in_format_1(folder):
         rest = json.loads(db.execute("SELECT rest FROM turns").fetchone()[0])
         del rest["computation"]["context"], rest["computation"]["prefilled"]
         db.execute("UPDATE turns SET rest = ?", (json.dumps(rest),))
+        db.execute("DROP TABLE additions")
         db.execute("PRAGMA user_version = 1")
     return tree
 
@@ -206,11 +207,11 @@ def format_of(path):
         return db.execute("PRAGMA user_version").fetchone()[0]
 
 
-def test_format_1_is_read_as_it_is_and_becomes_format_2_with_the_first_save(store, troubles):
+def test_format_1_is_read_as_it_is_and_becomes_format_3_with_the_first_save(store, troubles):
     tree = in_format_1(store.path.parent)
     assert (vars(store.load(tree.id)), format_of(store.path)) == (vars(tree), 1)
     say(store, "New?", tree=tree)
-    assert (vars(store.load(tree.id)), format_of(store.path), troubles) == (vars(tree), 2, [])
+    assert (vars(store.load(tree.id)), format_of(store.path), troubles) == (vars(tree), 3, [])
 
 
 def test_a_kill_during_the_first_save_leaves_format_1_whole(store):

@@ -110,7 +110,7 @@ def test_a_model_and_a_file_are_picked_from_lists(tmp_path, monkeypatch):
         app.screen.model.field.focus()
         await pilot.press("down", "down", "enter")
         app.screen.dataset.field.focus()
-        await pilot.press("down", "up", "enter")
+        await pilot.press("down", "up", "up", "enter")
         await until(pilot, "▸ logs")
         await pilot.press("down", "right")
         await until(pilot, "[b]day[2J.txt")

@@ -94,7 +94,7 @@ def test_settings_stay_open_until_the_engine_accepts_them():
         assert engine.settings == m.Settings(retriever="topk", n_retrieved=64, n_given=True, top_p=0.9)
 
 
-def test_a_new_system_prompt_leads_to_the_prefill_screen():
+def test_a_new_system_prompt_joins_the_chat_and_opens_no_cache():
     engine = FakeEngine()
 
     @drive(engine)
@@ -102,10 +102,10 @@ def test_a_new_system_prompt_leads_to_the_prefill_screen():
         await send(pilot, "/system")
         await until(pilot, "Settings")
         await pilot.press("H", "i", "enter")
-        await until(pilot, "Estimate")
-        await pilot.press("enter")
-        await until(pilot, lambda: engine.settings.system == "Hi" and app.screen is app.main)
-        assert not engine.commands(m.Configure)
+        await until(pilot, lambda: engine.commands(m.Add) and app.screen is app.main)
+        await send(pilot, "/system Be brief")
+        await until(pilot, lambda: engine.commands(m.Add) == [m.Add(system="Hi"), m.Add(system="Be brief")])
+        assert not engine.commands(m.Configure) and len(engine.commands(m.Open)) == 1
 
 
 def test_the_other_screens_survive_a_tiny_terminal():

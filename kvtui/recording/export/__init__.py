@@ -122,8 +122,8 @@ class ExportedTurns:
         ready = self.ready
         if not ready.layers:
             return [ready.model, "a saved conversation"]
-        files = counted(len(ready.files), "file")
-        return [ready.model, f"{ready.context_tokens:,} tokens in {files}", f"{ready.device}, {ready.dtype}"]
+        text = f"{ready.context_tokens:,} tokens in {counted(len(ready.files), 'file')}"
+        return [ready.model, text if ready.has_text else "no text", f"{ready.device}, {ready.dtype}"]
 
     def notices(self) -> list[str]:
         left_out = f"Left out, as undone or on another branch: {counted(self._left_out, 'answer')}."
@@ -142,8 +142,9 @@ class ExportedTurns:
                 parts.append(f"{answered.tokens_per_s:.1f} tokens a second")
             if answered.first_token_s is not None and answered.first_token_s < 1e9:
                 parts.append(f"began after {format_duration(max(0.0, answered.first_token_s))}")
-            if count:
+            if answered.read_share:
                 what = "the text and earlier turns" if turn.chat else "the text"
+                what = what if self.ready.has_text else "the conversation"
                 parts.append(f"each head read {answered.read_share * 100:.3g}% of {what} in full")
             parts += error_phrase(answered.estimated_error), _ENDINGS.get(answered.finish, "")
         else:

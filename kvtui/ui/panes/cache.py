@@ -1,11 +1,12 @@
-"""The Cache pane: where the cache sits, what is streamed, and which of the text's files have changed."""
+"""The Cache pane: where the cache sits, what is streamed, and which files have changed since they were read."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
@@ -16,8 +17,10 @@ from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import (
     BUILT_IN_DATASETS,
+    AddedSource,
     Answered,
     AnswerStarted,
+    Branch,
     Changes,
     Closed,
     Done,
@@ -58,17 +61,18 @@ def can_change(settings: Settings, files: list[FileSpan]) -> bool:
 
 
 class FilePoller:
-    """Polls the text's files for changes on its own thread, and pauses while the engine is `busy`."""
+    """Polls the text's and the added files for changes on its own thread, and pauses while the engine is `busy`."""
 
     def __init__(
         self,
         settings: Settings,
         ready: Ready,
+        added: list[AddedSource],
         busy: Callable[[], bool],
         post: Callable[[FilesChecked], object],
     ) -> None:
         self._settings, self._opened, self._busy, self._post = settings, ready, busy, post
-        self._stop = threading.Event()
+        self.added, self._stop = added, threading.Event()
         threading.Thread(target=self._poll, name="kvtui-files", daemon=True).start()
 
     def stop(self) -> None:
@@ -78,14 +82,18 @@ class FilePoller:
         from kvtui.corpus.changes import ChangeFinder  # the first window does not wait for its libraries
         from kvtui.kv.manifest import prefilled_ns
 
-        finder = ChangeFinder(self._opened.files, prefilled_ns(Path(self._opened.folder)))
+        finders = [(each.asked.paths, ChangeFinder(each.files)) for each in self.added]
+        if can_change(self._settings, files := self._opened.files):
+            finders.append((self._settings.dataset, ChangeFinder(files, prefilled_ns(Path(self._opened.folder)))))
         job, pause, options = Job(stop=self._stop), 0.0, ReadOptions.of(self._settings)
         downloads = downloads_folder(self._settings.cache_dir)
         before: Changes | str | None = None
         while not self._stop.wait(pause):
             started, found = time.monotonic(), before
             try:
-                found = found if self._busy() else finder.on_disk(self._settings.dataset, downloads, job, options)
+                if not self._busy():
+                    each = [astuple(finder.on_disk(paths, downloads, job, options)) for paths, finder in finders]
+                    found = Changes(*(list(dict.fromkeys(chain(*names))) for names in zip(*each, strict=True)))
             except KvtuiError as error:
                 found = str(error)
             except Interrupted:
@@ -121,8 +129,10 @@ class CachePane(Widget):
 
     def follow_files(self, settings: Settings) -> None:
         ready, replaying = self.link.ready, not self.link.rationed  # a recording's paths may be another machine's
-        if self.poller is None and not replaying and ready and can_change(settings, ready.files):
-            self.poller = FilePoller(settings, ready, lambda: self.link.answering, self.post_message)
+        if self.poller and self.poller.added != self.link.added:
+            self.forget_files()
+        if self.poller is None and not replaying and ready and (self.link.added or can_change(settings, ready.files)):
+            self.poller = FilePoller(settings, ready, self.link.added, lambda: self.link.answering, self.post_message)
 
     def on_files_checked(self, message: FilesChecked) -> None:
         if message.poller is self.poller:
@@ -141,7 +151,10 @@ class CachePane(Widget):
                 setup = (settings.retriever, settings.arena, settings.resident_tokens)
                 if setup != self.measured_with:
                     self.measured_with, self.latest = setup, None
-            case Closed() | Ready() | AnswerStarted() | Done(command=NewConversation(), outcome="ok"):
+            case Branch() | Done(command=NewConversation(), outcome="ok") if self.link.status:
+                self.follow_files(self.link.settings)
+                self.latest = self.latest if isinstance(event, Branch) else None
+            case Closed() | Ready() | AnswerStarted():
                 self.latest = None
             case Tokens(traffic=Traffic()):
                 self.latest = event.traffic

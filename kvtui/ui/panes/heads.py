@@ -42,6 +42,7 @@ def label(view: View, metric: Metric) -> str:
 
 class HeadsPane(Inspecting, can_focus=True):
     BORDER_TITLE = "Heads"
+    WITHOUT_TEXT = "A short chat is read whole. The heads light up here once you add a file, or it passes 1,024 tokens."
     PURPOSE = (
         "After an answer: which of the model's attention heads read the text, and the few that read the cited line."
     )

@@ -15,6 +15,7 @@ UNWATCHED = "The inspector was off for this answer. /watch turns it on."
 
 class Inspecting(Picture):
     PURPOSE = ""  # shown until there is an answer
+    WITHOUT_TEXT = ""  # shown in a chat without a text until it has a context, by the panes that need one
     KEYS: ClassVar[list[Key]] = []  # for the key bar, while it has the focus
 
     def __init__(self, inspector: Inspector) -> None:
@@ -40,7 +41,13 @@ class Inspecting(Picture):
     @property
     def view(self) -> View | None:
         view = self.inspector.view
-        return view if view and view.digest.watched else None
+        return view if view and view.digest.watched and not self.is_all_live else None
+
+    @property
+    def is_all_live(self) -> bool:
+        """Whether the answer had neither a text nor earlier turns in its context."""
+        view, ready = self.inspector.view, self.inspector.ready
+        return bool(self.WITHOUT_TEXT and ready and not ready.has_text and not (view and view.turn.chat))
 
     @property
     def scope_name(self) -> str:
@@ -65,4 +72,6 @@ class Inspecting(Picture):
         if view := self.view:
             return self.paint(view, ramp, width, height)
         reason = UNWATCHED if self.inspector.view else self.inspector.trouble or self.PURPOSE
+        if self.is_all_live and not self.inspector.trouble:
+            reason = self.WITHOUT_TEXT
         return remark(one_line(reason), width, height)

@@ -64,6 +64,7 @@ def excerpt(view: View | None, source: "Source | Citation", ramp: Ramp, room: in
 
 class SourcesPane(Inspecting, can_focus=True):
     BORDER_TITLE = "Sources"
+    WITHOUT_TEXT = "The lines of added files and earlier turns that an answer draws on."
     PURPOSE = "The lines of the text that an answer draws on."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up", "move(-1)"),

@@ -27,6 +27,7 @@ SCALES = ((0.04, 4.0), (0.01, 2.0), (0.001, 1.0))  # for all heads, a layer, and
 
 class TracePane(Inspecting, can_focus=True):
     BORDER_TITLE = "Places read"
+    WITHOUT_TEXT = "Where in a long chat the heads looked, token by token."
     PURPOSE = "Where in the text the heads looked, token by token."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "along(-1)"),

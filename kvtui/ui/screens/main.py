@@ -10,8 +10,10 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import OptionList
 
+from kvtui.chat.mentions import mentioned
 from kvtui.errors import UsageError
 from kvtui.messages import (
+    Add,
     AnswerStarted,
     Ask,
     Branch,
@@ -25,6 +27,7 @@ from kvtui.messages import (
     Examine,
     Flip,
     Open,
+    Ready,
     Resume,
     Settings,
     Step,
@@ -47,6 +50,7 @@ from kvtui.units import counted, printable
 
 DOING: dict[type, str] = {
     Open: "Opening the cache",
+    Add: "Adding to the conversation",
     Resume: "Loading the conversation",
     Examine: "Running exact attention",
     Compare: "Comparing the answer with full",
@@ -187,6 +191,8 @@ class MainScreen(PaneScreen):
             self.edit(None)
         if isinstance(event, Closed):
             self.call_next(self.show_switches)  # once the Cache pane has forgotten its files
+        elif isinstance(event, Ready):
+            self.prompt.show_placeholder()
 
     async def mount_panes(self) -> None:
         if self.postponed:
@@ -251,8 +257,17 @@ class MainScreen(PaneScreen):
             if self.views == TABS and self.view == "cache":
                 self.show_view("chat")
             self.conversation.expect(prompt)
-            self.link.send(Ask(prompt, instead_of, retriever, continues))
+            added = tuple(mentioned(prompt, self.prompt.pastes)) if typed else ()
+            self.link.send(Ask(prompt, instead_of, retriever, continues, added))
             self.activity.refresh()
+
+    def add(self, command: Add) -> None:
+        """While an answer runs, it waits for that to end."""
+        if self.nothing_open:
+            raise UsageError(NOTHING_OPEN)
+        self.show_conversation()
+        self.link.send(command)
+        self.activity.refresh()
 
     def flip(self, command: Flip) -> None:
         self.before_flip = list(self.link.asked)
@@ -356,6 +371,8 @@ class MainScreen(PaneScreen):
                 self.conversation.note(with_hint("Stopped before the text was up to date.", "update"), "warning")
             case Done(command=Open(), outcome="stopped") if not self.link.jobs:
                 self.conversation.note(with_hint("Stopped before the cache was open.", "open_text"), "warning")
+            case Done(command=Add(), outcome="stopped"):
+                self.conversation.note("Stopped, so nothing was added.", "warning")
             case Done(command=Ask() as command) if self.conversation.withdraw():
                 if done.action == "trim" and self.app.screen is self:
                     self.offer_trim(command, done.error)

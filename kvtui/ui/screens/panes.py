@@ -14,7 +14,20 @@ from textual.widgets import Static
 
 from kvtui.corpus.names import sources_of
 from kvtui.errors import UsageError
-from kvtui.messages import Answered, AnswerStarted, Closed, Done, Event, Ready, Settings, Status, Step, Tokens
+from kvtui.messages import (
+    NO_TEXT,
+    Answered,
+    AnswerStarted,
+    Branch,
+    Closed,
+    Done,
+    Event,
+    Ready,
+    Settings,
+    Status,
+    Step,
+    Tokens,
+)
 from kvtui.messages.citations import Citation
 from kvtui.ui import answer_actions, desktop
 from kvtui.ui.inspector.answers import AnswerTokens, Scope
@@ -72,7 +85,7 @@ class TitleLine(Widget):
                 return
             case Answered():
                 self.tokens_per_s = event.tokens_per_s
-            case Status() | Done():
+            case Status() | Done() | Branch():
                 pass
             case _:
                 return
@@ -82,9 +95,12 @@ class TitleLine(Widget):
         ready, settings = self.link.ready, self.link.settings
         sources = sources_of(settings.dataset)
         text = ", ".join(map(short, sources)) if len(sources) > 1 else short((ready or settings).dataset)
-        what = f"{short((ready or settings).model)} · {text}"
+        has_text = ready.has_text if ready else settings.dataset != NO_TEXT
+        what = f"{short((ready or settings).model)} · {text if has_text else 'no text'}"
         what = what if ready or self.link.opening else "no text is open"
-        size = f" · {counted(ready.context_tokens, 'token')}" if ready else ""
+        size = f" · {counted(ready.context_tokens, 'token')}" if ready and has_text else ""
+        added = {name for source in self.link.added for name in source.paths}
+        what += f" + {short(*added) if len(added) == 1 else counted(len(added), 'file')}" if added else ""
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
         right = Content.assemble(
             (f"  {one_line(settings.retriever)}", "bold"),
@@ -95,7 +111,7 @@ class TitleLine(Widget):
         )
         room = max(self.size.width - right.cell_length, 6)
         if left.cell_length > room:
-            left, figure = left[: len(left) - len(size)], f" · {ready.context_tokens:,}" if ready else ""
+            left, figure = left[: len(left) - len(size)], f" · {ready.context_tokens:,}" if ready and size else ""
             left += figure * (left.cell_length + len(figure) <= room)  # a number that is cut would mislead
         return left.truncate(room, ellipsis=True, pad=True) + right
 
@@ -273,7 +289,7 @@ class PaneScreen(FrugalScreen):
             source = sources[self.inspector.source]
         if top.in_turn if isinstance(top, PassageScreen) else getattr(source, "in_turn", False):
             raise UsageError(f"That is {source.place} of this conversation, and not a file. Choose another source.")
-        self.app.run_worker(answer_actions.edit(self.app, self.link.settings, source), group="editor", exclusive=True)
+        self.app.run_worker(answer_actions.edit(self.app, self.link, source), group="editor", exclusive=True)
 
     def action_page(self, by: int) -> None:
         transcript = self.conversation.transcript

@@ -16,6 +16,7 @@ from kvtui.corpus.text import AS_FOUND, ReadOptions
 from kvtui.errors import UsageError
 from kvtui.messages import (
     BUILT_IN_DATASETS,
+    NO_TEXT,
     Done,
     Estimate,
     Estimated,
@@ -215,7 +216,8 @@ class PrefillScreen(JobScreen):
             if self.preview:
                 self.preview.show(event)
             self.add_class("-estimated")
-            self.start.label = "Open" if event.saved_tokens >= event.context_tokens else "Start"
+            is_saved = event.saved_tokens >= event.context_tokens
+            self.start.label = "Chat" if event.settings.dataset == NO_TEXT else "Open" if is_saved else "Start"
 
     def offer_older(self, older: OlderCache | None) -> None:
         self.older, self.open_older.display = older, older is not None
@@ -257,6 +259,8 @@ class PrefillScreen(JobScreen):
 
         if event.value is None:
             self.app.push_screen(BrowseScreen(self.dataset.field.entered), self.browsed)
+        elif event.value == NO_TEXT:
+            self.start.press()
         else:
             self.start.focus()
 
@@ -281,6 +285,10 @@ class PrefillScreen(JobScreen):
             self.remove_class("-estimated")
         if self.link.jobs:
             self.link.stop()
+        if settings.dataset == NO_TEXT:  # there is no prefill to follow, and the first question can be typed meanwhile
+            self.link.send(Open(settings))
+            self.leave()
+            return
         tail = TAIL_STAGES if TAILM in settings.retriever else ()
         index: list[Stage] = ["index"] if self.indexes.chosen else []
         plan: list[Stage] = ["read", "download", "load", "prefill", *tail, *index, "open"]

@@ -1,9 +1,8 @@
-"""The settings that can change between two tokens, and the system prompt, which cannot."""
+"""The settings that can change between two tokens, and the system prompt, which changes between two turns."""
 
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
 from textual import on
 from textual.app import ComposeResult
 from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
@@ -11,7 +10,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Button, Input
 
 from kvtui.errors import UsageError
-from kvtui.messages import Done, Sampling, Secret, Settings
+from kvtui.messages import Done, Sampling, Secret
 from kvtui.messages.settings import DEFAULT_RETRIEVED
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import one_line
@@ -33,11 +32,12 @@ SAMPLING = {
 class SettingsScreen(Dialog[None]):
     AUTO_FOCUS = ""
 
-    def __init__(self, link: Link, first_field: str, prefill: Callable[[Settings], None]) -> None:
+    def __init__(self, link: Link, first_field: str, set_system: Callable[[str], None]) -> None:
         super().__init__()
-        self.link, self.first_field, self.prefill = link, first_field, prefill
+        self.link, self.first_field, self.set_system = link, first_field, set_system
         self.given = link.wanted
-        self.system = Editor(self.given.system, id="system", placeholder="the model's own; a change prefills again")
+        self.given_system = (link.branch and link.branch.system) or self.given.system or ""
+        self.system = Editor(self.given_system, id="system", placeholder="the model's own")
         self.error = Outcome()
 
     def compose(self) -> ComposeResult:
@@ -138,7 +138,6 @@ class SettingsScreen(Dialog[None]):
 
     def saved(self) -> None:
         self.link.set_live(self.ticked("live"))
-        if self.system.entered == (self.given.system or ""):
-            self.action_close()
-        else:
-            self.prefill(replace(self.link.wanted, system=self.system.entered or None, saved=None))
+        self.action_close()
+        if self.system.entered != self.given_system:
+            self.app.call_later(self.set_system, self.system.entered)

@@ -1,15 +1,23 @@
-"""The prompt, with its history and the hints for slash commands."""
+"""The prompt, with its history, its long pastes, and the hints for slash commands and paths."""
 
+import re
+
+from textual import events
 from textual.content import Content
 from textual.widget import Widget
 
+from kvtui.chat.mentions import being_typed, path_completions
+from kvtui.messages import NO_TEXT
 from kvtui.ui.actions import completions
 from kvtui.ui.link import Link
 from kvtui.ui.phrases import MUTED, lines, one_line
 from kvtui.ui.remembered import History, without
 from kvtui.ui.widgets.fields import Editor
+from kvtui.units import counted
 
 HINT_ROWS = 6
+LONG_PASTE = 2000  # characters: a longer paste is added as a file is
+_PASTE = re.compile(r"@(paste-(\d{1,9}))\b")
 
 
 class Hints(Widget):
@@ -39,12 +47,33 @@ class Hints(Widget):
 
 class Prompt(Editor):
     def __init__(self, link: Link, hints: Hints, history: History | None) -> None:
-        super().__init__(id="prompt", placeholder="Ask about the text, or type / for commands")
+        super().__init__(id="prompt")
         self.link, self.hints, self.kept = link, hints, history
         self.cursor_blink = False  # each blink is a frame, which a running model pays for
         self.sent = list(history.prompts) if history else []
         self.recalled = 0  # how far back in `sent`; 0 is the draft
         self.draft = ""
+        self.pastes: dict[str, str] = {}  # by the name that stands for each in a question
+        self.path: str | None = None  # the beginning of a path at the cursor, which the hints complete
+        self.show_placeholder()
+
+    def show_placeholder(self) -> None:
+        has_text = self.link.ready.has_text if self.link.ready else self.link.settings.dataset != NO_TEXT
+        self.placeholder = f"Ask {'about the text' if has_text else 'anything'}. @ adds a file, and / lists commands"
+
+    def on_paste(self, event: events.Paste) -> None:
+        """It runs before the handlers of the base classes, which insert whatever text the event then has."""
+        if len(event.text) <= LONG_PASTE or (self.text.startswith("/") and not self.text.startswith("//")):
+            return
+        used = (number for turn in self.link.asked for _, number in _PASTE.findall(turn.prompt))
+        name = f"paste-{max([0, *map(int, used), *(int(name[6:]) for name in self.pastes)]) + 1}"
+        self.pastes[name] = text = event.text.replace("\r\n", "\n").replace("\r", "\n")
+        event.text = " " * bool(self.before_cursor[-1:].strip()) + f"@{name} "
+        self.notify(f"@{name} stands for the {counted(len(text), 'character')} that you pasted.", markup=False)
+
+    @property
+    def before_cursor(self) -> str:
+        return self.get_text_range((0, 0), min(self.selection))
 
     def put(self, text: str) -> None:
         self.load_text(text)
@@ -55,7 +84,11 @@ class Prompt(Editor):
         self.put(f"{text}\n{self.text}" if self.text else text)
 
     def submit(self) -> None:
-        if self.hints.matches:
+        if self.hints.matches and self.path is not None:
+            if self.path and not self.path.endswith("/") and self.hints.matches[self.hints.chosen][0] != self.path:
+                self.complete()
+                return
+        elif self.hints.matches:
             usage = self.hints.matches[self.hints.chosen][0]
             exact = usage.split()[0] == self.text.lower()
             self.complete()
@@ -64,7 +97,8 @@ class Prompt(Editor):
         text = self.text.strip()
         if text and self.sent[-1:] != [text]:
             self.sent.append(text)
-            if self.kept and text not in ("/quit", "/exit"):  # Up and Enter should not end the next run
+            # Up and Enter should not end the next run, nor name a paste that only this run has.
+            if self.kept and text not in ("/quit", "/exit") and not _PASTE.search(text):
                 self.kept.keep(text)
         self.recalled = 0
         self.clear()
@@ -74,8 +108,16 @@ class Prompt(Editor):
         if self.recalled and not without([self.text], questions):
             self.put(self.draft)
         self.sent, self.recalled = without(self.sent, questions), 0
+        for name, _ in _PASTE.findall(" ".join(questions)):
+            if not any(f"@{name}" in text for text in (self.text, *self.sent)):
+                self.pastes.pop(name, None)
 
     def complete(self) -> None:
+        if self.path is not None:
+            path, (row, column) = self.hints.matches[self.hints.chosen][0], self.cursor_location
+            start = row, column - len(self.path)
+            self.replace(path + " " * (path[-1] != "/"), start, (row, column), maintain_selection_offset=False)
+            return
         word, *argument = self.hints.matches[self.hints.chosen][0].split()
         self.put(word + " " * len(argument))
 
@@ -107,7 +149,14 @@ class Prompt(Editor):
         retrievers = {choice.spec: choice.obstacle or choice.summary for choice in choices}
         # Hints would take Up and Down away from the history.
         browsing = self.recalled and self.text == self.sent[-self.recalled]
-        self.hints.offer([] if browsing else completions(self.text, retrievers))
+        self.path = None if browsing or not self.selection.is_empty else being_typed(self.before_cursor)
+        if self.path is not None:
+            self.hints.offer([(path, "") for path in path_completions(self.path)])
+        else:
+            self.hints.offer([] if browsing else completions(self.text, retrievers))
 
     def on_text_area_changed(self) -> None:
+        self.update_hints()
+
+    def on_text_area_selection_changed(self) -> None:
         self.update_hints()
