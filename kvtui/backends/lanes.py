@@ -37,7 +37,7 @@ class CudaLane:
         from kvtui.backends.cuda.overlap import add_clock
 
         self._add_clock = add_clock
-        self.stream = torch.cuda.Stream(device)
+        self.stream = torch.cuda.Stream(device, priority=-1)  # or each clock would wait behind a prefill's kernels
         self._filled: dict[int, torch.cuda.Event] = {}
         self._counters = torch.zeros(4, dtype=torch.int64, device=device)
 

@@ -212,11 +212,12 @@ def _plan_prefill(needs: Needs, vram: int, ram: int) -> tuple[Placement, int, in
         if (left := vram - weights.vram(Placement()) - needs.prefill_bytes(chunk)) >= needs.ring:
             return Placement(), chunk, min(needs.arena, left)
     for chunk in _chunks(needs.chunk, SMALLEST_CHUNK):
-        for arena, buffers in ((max(needs.ring, min(needs.arena, vram // 4)), 2), (needs.ring, 2), (needs.ring, 1)):
+        roomy = max(needs.ring, min(needs.arena, vram // 4))
+        for arena, buffers in ((roomy, 3), (needs.ring, 3), (needs.ring, 2), (needs.ring, 1)):
             room = vram - needs.prefill_bytes(chunk) - arena
             placement = place_weights(weights, room, ram, buffers)
-            if arena > needs.ring and placement.expert_layers and placement.streamed_layers:
-                continue  # with no expert cached, the arena is not worth more weights in RAM
+            if buffers > 2 and placement.expert_layers and placement.streamed_layers:
+                continue  # with no expert cached, neither is worth more weights in RAM
             if weights.vram(placement) <= room and weights.pinned(placement) <= max(ram, 0):
                 return placement, chunk, arena
     return placement, chunk, arena

@@ -130,10 +130,10 @@ def _on_cpu(needs: Needs, settings: Settings, prefills: bool, program: int, ram:
     is_mapped = spec.name == "native" and not spec.packing and used + context.rows > ram
     is_streamed = spec.name == "stream" or (spec.name == "full" and settings.kv_stream and used + context.rows > ram)
     used += 0 if is_mapped or is_streamed else context.rows
-    too_heavy = f"The weights alone take {format_bytes(weights)}: choose a smaller model, or one in fewer bits."
+    too_heavy = f"The weights take {format_bytes(weights)}: choose a smaller model, or one in fewer bits."
     warnings = {
         f"It needs {format_bytes(used)} of RAM, of {format_bytes(ram)}. "
-        + (too_heavy if weights > ram else "Lower the context."): used > ram,
+        + (too_heavy if program + weights > ram else "Lower the context."): used > ram,
         f"RAM cannot hold K and V ({format_bytes(context.rows)}), so rows are read from the disk.": is_mapped
         and used <= ram,
     }

@@ -78,8 +78,9 @@ def ways_out(needs: Needs, settings: Settings) -> str:
         ways.append("lower --arena")
     if settings.device_memory:
         ways.append("raise --device-memory")
-    smaller = "choose a smaller model or a file with fewer bits"
-    ways.append(smaller if needs.weights.is_quantised else "quantise with --weights int4")
+    if not needs.weights.is_quantised:
+        ways.append("quantise with --weights int4")
+    ways.append("choose a smaller model or a file with fewer bits")
     return f"Close other programs, {''.join(f'{way}, ' for way in ways[:-1])}or {ways[-1]}."
 
 

@@ -35,7 +35,7 @@ class Placement(NamedTuple):
     expert_layers: int = 0
     cached_experts: int = 0  # in VRAM, of each of those layers
     streamed_layers: int = 0  # whose dense weights cross PCIe in every pass
-    expert_buffers: int = 1  # each holds one layer's experts; with two, a prefill's copies never pause
+    expert_buffers: int = 1  # each holds one layer's experts; with three, a prefill's copies go on during attention
 
     @property
     def is_offloaded(self) -> bool:
