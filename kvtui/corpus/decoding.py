@@ -1,19 +1,19 @@
-"""Bytes as text. Every line ends in LF, and no byte-order mark is kept."""
+"""Bytes as text, in the encoding that chardet finds. Every line ends in LF, and no byte-order mark is kept."""
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
+
+import webencodings
 
 from kvtui.corpus.blobs import may_be_base64, without_base64
 from kvtui.corpus.reading import Remark, Unreadable
 from kvtui.errors import UsageError
-from kvtui.units import counted
 
 HEAD = 4 * 2**20  # bytes that decide whether a file is text, and in which encoding
 BLOCK = 2**16  # characters
-_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f\x80-\x84\x86-\x9f]")
 
 
 def encoding_named(name: str) -> str:
@@ -25,94 +25,55 @@ def encoding_named(name: str) -> str:
         raise UsageError(f"There is no encoding {name!r}. Give one such as cp1252, cp1251, gbk or shift_jis.") from None
 
 
-def encoding_of(data: bytes, legacy: str | None = None) -> str:
-    """`legacy` is for what is not Unicode, and is guessed if None. Raises `Unreadable` for what is not text."""
-    if data.startswith(b"%PDF-"):
-        raise _binary()
-    sound, damaged = _as_utf8(data)
-    is_seven_bit = data.isascii() and b"\x1b$" in data  # the escape of ISO-2022-JP
-    is_utf8 = (data.isascii() or len(data) == HEAD or sound > 0) and damaged <= (0 if legacy else sound)
-    if is_utf8 and b"\0" not in data and not is_seven_bit:
+def labelled_encoding(label: str) -> str | None:
+    """What a browser takes the label of a page or a mail for."""
+    if (found := webencodings.lookup(label)) is None or found.name == "replacement":
+        return None
+    aliases = {"gbk": "gb18030", "x-user-defined": "cp1252", "utf-16le": "utf-8", "utf-16be": "utf-8"}
+    return aliases.get(found.name, found.codec_info.name)
+
+
+def encoding_of(data: bytes, legacy: str | None = None) -> str | None:
+    """`legacy` is for what is not Unicode. None if chardet has no confidence. Raises `Unreadable` for a binary."""
+    from chardet import EncodingEra, detect
+
+    found = detect(data, encoding_era=EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=max(len(data), 1))
+    name = found["encoding"] and codecs.lookup(found["encoding"]).name
+    if name in ("cp1252", None) and data.isascii() and b"\0" not in data:  # to chardet, a log in colours is binary
         return "utf-8"
-
-    import chardet
-
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True, compat_names=False)
-    name = (found["encoding"] or "").removesuffix("-sig")
-    encoding = name if name.startswith("utf") else legacy or name or "utf-8"
-    text = data.decode(encoding, "replace")
-    if (
-        "\0" in text
-        and len(words := text.replace("\0", "").split()) > 1
-        and "".join(words).isprintable()
-        and not damaged
-    ):
-        advice = f"is text with {counted(text.count(chr(0)), 'NUL character')}, as a crash leaves them. Remove them"
-        raise Unreadable("text with NUL characters", f"{advice}, as `tr -d '\\000'` does.")
-    if "\0" in text or not (name or is_seven_bit) or _only_looks_wide(data, text, encoding):
-        raise _binary()
-    return encoding
-
-
-def _only_looks_wide(data: bytes, text: str, encoding: str) -> bool:
-    """Small integers, or legacy text with a stray NUL, pass for UTF-16 or UTF-32 without a byte-order mark."""
-    if not encoding.endswith(("-le", "-be")) or text.startswith("\ufeff"):
-        return False
-    lost_its_lines = data.count(b"\n") > 2 * data.count(b"\0") and " " not in text  # a wide line end has a NUL
-    return lost_its_lines or bool(_CONTROL.search(text)) or not (text.isascii() or re.search(r"\W", text))
-
-
-def _as_utf8(data: bytes) -> tuple[int, int]:
-    """How many characters beyond ASCII are sound, and how many are damaged. A cut last one is neither."""
-    text = codecs.utf_8_decode(data, "replace", False)[0]
-    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
-    return len(text) - len(text.encode("ascii", "ignore")) - damaged, damaged
-
-
-def _binary() -> Unreadable:
-    return Unreadable("binary", "is binary, or text in an encoding that kvtui does not read. Save it as UTF-8.")
+    if not name:
+        why = "binary, or text with NULs" if found["mime_type"] == "application/octet-stream" else "binary"
+        raise Unreadable(why, "is binary, or text with NUL or other control characters. Save it as plain UTF-8.")
+    return name if name.startswith("utf") else legacy or (name if round(found["confidence"], 2) else None)
 
 
 def decoded(data: bytes, legacy: str | None = None, label: str | None = None) -> tuple[str, list[Remark]]:
     """`label` is the encoding that the data declares. Only `legacy` and a byte-order mark count for more."""
-    encoding = encoding_of(data, legacy or label)
-    if label and not legacy and encoding == "utf-8" and not (data.isascii() or data.startswith(codecs.BOM_UTF8)):
-        encoding = label  # it also reads as UTF-8, so the remark gives the way out
-    else:
-        legacy = legacy or label
-    return (text := _text(data, encoding)), _remarks(text, encoding, legacy)
-
-
-def _text(data: bytes, encoding: str) -> str:
-    return io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read().removeprefix("\ufeff")
+    encoding = encoding_of(data, legacy or label) or "utf-8"
+    if label and not legacy and encoding == "utf-8" and not data.isascii():
+        encoding = label
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read()
+    return text, _remarks(text, encoding, legacy)
 
 
 def decode_text(data: bytes) -> str | None:
     """None for what is not text."""
-    try:
+    with suppress(Unreadable):
         return decoded(data)[0]
-    except Unreadable:
-        return None
+    return None
 
 
 def text_blocks(file: BinaryIO, legacy: str | None = None) -> Iterator[str | Remark]:
     """No text for a blank file."""
-    encoding = encoding_of(head := file.read(HEAD), legacy)
-    if encoding == "utf-8" and not legacy and not head.startswith(codecs.BOM_UTF8) and _as_utf8(head)[1]:
+    if not (encoding := encoding_of(head := file.read(HEAD), legacy)):
         way_out = "--encoding utf-8 reads it with \ufffd"
-        raise Unreadable(f"damaged UTF-8 ({way_out})", f"is damaged UTF-8. {way_out} for each invalid byte.")
-    if len(head) < HEAD:
-        text = _text(head, encoding)
-        yield from [*_remarks(text, encoding, legacy), *without_base64(text)] if text.strip() else []
-        return
+        advice = f"is damaged UTF-8, or in an encoding that you must name. {way_out} for each invalid byte."
+        raise Unreadable(f"damaged UTF-8 or an unknown encoding ({way_out})", advice)
     file.seek(0)
     with io.TextIOWrapper(file, encoding, errors="replace") as reader:
-        block = _block(reader).removeprefix("\ufeff")
-        while block:
-            yield from _remarks(block, encoding, legacy)
-            yield from [Remark("NUL characters are left out of {}.")] * ("\0" in block)
-            yield from without_base64(block.replace("\0", ""))
+        block = reader.read() if len(head) < HEAD else _block(reader)
+        while block if len(head) == HEAD else block.strip():
+            yield from [*_remarks(block, encoding, legacy), *without_base64(block)]
             block = _block(reader)
 
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from kvtui.corpus.ignoring import Rule, last_match, parse_rule
+from pathspec import GitIgnoreSpec
+
 from kvtui.errors import UsageError
 
 EXCLUDED = "excluded"
@@ -18,14 +20,17 @@ def pattern_for(name: str) -> str:
 class Excludes:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns, self._used = patterns, set[str]()
-        self._rules: dict[Rule, str] = {}
+        self._specs: list[tuple[GitIgnoreSpec, str]] = []
         for pattern in patterns:
             self._add(re.sub(r"^\./", "/", pattern), pattern)
 
     def _add(self, line: str, pattern: str) -> None:
-        if (rule := parse_rule(re.sub("^[#!]", r"\\\g<0>", line))) is None:
-            raise UsageError(f"--exclude {pattern!r} is not a pattern. Give one such as '*.log', tests or docs/old.md.")
-        self._rules[rule] = pattern
+        with suppress(ValueError, re.error):
+            spec = GitIgnoreSpec.from_lines([re.sub("^[#!]", r"\\\g<0>", line)])
+            if any(each.include for each in spec.patterns):
+                self._specs.append((spec, pattern))
+                return
+        raise UsageError(f"--exclude {pattern!r} is not a pattern. Give one such as '*.log', tests or docs/old.md.")
 
     def also_from(self, folder: Path, prefix: str) -> None:
         """People also write the path as the shell does: `-d docs --exclude docs/old.md`, though it is named old.md."""
@@ -37,13 +42,8 @@ class Excludes:
 
     def match(self, name: str) -> bool:
         """A folder's name ends in a slash."""
-        parts = name.rstrip("/").split("/") if self._rules else []
-        for count in range(1, len(parts) + 1):
-            path, is_folder = "/".join(parts[:count]), count < len(parts) or name.endswith("/")
-            if found := [pattern for rule, pattern in self._rules.items() if last_match(path, is_folder, [rule])]:
-                self._used.update(found)
-                return True
-        return False
+        self._used.update(found := [pattern for spec, pattern in self._specs if spec.match_file(name)])
+        return bool(found)
 
     def notes(self) -> list[str]:
         return [f"--exclude {pattern} matches no file." for pattern in self._patterns if pattern not in self._used]

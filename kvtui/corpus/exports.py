@@ -1,6 +1,7 @@
 """Tells kvtui's exports and prompt history by their first bytes, whatever their names. Every release's are known."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 EXPORT = "an export of kvtui's"
@@ -19,25 +20,17 @@ _ANY = re.compile(rb"(?:\xef\xbb\xbf)?(?:%b)" % b"|".join(_KINDS.values()), re.D
 
 
 def why_own(path: Path) -> str:
-    """Empty for a file that kvtui did not write."""
-    if _HISTORY.match(_head(path)):
+    """Empty for another program's file. The npz, the SVG and plots are skipped anyway, as binaries and images."""
+    if _HISTORY.match(head := _head(path)):
         return "kvtui's prompt history"
-    return EXPORT if is_export(path) else ""
-
-
-def is_export(path: Path) -> bool:
-    """The npz, the SVG and an analysis's plots are not told here: they are skipped as binaries and images."""
-    head = _head(path)
-    if path.suffix == ".csv" and head.startswith(b"layer,"):  # an analysis's table, beside its report or one below
-        return any(_REPORT.match(_head(folder / "report.md")) for folder in path.parents[:2])
-    return _ANY.match(head) is not None
+    is_table = path.suffix == ".csv" and head.startswith(b"layer,")  # an analysis's, beside its report or one below
+    reports = [_head(folder / "report.md") for folder in path.parents[:2]] if is_table else []
+    return EXPORT if _ANY.match(head) or any(map(_REPORT.match, reports)) else ""
 
 
 def _head(path: Path) -> bytes:
-    try:
-        if not path.is_file():  # opening a pipe would wait for its writer
-            return b""
-        with path.open("rb") as file:
-            return file.read(_HEAD)
-    except OSError:  # reported when it is read
-        return b""
+    with suppress(OSError):  # reported when it is read
+        if path.is_file():  # opening a pipe would wait for its writer
+            with path.open("rb") as file:
+                return file.read(_HEAD)
+    return b""

@@ -4,12 +4,14 @@ import hashlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+from typing import Any
 from urllib.parse import unquote
 
 from kvtui.corpus.names import folder_safe
@@ -76,22 +78,17 @@ def _run_clone(source: str, target: Path, tick: Callable[[], None]) -> None:
     # Links become plain files, so that a repository cannot point at the user's own files.
     command = ["git", "clone", "--quiet", "--depth=1", "--config=core.symlinks=false"]
     command += [f"--branch={reference}"] * bool(reference) + ["--", url, str(target)]
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env=git_environment(),
-        umask=0o077,
-        start_new_session=True,  # without a terminal, ssh cannot ask questions on the app's screen
-    ) as process:
+    # Without a terminal, ssh cannot ask questions on the app's screen.
+    apart: dict[str, Any] = {"env": git_environment(), "umask": 0o077, "start_new_session": True}
+    with Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, **apart) as process:
         try:
-            said = _wait(process, tick)
+            while True:
+                with suppress(TimeoutExpired):
+                    said = process.communicate(timeout=FRAME_S)[1].decode(errors="replace")
+                    break
+                tick()
         except BaseException:
-            if sys.platform == "win32":
-                process.kill()
-            else:
-                os.killpg(process.pid, signal.SIGKILL)  # with its helper for the protocol
+            process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)  # with its helpers
             raise
     if process.returncode:
         lines = [line.removeprefix("fatal: ").strip().rstrip(".") for line in said.split("\n") if line.strip()]
@@ -99,11 +96,3 @@ def _run_clone(source: str, target: Path, tick: Callable[[], None]) -> None:
             f"git could not clone {source}: {'; '.join(lines[:2]) or f'exit status {process.returncode}'}. "
             "Check the URL and the network, or clone it yourself and name the folder."
         )
-
-
-def _wait(process: "subprocess.Popen[bytes]", tick: Callable[[], None]) -> str:
-    while True:
-        try:
-            return process.communicate(timeout=FRAME_S)[1].decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            tick()

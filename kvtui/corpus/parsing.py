@@ -82,7 +82,10 @@ def _markup_bytes(path: str) -> Iterator[int]:
 def _sheet_names(path: str) -> Iterator[list[str]]:
     from kvtui.corpus.formats.workbook import sheet_names
 
-    if len(names := sheet_names(path)) > MOST_SHEETS:
+    names = []
+    with suppress(Exception), Path(path).open("rb") as file:  # the reader says what is wrong with a damaged one
+        names = sheet_names(file)
+    if len(names) > MOST_SHEETS:
         advice = f"has {len(names):,} sheets, and the limit is {MOST_SHEETS:,}. Split it."
         raise TooCostly(f"over the limit of {MOST_SHEETS:,} sheets", advice)
     yield names

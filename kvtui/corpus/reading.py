@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from kvtui.units import format_bytes
 
-READER = 4  # raised whenever a file that has not changed comes to read differently
+READER = 5  # raised whenever a file that has not changed comes to read differently
 MOST_PARSED = 64 * 10**6  # bytes of markup that are parsed in one piece, which takes many times their size in memory
+OBJECT, CHART, CONTROL = "an embedded object", "a chart that cannot be read", "a form control"  # why a part is omitted
 
 
 class Remark(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import suppress
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -87,33 +87,22 @@ def _one_line(text: str) -> str:
 
 
 def _download(path: Path) -> Corpus:
-    import http.client
-    import urllib.request
+    import httpx
 
     way_out = f"Check the network, or fetch it elsewhere and save it as {path}."
     try:
-        with urllib.request.urlopen(URL, timeout=TIMEOUT_S) as response:
-            data = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
+        data = httpx.get(URL, timeout=TIMEOUT_S, follow_redirects=True).raise_for_status().content
+    except httpx.HTTPError as error:
+        cause = str(error).partition("\n")[0]
         raise KvtuiError(f"Could not download SQuAD from {URL}: {cause}. {way_out}") from error
-    corpus = parse_squad(decode_text(data) or "", "squad")
-    if corpus is None:  # a network's sign-in page, for one
+    if (corpus := parse_squad(decode_text(data) or "", "squad")) is None:  # a network's sign-in page, for one
         raise KvtuiError(f"{URL} answered with something other than SQuAD. {way_out}")
-    _save(path, data)
-    return corpus
-
-
-def _save(path: Path, data: bytes) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         make_folders(path.parent)
-        unfinished.write_bytes(data)
-        unfinished.replace(path)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+            Path(scratch, FILE).write_bytes(data)
+            Path(scratch, FILE).replace(path)
     except OSError as error:
-        raise KvtuiError(
-            f"Could not save SQuAD as {path}: {error.strerror or error}. Choose another folder with --cache-dir."
-        ) from error
-    finally:
-        with suppress(OSError):
-            unfinished.unlink()
+        way_out = "Choose another folder with --cache-dir."
+        raise KvtuiError(f"Could not save SQuAD as {path}: {error.strerror or error}. {way_out}") from error
+    return corpus

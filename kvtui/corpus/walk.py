@@ -42,9 +42,14 @@ class _Folder(NamedTuple):
 
     def why_left_out(self, entry: os.DirEntry[str], is_folder: bool) -> str:
         # A file that a glob itself matches was asked for, as if the shell had expanded it.
-        if (is_folder or self.glob.matched) and self.ignores.ignores(entry.path, is_folder):
+        # git's list cannot tell an ignored folder from one that holds only such files, so there the rules decide.
+        is_unlisted = (is_folder or self.glob.matched) and self.ignores.ignores(entry, is_folder)
+        if is_unlisted and (self.glob.matched or self._is_ignored_by_rule(entry)):
             return _IGNORED
         return _HIDDEN if self.hides(entry.name) and self.ignores.mode(entry.path) is None else ""
+
+    def _is_ignored_by_rule(self, entry: os.DirEntry[str]) -> bool:
+        return not self.ignores.listed or ignores_in(self.path, ask_git=False).ignores(entry, True)
 
 
 class Walker:
@@ -105,9 +110,9 @@ class Walker:
             if not (glob := parent.glob.after(entry.name)).rests:
                 continue
             path, name = parent.path / entry.name, f"{parent.prefix}{display_name(entry.name)}/"
-            why = why_by_name(entry.name) or parent.why_left_out(entry, True)
-            why = why or (EXCLUDED if self._excludes.match(name) else "")
             try:
+                why = why_by_name(entry.name) or parent.why_left_out(entry, True)
+                why = why or (EXCLUDED if self._excludes.match(name) else "")
                 why = why or (self._why_not_follow(path, parent.ignores) if entry.is_symlink() else "")
                 why = why or (CACHE if is_own_cache(path) else "")
                 entries = [] if why else self._list(path, root)

@@ -24,7 +24,7 @@ def test_the_text_goes_to_stdout_and_the_rest_to_stderr_without_torch(notes):
     assert done.stderr.decode().splitlines() == [
         "Read as cp1251: b.txt. If that is wrong, give --encoding.",
         "Skipped, excluded: c.log",
-        "Skipped, binary: d",
+        "Skipped, binary, or text with NULs: d",
     ]
 
 

@@ -39,7 +39,7 @@ def test_a_bad_dataset_is_refused_with_its_cause(here, dataset, cause):
     (here / "blank").write_text(" \n")
     (here / "hollow").mkdir()
     (here / "images").mkdir()
-    (here / "images/a.png").write_bytes(b"\x89PNG\0")
+    (here / "images/a.png").write_bytes(b"\x89PNG\r\n\x1a\n\0")
     (here / "loop").symlink_to("loop")
     os.mkfifo(here / "pipe")
     with pytest.raises(KvtuiError, match=cause):

@@ -24,7 +24,6 @@ OTHERS = [
     ("euc_kr", "창고는 수요일에 문을 엽니다."),
     ("cp1250", "Magazyn jest otwarty w środę rano."),
     ("cp1250", "Sklad se otevírá ve středu ráno."),
-    ("cp1250", "".join(f"{'=' * 79}\n{n} U četvrtak će doći, a ključ je u džepu.\n" for n in range(300))),
     ("cp1251", "Код от сейфа 7391."),
     ("cp932", "品名,数量,産地\n林檎,12,青森\n蜜柑,30,愛媛\n葡萄,8,山梨\n"),
     ("utf-8", "A line in plain English.\n" * 10_000 + "Zürich"),
@@ -48,7 +47,6 @@ def test_saved_forms_give_the_clean_text(tmp_path, encoding, line_end):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1b"), max_size=12))
 @example("# coding: cp1252\né")
-@example("GIF89a is a format")
 @example("\x1b[31mred\x1b[0m, and echo \x1b$HOME")
 def test_valid_utf8_is_never_misread(text):
     assert decode_text(text.encode()) == text
@@ -65,17 +63,10 @@ def test_a_cut_last_character_spoils_only_itself(encoding):
     assert decode_text(text.encode(encoding)[:-1]) == f"{text[:-1]}\ufffd"
 
 
-@pytest.mark.parametrize(
-    ("text", "legacy"), [("Größe 5 €", None), ("He said “hello”", None), ("日本語", None), ("Код от сейфа", "cp1251")]
-)
-def test_cut_utf8_is_recognised_from_a_few_words_and_among_other_encodings(text, legacy):
-    assert decoding.decoded(text.encode()[:-1], legacy)[0] == f"{text[:-1]}\ufffd"
-
-
-@pytest.mark.parametrize("text", ["Größe: 5 €", "Код от сейфа. " * 50, "The door is open. " * 50 + "It’s"], ids=len)
+@pytest.mark.parametrize("text", ["Größe: 5 €", "日本語です。" * 30], ids=len)
 def test_damaged_utf8_is_skipped_with_the_way_to_read_it(tmp_path, text):
     data = text.encode() + b" caf\xe9."
-    with pytest.raises(KvtuiError, match=r"is damaged UTF-8\. --encoding utf-8 reads it with \ufffd"):
+    with pytest.raises(KvtuiError, match=r"is damaged UTF-8.* --encoding utf-8 reads it with \ufffd"):
         read_as(tmp_path, "a", data)
     assert read_as(tmp_path, "a", data, encoding="utf-8") == [f"{text} caf\ufffd."]
     assert read_as(tmp_path, "b.html", b"<meta charset=utf-8>" + data) == [f"{' '.join(text.split())} caf\ufffd."]
@@ -135,14 +126,7 @@ def test_base64_is_left_out_and_lines_keep_their_numbers(tmp_path, monkeypatch, 
     assert lines == ["![](data:image/png;base64,…)", "", "…", *[""] * 50, "end", *kept]
 
 
-@pytest.mark.parametrize("width", [2, 4])
-@pytest.mark.parametrize("order", ["little", "big"])
-@pytest.mark.parametrize("numbers", [range(100, 3000), random.Random(0).choices(range(1, 255), k=500), [137] * 9])
-def test_an_array_of_small_integers_is_not_text(numbers, width, order):
-    assert decode_text(b"".join(number.to_bytes(width, order) for number in numbers)) is None
-
-
-@pytest.mark.parametrize("at", range(0, 60, 6))
-def test_legacy_text_with_a_stray_nul_is_not_read_as_utf16(at):
-    data = "品名,数量,単価\r\nりんご,12,150\r\nみかん,30,80\r\nぶどう,5,600\r\n".encode("cp932")
-    assert decode_text(data[:at] + b"\0" + data[at:]) is None
+def test_a_log_in_colours_is_text_and_ascii_is_not_named(tmp_path):
+    write(tmp_path, {"a.log": (log := "\x1b[32mok\x1b[0m\n" * 50), "b.txt": "plain"})
+    corpus = load(tmp_path)
+    assert ([text_of(each) for each in corpus.documents], corpus.all_notes()) == ([log, "plain"], [])

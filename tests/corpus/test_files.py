@@ -1,6 +1,7 @@
 import glob
 import os
 import random
+import subprocess
 
 import pytest
 
@@ -80,6 +81,20 @@ def test_a_folder_of_a_repository_follows_its_rules_unless_it_is_itself_ignored(
 
 
 @needs_git
+def test_git_is_asked_once_and_what_it_cannot_list_is_not_called_ignored(tmp_path, monkeypatch):
+    write(tmp_path, {".gitignore": "build/", "src/deep/a": "a", "build/b": "b"})
+    (tmp_path / "empty").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    git(tmp_path, "init")
+    git(tmp_path, "add", ".gitignore")
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda command, **more: commands.append(command) or run(command, **more))
+    skipped = {".git/": "version control", "build/": "ignored by .gitignore", "pipe": "not a regular file"}
+    assert read(tmp_path) == ([".gitignore", "src/deep/a"], skipped)
+    assert ["ls-files" in command for command in commands] == [True]
+
+
+@needs_git
 def test_a_repositorys_own_settings_run_no_program(tmp_path):
     write(tmp_path, {"a": "text"})
     git(tmp_path, "init")
@@ -106,7 +121,10 @@ def test_parent_rules_apply_up_to_the_repository_root(tmp_path):
 def test_each_skip_has_its_reason_and_the_rest_is_sorted(tmp_path):
     key = "-----BEGIN RSA PRIVATE KEY-----\n" + "A" * 64
     write(tmp_path, {"z.txt": "z", "a/b.txt": "b", ".env.example": "A=", ".env": "A=1", "deploy": key, "blank": "\n"})
-    write(tmp_path, {".git/HEAD": "x", "a.png": b"\x89PNG\0", "c/manifest.json": "{}", "c/kv.safetensors": b"\0"})
+    write(
+        tmp_path,
+        {".git/HEAD": "x", "a.png": b"\x89PNG\r\n\x1a\n\0", "c/manifest.json": "{}", "c/kv.safetensors": b"\0"},
+    )
     os.mkfifo(tmp_path / "pipe")
     for link, target in {"a/up": "..", "self": "self", "twin": "a", "broken": "gone", "settings": ".env"}.items():
         (tmp_path / link).symlink_to(target)

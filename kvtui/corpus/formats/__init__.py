@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import BinaryIO, NamedTuple
 
 from kvtui.corpus.blobs import without_base64
@@ -15,33 +15,32 @@ _PACKED = 2 * 10**9  # bytes, which are mostly pictures
 
 class Format(NamedTuple):
     name: str
-    module: str
-    function: str  # of the open file and the encoding for what is not Unicode; it yields `Item`s
+    reader: str  # module.function, of the open file and the encoding for what is not Unicode; it yields `Item`s
     largest: int  # bytes
     paged: bool = False  # each text is a page, slide, chapter, cell or row
     streamed: bool = False  # a page can be read without the later ones
     zipped: bool = False
 
 
-WORKBOOK = Format("xlsx", "workbook", "read_xlsx", _PACKED, paged=True, zipped=True)
+WORKBOOK = Format("xlsx", "workbook.read", _PACKED, paged=True, zipped=True)
 FORMATS = {
-    ".pdf": Format("PDF", "pdf", "read_pdf", _PACKED, paged=True, streamed=True),
-    ".epub": Format("EPUB", "epub", "read_epub", _PACKED, zipped=True, paged=True, streamed=True),
-    ".docx": Format("docx", "office", "read_docx", _PACKED, zipped=True),
-    ".odt": Format("odt", "office", "read_odt", _PACKED, zipped=True),
-    ".rtf": Format("RTF", "office", "read_rtf", 500 * 10**6),
-    ".pptx": Format("pptx", "office", "read_pptx", _PACKED, paged=True, zipped=True),
+    ".pdf": Format("PDF", "pdf.read", _PACKED, paged=True, streamed=True),
+    ".epub": Format("EPUB", "epub.read", _PACKED, zipped=True, paged=True, streamed=True),
+    ".docx": Format("docx", "office.read_docx", _PACKED, zipped=True),
+    ".odt": Format("odt", "office.read_odt", _PACKED, zipped=True),
+    ".rtf": Format("RTF", "office.read_rtf", 500 * 10**6),
+    ".pptx": Format("pptx", "office.read_pptx", _PACKED, paged=True, zipped=True),
     ".xlsx": WORKBOOK,
-    ".eml": Format("an email", "mail", "read_mail", MOST_PARSED),
-    ".ipynb": Format("a notebook", "notebook", "read_notebook", 500 * 10**6, paged=True),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), Format("HTML", "html", "read_html", MOST_PARSED)),
+    ".eml": Format("an email", "mail.read", MOST_PARSED),
+    ".ipynb": Format("a notebook", "notebook.read", 500 * 10**6, paged=True),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), Format("HTML", "html.read", MOST_PARSED)),
 }
 
 
 def read_format(kind: Format, file: BinaryIO, size: int, legacy: str | None) -> Iterator[Item]:
     if size > kind.largest:
         raise too_large(size, kind.largest, kind.name)
-    read = getattr(import_module(f"{__name__}.{kind.module}"), kind.function)
+    read = resolve_name(f"{__name__}.{kind.reader}")
     try:
         for item in read(file, legacy):
             yield from without_base64(_tidy(item)) if item and isinstance(item, str) else [item]

@@ -7,14 +7,13 @@ from functools import cache, partial
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from lxml import etree
-
 from kvtui.corpus.formats.html import decoded_html, html_text
+from kvtui.corpus.formats.package import parsed
 from kvtui.corpus.reading import MOST_PARSED, Item, Omitted, Unreadable, too_large
 
 
-def read_epub(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
-    book, parser = zipfile.ZipFile(file), etree.XMLParser(resolve_entities=False)
+def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
+    book = zipfile.ZipFile(file)
     names = set(book.namelist())
 
     def part(name: str) -> bytes:
@@ -23,7 +22,7 @@ def read_epub(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
         return book.read(name)
 
     def elements(name: str, tag: str) -> list[Any]:
-        return list(etree.fromstring(part(name), parser).iter(f"{{*}}{tag}"))
+        return list(parsed(part(name)).iter(f"{{*}}{tag}"))
 
     @cache
     def style_sheet(folder: str, address: str) -> str:

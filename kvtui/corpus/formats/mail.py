@@ -5,16 +5,16 @@ import email.policy
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from kvtui.corpus.decoding import decoded
-from kvtui.corpus.formats.html import decoded_html, html_text, labelled_encoding
+from kvtui.corpus.decoding import decoded, encoding_of, labelled_encoding
+from kvtui.corpus.formats.html import decoded_html, html_text
 from kvtui.corpus.reading import Item, Omitted
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
 
 
-def read_mail(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
+def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     data = file.read()
-    is_unicode = b"\0" in data[:4] or data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
+    is_unicode = str(encoding_of(data[:1024])).startswith(("utf-8-sig", "utf-16", "utf-32"))
     if is_unicode:  # an editor saved it, whatever its labels say
         data = decoded(data)[0].encode()
     items = list(_message(email.message_from_bytes(data.lstrip(), policy=email.policy.default), legacy, is_unicode))
@@ -53,12 +53,12 @@ def _body(part: Any, legacy: str | None, is_unicode: bool) -> Iterator[Item]:
     elif kind in ("text/plain", "text/html") and not part.is_attachment():
         data, charset = part.get_payload(decode=True), part.get_content_charset("")
         label = labelled_encoding(charset)
-        if label and not is_unicode and charset != "us-ascii":  # which mail programs write without looking
-            text, remarks = decoded(data, legacy, label)
-        elif kind == "text/html":
-            text, remarks = decoded_html(data, legacy or label, is_unicode or bool(charset))
-        else:
+        if is_unicode or charset == "us-ascii":  # which mail programs write without looking
             text, remarks = decoded(data, legacy or label)
+        else:
+            text, remarks = (
+                decoded(data, legacy, label) if label or kind == "text/plain" else decoded_html(data, legacy)
+            )
         yield from remarks
         yield html_text(text) if kind == "text/html" else text
     else:

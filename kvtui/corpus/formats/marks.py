@@ -22,6 +22,11 @@ def marked(text: str, *marks: str) -> str:
     return before + "".join(mark[0] for mark in marks) + core + "".join(mark[1] for mark in reversed(marks)) + after
 
 
+def marks_for(height: float, is_struck: bool = False) -> list[str]:
+    """`height` is above the baseline."""
+    return [STRUCK] * is_struck + [RAISED] * (height > 0) + [LOWERED] * (height < 0)
+
+
 def without_colours(text: str) -> str:
     """A terminal's codes for them, whose tails would stay when the escape is dropped."""
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)

@@ -14,7 +14,7 @@ from kvtui.corpus.reading import Item
 _OBJECT = re.compile(r"<[^\n]*>")  # the repr of something that shows itself in another way
 
 
-def read_notebook(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
+def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     text, remarks = decoded(file.read(), legacy)
     yield from remarks
     with warnings.catch_warnings(action="ignore"):  # about cells without ids, which are of no use here

@@ -1,14 +1,15 @@
-"""docx, odt, RTF and pptx. anydoc reads them, and its blocks are laid out as HTML's are.
+"""docx, odt, RTF and pptx, which anydoc reads.
 
-What anydoc passes over or misreads is first written out as text in its place: scripts, symbols, charts and embedded
-documents. Hidden text is taken out.
+No reader that was tried gets them right unaided, and anydoc misses least: docs/texts.md compares them. What it would
+drop or misread is first written out as text in its place: scripts, symbols, charts and merged documents. Hidden text
+is taken out.
 """
 
 import io
 import posixpath
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+import zipfile
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import anydoc
@@ -16,57 +17,52 @@ from lxml import etree
 from lxml.etree import SubElement
 
 from kvtui.corpus.decoding import decoded
-from kvtui.corpus.formats.charts import chart_text
-from kvtui.corpus.formats.html import LABEL, read_html, tree_text
-from kvtui.corpus.formats.mail import read_web_archive
-from kvtui.corpus.formats.marks import LOWERED, RAISED, marked
-from kvtui.corpus.formats.package import CHART, OBJECT, Package, converted, named, parsed
+from kvtui.corpus.formats import blocks, html, mail
+from kvtui.corpus.formats.blocks import BREAK, BULLETS, GAP, LINE, flowed, laid_out, paragraph
+from kvtui.corpus.formats.drawings import graphic_text
+from kvtui.corpus.formats.marks import STRUCK, marked, marks_for
+from kvtui.corpus.formats.package import Package, attributes, is_on, local, setting
 from kvtui.corpus.formats.rtf import annotated_rtf, resolved
 from kvtui.corpus.formats.symbols import SYMBOL, TYPED_AS_SYMBOL, WINGDINGS
-from kvtui.corpus.reading import Item, Omitted, needs_password, only_a_picture
+from kvtui.corpus.formats.tables import Cell
+from kvtui.corpus.reading import CHART, OBJECT, Item, Omitted, needs_password, only_a_picture
 from kvtui.units import printable
 
 _NUMBERINGS = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
-_OFF = ("0", "false", "off")
 _SLIDE = "\ufdd6"  # a paragraph of this starts each slide, with a word after it if the slide has a picture
 _LEAST_RAISED = 4  # half points. Less only nudges a word into line
-_RUBY_PART = "*[local-name() = $name]//*[local-name() = 't']/text()"
 _DRAWING = "{http://schemas.openxmlformats.org/drawingml/2006/main}"
-Looks = dict[str | None, dict[str, str]]  # by the style's name
+Looks = dict[str, dict[str, str]]  # each style's properties
 
 
 def read_docx(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
-    package, notes = Package(file), list[Any]()
-    has_picture = re.search(rb":(blip|imagedata)\b", package.parts.get("word/document.xml", b"")) is not None
-    styles = _docx_styles(package.parts)
-    for name, root in _edited(package, r"word/(?!styles|numbering|header|footer|comments|fontTable|settings)[^/]*"):
-        _annotate_docx(styles, root)
-        notes += package.unread(name)
+    package, has_picture = Package(file), False
+    styles = _docx_styles([package.tree(name) for name in _named(package, r"word/(styles|numbering)\d*")])
+    for name in (edited := _named(package, r"word/(?!styles|numbering|header|footer|comments|fontTable)[^/]*")):
+        package.note_unread(name)
+        _annotate_docx(styles, root := package.tree(name))
+        has_picture |= any(True for _ in root.iter("{*}blip", "{*}imagedata"))
         for chart in root.findall(".//{*}graphicData/{*}chart"):
-            if part := package.links(name, "chart").get(named(chart, "id")):
-                _write_in(next(chart.iterancestors("{*}drawing")), chart_text(package, part, notes))
+            if text := graphic_text(package, name, chart):
+                _write_in(next(chart.iterancestors("{*}drawing")), text)
         for chunk in root.findall(".//{*}altChunk"):
-            text = _embedded(package, package.links(name).get(named(chunk, "id"), "missing"), legacy, notes)
+            text = _merged(package, package.links(name).get(attributes(chunk)["id"], "missing"), legacy)
             chunk.clear()
             chunk.tag = _like(chunk, "p")
-            _write_in(SubElement(SubElement(chunk, _like(chunk, "r")), "place"), text)
-    yield from notes
-    yield _document_text(converted(package.parts, "docx"), has_picture)
+            _write_in(SubElement(SubElement(chunk, _like(chunk, "r")), "place"), paragraph(text))
+    yield from [*package.notes, _document_text(_converted(package, edited, "docx"), has_picture)]
 
 
 def read_odt(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     package = Package(file)
-    if b"encryption-data" in package.parts.get("META-INF/manifest.xml", b""):
+    if any(True for _ in package.tree("META-INF/manifest.xml").iter("{*}encryption-data")):
         raise needs_password()
-    has_picture = b"<draw:image" in package.parts.get("content.xml", b"")
-    for _, root in _edited(package, "content"):
-        _annotate_odt(root, parsed(package.parts.get("styles.xml") or b"<none/>"))
-        for each in root.iter("{*}object", "{*}object-ole"):
-            name = posixpath.normpath(named(each, "href") or "object")
-            content = package.parts.get(f"{name}/content.xml") or etree.tostring(each)
-            if b"<office:chart" in content or not re.search(rb"<(\w+:)?math\b", content):
-                yield Omitted(name, CHART if b"<office:chart" in content else OBJECT)
-    yield _document_text(converted(package.parts, "odt"), has_picture)
+    _annotate_odt(root := package.tree("content.xml"), package.tree("styles.xml"))
+    for each in root.iter("{*}object", "{*}object-ole"):
+        name = posixpath.normpath(attributes(each).get("href") or "object")
+        kinds = {local(found) for found in (each if len(each) else package.tree(f"{name}/content.xml")).iter()}
+        yield from [] if "math" in kinds else [Omitted(name, CHART if "chart" in kinds else OBJECT)]
+    yield _document_text(_converted(package, ["content.xml"], "odt"), root.find(".//{*}image") is not None)
 
 
 def read_rtf(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
@@ -77,35 +73,32 @@ def read_rtf(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
 
 def read_pptx(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     """A page for each slide, with its speaker's notes."""
-    package, omitted = Package(file), list[Omitted]()
-    for name, root in _edited(package, r"(?!.*/(slideLayouts|slideMasters|theme|charts|diagrams)/|customXml).*"):
-        _annotate_pptx(root, package.links(name, "chart"), partial(chart_text, package, omitted=omitted))
-        omitted += package.unread(name)
-    yield from omitted
-    slides: list[tuple[str, list[Any]]] = []
-    for block in converted(package.parts, "pptx").blocks:
-        start = "".join(each.text or "" for each in block.content or ())
-        if start.startswith(_SLIDE):
-            slides.append((start, []))
-        else:
-            slides[-1][1].append(block)
-    for number, (start, blocks) in enumerate(slides, 1):
-        body = etree.Element("body")
-        for block in blocks:
-            if block.kind == "block_quote":
-                SubElement(body, "p").text = "Notes:"
-            _add_block(body, block, {})
-        text = tree_text(body)
-        if start != _SLIDE and not text.strip():
+    package = Package(file)
+    for name in (edited := _named(package, r"(?!.*/(slideLayouts|slideMasters|theme|charts|diagrams)/|customXml).*")):
+        package.note_unread(name)
+        _annotate_pptx(package, name)
+    yield from package.notes
+    found = _converted(package, edited, "pptx").blocks
+    text = "".join(paragraph("Notes:") * (block.kind == "block_quote") + _block_text(block, []) for block in found)
+    for number, slide in enumerate(text.split(_SLIDE)[1:], 1):
+        has_picture, _, slide = slide.partition(GAP)
+        if not (text := laid_out(slide)).strip() and has_picture:
             yield Omitted(number, "a page that is only a picture")
         yield text
 
 
-def _edited(package: Package, pattern: str) -> Iterator[tuple[str, Any]]:
-    for name, data in package.parts.items():
-        if data and re.fullmatch(rf"{pattern}\.xml", name):
-            yield name, (root := parsed(data))
-            package.parts[name] = etree.tostring(root, encoding="utf-8")
+def _named(package: Package, pattern: str) -> list[str]:
+    return [name for name in package.archive.namelist() if re.fullmatch(rf"{pattern}\.xml", name)]
+
+
+def _converted(package: Package, edited: list[str], kind: anydoc.Format) -> anydoc.Document:
+    """By `to_document`, which unlike `to_markdown` has no mode that uploads the file. Pictures are left behind."""
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name in (name for name in package.archive.namelist() if name.endswith((".xml", ".rels"))):
+            data = etree.tostring(package.tree(name), encoding="utf-8") if name in edited else None
+            archive.writestr(name, data or package.archive.read(name))
+    package.tree.cache_clear()
+    return anydoc.to_document(packed.getvalue(), kind)
 
 
 def _like(element: Any, name: str) -> str:
@@ -113,244 +106,202 @@ def _like(element: Any, name: str) -> str:
     return f"{{{etree.QName(element).namespace}}}{name}"
 
 
-def _as_shown(text: str | None, height: float, hides: bool = False) -> str:
-    return "" if hides else marked(text or "", *[RAISED] * (height > 0), *[LOWERED] * (height < 0))
-
-
 def _write_in(place: Any, text: str) -> None:
-    """Lines of their own, in place of an element of a docx run."""
-    run = place.getparent()
-    for line in ["", *text.splitlines(), "", ""]:
-        place.addprevious(etree.Element(_like(run, "br")))
-        place.addprevious(words := etree.Element(_like(run, "t")))
-        words.text = printable(line)
-    run.remove(place)
+    """Text in place of an element of a docx run. anydoc hands on the edges of its blocks."""
+    place.clear()
+    place.tag, place.text = _like(place.getparent(), "t"), printable(text).replace("\n", BREAK)
+    place.set("{http://www.w3.org/XML/1998/namespace}space", "preserve")
 
 
-def _embedded(package: Package, name: str, legacy: str | None, notes: list[Any]) -> str:
+def _merged(package: Package, name: str, legacy: str | None) -> str:
     """The text of a document that Word merges in when it opens the file."""
-    readers = {"html": read_html, "rfc822": read_web_archive, "multipart": read_web_archive, "rtf": read_rtf}
-    readers |= {"word": read_docx, "plain": lambda file, legacy: iter([decoded(file.read(), legacy)[0]])}
+    readers = {"html": html.read, "rfc822": mail.read_web_archive, "multipart": mail.read_web_archive, "rtf": read_rtf}
+    readers |= {"word": read_docx, "plain": lambda file, legacy: iter(decoded(file.read(), legacy)[:1])}
+    listed = package.tree("[Content_Types].xml")
+    types = {(each.get("PartName") or each.get("Extension")).lower(): each.get("ContentType") for each in listed}
     try:
-        read = next(read for kind, read in readers.items() if kind in package.content_type(name))
-        items = list(read(io.BytesIO(package.unpacked([name])[name]), legacy))
-    except MemoryError:
-        raise
+        kind = types.get(f"/{name.lower()}") or types[name.rpartition(".")[2].lower()]
+        read = next(read for word, read in readers.items() if word in kind)
+        items = list(read(io.BytesIO(package.archive.read(name)), legacy))
     except Exception:  # whatever is wrong with it, the rest of the document is sound
         items = [Omitted(posixpath.basename(name), "an embedded document that cannot be read")]
-    notes += [item for item in items if not isinstance(item, str)]
-    return "\n".join(item for item in items if isinstance(item, str))
+    package.notes += [each for each in items if not isinstance(each, str)]
+    return "\n".join(each for each in items if isinstance(each, str))
 
 
-def _docx_look(holder: Any) -> dict[str, str]:
-    """What a run or a style itself says of its characters and its numbering."""
-    found = (*holder.iterfind("{*}rPr/{*}*"), *holder.iterfind("{*}pPr/{*}numPr/{*}*"))
-    return {etree.QName(each).localname: named(each, "val") or "on" for each in found}
-
-
-def _inherited(own: Looks, bases: dict[str | None, str | None]) -> Looks:
+def _inherited(own: Looks, base_key: str) -> Looks:
     looks: Looks = {}
     for name in own:
         chain = [name]
-        while (base := bases.get(chain[-1])) in own and base not in chain:
+        while (base := own[chain[-1]].get(base_key, "")) in own and base not in chain:
             chain.append(base)
         looks[name] = {key: value for link in reversed(chain) for key, value in own[link].items()}
     return looks
 
 
-def _docx_styles(parts: dict[str, bytes]) -> Looks:
-    """Each style's look, with what it inherits. None is the style of a paragraph that names none."""
-    sheets = [data for name, data in parts.items() if data and re.fullmatch(r"word/(styles|numbering)\d*\.xml", name)]
-    styles = {named(each, "styleId") or "": each for sheet in sheets for each in parsed(sheet).iter("{*}style")}
-    own: Looks = {name: _docx_look(style) for name, style in styles.items()}
-    links = (link for sheet in sheets if b"abstractNum" in sheet for link in parsed(sheet).iter("{*}pStyle"))
-    for link in links:  # a level that names the style counts for more, and anydoc follows it
-        own.get(named(link, "val"), {})["ilvl"] = ""
-    looks = _inherited(own, {n: named(base, "val") for n, each in styles.items() for base in each.iter("{*}basedOn")})
-    for name, style in styles.items():
-        if named(style, "type") == "paragraph" and (named(style, "default") or "0") not in _OFF:
-            looks[None] = looks[name]
-    return looks
+def _docx_look(holder: Any, *paths: str) -> dict[str, str]:
+    found = ((local(each), attributes(each)) for path in paths for each in holder.iterfind(path))
+    return {name: values.get("val", values.get("ascii", "1")) for name, values in found}
+
+
+def _docx_styles(sheets: list[Any]) -> Looks:
+    """With what each inherits. The empty name is the style of a paragraph that names none."""
+    styles = {attributes(each).get("styleId", "?"): each for sheet in sheets for each in sheet.iter("{*}style")}
+    own = {name: _docx_look(each, "{*}basedOn", "{*}rPr/*", "{*}pPr/{*}numPr/*") for name, each in styles.items()}
+    for link in (link for sheet in sheets for link in sheet.iterfind(".//{*}lvl/{*}pStyle")):
+        own.get(attributes(link)["val"], {})["ilvl"] = ""  # a level that names the style holds, and anydoc follows it
+    looks, said = _inherited(own, "basedOn"), {name: attributes(style) for name, style in styles.items()}
+    usual = (name for name in said if said[name].get("type") == "paragraph" and is_on(said[name].get("default")))
+    return looks | {"": looks.get(next(usual, ""), {})}
 
 
 def _annotate_docx(styles: Looks, root: Any) -> None:
-    _respell_docx(root)
-    for paragraph in root.iter("{*}p"):
-        chosen = paragraph.find("{*}pPr/{*}pStyle")
-        outer = styles.get(None if chosen is None else named(chosen, "val"), {})
-        if chosen is not None and outer.get("ilvl"):  # anydoc does not take a level from the style
-            numbering = next(chosen.itersiblings("{*}numPr"), None)
-            numbering = SubElement(chosen.getparent(), _like(chosen, "numPr")) if numbering is None else numbering
-            if numbering.find("{*}ilvl") is None and _docx_look(paragraph).get("numId") in (None, outer.get("numId")):
-                SubElement(numbering, _like(chosen, "ilvl"), {_like(chosen, "val"): outer["ilvl"]})
-        for run in paragraph.iter(_like(paragraph, "r")):
-            if next(run.iterancestors("{*}p")) is paragraph:  # and not one in a text box
-                character = styles.get((own := _docx_look(run)).get("rStyle", ""), {})
-                height = {"superscript": 1, "subscript": -1}.get((outer | character | own).get("vertAlign", ""), 0)
-                # Hiding is a toggle: two styles that hide undo each other.
-                looks = [own] if "vanish" in own else [outer, character]
-                hides = sum(look.get("vanish", "0") not in _OFF for look in looks) == 1
-                for text in run.iterchildren("{*}t"):
-                    text.text = _as_shown(text.text, height, hides)
+    for element in list(root.iter("{*}ruby", "{*}noBreakHyphen", "{*}sym", "{*}ffData")):
+        place = next(element.iterancestors("{*}fldChar"), None)
+        if place is not None:
+            place.addprevious(place := etree.Element("place"))
+        _write_in(element if place is None else place, _docx_text(element))
+    for each in root.iter("{*}p"):
+        outer, own = styles.get(setting(each, "pPr/pStyle"), {}), _docx_look(each, "{*}pPr/*", "{*}pPr/{*}numPr/*")
+        if outer.get("ilvl") and "ilvl" not in own and own.get("numId") in (None, outer.get("numId")):
+            for look in each.iterfind("{*}pPr"):  # anydoc does not take a level from the style
+                numbering = look.find("{*}numPr") if "numPr" in own else SubElement(look, _like(look, "numPr"))
+                SubElement(numbering, _like(look, "ilvl"), {_like(look, "val"): outer["ilvl"]})
+        for run in each.iter(_like(each, "r")):
+            if next(run.iterancestors("{*}p")) is each:  # and not one in a text box
+                _annotate_run(run, outer, styles)
 
 
-def _respell_docx(root: Any) -> None:
-    """Rarer ways to write a superscript, a symbol, a reading above a word and a form's value."""
-    for position in root.iterfind(".//{*}r/{*}rPr/{*}position"):
-        height = named(position, "val") or ""
-        if height.isdecimal() and int(height) >= _LEAST_RAISED and position.getparent().find("{*}vertAlign") is None:
-            position.tag = _like(position, "vertAlign")
-            position.set(_like(position, "val"), "superscript")
-    for fonts in root.iterfind(".//{*}r/{*}rPr/{*}rFonts"):
-        if named(fonts, "ascii") == "Symbol":
-            for text in fonts.getparent().itersiblings("{*}t"):
-                text.text = (text.text or "").translate(TYPED_AS_SYMBOL)
-    for ruby in list(root.iter("{*}ruby")):
-        base, reading = ("".join(ruby.xpath(_RUBY_PART, name=name)) for name in ("rubyBase", "rt"))
-        ruby.clear()
-        ruby.tag, ruby.text = _like(ruby, "t"), f"{base}({reading})"
-    for element in list(root.iter("{*}noBreakHyphen", "{*}sym", "{*}ffData")):
-        place = element if element.getparent().tag.endswith("}r") else next(element.iterancestors("{*}fldChar"), None)
-        if place is not None and (text := _docx_text(element)):
-            place.addprevious(shown := etree.Element(_like(element, "t")))
-            shown.text = text
-            if place is element:
-                element.getparent().remove(element)
+def _annotate_run(run: Any, outer: dict[str, str], styles: Looks) -> None:
+    character = styles.get((own := _docx_look(run, "{*}rPr/*")).get("rStyle", "?"), {})
+    is_raised = own.get("position", "").isdecimal() and int(own["position"]) >= _LEAST_RAISED
+    height = {"superscript": 1, "subscript": -1}.get((outer | character | own).get("vertAlign", ""), is_raised)
+    # Hiding is a toggle: two styles that hide undo each other.
+    hides = sum(is_on(look.get("vanish")) for look in ([own] if "vanish" in own else [outer, character])) == 1
+    for text in run.iterchildren("{*}t"):
+        words = (text.text or "").translate(TYPED_AS_SYMBOL if own.get("rFonts") == "Symbol" else {})
+        text.text = "" if hides else marked(words, *marks_for(height))
 
 
 def _docx_text(element: Any) -> str:
     """Of what is no text in the file, but shows as text."""
-    name = etree.QName(element).localname
-    if name == "sym":
-        code, font = int(named(element, "char") or "FFFD", 16), named(element, "font")
-        known = {"Symbol": SYMBOL, "Wingdings": WINGDINGS}.get(font or "", {})
-        return known.get(chr(code & 0xFF), printable(chr(code)) if code < 0xF000 and not known else "\ufffd")
-    if name == "noBreakHyphen":
-        return "-"
-    states = {etree.QName(each).localname: named(each, "val") for each in element.iter("{*}*")}
-    if "checkBox" in states:
-        return " [ ] " if states.get("checked", states.get("default", "0")) in _OFF else " [x] "
-    entries = [named(entry, "val") or "" for entry in element.iter("{*}listEntry")]
-    return "".join(entries[int(states.get("result") or states.get("default") or 0) :][:1]) if entries else ""
+    match local(element):
+        case "ruby":
+            return "{}({})".format(*("".join(element.find(tag).itertext("{*}t")) for tag in ("{*}rubyBase", "{*}rt")))
+        case "sym":
+            code, font = int(attributes(element).get("char", "FFFD"), 16), attributes(element).get("font", "")
+            known = {"Symbol": SYMBOL, "Wingdings": WINGDINGS}.get(font, {})
+            return known.get(chr(code & 0xFF), chr(code) if code < 0xF000 and not known else "\ufffd")
+        case "noBreakHyphen":
+            return "-"
+    if setting(element, "checkBox"):
+        return " [x] " if is_on(setting(element, "*/checked") or setting(element, "*/default")) else " [ ] "
+    entries = [attributes(entry).get("val", "") for entry in element.iter("{*}listEntry")]
+    return "".join(entries[int(setting(element, "ddList/result") or setting(element, "ddList/default", "0")) :][:1])
 
 
 def _annotate_odt(root: Any, common: Any) -> None:
     etree.strip_elements(root, "{*}annotation", with_tail=False)
-    styles = {named(style, "name"): style for sheet in (common, root) for style in sheet.iter("{*}style")}
-    own: Looks = {name: {} for name in styles if name}
-    for name, look in own.items():
-        for each in (styles[name], *styles[name].iter("{*}text-properties")):
-            look.update((key.rpartition("}")[2], value) for key, value in each.items())
-    looks = _inherited(own, {name: look.get("parent-style-name") for name, look in own.items()})
+    own: Looks = {}
+    for style in (*common.iter("{*}style"), *root.iter("{*}style")):
+        look = {key: value for each in style.iter("{*}text-properties") for key, value in attributes(each).items()}
+        own[attributes(style).get("name", "?")] = attributes(style) | look
+    looks = _inherited(own, "parent-style-name")
     for first in root.iterfind(".//{*}list/*/{*}p"):  # a list with no style of its own has its paragraphs'
         *_, outermost = first.iterancestors("{*}list")
-        numbering = looks.get(named(first, "style-name"), {}).get("list-style-name")
-        if numbering and not named(outermost, "style-name"):
+        numbering = looks.get(attributes(first).get("style-name", ""), {}).get("list-style-name")
+        if numbering and not attributes(outermost).get("style-name"):
             outermost.set(_like(outermost, "style-name"), numbering)
-    for paragraph in root.iter("{*}p", "{*}h"):
-        _mark_odt(paragraph, {}, looks)
+    for each in root.iter("{*}p", "{*}h"):
+        _mark_odt(each, {}, looks)
     for box in root.iter("{*}text-box"):
         box.getparent().tail = f" {box.getparent().tail or ''}"
     for field in root.iter("{*}fieldmark"):
-        values = [(named(each, "name"), named(each, "value") or "") for each in field]
+        values = [(attributes(each).get("name"), attributes(each).get("value", "")) for each in field]
         entries = [value for name, value in values if name == "Dropdown_ListEntry"]
         shown = "".join(entries[int(dict(values).get("Dropdown_Selected", 0)) :][:1])
-        if (named(field, "type") or "").endswith("CHECKBOX"):
+        if attributes(field).get("type", "").endswith("CHECKBOX"):
             shown = " [x] " if ("Checkbox_Checked", "true") in values else " [ ] "
         field.tail = shown + (field.tail or "")
 
 
 def _mark_odt(element: Any, look: dict[str, str], looks: Looks) -> None:
-    look = look | looks.get(named(element, "style-name"), {})
-    position, hides = look.get("text-position", "0").split()[0], look.get("display") == "none"
-    height = {"super": 1, "sub": -1}.get(position) or float(position.rstrip("%"))
-    element.text = _as_shown(element.text, height, hides)
+    look = look | looks.get(attributes(element).get("style-name", ""), {})
+    position, shows = look.get("text-position", "0").split()[0], look.get("display") != "none"
+    marks = marks_for({"super": 1, "sub": -1}.get(position) or float(position.rstrip("%")))
+    element.text = marked(element.text or "", *marks) * shows
     for child in element:
-        child.tail = _as_shown(child.tail, height, hides)
-        if isinstance(child.tag, str) and "xmlns:text:" in child.tag and not child.tag.endswith("}note"):
+        child.tail = marked(child.tail or "", *marks) * shows
+        if "xmlns:text:" in str(child.tag) and local(child) != "note":
             _mark_odt(child, look, looks)
 
 
-def _annotate_pptx(root: Any, charts: dict[str | None, str], text_of: Callable[[str], str]) -> None:
-    for style in root.iterfind(".//{*}rPr[@baseline]"):
+def _annotate_pptx(package: Package, name: str) -> None:
+    for style in (root := package.tree(name)).iterfind(".//{*}rPr[@baseline]"):
         for text in style.itersiblings("{*}t"):
-            text.text = _as_shown(text.text, float(style.get("baseline").rstrip("%")))
+            text.text = marked(text.text or "", *marks_for(float(style.get("baseline").rstrip("%"))))
     for chart in root.findall(".//{*}graphicData/{*}chart"):
-        if part := charts.get(named(chart, "id")):
-            frame = next(chart.iterancestors("{*}graphicFrame"))
-            frame.getparent().replace(frame, _text_box(root, text_of(part)))
-    if root.tag.endswith("}sld") and (shapes := root.find("{*}cSld/{*}spTree")) is not None:
+        frame = next(chart.iterancestors("{*}graphicFrame"))
+        frame.getparent().replace(frame, _text_box(root, graphic_text(package, name, chart)))
+    if local(root) == "sld" and (shapes := root.find("{*}cSld/{*}spTree")) is not None:
         shapes.insert(0, _text_box(root, _SLIDE + "picture" * (root.find(".//{*}pic") is not None)))
 
 
 def _text_box(slide: Any, text: str) -> Any:
-    shape = etree.Element(_like(slide, "sp"))
-    paragraph = SubElement(SubElement(shape, _like(slide, "txBody")), f"{_DRAWING}p")
-    for number, line in enumerate(text.splitlines()):
-        paragraph.extend([etree.Element(f"{_DRAWING}br")] * bool(number))
-        SubElement(SubElement(paragraph, f"{_DRAWING}r"), f"{_DRAWING}t").text = line
+    element = shape = etree.Element(_like(slide, "sp"))
+    for tag in (_like(slide, "txBody"), f"{_DRAWING}p", f"{_DRAWING}r", f"{_DRAWING}t"):
+        element = SubElement(element, tag)
+    element.text = text.replace("\n", BREAK)
     return shape
 
 
 def _document_text(document: anydoc.Document, has_picture: bool) -> str:
-    body, notes = etree.Element("body"), {note.id: note for note in document.notes}
-    numbers: dict[str, int] = {}
-    for block in document.blocks:
-        _add_block(body, block, numbers)
-    for note, number in list(numbers.items()):
-        holder = SubElement(body, "div")
-        for block in notes[note].blocks if note in notes else ():
-            _add_block(holder, block, numbers)
-        first = holder[0] if len(holder) else holder
-        first.text = f"[{number}] {first.text or ''}"
-    text = tree_text(body)
-    if has_picture and not text.strip():
+    notes, referred = {note.id: note.blocks for note in document.notes}, list[str]()
+    pieces = [_block_text(block, referred) for block in document.blocks]
+    for number, note in enumerate(referred, 1):  # it grows
+        text = "".join(_block_text(block, referred) for block in notes.get(note, ()))
+        pieces.append(paragraph(flowed(f"[{number}] ") + text.lstrip(GAP)))
+    if not (text := laid_out("".join(pieces))).strip() and has_picture:
         raise only_a_picture()
     return text
 
 
-def _add_block(parent: Any, block: Any, notes: dict[str, int]) -> None:
-    """`notes` gets the number of each note that is referred to."""
-    if block.kind in ("paragraph", "heading"):
-        is_items_own = parent.tag == "li" and not len(parent)
-        _add_inlines(SubElement(parent, "span" if is_items_own else "p"), block.content, notes)
-    elif block.kind == "list":
-        listed = block.list
-        numbering = {"start": str(listed.start), "type": _NUMBERINGS.get(listed.marker, "1")}
-        element = SubElement(parent, "ul" if listed.marker == "bullet" else "ol", numbering)
-        for item in listed.items:
-            holder = SubElement(element, "li", {LABEL: printable(item.marker_label or "")})
-            for inner in item.blocks:
-                _add_block(holder, inner, notes)
-    elif block.kind == "table":
-        _, table, _ = (SubElement(parent, tag) for tag in ("p", "table", "p"))  # or two tables would be one
-        width = max(map(len, grid := block.table.grid), default=0)
-        for slots in grid:
-            row = SubElement(table, "tr")
-            for cell in filter(None, (slot.cell for slot in slots)):
-                holder = SubElement(row, "td", colspan=str(cell.col_span), rowspan=str(cell.row_span))
-                for inner in cell.blocks:
-                    _add_block(holder, inner, notes)
-            row.extend(etree.Element("td") for _ in range(width - len(slots)))
-    elif block.kind == "block_quote":
-        for inner in block.blocks:
-            _add_block(parent, inner, notes)
-    elif block.text:
-        is_math = block.kind == "math"
-        SubElement(parent, "p" if is_math else "pre").text = printable(f"${block.text}$" if is_math else block.text)
+def _block_text(block: Any, notes: list[str], depth: int = 0) -> str:
+    """`notes` gets each note that is referred to. `depth` counts the lists around it."""
+
+    def inside(holder: Any, depth: int = depth) -> str:
+        return "".join(_block_text(inner, notes, depth) for inner in holder.blocks)
+
+    match block.kind:
+        case "paragraph" | "heading":
+            return paragraph("".join(_inline_text(inline, notes) for inline in block.content))
+        case "list":
+            kind, items = _NUMBERINGS.get(block.list.marker, "1"), []
+            for number, each in enumerate(block.list.items, block.list.start):
+                usual = BULLETS[depth % 4] if block.list.marker == "bullet" else f"{blocks.numeral(number, kind)}."
+                text = re.sub(f"^{GAP}([^{GAP}]*){GAP}", r"\1", inside(each, depth + 1))  # no gap around the first
+                items.append(blocks.item(flowed(each.marker_label or usual), text))
+            return LINE + blocks.indented("".join(items), 4) + LINE
+        case "table":
+            width, rows = max(map(len, grid := block.table.grid), default=0), []
+            for slots in grid:
+                cells = [Cell(inside(c), c.col_span, c.row_span) for c in filter(None, (slot.cell for slot in slots))]
+                rows.append(cells + [Cell("")] * (width - len(slots)))
+            return paragraph(blocks.table(rows))
+        case "block_quote":
+            return inside(block)
+    return paragraph(flowed(f"${block.text}$")) if block.kind == "math" else LINE + (block.text or "") + LINE
 
 
-def _add_inlines(parent: Any, inlines: list[Any], notes: dict[str, int]) -> None:
-    for inline in inlines:
-        if inline.kind == "link":
-            _add_inlines(parent, inline.content, notes)
-        elif inline.kind == "line_break":
-            SubElement(parent, "br")
-        elif inline.kind == "note_ref":
-            SubElement(parent, "span").text = f"[{notes.setdefault(inline.note_id, len(notes) + 1)}]"
-        elif inline.kind == "checkbox":
-            SubElement(parent, "span").text = " [x] " if inline.checked else " [ ] "
-        elif inline.kind == "math":
-            SubElement(parent, "span").text = printable(f"${inline.text}$")
-        elif inline.kind == "text":
-            SubElement(parent, "s" if inline.style.strike else "span").text = printable(inline.text)
+def _inline_text(inline: Any, notes: list[str]) -> str:
+    match inline.kind:
+        case "text":
+            return flowed(inline.text, *[STRUCK] * inline.style.strike)
+        case "link":
+            return "".join(_inline_text(each, notes) for each in inline.content)
+        case "note_ref":
+            notes += [inline.note_id] * (inline.note_id not in notes)
+            return f"[{notes.index(inline.note_id) + 1}]"
+        case "checkbox" | "math":
+            return flowed(f"${inline.text}$" if inline.text else " [x] " if inline.checked else " [ ] ")
+    return BREAK * (inline.kind == "line_break")

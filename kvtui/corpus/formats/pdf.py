@@ -1,14 +1,12 @@
 """A PDF's pages: their characters, lines and form values from PDFium, which `layout` then reads."""
 
 import ctypes
-import logging
 import math
 import re
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
 from typing import Any, BinaryIO, NamedTuple
 
 import pypdfium2
@@ -20,11 +18,10 @@ from kvtui.corpus.formats.hyphens import Hyphens
 from kvtui.corpus.formats.layout import page_text
 from kvtui.corpus.reading import Item, Omitted, Remark, Unreadable, needs_password
 
-_PDFIUM = threading.RLock()  # no two threads may be inside the library, even with different files
+_KINDS = raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_TEXT
 _LONGEST_STAMP = 200  # characters
 _THICKEST_RULE = 3  # points
 _MOST_RULES = 5000  # a page with more is a drawing
-logging.getLogger("pypdfium2").addHandler(logging.NullHandler())  # its warnings would be drawn over the app
 
 
 class _Page(NamedTuple):
@@ -32,29 +29,23 @@ class _Page(NamedTuple):
     is_picture: bool  # with no more text than a stamp or a caption
 
 
-def read_pdf(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
-    with _PDFIUM:
-        try:
-            document = pypdfium2.PdfDocument(file)
-        except pypdfium2.PdfiumError as error:
-            if error.err_code == raw.FPDF_ERR_PASSWORD:
-                raise needs_password() from error
-            raise
-        document.init_forms()
-        count, is_xfa = len(document), document.get_formtype() == raw.FORMTYPE_XFA_FULL
-        attached = [document.get_attachment(index).get_name() for index in range(document.count_attachments())]
+def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     try:
-        yield from (Omitted(name, "an attachment") for name in attached)
-        yield from [Remark("The XFA form in {} cannot be read. Print it to a new PDF.")] * is_xfa
+        document = pypdfium2.PdfDocument(file)
+    except pypdfium2.PdfiumError as error:
+        raise needs_password() if error.err_code == raw.FPDF_ERR_PASSWORD else error from None
+    with closing(document):
+        document.init_forms()
+        for index in range(document.count_attachments()):
+            yield Omitted(document.get_attachment(index).get_name(), "an attachment")
+        if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+            yield Remark("The XFA form in {} cannot be read. Print it to a new PDF.")
         hyphens = Hyphens()
-        for number, page in enumerate(_unless_scanned(_page(document, index) for index in range(count)), 1):
-            if page.is_picture:
-                why = "a scanned page, but for a stamp or caption" if page.text else "a page that is only a picture"
+        for number, (text, is_picture) in enumerate(_unless_scanned(map(_page, document)), 1):
+            if is_picture:
+                why = "a scanned page, but for a stamp or caption" if text else "a page that is only a picture"
                 yield Omitted(number, why)
-            yield hyphens.resolved(page.text)
-    finally:
-        with _PDFIUM:
-            document.close()
+            yield hyphens.resolved(text)
 
 
 def _unless_scanned(pages: Iterator[_Page]) -> Iterator[_Page]:
@@ -73,44 +64,40 @@ def _unless_scanned(pages: Iterator[_Page]) -> Iterator[_Page]:
     return iter(leading)
 
 
-def _page(document: Any, index: int) -> _Page:
-    with _PDFIUM, closing(document[index]) as page:
-        turn, glyphs = _upright_glyphs(page)
-        objects = list(_objects(page, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, turn))
-        paths = [(each, matrix) for kind, each, matrix in objects if kind == raw.FPDF_PAGEOBJ_PATH]
+def _page(page: Any) -> _Page:
+    with closing(page):
+        turn, found = _upright(page)
+        objects = list(_objects(page, None, turn))
+        paths, images, texts = ([each for each in objects if each[0].type == kind] for kind in _KINDS)
         rules = [rule for path in paths for rule in _rules(*path)] if len(paths) <= _MOST_RULES else []
-        fields, strikes = _annotations(page, document.formenv, turn)
-        text = page_text(glyphs, fields, [*rules[:_MOST_RULES], *strikes])
-        images = [_bounds(each, matrix) for kind, each, matrix in objects if kind == raw.FPDF_PAGEOBJ_IMAGE]
+        fields, strikes = _annotations(page, page.formenv, turn)
+        text = page_text(_glyphs(found, turn, dict(_clipped(texts))), fields, [*rules[:_MOST_RULES], *strikes])
         if not text.strip():
             return _Page("", bool(images or paths))
-        covered = sum((box.right - box.left) * (box.top - box.bottom) for box in images) / math.prod(page.get_size())
-        modes = (raw.FPDFTextObj_GetTextRenderMode(each) for kind, each, _ in objects if kind == raw.FPDF_PAGEOBJ_TEXT)
-        is_stamp = covered > 0.5 and len(text) <= _LONGEST_STAMP
+        covered = sum((box.right - box.left) * (box.top - box.bottom) for box in starmap(_bounds, images))
+        is_stamp = covered > math.prod(page.get_size()) / 2 and len(text) <= _LONGEST_STAMP
+        modes = (raw.FPDFTextObj_GetTextRenderMode(each) for each, _ in texts)
         return _Page(text, is_stamp and raw.FPDF_TEXTRENDERMODE_INVISIBLE not in modes)  # as OCR adds its text
 
 
-def _upright_glyphs(page: Any) -> tuple[PdfMatrix, list[Glyph]]:
+def _upright(page: Any) -> tuple[PdfMatrix, Any]:
     """PDFium orders text as the page is turned, so it is first turned to where most of its text is upright."""
-    with closing(page.get_textpage()) as found:
-        count = found.count_chars()
-        some = [index for index in range(0, count, count // 50 + 1) if not raw.FPDFText_IsGenerated(found, index)]
-        angles = Counter(round(raw.FPDFText_GetCharAngle(found, index) * 2 / math.pi) % 4 for index in some)
-        degrees = -90 * angles.most_common(1)[0][0] % 360 if angles else page.get_rotation()
-        turn = PdfMatrix().rotate(degrees)
-        if degrees == page.get_rotation():
-            return turn, _glyphs(found, turn)
-    page.set_rotation(degrees)
-    with closing(page.get_textpage()) as found:
-        return turn, _glyphs(found, turn)
+    count = (found := page.get_textpage()).count_chars()
+    some = [index for index in range(0, count, count // 50 + 1) if not raw.FPDFText_IsGenerated(found, index)]
+    angles = Counter(round(raw.FPDFText_GetCharAngle(found, index) * 2 / math.pi) % 4 for index in some)
+    degrees = -90 * angles.most_common(1)[0][0] % 360 if angles else page.get_rotation()
+    if degrees != page.get_rotation():
+        page.set_rotation(degrees)
+        found = page.get_textpage()
+    return PdfMatrix().rotate(degrees), found
 
 
-def _glyphs(found: Any, turn: PdfMatrix) -> list[Glyph]:
+def _glyphs(found: Any, turn: PdfMatrix, edges: dict[bytes, float]) -> list[Glyph]:
     text, count, handle = found.get_text_range(), found.count_chars(), found.raw
     if len(text) != count:  # it leaves some characters out, and joins surrogates
         text = "".join(chr(raw.FPDFText_GetUnicode(handle, index)) for index in range(count)).replace("\x02", "\ufffe")
     x, y, box, is_turned = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), turn != PdfMatrix()
-    glyphs, edges = [], dict(_clipped(found.page, turn))
+    glyphs = []
     for match in re.finditer(r"(\s*)(\S)", text.rstrip()):
         raw.FPDFText_GetCharOrigin(handle, match.start(2), x, y)
         raw.FPDFText_GetLooseCharBox(handle, match.start(2), box)
@@ -123,16 +110,16 @@ def _glyphs(found: Any, turn: PdfMatrix) -> list[Glyph]:
     return glyphs
 
 
-def _clipped(page: Any, turn: PdfMatrix) -> Iterator[tuple[bytes, float]]:
+def _clipped(texts: list[tuple[Any, PdfMatrix]]) -> Iterator[tuple[bytes, float]]:
     """The address of each text object that is cut off on its right, and where."""
-    for kind, each, matrix in _objects(page, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, turn):
-        clip, edge = kind == raw.FPDF_PAGEOBJ_TEXT and raw.FPDFPageObj_GetClipPath(each), math.inf
+    for each, matrix in texts:
+        clip, edge = raw.FPDFPageObj_GetClipPath(each), math.inf
         for path in range(raw.FPDFClipPath_CountPaths(clip) if clip else 0):
             if 0 < (count := raw.FPDFClipPath_CountPathSegments(clip, path)) <= 5:  # a rectangle
                 corners = (raw.FPDFClipPath_GetPathSegment(clip, path, index) for index in range(count))
                 edge = min(edge, max(_point(corner, matrix)[0] for corner in corners))
         if edge < math.inf and _bounds(each, matrix).right > edge + 1:
-            yield bytes(each), edge
+            yield bytes(each.raw), edge
 
 
 def _point(segment: Any, matrix: PdfMatrix) -> tuple[float, float, int]:
@@ -140,26 +127,15 @@ def _point(segment: Any, matrix: PdfMatrix) -> tuple[float, float, int]:
     return *matrix.on_point(x.value, y.value), raw.FPDFPathSegment_GetType(segment)
 
 
-def _objects(holder: Any, count: Any, get: Any, matrix: PdfMatrix) -> Iterator[tuple[int, Any, PdfMatrix]]:
-    """Each one's kind, itself, and the matrix of what holds it."""
-    for index in range(count(holder)):
-        kind = raw.FPDFPageObj_GetType(each := get(holder, index))
-        if kind == raw.FPDF_PAGEOBJ_FORM:
-            inner = _matrix(each).multiply(matrix)
-            yield from _objects(each, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, inner)
-        else:
-            yield kind, each, matrix
-
-
-def _matrix(each: Any) -> PdfMatrix:
-    raw.FPDFPageObj_GetMatrix(each, matrix := raw.FS_MATRIX())
-    return PdfMatrix.from_raw(matrix)
+def _objects(page: Any, form: Any, matrix: PdfMatrix) -> Iterator[tuple[Any, PdfMatrix]]:
+    """Each with the matrix of what holds it."""
+    for each in page.get_objects(max_depth=1, form=form):
+        is_form = each.type == raw.FPDF_PAGEOBJ_FORM
+        yield from _objects(page, each, each.get_matrix().multiply(matrix)) if is_form else [(each, matrix)]
 
 
 def _bounds(each: Any, matrix: PdfMatrix) -> Box:
-    sides = [ctypes.c_float() for _ in range(4)]
-    raw.FPDFPageObj_GetBounds(each, *sides)
-    return Box(*matrix.on_rect(*(side.value for side in sides)))
+    return Box(*matrix.on_rect(*each.get_bounds()))
 
 
 def _rules(path: Any, outer: PdfMatrix) -> Iterator[Box]:
@@ -171,7 +147,7 @@ def _rules(path: Any, outer: PdfMatrix) -> Iterator[Box]:
         yield Box(box.left, y, box.right, y) if is_level else Box(x, box.bottom, x, box.top)
         return
     raw.FPDFPath_GetDrawMode(path, fill, stroked)
-    matrix, count = _matrix(path).multiply(outer), min(raw.FPDFPath_CountSegments(path), _MOST_RULES)
+    matrix, count = path.get_matrix().multiply(outer), min(raw.FPDFPath_CountSegments(path), _MOST_RULES)
     points = [_point(raw.FPDFPath_GetPathSegment(path, index), matrix) for index in range(count * bool(stroked))]
     for (x, y, _), (to_x, to_y, kind) in pairwise(points):
         if kind == raw.FPDF_SEGMENT_LINETO and abs(y - to_y) < 0.5:
@@ -185,20 +161,16 @@ def _annotations(page: Any, form: Any, turn: PdfMatrix) -> tuple[list[tuple[Box,
     fields, strikes = [], []
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         note, rect, quad = raw.FPDFPage_GetAnnot(page, index), raw.FS_RECTF(), raw.FS_QUADPOINTSF()
-        try:
-            kind = raw.FPDFAnnot_GetSubtype(note)
-            if raw.FPDFAnnot_GetFlags(note) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW):
-                continue
-            if kind == raw.FPDF_ANNOT_STRIKEOUT:
-                for part in range(raw.FPDFAnnot_CountAttachmentPoints(note)):
-                    raw.FPDFAnnot_GetAttachmentPoints(note, part, quad)
-                    left, bottom, right, top = turn.on_rect(quad.x3, quad.y3, quad.x2, quad.y2)
-                    strikes.append(Box(left, (bottom + top) / 2, right, (bottom + top) / 2))
-            elif text := " ".join(_shown(note, kind, form).split()):
-                raw.FPDFAnnot_GetRect(note, rect)
-                fields.append((Box(*turn.on_rect(rect.left, rect.bottom, rect.right, rect.top)), text))
-        finally:
-            raw.FPDFPage_CloseAnnot(note)
+        is_hidden = raw.FPDFAnnot_GetFlags(note) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
+        if (kind := 0 if is_hidden else raw.FPDFAnnot_GetSubtype(note)) == raw.FPDF_ANNOT_STRIKEOUT:
+            for part in range(raw.FPDFAnnot_CountAttachmentPoints(note)):
+                raw.FPDFAnnot_GetAttachmentPoints(note, part, quad)
+                left, bottom, right, top = turn.on_rect(quad.x3, quad.y3, quad.x2, quad.y2)
+                strikes.append(Box(left, (bottom + top) / 2, right, (bottom + top) / 2))
+        elif text := " ".join(_shown(note, kind, form).split()):
+            raw.FPDFAnnot_GetRect(note, rect)
+            fields.append((Box(*turn.on_rect(rect.left, rect.bottom, rect.right, rect.top)), text))
+        raw.FPDFPage_CloseAnnot(note)
     return fields, strikes
 
 

@@ -5,7 +5,7 @@ import re
 from kvtui.corpus.formats.marks import LOWERED, RAISED, marked
 from kvtui.corpus.formats.symbols import TYPED_AS_SYMBOL
 
-_UP, _DOWN, _SYMBOL, _END = "\ufdd8\ufdd9\ufdda\ufddb"  # brackets, which no text holds
+_UP, _DOWN, _SYMBOL, _END = "\ufde4\ufde5\ufde6\ufde7"  # brackets, which no text holds
 _WORD = rb"\\[a-zA-Z]++-?+\d*+ ?"
 _SYMBOL_FONT = re.compile(rb"\\f(\d+)(?:\\[a-z]++-?\d*+|\s|\{\\\*[^{}]*\}){0,20}+Symbol(?: MT)?\s*[;{]")
 _SYMBOL_FIELD = re.compile(

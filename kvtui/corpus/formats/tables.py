@@ -34,9 +34,3 @@ def table_lines(rows: Iterable[list[Cell]]) -> Iterator[str]:
         if (covered := covered + width - len(cells)) > _MOST_COVERED:
             raise ValueError(f"a table's merged cells cover more than {_MOST_COVERED:,} places")
         yield " ".join(" | ".join(places.get(column, "") for column in range(width)).split())
-
-
-def one_cell(lines: Iterable[str]) -> str:
-    """A cell's paragraphs, kept apart."""
-    kept = [line.strip() for line in lines if line.strip()]
-    return " ".join([*(line if line[-1] in ".,:;!?。" else f"{line};" for line in kept[:-1]), *kept[-1:]])

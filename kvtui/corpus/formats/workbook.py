@@ -1,7 +1,5 @@
 """An xlsx workbook: a document for each sheet, with a page for each row, and one more for its charts and text boxes."""
 
-import io
-import zipfile
 from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from functools import cache
@@ -10,64 +8,58 @@ from typing import Any, BinaryIO
 
 from lxml import etree
 
-from kvtui.corpus.formats.charts import chart_text
-from kvtui.corpus.formats.marks import LOWERED, RAISED, STRUCK, marked
-from kvtui.corpus.formats.package import Package, Value, named, parsed, shown
+from kvtui.corpus.formats.blocks import laid_out, paragraph
+from kvtui.corpus.formats.drawings import graphic_text, words_in
+from kvtui.corpus.formats.marks import STRUCK, marked, marks_for
+from kvtui.corpus.formats.numbers import shown, shown_text
+from kvtui.corpus.formats.package import Package, attributes, is_on, local, parsed, setting
 from kvtui.corpus.formats.tables import Cell, table_lines
-from kvtui.corpus.reading import MOST_PARSED, Item, Omitted, Remark, Sheet
+from kvtui.corpus.reading import Item, Remark, Sheet
 
-_BOOK, _ON, _LAST_ROW, _LAST_COLUMN = "xl/workbook.xml", ("1", "true"), 2**20, 2**14
+_BOOK, _LAST_ROW, _LAST_COLUMN = "xl/workbook.xml", 2**20, 2**14
 _HIDDEN = Remark("What is hidden in {} is left out.")
 _UNCOMPUTED = Remark("Formulas in {} have no saved result. Open the workbook and save it.")
 Styles = dict[str, tuple[str | int, bool]]  # each one's number format, and whether it is struck out
 
 
-def sheet_names(path: str) -> list[str]:
-    """Without reading the sheets. Empty for a damaged file, whose fault is reported when it is read."""
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(_BOOK) as book:
-            return [sheet.get("name", "") for sheet in parsed(book.read(MOST_PARSED)).iter("{*}sheet")]
-    except Exception:  # parsers meet a damaged file with errors of every kind
-        return []
+def sheet_names(file: BinaryIO) -> list[str]:
+    return [sheet.get("name", "") for sheet in Package(file).tree(_BOOK).iter("{*}sheet")]
 
 
-def read_xlsx(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
+def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
     package = Package(file)
-    book, links = parsed(package.parts[_BOOK]), package.links(_BOOK)
-    tables = (data for name, data in package.parts.items() if name.lower().endswith("sharedstrings.xml"))
-    strings = [_rich_text(item) for data in tables for item in _streamed(data, "{*}si")]
-    styles = _styles(parsed(package.parts.get("xl/styles.xml") or b"<none/>"))
-    from_1904 = any(each.get("date1904") in _ON for each in book.iter("{*}workbookPr"))
+    book, links = parsed(package.archive.read(_BOOK)), package.links(_BOOK)
+    tables = (name for name in package.archive.namelist() if name.lower().endswith("sharedstrings.xml"))
+    strings = [_rich_text(item) for name in tables for item in _streamed(package, name, "{*}si")]
+    styles = _styles(package.tree("xl/styles.xml"))
+    from_1904 = any(is_on(each.get("date1904")) for each in book.iter("{*}workbookPr"))
     for sheet in book.iter("{*}sheet"):
         yield Sheet(sheet.get("name", ""))
         if sheet.get("state", "visible") != "visible":
             yield _HIDDEN
             continue
-        name = links[named(sheet, "id")]
-        yield from _rows(package.parts[name], strings, styles, from_1904)
-        yield from package.unread(name)
+        name, package.notes = links[attributes(sheet)["id"]], []
+        yield from _rows(_streamed(package, name, "{*}row", "{*}col", "{*}mergeCell"), strings, styles, from_1904)
+        package.note_unread(name)
         for drawing in package.links(name, "drawing").values():
-            omitted: list[Omitted] = list(package.unread(drawing))
-            texts = [chart_text(package, chart, omitted) for chart in package.links(drawing, "chart").values()]
-            boxes = parsed(package.parts.get(drawing) or b"<none/>").iterfind("*/{*}sp/{*}txBody/{*}p")
-            yield from omitted
-            yield "\n\n".join(texts + [_rich_text(paragraph) for paragraph in boxes])
+            package.note_unread(drawing)
+            texts = [
+                graphic_text(package, drawing, each) for each in package.tree(drawing).iter("{*}chart", "{*}relIds")
+            ]
+            yield laid_out("".join(texts + [paragraph(words_in(each)) for each in package.tree(drawing).iter("{*}p")]))
+        yield from package.notes
 
 
-def _streamed(data: bytes, *tags: str) -> Iterator[Any]:
+def _streamed(package: Package, name: str, *tags: str) -> Iterator[Any]:
     """A whole sheet's tree would take ten times its size."""
-    for _, element in etree.iterparse(io.BytesIO(data), tag=tags, resolve_entities=False, huge_tree=True):
+    for _, element in etree.iterparse(package.archive.open(name), tag=tags, resolve_entities=False, huge_tree=True):
         yield element
         element.clear()
 
 
-def _is_struck(font: Any) -> bool:
-    return any(strike.get("val", "1") in _ON for strike in font.iter("{*}strike"))
-
-
 def _styles(root: Any) -> Styles:
     codes = {each.get("numFmtId"): each.get("formatCode") for each in root.iterfind("{*}numFmts/{*}numFmt")}
-    struck = {str(number) for number, font in enumerate(root.iterfind("{*}fonts/{*}font")) if _is_struck(font)}
+    struck = {str(n) for n, font in enumerate(root.iterfind("{*}fonts/{*}font")) if is_on(setting(font, "strike"))}
     return {
         str(number): (codes.get(code := style.get("numFmtId", "0")) or int(code), style.get("fontId") in struck)
         for number, style in enumerate(root.iterfind("{*}cellXfs/{*}xf"))
@@ -77,8 +69,8 @@ def _styles(root: Any) -> Styles:
 def _rich_text(item: Any) -> str:
     text = item.findtext("{*}t", "")
     for run in item.iterchildren("{*}r"):
-        heights = [{"superscript": RAISED, "subscript": LOWERED}.get(up.get("val")) for up in run.iter("{*}vertAlign")]
-        text += marked(run.findtext("{*}t", ""), *[STRUCK] * _is_struck(run), *filter(None, heights))
+        height = {"superscript": 1, "subscript": -1}.get(setting(run, "rPr/vertAlign"), 0)
+        text += marked(run.findtext("{*}t", ""), *marks_for(height, is_on(setting(run, "rPr/strike"))))
     return str(text)
 
 
@@ -93,43 +85,41 @@ def _place(reference: str) -> tuple[int, int]:
     return int(reference[len(letters) :] or 0), min(_column(letters.replace("$", "")), _LAST_COLUMN)
 
 
-def _rows(data: bytes, strings: list[str], styles: Styles, from_1904: bool) -> Iterator[Item]:
-    cells: dict[int, dict[int, Value]] = {}
-    hidden_rows, hidden_columns, struck = set[int](), set[int](), set[tuple[int, int]]()
-    number, merges, uncomputed = 0, [], False
-    for element in _streamed(data, "{*}row", "{*}col", "{*}mergeCell"):
-        if element.tag.endswith("mergeCell"):
+def _rows(elements: Iterator[Any], strings: list[str], styles: Styles, from_1904: bool) -> Iterator[Item]:
+    texts: dict[int, dict[int, str]] = {}
+    number, merges, uncomputed, hidden_rows, hidden_columns = 0, [], False, set[int](), set[int]()
+    for element in elements:
+        if local(element) == "mergeCell":
             corners = element.get("ref", "").split(":")
             merges.append((*_place(corners[0]), *_place(corners[-1])))
-        elif element.tag.endswith("col") and element.get("hidden") in _ON:
+        elif local(element) == "col" and is_on(element.get("hidden")):
             hidden_columns.update(range(int(element.get("min")), min(int(element.get("max")), _LAST_COLUMN) + 1))
-        elif element.tag.endswith("row") and element.getparent().tag.endswith("sheetData"):
+        elif local(element.getparent()) == "sheetData":
             number, column = int(element.get("r", number + 1)), 0
             if not 0 < number <= _LAST_ROW:
                 raise ValueError(f"it has a row {number:,}, and a sheet ends at {_LAST_ROW:,}")
-            hidden_rows.update([number] * (element.get("hidden") in _ON))
+            hidden_rows.update([number] * is_on(element.get("hidden")))
             for cell in element.iterchildren("{*}c"):
                 column = _place(cell.get("r", ""))[1] or column + 1
                 if len(cell):
                     code, is_struck = styles.get(cell.get("s", "0"), (0, False))
-                    cells.setdefault(number, {})[column] = value = _value(cell, strings, code)
-                    struck.update([(number, column)] * is_struck)
-                    uncomputed |= not value.stored and value.kind != "str" and cell.find("{*}f") is not None
+                    text = _cell_text(cell, strings, code, from_1904)
+                    texts.setdefault(number, {})[column] = marked(text or "", *[STRUCK] * is_struck)
+                    uncomputed |= text is None and cell.get("t") != "str" and cell.find("{*}f") is not None
     yield from [_HIDDEN] * bool(hidden_rows or hidden_columns) + [_UNCOMPUTED] * uncomputed
-    known = shown((value for row in cells.values() for value in row.values()), from_1904)
-    texts = {number: {column: known[value] for column, value in row.items()} for number, row in cells.items()}
-    for number, column in struck:
-        texts[number][column] = marked(texts[number][column], STRUCK)
     yield from _lines(texts, sorted(texts.keys() - hidden_rows), hidden_columns, merges)
 
 
-def _value(cell: Any, strings: list[str], code: str | int) -> Value:
-    kind, stored = cell.get("t", "n"), next((each.text or "" for each in cell.iterchildren("{*}v")), "")
-    if kind == "s":
-        return Value(strings[int(stored)] if stored else "", "str", code)
+def _cell_text(cell: Any, strings: list[str], code: str | int, from_1904: bool) -> str | None:
+    """None for a cell with no value."""
+    kind, stored = cell.get("t", "n"), next((each.text for each in cell.iterchildren("{*}v")), None)
     if kind == "inlineStr":
-        return Value("".join(map(_rich_text, cell.iterchildren("{*}is"))), "str", code)
-    return Value(stored, kind if kind in ("str", "b", "e", "d") else "n", code)
+        return shown_text("".join(map(_rich_text, cell.iterchildren("{*}is"))), code)
+    if not stored or kind in ("e", "d"):
+        return stored
+    if kind in ("s", "str"):
+        return shown_text(strings[int(stored)] if kind == "s" else stored, code)
+    return str(is_on(stored)).upper() if kind == "b" else shown(stored, code, from_1904)
 
 
 def _lines(

@@ -5,10 +5,11 @@ from tests.documents import docx, load, paragraph, pptx, read_as, with_links, wr
 SPACES = 'xmlns:c="http://schemas.openxmlformats.org/drawingml/2006/chart" '
 SPACES += 'xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main"'
 GRAPHIC = f'<a:graphic {SPACES}><a:graphicData><c:chart r:id="r0"/></a:graphicData></a:graphic>'
+SHAPES = {"xl/d.xml": f'<d xmlns:r="urn:relationships">{GRAPHIC}</d>'}
 HOLDERS = {
     "docx": (docx(f"<w:p><w:r><w:drawing>{GRAPHIC}</w:drawing></w:r></w:p>"), "word/document.xml"),
     "pptx": (pptx(f"<p:graphicFrame>{GRAPHIC}</p:graphicFrame>"), "ppt/slides/slide1.xml"),
-    "xlsx": (with_links(xlsx(A="<sheetData/>"), "xl/worksheets/0.xml", ("drawing", "../d.xml")), "xl/d.xml"),
+    "xlsx": (with_links(xlsx(A="<sheetData/>"), "xl/worksheets/0.xml", ("drawing", "../d.xml"), **SHAPES), "xl/d.xml"),
 }
 
 

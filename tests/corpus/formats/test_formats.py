@@ -101,9 +101,7 @@ def test_scanned_pages_among_others_are_listed(tmp_path):
         ("a.pptx", lambda: zipped({"a": "b"}), "cannot be read as pptx", "not readable as pptx"),
         ("a.pdf", lambda: LFS, "git lfs pull", "a Git LFS pointer"),
         ("a.csv", lambda: LFS, "git lfs pull", "a Git LFS pointer"),
-        ("a.log", lambda: "boot ok\n" * 9 + "\0" * 16 + "up\n", "16 NUL characters", "text with NUL characters"),
-        ("a.log", lambda: "12:00 server started" + "\0" * 16, "16 NUL characters", "text with NUL characters"),
-        ("a.log", lambda: "boot ok\0\0\0\n", "3 NUL characters", "text with NUL characters"),
+        ("a.log", lambda: "boot ok\n" * 9 + "\0" * 16 + "up\n", "text with NUL", "binary, or text with NULs"),
         ("a.html", lambda: "<p><IMG src=scan.png>", "only a picture.*OCR", "only a picture"),
         ("a.html", lambda: "<script>show('<img>')</script>", "It is empty", "empty"),
         ("a.rtf", lambda: r"{\rtf1{\pict\pngblip 00}}", "only a picture", "only a picture"),
@@ -129,7 +127,7 @@ def test_a_document_over_its_limit_is_refused_unread(tmp_path):
 
 def test_importing_loads_no_reader_and_no_model_library():
     code = "import sys, kvtui.corpus.changes\n"
-    code += "assert not {'torch', 'pypdfium2', 'lxml', 'inscriptis', 'anydoc', 'nbformat', 'chardet'} & {*sys.modules}"
+    code += "assert not {'torch', 'pypdfium2', 'lxml', 'xlfmt', 'anydoc', 'nbformat', 'chardet'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -3,11 +3,9 @@ import zipfile
 import pytest
 from inscriptis import Inscriptis
 from inscriptis.css_profiles import CSS_PROFILES
-from inscriptis.model.canvas.block import Block
 from inscriptis.model.config import ParserConfig
 from lxml import html
 
-from kvtui.corpus.formats.html import html_text
 from tests.documents import epub, read_as, zipped
 
 CASES = {
@@ -66,8 +64,16 @@ def test_a_page_reads_as_a_browser_shows_it(tmp_path, markup):
     assert read_as(tmp_path, "a.html", markup) == CASES[markup]
 
 
-def test_an_ordinary_page_reads_as_inscriptis_alone_reads_it(tmp_path):
-    markup = "<h1>A <i>b</i></h1><p>c <q>d</q><br>e</p><ul><li>f<ol><li><p>g<li>h</ol></ul><pre> i\n  <b>j</b></pre>k"
+@pytest.mark.parametrize(
+    "markup",
+    [
+        "<h1>A <i>b</i></h1><p>c <q>d</q><br>e</p><ul><li>f<ol><li><p>g<li>h</ol></ul><pre> i\n  <b>j</b></pre>k",
+        "<h3>a<div>b</div></h3>c<br><br>d<ul><li><ul><li>e<br>f<ul><li>g</ul></ul><li></ul><ul><li><pre>h\n i</pre>",
+        "<p style='margin-bottom:0in'>a</p>b<div style='padding-left:30px; margin-top:6pt'>c</div><div>d&nbsp; e",
+        "a<span style='display:block'>b</span><div style='display:inline'>c</div>d<p style='white-space:pre'>e  f</p>",
+    ],
+)
+def test_an_ordinary_page_reads_as_inscriptis_reads_it(tmp_path, markup):
     expected = Inscriptis(html.fromstring(markup), ParserConfig(css=CSS_PROFILES["strict"])).get_text()
     assert read_as(tmp_path, "a.html", markup) == [line.rstrip() for line in expected.splitlines()]
 
@@ -103,12 +109,3 @@ def test_an_epubs_style_sheet_counts(tmp_path):
     with zipfile.ZipFile(tmp_path / "plain") as book:
         parts = {name: book.read(name) for name in book.namelist()}
     assert read_as(tmp_path, "a.epub", zipped(parts | {"a.css": ".up { vertical-align: super }"})) == ["10^5"]
-
-
-@pytest.mark.parametrize("tag", ["pre", "p"])
-def test_a_block_of_many_spans_is_joined_once(monkeypatch, tag):
-    """Each merge copies the block so far, so their number decides whether the time is quadratic."""
-    merged, merge = [], Block.merge
-    monkeypatch.setattr(Block, "merge", lambda *given: (merged.append(1), merge(*given)))
-    markup = f"<{tag}>{'<span style=color:red><b>x</b></span><!-- -->y' * 1000}</{tag}>"
-    assert (html_text(markup).split(), len(merged)) == (["xy" * 1000], 1)

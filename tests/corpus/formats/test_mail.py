@@ -43,7 +43,7 @@ JVBERi0=
 """
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_an_email_is_its_headers_and_the_body_that_is_shown(tmp_path, encoding):
     assert read_as(tmp_path, "a.eml", MAIL.encode(encoding)) == [
         *("From: Harbour Office <office@example.invalid>", "Subject: Café fees", "", "10^5 瑠璃", ""),

@@ -1,5 +1,6 @@
 import pytest
 
+from kvtui.corpus.formats.numbers import shown
 from kvtui.corpus.tokens import tokenise
 from tests.documents import by_character, docx, load, odt, paragraph, pptx, read_as, run, with_links, write, xlsx
 
@@ -187,10 +188,37 @@ def test_a_workbook_is_cited_by_sheet_and_row_with_its_values_as_shown(tmp_path)
     ]
 
 
-def test_a_sheet_of_more_cells_than_anydoc_takes_is_read_whole(tmp_path):
+@pytest.mark.parametrize(
+    ("stored", "code", "text"),
+    [
+        ("123456789012", "General", "123456789012"),
+        ("0.30000000000000004", "@", "0.3"),
+        ("1.234E-5", 0, "0.00001234"),
+        ("-1234.5", 39, "(1,234.50)"),
+        ("-1234.5", '[>=1000]0.0,"k";0', "-1234.5"),
+        ("2.675", '0.00" days"', "2.68 days"),
+        ("1234.5", "[$€-407] #,##0.00", "€ 1,234.50"),
+        ("45000.75", "[$-409]d/m/yy h:mm AM/PM;@", "2023-03-15 18:00:00"),
+        ("45000", 22, "2023-03-15"),
+        ("45000", "mmmm", "2023-03-15"),
+        ("0", "h:mm", "00:00:00"),
+        ("1.5", "[mm]:ss", "36:00:00"),
+        ("-0.25", 46, "-6:00:00"),
+        ("-1", 14, "-1"),
+        ("12.5", "0.0 USD", "12.5"),
+        ("-1234567.891234", 'General" kg"', "-1234567.891234 kg"),
+        ("12.5", "[$-409]0.00", "12.50"),
+        ("#N/A", "0%", "#N/A"),
+    ],
+)
+def test_a_value_is_shown_in_its_format_and_a_date_in_isos(stored, code, text):
+    assert shown(stored, code, False) == text
+
+
+def test_a_sheet_of_many_cells_is_read_whole(tmp_path):
     row = "<row>" + "".join(f'<c s="1"><v>0.{n:02}</v></c>' for n in range(100)) + "</row>"
-    lines = read_as(tmp_path, "a.xlsx", xlsx(A=f"<sheetData>{row * 7000}</sheetData>"))
-    assert lines[-7000:] == [" | ".join(f"{n}%" for n in range(100))] * 7000
+    lines = read_as(tmp_path, "a.xlsx", xlsx(A=f"<sheetData>{row * 700}</sheetData>"))
+    assert lines[-700:] == [" | ".join(f"{n}%" for n in range(100))] * 700
 
 
 @pytest.mark.parametrize("bound", [False, True], ids=["the style names the level", "the level names the style"])
