@@ -30,7 +30,7 @@ class GrownContext(BlockContext):
 
     def __init__(self, prefix: Prefix, length: int) -> None:
         self._model, self._store, self._chain, self._text = prefix.model, prefix.store, prefix.chain, prefix.text
-        self.blocks, self._pinned = prefix.blocks.head(length), whole_blocks(min(prefix.pinned, length))
+        self.blocks, self._from_text = prefix.blocks.head(length), whole_blocks(min(prefix.from_text, length))
         self.shape, self.dtype = self._model.shape, self._model.dtype
         self.folder = prefix.base.folder if prefix.base else prefix.store.folder
         self.tokens, self.length, self.fingerprint = prefix.tokens[:length], length, prefix.name_at(length)
@@ -72,10 +72,11 @@ class GrownContext(BlockContext):
         if self._sketcher:
             store.touch([self._maps_name, *self._entries], used)
             return
-        is_near = self._text and self._text.length <= 2 * max(self._pinned, BLOCK)  # reading them reads all of the text
-        text = ContextSketches(self._text, self._model.device).stored(job) if self._text and is_near else None
+        text = None  # reading a text's sketches reads all of it, which must not be much more than is used
+        if self._text and self._text.length <= 2 * max(self._from_text, BLOCK):
+            text = ContextSketches(self._text, self._model.device).stored(job)
         if text and text[0].suits(self.length):
-            sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._pinned), self._pinned
+            sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._from_text), self._from_text
         else:
             sketcher, inherited, start = self._own_sketcher(used), [], 0
         for stop in (*range(start - start % step + step, self.length, step), self.length):

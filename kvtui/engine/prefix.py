@@ -56,7 +56,7 @@ class Prefix:
         self.chain = store.chain(model.identity, tokens, base.manifest if base else None)
         self.length, self.blocks = base.length if base else 0, Blocks()
         self.state: State = {}  # of the recurrent and sliding-window layers, after `length` tokens
-        self.text, self.pinned = base, self.length  # the text that its first tokens came from, and how many did
+        self.text, self.from_text = base, self.length  # the text that its first tokens came from, and how many did
         self._passing_state: str | None = None
         self._states: list[str] = []  # the names of those that it has loaded or saved
 
@@ -85,11 +85,11 @@ class Prefix:
         store, base, needs_state = self.store, self.base, has_state(self.model.config)
         while (match := store.longest_prefix(self.chain, needs_state)).tokens > max(self.length, beyond):
             if found := store.open(match, self.used, job):
-                self.blocks = Blocks([*(base.blocks.head(self.chain.first).all if base else ()), *found.blocks.all])
-                self.length, self.state = match.tokens, found.state
-                self._states = [match.state.path.stem] if match.state else []
-                if found.text:
-                    self.text, self.pinned = found.text, match.pinned
+                text, blocks, self.state = found
+                self.blocks = Blocks([*(base.blocks.head(self.chain.first).all if base else ()), *blocks.all])
+                self.length, self._states = match.tokens, [match.state.path.stem] if match.state else []
+                if text:
+                    self.text, self.from_text = text, match.from_text
                 return
         if base:
             self.blocks, self.state = base.blocks.head(base.length), base.state()
@@ -104,7 +104,7 @@ class Prefix:
         ends = {*range(whole_blocks(first) + chunk, total if total - first > chunk else 0, chunk), total, *states}
         for stop in sorted(end for end in ends if end > first):
             before, start = self.length, whole_blocks(self.length)
-            last = self.blocks.all[-1] if start < before > self.pinned else None  # whose last rows are carried over
+            last = self.blocks.all[-1] if before > max(start, self.from_text) else None  # it has rows to carry over
             block = self._begin_block("", start, stop)
             if start < QUERIED_TOKENS and not self.base:
                 block.stored.tensors["queries"] = self._new_queries(block, last)

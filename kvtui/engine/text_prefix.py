@@ -158,9 +158,8 @@ class TextPrefix(Prefix):
             # RoPE is linear, so moving the identity gives a matrix that moves any query without the model.
             unit = torch.eye(model.shape.dim, device=model.device)[None]
             shift = torch.full([model.shape.dim], self.length - hit.calibration.tokens)
-            tensors[QUERY_MOVE] = torch.cat(
-                [model.rotary.move(layer, unit, shift) for layer in range(len(block))]
-            ).cpu()
+            moves = [model.rotary.move(layer, unit, shift) for layer in range(len(block))]
+            tensors[QUERY_MOVE] = torch.cat(moves).cpu()
         elif hit.manifest and not hit.calibration and is_first:
             tensors[REUSED] = torch.tensor([hit.tokens])
 

@@ -75,9 +75,8 @@ def map_checked(paths: list[Path], job: Job) -> list[dict[str, Tensor]]:
 def map_segments(folder: Path, segments: list[Segment], mapped: dict[str, Stored], job: Job) -> Blocks:
     """Those that are not `mapped` yet are checked, and added to it."""
     names = [segment.name for segment in segments if segment.name not in mapped]
-    mapped.update(
-        zip(names, map(Stored, map_checked([segment_path(folder, name) for name in names], job)), strict=True)
-    )
+    files = map_checked([segment_path(folder, name) for name in names], job)
+    mapped.update(zip(names, map(Stored, files), strict=True))
     return Blocks(Block(each.name, each.tokens, mapped[each.name]) for each in segments)
 
 
@@ -112,12 +111,9 @@ class SavedContext(BlockContext):
 
     def check(self, job: Job, just_prefilled: bool = False) -> None:
         """A prefill has written or checked every segment itself."""
-        if just_prefilled:
-            self._files = {
-                name: Stored(map_tensors(segment_path(self.folder, name), check=())) for name in self.manifest.pinned
-            }
-        else:
-            map_tensors(self.folder / TEXT_FILE)
+        for name in self.manifest.pinned if just_prefilled else ():
+            self._files[name] = Stored(map_tensors(segment_path(self.folder, name), check=()))
+        map_tensors(self.folder / TEXT_FILE)
         self.blocks, _ = self.head(self.length, job), self.query_files
 
     def head(self, tokens: int, job: Job) -> Blocks:
@@ -131,12 +127,9 @@ class SavedContext(BlockContext):
     @functools.cached_property
     def query_files(self) -> list[dict[str, Tensor]]:
         """Those with its calibration queries. The ones before the end of a reused prefix are stale."""
-        files = [
-            self._files[name].tensors
-            if name in self._files
-            else map_tensors(segment_path(self.folder, name), ["queries", QUERY_MOVE])
-            for name in self.manifest.query_files
-        ]
+        read = functools.partial(map_tensors, check=["queries", QUERY_MOVE])
+        mapped, names = self._files, self.manifest.query_files
+        files = [mapped[name].tensors if name in mapped else read(segment_path(self.folder, name)) for name in names]
         return files[max((index for index, tensors in enumerate(files) if REUSED in tensors), default=0) :]
 
     def queries(self, layer: int) -> Tensor:

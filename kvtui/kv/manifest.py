@@ -230,7 +230,3 @@ def by_last_use(folders: Iterable[Path]) -> Iterator[tuple[Path, Manifest]]:
         with suppress(KvtuiError):  # reported when someone asks for that cache
             if manifest := read_manifest(folder):
                 yield folder, manifest
-
-
-def last_used_cache(cache_dir: Path) -> tuple[Path, Manifest] | None:
-    return next(by_last_use(cache_folders(cache_dir)), None)

@@ -8,6 +8,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +22,7 @@ from kvtui.job import Job
 from kvtui.kv.blocks import Block, whole_blocks
 from kvtui.kv.context import Context, SavedContext, map_checked
 from kvtui.kv.faults import Damaged
-from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Segment, Shape, Versioned
+from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Segment, Shape, Versioned, first_segments
 from kvtui.kv.reuse import PrefixHit, link_file
 from kvtui.kv.tensors import read_file, read_header, save_tensors
 
@@ -105,19 +106,13 @@ class Sketcher:
         assert hit.manifest is not None
         with suppress(KvtuiError, OSError):  # its damage is reported to whoever opens it
             if (theirs := cls.saved_in(hit.folder, device)) and (theirs.suits(length) or hit.calibration):
-                ours, copied, end = cls(folder, theirs.maps, theirs._tokens), [], hit.kept_tokens
-                for segment in hit.manifest.segments[len(hit.kept) :]:
-                    if end < whole_blocks(hit.tokens) and theirs.has(segment.name):
-                        copied.append(segment)
-                        end += segment.tokens
-                    else:
-                        break
-                kept = [segment for segment in hit.kept if theirs.has(segment.name)]
-                pieces = theirs.read(kept + copied, Job())[len(kept) :]
+                ours, whole = cls(folder, theirs.maps, theirs._tokens), whole_blocks(hit.tokens)
+                had = list(takewhile(lambda each: theirs.has(each.name), first_segments(hit.manifest.segments, whole)))
+                pieces = theirs.read(had, Job())
                 ours.path("maps").unlink(missing_ok=True)
-                for name in ("maps", *(segment.name for segment in kept)):
+                for name in ("maps", *(segment.name for segment in had[: len(hit.kept)])):
                     link_file(theirs.path(name), ours.path(name))
-                return ours, sketch_between(pieces, 0, whole_blocks(hit.tokens) - hit.kept_tokens)
+                return ours, sketch_between(pieces, hit.kept_tokens, whole)
         return None
 
     def suits(self, length: int) -> bool:

@@ -38,6 +38,7 @@ _HEADER_BYTES = 4096
 MAX_BYTES = 2 * 10**9  # in RAM, and for all conversations
 _AWAITED_CHATS, _AWAITED_S = 16, 3600  # at most so many chats are expected back, each for so long
 RETRIEVED = Place("retrieved")  # of K and V that came through a retriever. No chain leads to that parent
+Tensors = dict[str, Tensor]
 TurnPart = Literal["kv", "state"]  # the K and V that a turn added; the recurrent and sliding-window state after it
 
 
@@ -51,9 +52,9 @@ class _Header(Named, frozen=True):
 class Entry:
     path: Path
     place: Place
+    text: Text | None = None  # which pins it
     size: int = 0
     used: float = 0.0  # when the last request that needed it began
-    text: Text | None = None  # which pins it
 
     @property
     def rank(self) -> tuple[bool, int, Path]:
@@ -62,19 +63,13 @@ class Entry:
 
 
 class Match(NamedTuple):
-    """The first `tokens` are stored: `pinned` of them in a text, and the rest in the first rows of other entries."""
+    """The first `tokens` are stored: the first of them in a text, and the rest in the first rows of other entries."""
 
     tokens: int = 0
     text: Text | None = None
-    pinned: int = 0
+    from_text: int = 0
     rest: tuple[tuple[Entry, int], ...] = ()
     state: Entry | None = None
-
-
-class Opened(NamedTuple):
-    text: SavedContext | None
-    blocks: Blocks
-    state: dict[str, Tensor]
 
 
 def place_in_header(path: Path) -> Place | None:
@@ -138,13 +133,13 @@ class BlockStore:
                         lost.append(name)
                 except KvtuiError as error:  # a newer kvtui wrote it, or another user
                     self._warn_once(str(error).replace(str(path), f"A file in {self.folder}"))
-                self._add(Entry(path, place or Place(), found.st_size, found.st_mtime))
+                self._add(Entry(path, place or Place(), None, found.st_size, found.st_mtime))
         if lost:
             self.delete(lost)
             self._warn(f"{counted(len(lost), 'file')} in {self.folder} cannot be indexed, and will be computed again.")
 
     def add_texts(self, folders: Iterable[Path], identity: Identity) -> None:
-        """From now on a look-up also finds the blocks of this model's finished caches among these, and of no others."""
+        """From now on a look-up also finds the blocks of these caches, if they are finished and of this model."""
         wanted = {(folder, prefilled_ns(folder), identity) for folder in folders}
         for key in self._texts.keys() - wanted:
             self._open_texts.pop(key[0], None)
@@ -153,8 +148,7 @@ class BlockStore:
         for key in wanted - self._texts.keys():
             self._texts[key] = []
             with suppress(KvtuiError):  # its damage is reported to whoever opens it
-                for path, place, text in pinned_files(key[0], identity, self._owner):
-                    self._texts[key].append(self._add(Entry(path, place, text=text)))
+                self._texts[key] += (self._add(Entry(*each)) for each in pinned_files(key[0], identity, self._owner))
 
     def _add(self, entry: Entry) -> Entry:
         self._children.setdefault(entry.place.parent, set()).add(entry)
@@ -178,8 +172,9 @@ class BlockStore:
         for start in range(chain.first, len(chain.tokens), BLOCK):
             if start > end:
                 break
-            # Any two texts share a few tokens, those of the chat template, which are not worth opening one for.
-            entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS, 1 if start else BLOCK)
+            entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS)
+            if entry and entry.text and start + count < BLOCK:  # the chat template is not worth opening a text for
+                entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS, in_texts=False)
             if entry and start + count > end:
                 runs.append((start, entry))
                 end = start + count
@@ -189,32 +184,25 @@ class BlockStore:
             end = state.place.position
             if state.text:
                 return Match(end, state.text, end, (), state)
-        text, pinned, rest = None, 0, list[tuple[Entry, int]]()
+        text, from_text, rest = None, 0, list[tuple[Entry, int]]()
         runs = [run for run in runs if run[0] < end]
         for (start, entry), stop in zip(runs, [*(start for start, _ in runs[1:]), end], strict=False):
             if entry.text:  # a text pins every block from the first on
-                text, pinned, rest = entry.text, stop, []
+                text, from_text, rest = entry.text, stop, []
             else:
                 rest.append((entry, stop - start))
-        return Match(end, text, pinned, tuple(rest), state)
+        return Match(end, text, from_text, tuple(rest), state)
 
-    def _nearest(self, chain: Chain, start: int, stop: int, least_pinned: float) -> tuple[Entry | None, int]:
+    def _nearest(self, chain: Chain, start: int, stop: int, in_texts: bool = True) -> tuple[Entry | None, int]:
         """The entry that begins at `start` with the most of the tokens up to `stop`, and how many those are."""
-        if not (children := self._children.get(chain.name(start))):
+        if not (entries := [each for each in self._children.get(chain.name(start), ()) if in_texts or not each.text]):
             return None, 0
-        wanted = chain.tokens[start:stop].tobytes()
-        for entries in (children, [each for each in children if not each.text]):
-            tokens = [each.place.tokens for each in entries]  # the best is a neighbour in sorted order
-            before = max((each for each in tokens if each < wanted), default=b"")
-            after = min((each for each in tokens if each >= wanted), default=b"")
-            count = max(common_length(np.frombuffer(each, "<i4"), chain.tokens[start:stop]) for each in (before, after))
-            shared = wanted[: 4 * count]
-            equals = (each for each in entries if count and each.place.tokens.startswith(shared))
-            if (best := min(equals, key=lambda each: each.rank, default=None)) and (
-                not best.text or count >= least_pinned
-            ):
-                return best, count
-        return None, 0
+        wanted, tokens = chain.tokens[start:stop].tobytes(), [each.place.tokens for each in entries]
+        before = max((each for each in tokens if each < wanted), default=b"")  # the best is a neighbour in order
+        after = min((each for each in tokens if each >= wanted), default=b"")
+        count = max(common_length(np.frombuffer(each, "<i4"), chain.tokens[start:stop]) for each in (before, after))
+        equals = (each for each in entries if count and each.place.tokens.startswith(wanted[: 4 * count]))
+        return min(equals, key=lambda each: each.rank, default=None), count
 
     def _last_state(self, chain: Chain, end: int) -> Entry | None:
         for start in reversed(range(chain.first, end, BLOCK)):
@@ -223,14 +211,14 @@ class BlockStore:
                 return min(found, key=lambda each: (-each.place.position, each.rank))
         return None
 
-    def open(self, match: Match, used: float, job: Job) -> Opened | None:
+    def open(self, match: Match, used: float, job: Job) -> tuple[SavedContext | None, Blocks, Tensors] | None:
         """Map and check a match's files. If one is damaged or gone it leaves the index, and another look-up is due."""
-        text, blocks, state = None, Blocks(), dict[str, Tensor]()
+        text, blocks, state = None, Blocks(), Tensors()
         if match.text:
             folder = match.text.folder
             try:
                 text = self._open_texts[folder] = self._open_texts.get(folder) or SavedContext(*match.text)
-                blocks, _ = text.head(match.pinned, job), text.query_files
+                blocks, _ = text.head(match.from_text, job), text.query_files
                 state = map_tensors(match.state.path) if match.state and match.state.text else {}
             except KvtuiError as error:
                 self._warn(f"The cache in {folder} begins with the same tokens, but is not reused: {error}")
@@ -249,7 +237,7 @@ class BlockStore:
         if self._hold:
             with suppress(OSError):  # `kvtui caches` shows when it was last used
                 os.utime(self.folder)
-        return Opened(text, blocks, state)
+        return text, blocks, state
 
     def get(self, name: str, used: float, retrieved: bool = False) -> Stored | None:
         """An entry that came through a retriever is given only to a caller that asks for such."""
@@ -265,7 +253,7 @@ class BlockStore:
                 self.delete([name])
         return stored
 
-    def put(self, name: str, tensors: dict[str, Tensor], used: float, place: Place) -> Stored:
+    def put(self, name: str, tensors: Tensors, used: float, place: Place) -> Stored:
         """What cannot be saved lives as long as the result does."""
         stored = Stored({key: each.cpu().contiguous() for key, each in tensors.items()})
         size = _HEADER_BYTES + 2 * len(place.tokens) + sum(each.nbytes for each in tensors.values())
@@ -275,28 +263,28 @@ class BlockStore:
             cause = "--cache-limit is" if self._hold else "The limit for stored K and V is"
             self._warn_once(f"{cause} {format_bytes(self.limit)}, so only a part of a prompt is saved.")
             return stored
-        folder = self.folder if self._owner else self.folder / name[:2]
-        entry, self._in_use[name] = self._add(Entry(folder / f"{name}.safetensors", place, size, used)), stored
+        path = (self.folder if self._owner else self.folder / name[:2]) / f"{name}.safetensors"
+        entry, self._in_use[name] = self._add(Entry(path, place, None, size, used)), stored
         if self._mode == "write":
             self._writes.append((entry, self._writer.submit(self._write, entry, stored)))
         else:
             self._in_ram[name] = stored
         return stored
 
-    def put_block(self, chain: Chain, start: int, tensors: dict[str, Tensor], used: float) -> Block:
+    def put_block(self, chain: Chain, start: int, tensors: Tensors, used: float) -> Block:
         """Exact rows. They are there already if only the state after them was missing, or another request was first."""
         count = tensors["keys"].shape[2]
-        entry, shared = self._nearest(chain, start, start + count, float("inf"))
+        entry, shared = self._nearest(chain, start, start + count, in_texts=False)
         if entry and shared == count and (stored := self.get(entry.path.stem, used)):
             return Block(entry.path.stem, count, stored)
         place = chain.place(start, start + count)
         return Block(name := chain.hash(place.parent, place.tokens), count, self.put(name, tensors, used, place))
 
-    def put_turn(self, turn: str, kind: TurnPart, tensors: dict[str, Tensor]) -> None:
+    def put_turn(self, turn: str, kind: TurnPart, tensors: Tensors) -> None:
         if self._mode == "write" and 0 < sum(each.nbytes for each in tensors.values()) <= self.limit // 2:
             self.put(f"{turn}.{kind}", tensors, time.time(), RETRIEVED)
 
-    def get_turn(self, turn: str, kind: TurnPart) -> dict[str, Tensor] | None:
+    def get_turn(self, turn: str, kind: TurnPart) -> Tensors | None:
         stored = self.get(f"{turn}.{kind}", time.time(), retrieved=True)
         return stored.tensors if stored else None
 

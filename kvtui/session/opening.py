@@ -94,26 +94,14 @@ def _prefill(plan: Plan, runner: ModelRunner, fitting: Fitting, settings: Settin
                 pass
             del prefix  # with its pinned RAM
     runner.model.backend.release()
-    save_tensors(
-        folder / TEXT_FILE, {"ids": torch.from_numpy(plan.text.ids), "lines": torch.from_numpy(plan.text.lines)}
-    )
-    segments = [
-        Segment(each.name, each.tokens, segment_path(folder, each.name).stat().st_size)
-        for each in hit.layout(plan.segments, plan.length)
-    ]
-    description = (
-        plan.segments[-1],
-        plan.identity,
-        runner.model.shape,
-        plan.origin,
-        plan.length,
-        segments,
-        plan.text.files,
-    )
-    manifest = Manifest(MANIFEST_VERSION, *description, time.perf_counter() - started, calibration=hit.calibration)
-    for unused in set(folder.glob(segment_path(folder, "*").name)) - {
-        segment_path(folder, name) for name in manifest.pinned
-    }:
+    text = plan.text
+    save_tensors(folder / TEXT_FILE, {"ids": torch.from_numpy(text.ids), "lines": torch.from_numpy(text.lines)})
+    layout = hit.layout(plan.segments, plan.length)
+    segments = [Segment(each.name, each.tokens, segment_path(folder, each.name).stat().st_size) for each in layout]
+    described = plan.segments[-1], plan.identity, runner.model.shape, plan.origin, plan.length, segments, text.files
+    manifest = Manifest(MANIFEST_VERSION, *described, time.perf_counter() - started, calibration=hit.calibration)
+    pinned = {segment_path(folder, name) for name in manifest.pinned}
+    for unused in set(folder.glob(segment_path(folder, "*").name)) - pinned:
         unused.unlink()  # an earlier attempt began from another prefix
     write_manifest(folder, manifest)
     (folder / UNFINISHED).unlink()

@@ -36,9 +36,7 @@ def put(store, tokens, start=0):
 
 def found(store, tokens):
     match = store.longest_prefix(store.chain(IDENTITY, np.array(tokens)), needs_state=False)
-    return [
-        key for span in store.open(match, 2.0, Job()).blocks.spans(0, 0, match.tokens) for key in span.keys[0, :, 0]
-    ]
+    return [key for span in store.open(match, 2.0, Job())[1].spans(0, 0, match.tokens) for key in span.keys[0, :, 0]]
 
 
 def test_a_look_up_finds_the_longest_prefix_among_files_that_branch_anywhere(tmp_path):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from kvtui.backends.backend import HOST, backend_for
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
-from kvtui.kv.manifest import last_used_cache
 from kvtui.messages import (
     Answered,
     Closed,
@@ -217,7 +216,7 @@ def test_the_estimate_is_what_the_prefill_then_writes(settings_for):
     driven = Driven(settings)
     assert (before.context_tokens, before.saved_tokens) == (driven.session.prefilled, 0)
     assert before.disk.used == pytest.approx(driven.of(Status)[-1].disk.used, rel=0.02)
-    assert last_used_cache(driven.session.cache.context.folder.parents[2])[1].origin.dataset == settings.dataset
+    assert driven.session.cache.context.manifest.origin.dataset == settings.dataset
 
 
 def test_the_tail_check_reports_both_errors(device, settings_for):
