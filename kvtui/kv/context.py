@@ -121,7 +121,7 @@ class SavedContext(BlockContext):
         return map_segments(self.folder, first_segments(self.manifest.segments, tokens), self._files, job)
 
     @functools.cached_property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> Blocks:  # type: ignore[override]
         return self.head(self.length, Job())
 
     @functools.cached_property

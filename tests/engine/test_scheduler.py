@@ -272,7 +272,7 @@ def test_long_chunks_are_few_files_and_a_prompt_goes_on_from_inside_one(settings
     with serving(settings) as server:
         edited = server.ask(noise(1500) + noise(900, 1))
         searched = server.ask(edited.prompt, retriever="native+tailq")
-    monkeypatch.undo()
+    monkeypatch.setattr("kvtui.engine.prefix._chunk_tokens", lambda backend: 256)
     with serving(replace(settings, cache_dir=f"{settings.cache_dir}2")) as server:
         fresh = server.ask(edited.prompt, retriever="native+tailq")
     assert [each.started.cached_tokens for each in (long, edited, searched)] == [301, 1500, 2399]
