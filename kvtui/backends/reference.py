@@ -10,7 +10,6 @@ from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, merge
 from kvtui.backends.sketch import (
     BLOCK_ROWS,
     CODE_CENTRE,
-    CODE_ENERGY,
     DOUBLINGS,
     FIRST_KEYS,
     LAST_KEYS,
@@ -19,6 +18,7 @@ from kvtui.backends.sketch import (
     Rule,
     Sketch,
     candidate_count,
+    code_energy,
 )
 
 
@@ -130,14 +130,15 @@ def tail_error(scaled: Tensor, weights: Tensor, keys: Sketch, values: Sketch, sa
     value, and that of its estimated score times the value's squared length. A row's scale gives both.
     """
     (kv_heads, dim, width), tail = values.unmap.shape, by_group(weights, len(values.codes))
-    key_energy, value_energy = (CODE_ENERGY * each.scales.square()[:, None] for each in (keys, values))  # of a column
-    of_score = (by_group(scaled, kv_heads).float() @ keys.unmap).square().sum(-1, keepdim=True) * key_energy
-    error = ROUNDING_NOISE * (tail.square() * value_energy * (dim + width * of_score)).sum(-1)
+    key_squares, value_squares = (each.scales.square()[:, None] for each in (keys, values))
+    energy = width * code_energy(width)  # a row's squared length, over its scale's square
+    of_score = (by_group(scaled, kv_heads).float() @ keys.unmap).square().sum(-1, keepdim=True) * key_squares
+    error = ROUNDING_NOISE * (tail.square() * value_squares * (dim + energy * of_score)).sum(-1)
     if samples:
         # Evenly spaced samples draw a key a whole number of times, and once more with the chance of what is left.
         spacing = tail.sum(-1, keepdim=True).clamp(min=1e-30) / samples
         chance = (tail / spacing).frac()
-        error += (spacing.square() * chance * (1 - chance) * value_energy).sum(-1) * width
+        error += (spacing.square() * chance * (1 - chance) * value_squares).sum(-1) * energy
     return error.view(weights.shape[:2])
 
 

@@ -19,10 +19,8 @@ BLOCK_ROWS = 256  # share a mean. RoPE turns the keys' mean with the position, s
 TAIL_SAMPLES = 8192  # values that CUDA reads for each head's tail
 MOST_SCRATCH_BYTES = 384 * 2**20  # for +tailq on CUDA, which past that scans for fewer tokens at a time
 CODE_CENTRE = 7.5
-QUERY_LEVELS = 63  # 32 products of a code and a query level still fit an int16
-_STEP = 0.335  # of the rms: the best uniform 16-level quantiser of a Gaussian
-ROUNDING_NOISE = 0.0117  # that quantiser's variance, over the signal's
-CODE_ENERGY = 1 / _STEP**2  # a rounded row's mean square, over its scale's square
+QUERY_LEVELS = 127  # 16 products of a code and a query level still fit an int16
+ROUNDING_NOISE = 1 / 12  # the variance of a column's rounding, over the square of its row's scale
 DOUBLINGS = 2  # of the tolerance, after which any heads fit their budget
 
 
@@ -60,6 +58,11 @@ class Sketch(NamedTuple):
 def sketch_width(dim: int) -> int:
     """A power of two, and wide enough for an int8 matrix product over half of it."""
     return max(64, 1 << (dim - 1).bit_length())
+
+
+def code_energy(width: int) -> float:
+    """A rounded row's mean square, over its scale's square. The divisor is about a Gaussian row's largest square."""
+    return CODE_CENTRE**2 / (2 * math.log(width) - 1.5)
 
 
 def scratch_bytes(heads: int, length: int, tolerance: float) -> int:
@@ -138,10 +141,10 @@ def sketch_rows(rows: Tensor, forward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _encode(mapped: Tensor) -> tuple[Tensor, Tensor]:
-    energy = mapped.square().sum(-1)
-    step = (_STEP * (energy / mapped.shape[-1]).sqrt()).clamp(min=1e-20)
-    levels = (mapped / step[..., None]).floor_().clamp_(-8, 7).add_(8)
-    scales = energy / ((levels - CODE_CENTRE) * mapped).sum(-1).clamp(min=1e-20)
+    """No column is clipped. Similar rows would be clipped alike, and their errors would add up in a tail."""
+    step = (mapped.abs().amax(-1, keepdim=True) / CODE_CENTRE).clamp(min=1e-20)
+    levels = (mapped / step).floor_().add_(8)
+    scales = mapped.square().sum(-1) / ((levels - CODE_CENTRE) * mapped).sum(-1).clamp(min=1e-20)
     low, high = levels.to(torch.uint8).chunk(2, dim=-1)
     return low | (high << 4), scales
 

@@ -147,7 +147,7 @@ def multiply_nibbles():
             simd.store(out, row * simd.LANES, sums)
 
     draw, out = np.random.default_rng(0), np.empty((4, 16), np.float32)
-    codes, levels = draw.integers(256, size=(8, 16, 4), dtype=np.uint8), draw.integers(-63, 64, (4, 2, 8, 4), np.int8)
+    codes, levels = draw.integers(256, size=(8, 16, 4), dtype=np.uint8), draw.integers(-127, 128, (4, 2, 8, 4), np.int8)
     product(codes, levels, out)
     assert (out == np.einsum("hwlb,rhwb->rl", np.stack([codes & 15, codes >> 4]), levels, dtype=int)).all()
 

@@ -35,7 +35,6 @@ from kvtui.backends.cpu.simd import (
     address,
     as_bytes,
     blend,
-    dot,
     fill,
     fma,
     largest,
@@ -53,9 +52,9 @@ from kvtui.backends.cpu.simd import (
     times_matrix,
     total,
 )
-from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, CODE_ENERGY, QUERY_LEVELS
+from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, QUERY_LEVELS
 
-WORDS = 8  # cache lines of codes whose products an int16 can sum
+WORDS = 8  # cache lines of codes whose low or high nibbles' products an int16 can sum
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 SPAN = 128  # keys that share one line of maxima; a sketch is padded to whole spans
@@ -115,21 +114,21 @@ def nibble_products(context: Any, b: Any, given: Any, codes: Any, levels: Any, w
     if X86 == "avx512" and HAS_VNNI:
         return jit.pack_array(b, [b.sitofp(row, _FLOATS) for row in _vnni_products(b, codes, starts)])
     for part in range(0, CACHE_LINE, 4 * lanes):
-        sums = [constant(shorts, 0)] * 4
+        sums = [[constant(shorts, 0)] * 4 for _ in starts]
         for word in range(WORDS):
             both = read(b, codes, word * CACHE_LINE + part, shorts)
             for high in (0, 1):
                 nibbles = b.and_(b.lshr(both, constant(shorts, 4 * high)), constant(shorts, 0x0F0F))
                 for row, start in enumerate(starts[high]):
                     four = b.bitcast(broadcast(b, read(b, start, 4 * word, I32), lanes), shorts)
-                    sums[row] = b.add(sums[row], _byte_products(b, nibbles, four))
-        parts.append([_pair_sums(b, each) for each in sums])
+                    sums[high][row] = b.add(sums[high][row], _byte_products(b, nibbles, four))
+        parts.append([b.add(_pair_sums(b, low), _pair_sums(b, high)) for low, high in zip(*sums, strict=True)])
     return jit.pack_array(b, [b.sitofp(concatenate(b, list(row)), _FLOATS) for row in zip(*parts, strict=True)])
 
 
 @inlined
 def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, levels: Any, notes: Any) -> None:
-    """Fill levels [width]. Note an all-zero code's sum, a level's worth, and the factor of the scores' error."""
+    """Fill levels [width]. Note an all-zero code's sum, and a level's worth."""
     times_matrix(query, unmap, dim, width, mapped)
     peaks, sums = splat(1e-20), splat(0)
     for column in range(0, width, LANES):
@@ -139,7 +138,6 @@ def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, leve
     for column in range(0, width, LANES):
         sums = sums + store_levels(levels + column, load(mapped, column) * splat(factor))
     notes[ZEROS], notes[UNITS] = -CODE_CENTRE * total(sums), 1 / factor
-    notes[NOISES] = CODE_ENERGY * width * dot(mapped, mapped, width)
 
 
 @inlined
@@ -248,7 +246,7 @@ def _weigh_row(scores: Any, bound: float, scales: Any, weights: Any, masses: Any
 
 @inlined
 def _round_row(weights: Any, factor: float, levels: Any, sums: Any, key_squares: Any, noise: float, dim: int) -> Any:
-    """Gives the span's terms of `reference.tail_error`, in squared levels and without its two constants."""
+    """Gives the span's terms of `reference.tail_error`, in squared levels and without ROUNDING_NOISE."""
     some, error = splat(0), splat(0)
     for key in range(0, SPAN, LANES):
         level = store_levels(levels + key, load(weights, key) * splat(factor))

@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from kvtui.backends import memory
 from kvtui.backends.cpu.attention import attend_rows, describe_rows, merge_partial, score_rows
 from kvtui.backends.cpu.jit import inlined, kernel
-from kvtui.backends.cpu.scan import BOUNDS, NOTES, QUAD, SPAN, encode_query, scan_spans, sums_width, weigh_spans
+from kvtui.backends.cpu.scan import BOUNDS, NOISES, NOTES, QUAD, SPAN, encode_query, scan_spans, sums_width, weigh_spans
 from kvtui.backends.cpu.select import collect_above, collect_best, keep_best
 from kvtui.backends.cpu.simd import (
     LANES,
@@ -41,13 +41,13 @@ from kvtui.backends.partial import Partial
 from kvtui.backends.reference import Tail
 from kvtui.backends.sketch import (
     CANDIDATES_PER_PICK,
-    CODE_ENERGY,
     DOUBLINGS,
     FIRST_KEYS,
     LAST_KEYS,
     ROUNDING_NOISE,
     Rule,
     Sketch,
+    code_energy,
 )
 
 _PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a KV head at most so many tasks
@@ -101,6 +101,7 @@ class _Search(NamedTuple):
     query: Floats  # [heads, queries, dim]
     live: Floats  # [heads, queries]: the live tokens' lse, or None
     scale: float
+    energy: float  # a rounded row's squared length, over its scale's square
     n: int
     log_tolerance: float  # tailq's rule
     least: int
@@ -220,7 +221,9 @@ def _encode(given: int, task: int) -> None:
     scaled, unmap = at.scaled + slot * dim, at.key_unmap + kv * dim * width
     for column in range(0, dim, LANES):
         store(scaled, column, load(at.query, row * dim + column) * splat(at.scale) if row >= 0 else splat(0))
-    encode_query(scaled, unmap, dim, width, at.mapped + 2 * slot * width, at.levels + slot * width, notes)
+    mapped = at.mapped + 2 * slot * width
+    encode_query(scaled, unmap, dim, width, mapped, at.levels + slot * width, notes)
+    notes[NOISES] = at.energy * dot(mapped, mapped, width)
 
 
 @kernel
@@ -386,7 +389,7 @@ def _add_tailq(given: int, task: int) -> None:
     blend(out, kept / whole, unmapped, 1 / whole, dim)
     at.lse[row] = notes[BOUNDS] + np.log(whole)
     if address(at.error):
-        at.error[row] = ROUNDING_NOISE * CODE_ENERGY * total(load(sums, width + dim + LANES)) / whole / whole
+        at.error[row] = ROUNDING_NOISE * total(load(sums, width + dim + LANES)) / whole / whole
 
 
 @inlined
@@ -462,7 +465,8 @@ def phases(
         in_cache, in_all = (max(1, limit // (4 * slots * padded)) for limit in (_SCORES_BYTES, _MOST_BYTES))
         at_once = min(kv_heads, numba.get_num_threads() * in_cache, in_all)
         at = _Search(  # type: ignore[call-arg]
-            *(query, live, scale, n, *ruled, ends, group, queries, first, tokens, dim, width, length, padded),
+            *(query, live, scale, width * code_energy(width), n, *ruled),
+            *(ends, group, queries, first, tokens, dim, width, length, padded),
             *(scanned.means.shape[1], parts, slots, at_once, most, *scanned, *tailq, *tailm),  # type: ignore[arg-type]
             *(*describe_rows(keys), *describe_rows(values), into.out, into.lse, into.read, into.error, into.rows),
             *(into.picks or (None, None)),

@@ -16,13 +16,13 @@ from kvtui.backends.cuda.overlap import await_inputs, early
 from kvtui.backends.cuda.row_cache import RowCache
 from kvtui.backends.cuda.scan import LN2, NOTHING, RUN, Scanned, precision_for, quarters, small_product
 from kvtui.backends.partial import Partial
-from kvtui.backends.sketch import CODE_CENTRE, CODE_ENERGY, ROUNDING_NOISE, TAIL_SAMPLES, Sketch
+from kvtui.backends.sketch import CODE_CENTRE, ROUNDING_NOISE, TAIL_SAMPLES, Sketch, code_energy
 
 _PART_SAMPLES, _SAMPLES_AT_ONCE, _STAGES = 512, 64, 5  # of a program; those in one tile, and the tiles in flight
 _MEAN_ROWS, _MEAN_BLOCKS, _MEAN_COLUMNS = 16, 256, 16  # a program's share of the product with the blocks' means
 _COLUMNS, _MERGE_WARPS = 32, 4
 _RUN = tl.constexpr(RUN)
-_CENTRE, _ENERGY, _NOISE = tl.constexpr(CODE_CENTRE), tl.constexpr(CODE_ENERGY), tl.constexpr(ROUNDING_NOISE)
+_CENTRE, _NOISE = tl.constexpr(CODE_CENTRE), tl.constexpr(ROUNDING_NOISE)
 
 
 class SampledValues(NamedTuple):
@@ -162,9 +162,9 @@ def _sample(
     tl.store(found_keys + sample, key)
     tl.store(found_scales + sample, scale.to(tl.float16))
     # Each sample stands for `spacing` of the mass, and a key is drawn `draws` times on average.
-    energy, draws = scale * scale * _ENERGY * spacing, tl.maximum(weight / tl.maximum(spacing, 1e-30), 1e-6)
+    energy, draws = scale * scale * spacing, tl.maximum(weight / tl.maximum(spacing, 1e-30), 1e-6)
     part_draw, of_values = draws - tl.floor(draws), energy * weight
-    of_scores, of_sampling = of_values * key_scale * key_scale * _ENERGY, energy * part_draw * (1 - part_draw) / draws
+    of_scores, of_sampling = of_values * key_scale * key_scale, energy * part_draw * (1 - part_draw) / draws
     terms = tl.join(tl.join(of_values, of_sampling * spacing), tl.join(of_scores, scale.to(tl.float16).to(tl.float32)))
     totals, term = tl.sum(tl.reshape(terms, (SAMPLES, 4)), 0), tl.arange(0, 4)
     tl.store(variances + at * 3 + term, totals, mask=term < 3)
@@ -180,7 +180,7 @@ def _merge_samples(
     mapped: tl.tensor, unmap: tl.tensor, kept_out: tl.tensor, kept_lse: tl.tensor, out: tl.tensor, lse: tl.tensor,
     read: tl.tensor, error: tl.tensor, rows: tl.tensor, spans: tl.tensor, mean_parts: tl.tensor, SPANS: tl.constexpr,
     MEANS: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, ENERGY: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row, inner, span = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, SPANS)
     kept, part, of_means = (
@@ -204,8 +204,8 @@ def _merge_samples(
     tl.store(out + row * DIM + column, (tl.sum(outs * weights[:, None], 0) + rest * unit) / whole, mask=column < DIM)
     if tl.program_id(0) == 0:
         q, terms, share = tl.load(mapped + row * WIDTH + inner) * LN2, variances + part * 3, unit / whole
-        rounding = tl.load(terms) * DIM + tl.sum(q * q, 0) * tl.load(terms + 1) * WIDTH
-        tl.store(error + row, tl.sum(rounding * _NOISE + tl.load(terms + 2) * WIDTH, 0) * share * share)
+        rounding = tl.load(terms) * DIM + tl.sum(q * q, 0) * tl.load(terms + 1) * (WIDTH * ENERGY)
+        tl.store(error + row, tl.sum(rounding * _NOISE + tl.load(terms + 2) * (WIDTH * ENERGY), 0) * share * share)
         tl.store(lse + row, peak + tl.log(whole))
         exact = tl.sum(tl.exp(each - strongest), 0)
         tl.store(read + row, tl.where(exact > 0, strongest + tl.log(tl.maximum(exact, 1.0)), float("-inf")))
@@ -248,6 +248,6 @@ def merge_tail(
         masses.level, masses.spans, *sampled, mapped, unmap, kept_out, kept_lse, out, lse, read, error,
         heads // len(unmap) * queries, spans, mean_parts, padded_spans(spans),
         max(16, triton.next_power_of_2(mean_parts)), kept, sampled.residuals.shape[2], tail.samples, unmap.shape[2],
-        dim, _COLUMNS, num_warps=_MERGE_WARPS, **early(out),
+        dim, _COLUMNS, code_energy(unmap.shape[2]), num_warps=_MERGE_WARPS, **early(out),
     )  # fmt: skip
     return Partial(out, lse, None, read, error)
