@@ -69,7 +69,7 @@ class Options:
     n_retrieved: Annotated[int | None, Parameter(alias="-n")] = None
     """Keys kept per query head. Default: 128. +tailq shows so many, and if this is given, reads at least so many."""
     tolerance: float | None = None
-    """+tailq reads a key exactly if its share of a head's attention is above this. Default: 0.0002."""
+    """+tailq reads a key exactly if its share of a head's attention is above this. Default: 0.00025."""
     max_new_tokens: Annotated[int | None, Parameter(alias="-g")] = None
     """The longest answer, without its reasoning. Default: 512; eval and bench use shorter ones."""
     temperature: float | None = None

@@ -21,7 +21,7 @@ BUILT_IN_DATASETS = {
 }
 INDEXES = ("hnsw", "hnsw+proj", "edge", "edge+hnsw", "qdrant")  # as a prefill offers them
 DEFAULT_RETRIEVED, MAX_RETRIEVED = 128, 8192
-DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.0002, 0.000001
+DEFAULT_TOLERANCE, MIN_TOLERANCE = 0.00025, 0.000001
 MAX_BEAM = 65536
 MAX_DRAFTS = 15  # a decode pass holds 16 tokens
 DRAFT_SOURCES = ("auto", "off", "lookup", "mtp")

@@ -30,19 +30,20 @@ from kvtui.backends.cpu.jit import inlined
 from kvtui.backends.cpu.simd import (
     CACHE_LINE,
     LANES,
-    LOG2_E,
     Vector,
     address,
     as_bytes,
     blend,
+    exp,
     fill,
     fma,
     largest,
+    linear_exp,
     load,
     maximum,
     prefetch,
     prefetch_far,
-    rough_exp2,
+    rough_exp,
     scratch,
     splat,
     store,
@@ -57,13 +58,11 @@ from kvtui.backends.sketch import BLOCK_ROWS, CODE_CENTRE, QUERY_LEVELS
 WORDS = 8  # cache lines of codes whose low or high nibbles' products an int16 can sum
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
-SPAN = 128  # keys that share one line of maxima; a sketch is padded to whole spans
+SPAN = BLOCK_ROWS  # keys that share a mean and one line of maxima; a sketch is padded to whole spans
 QUAD = 4  # rows that go through a product together
 # A quad's notes hold these for each of its rows. `searching` has the fields that follow them.
 ZEROS, UNITS, BOUNDS, NOISES = range(0, LANES, QUAD)
 NOTES = 2 * LANES
-_REACH = 86.0  # a weight stays above this power of a half, so that none is subnormal
-_AHEAD = 4096  # bytes
 
 
 def _byte_products(b: Any, codes: Any, levels: Any) -> Any:
@@ -136,23 +135,24 @@ def encode_query(query: Any, unmap: Any, dim: int, width: int, mapped: Any, leve
         peaks = maximum(some, maximum(splat(0) - some, peaks))
     factor = np.float32(QUERY_LEVELS) / largest(peaks)
     for column in range(0, width, LANES):
-        sums = sums + store_levels(levels + column, load(mapped, column) * splat(factor))
+        sums = sums + store_levels(levels + column, load(mapped, column), splat(factor))
     notes[ZEROS], notes[UNITS] = -CODE_CENTRE * total(sums), 1 / factor
 
 
 @inlined
-def _fetch(ahead: Any, lines: int) -> Any:
-    for line in range(lines):
-        prefetch_far(ahead, line * CACHE_LINE)
-    return ahead + lines * CACHE_LINE
+def _fetch(ahead: Any, count: int, pace: int) -> Any:
+    """A constant count at a pace in bytes: asking for a line twice costs less than a loop's branches."""
+    for index in range(count):
+        prefetch_far(ahead, index * pace)
+    return ahead + count * pace
 
 
 @inlined
-def _products(codes: Any, levels: Any, width: int, zeros: Any, ahead: Any, lines: int) -> tuple:
-    """Of sixteen rows of `width` centred codes with four rows of levels. Moves `ahead` by `lines` for each WORDS."""
+def _products(codes: Any, levels: Any, width: int, zeros: Any, ahead: Any, count: int, pace: int) -> tuple:
+    """Of sixteen rows of `width` centred codes with four rows of levels. It calls `_fetch` for each WORDS."""
     t0, t1, t2, t3 = splat(zeros[0]), splat(zeros[1]), splat(zeros[2]), splat(zeros[3])
     for byte in range(0, width // 2, 4 * WORDS):
-        ahead = _fetch(ahead, lines)
+        ahead = _fetch(ahead, count, pace)
         s0, s1, s2, s3 = nibble_products(codes + byte * LANES, levels + byte, width)
         t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
     return t0, t1, t2, t3, ahead
@@ -166,18 +166,15 @@ def _store_score(scores: Any, sums: Any, unit: float, bias: float, peak: Any) ->
 
 
 @inlined
-def _share(score: Any, bound: Any) -> Any:
-    """exp(score - bound), and next to nothing for nan."""
-    return rough_exp2(maximum((score - bound) * splat(LOG2_E), splat(-_REACH)))
-
-
-@inlined
 def _add_mass(scores: Any, maxima: Any, mass: Any) -> None:
-    """Add a span to mass [2, LANES]: each lane's largest score so far, and its sum of exp(score - that)."""
+    """Add a span to mass [2, LANES]: each lane's largest score so far, and its sum of exp(score - that).
+
+    The mass only places the rule's threshold, so a few percent do not matter.
+    """
     peak = maximum(load(maxima, 0), load(mass, 0))
-    sums = load(mass, LANES) * _share(load(mass, 0), peak)
+    sums = load(mass, LANES) * exp(load(mass, 0) - peak)
     for key in range(0, SPAN, LANES):
-        sums = sums + _share(load(scores, key), peak)
+        sums = sums + linear_exp(load(scores, key) - peak)
     store(mass, 0, peak)
     store(mass, LANES, sums)
 
@@ -186,21 +183,21 @@ def _add_mass(scores: Any, maxima: Any, mass: Any) -> None:
 def scan_spans(
     sketch: tuple, queries: tuple, sizes: tuple, spans: range, scores: Any, maxima: Any, masses: Any
 ) -> None:
-    """One KV head's codes against its rows -> scores [rows, stride] and maxima [rows, stride / 8].
+    """One KV head's codes against its rows -> scores [rows, stride] and maxima [rows, stride / 16].
 
     `masses` [rows, 2, LANES] gets the rows' softmax mass as in `_add_mass`, unless it is null. A key whose scale is
-    nan scores nan, which no maximum, comparison or mass takes. All stages share the fetching of the next codes, or the
+    nan scores nan, which no maximum, comparison or mass takes. All quads share the fetching of the next codes, or the
     memory would stand idle in some.
     """
     (codes, scales, means), (scaled, levels, notes), (rows, stride, dim, width) = sketch, queries, sizes
     biases, quads, each, has_mass = scratch(), -(-rows // QUAD), stride // SPAN * LANES, address(masses) != 0
-    lines, row_lines = -(-(WORDS - 2 * has_mass) // quads), -(-width // (4 * rows))
+    pace = -(-CACHE_LINE // quads)
     for row in range(rows * has_mass):
         store(masses, 2 * row * LANES, splat(-1e30))
         store(masses, (2 * row + 1) * LANES, splat(0))
     for span in spans:
-        start, mean = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim
-        ahead = codes + (start * (width // 2) + max(_AHEAD, SPAN * width // 2))
+        start, mean = span * SPAN, means + span * dim
+        ahead = codes + (start + SPAN) * (width // 2)
         for row in range(0, rows, QUAD):
             own, m0 = notes + row // QUAD * NOTES, splat(0)
             m1 = m2 = m3 = m0
@@ -212,9 +209,9 @@ def scan_spans(
             store_totals(biases, (m0, m1, m2, m3))
             m0 = m1 = m2 = m3 = splat(-np.inf)
             for first in range(start, start + SPAN, LANES):
-                prefetch(scales, first + 2 * SPAN)
-                sixteen = codes + first * (width // 2)
-                t0, t1, t2, t3, ahead = _products(sixteen, levels + row * width, width, own + ZEROS, ahead, lines)
+                prefetch(scales, first + SPAN)
+                sixteen, mine = codes + first * (width // 2), levels + row * width
+                t0, t1, t2, t3, ahead = _products(sixteen, mine, width, own + ZEROS, ahead, WORDS, pace)
                 scale, at = load(scales, first), scores + (row * stride + first)
                 m0 = _store_score(at, t0 * scale, own[UNITS], biases[0], m0)
                 m1 = _store_score(at + stride, t1 * scale, own[UNITS + 1], biases[1], m1)
@@ -226,7 +223,6 @@ def scan_spans(
             store(at, 2 * each, m2)
             store(at, 3 * each, m3)
             for one in range(row, min(rows, row + QUAD) * has_mass):
-                ahead = _fetch(ahead, row_lines)
                 _add_mass(scores + (one * stride + start), at + (one - row) * each, masses + 2 * one * LANES)
 
 
@@ -236,7 +232,7 @@ def _weigh_row(scores: Any, bound: float, scales: Any, weights: Any, masses: Any
     mass, peak = splat(0), splat(0)
     for key in range(0, SPAN, LANES):
         prefetch(scores, key + SPAN)
-        share = _share(load(scores, key), splat(bound))
+        share = rough_exp(load(scores, key) - splat(bound))
         weight = share * load(scales, key)
         store(weights, key, weight)
         mass, peak = mass + share, maximum(weight, peak)
@@ -249,7 +245,7 @@ def _round_row(weights: Any, factor: float, levels: Any, sums: Any, key_squares:
     """Gives the span's terms of `reference.tail_error`, in squared levels and without ROUNDING_NOISE."""
     some, error = splat(0), splat(0)
     for key in range(0, SPAN, LANES):
-        level = store_levels(levels + key, load(weights, key) * splat(factor))
+        level = store_levels(levels + key, load(weights, key), splat(factor))
         some, error = some + level, fma(level * level, fma(load(key_squares, key), splat(noise), splat(dim)), error)
     store(sums, 0, some * splat(-CODE_CENTRE))
     return error
@@ -287,21 +283,21 @@ def weigh_spans(sketch: tuple, key_scales: Any, scores: Any, notes: Any, sizes: 
     lanes, peaks, key_squares = work + 4 * LANES, work + 8 * LANES, work + 12 * LANES
     fill(work, 12 * LANES, 0)
     size, quads = width * SPAN // 2, -(-rows // QUAD)  # bytes of a span's codes
-    lines, row_lines = -(-(WORDS // 2) // quads), -(-width // (2 * rows))
+    pace, row_lines = -(-CACHE_LINE // quads), -(-size // (2 * CACHE_LINE * rows))
     for span in spans:
-        first, mean, own = span * SPAN, means + span * SPAN // BLOCK_ROWS * dim, codes + span * size
-        ahead = own + max(_AHEAD, size)
+        first, mean, own = span * SPAN, means + span * dim, codes + span * size
+        ahead = own + size
         for column in range(0, dim, LANES):
             prefetch(mean, dim + column)
         for key in range(0, SPAN, LANES):
-            prefetch(scales, first + 2 * SPAN + key)
-            prefetch(key_scales, first + 2 * SPAN + key)
+            prefetch(scales, first + SPAN + key)
+            prefetch(key_scales, first + SPAN + key)
             scale = maximum(load(key_scales, first + key), splat(0))  # the ends' are nan
             store(key_squares, key, scale * scale)
         for quad in range(quads):
             count, noted, into = min(QUAD, rows - quad * QUAD), notes + quad * NOTES, sums + quad * QUAD * each
             for row in range(count):
-                ahead = _fetch(ahead, row_lines)
+                ahead = _fetch(ahead, row_lines, CACHE_LINE)
                 mine, at = scores + ((quad * QUAD + row) * stride + first), row * LANES
                 _weigh_row(mine, noted[BOUNDS + row], scales + first, weights + row * SPAN, lanes + at, peaks + at)
             store_totals(masses, _four(lanes))
@@ -320,7 +316,8 @@ def weigh_spans(sketch: tuple, key_scales: Any, scores: Any, notes: Any, sizes: 
                 _add_scaled(into + ((row + 1) * each - LANES), error, unit * unit)
             store_totals(zeros, _four(lanes))
             for column in range(0, width, LANES):
-                t0, t1, t2, t3, ahead = _products(own + column * (SPAN // 2), levels, SPAN, zeros, ahead, lines)
+                sixteen = own + column * (SPAN // 2)
+                t0, t1, t2, t3, ahead = _products(sixteen, levels, SPAN, zeros, ahead, WORDS // 2, pace)
                 _add_scaled(into + column, t0, units[0])
                 _add_scaled(into + (column + each), t1, units[1])
                 _add_scaled(into + (column + 2 * each), t2, units[2])

@@ -20,7 +20,7 @@ from kvtui.backends import memory
 from kvtui.backends.cpu.attention import attend_rows, describe_rows, merge_partial, score_rows
 from kvtui.backends.cpu.jit import inlined, kernel
 from kvtui.backends.cpu.scan import BOUNDS, NOISES, NOTES, QUAD, SPAN, encode_query, scan_spans, sums_width, weigh_spans
-from kvtui.backends.cpu.select import collect_above, collect_best, keep_best
+from kvtui.backends.cpu.select import STRETCH, collect_above, collect_best, keep_best
 from kvtui.backends.cpu.simd import (
     LANES,
     address,
@@ -50,11 +50,11 @@ from kvtui.backends.sketch import (
     code_energy,
 )
 
-_PART_SPANS, _MOST_PARTS = 8, 16  # a task of a pass has at least so many spans, and a KV head at most so many tasks
+_PART_SPANS, _MOST_PARTS = 4, 16  # a task of a pass has at least so many spans, and a KV head at most so many tasks
 _MOST_TOKENS = 16  # that share one reading of the codes
 _SCORES_BYTES = 2**18  # for each thread at once, unless one KV head takes more
 _MOST_BYTES = 2**29  # of scores at once, unless one token's take more
-_SPARE = FIRST_KEYS + LAST_KEYS + SPAN // 2 + 44  # the ends, what collecting overruns by, and last vectors: whole lines
+_SPARE = FIRST_KEYS + LAST_KEYS + STRETCH + 44  # the ends, what collecting overruns by, and last vectors: whole lines
 # More of a row's notes: how many candidates it has beside the ends, the least estimate that the rule reads, and how
 # many keys pass the tolerance before each of its doublings.
 _COUNTS, _CUTS, _PASSING = range(LANES, LANES + 3 * QUAD, QUAD)
@@ -153,7 +153,7 @@ class _Search(NamedTuple):
     levels: Bytes  # [slots, width]
     notes: Floats  # [quads, NOTES]
     scores: Floats  # [slots, stride]
-    maxima: Floats  # [slots, stride / 8]
+    maxima: Floats  # [slots, stride / 16]
     best: Floats  # [slots, 2, room]
     positions: Longs  # [slots, room]
     masses: Floats  # [KV heads, parts, their slots, 2, LANES]
@@ -346,7 +346,7 @@ def _gather(given: int, task: int) -> None:
         fill(out, dim, 0 if has_tailq else np.nan)
     at.lse[row] = at.read[row] = lse
     if has_tailq:
-        notes[BOUNDS] = max(lse, min(notes[BOUNDS], notes[_CUTS]))  # no estimate in the tail is above either
+        notes[BOUNDS] = max(lse, min(notes[BOUNDS], notes[_CUTS]))  # no estimate in the tail is far above either
     else:
         notes[_COUNTS] = count
     if address(at.rows_read):

@@ -21,6 +21,7 @@ from kvtui.backends.cpu.simd import (
     start_of,
 )
 
+STRETCH = 64  # keys that are compared at once, into the bits of an integer
 _INFINITY_BITS = 0x7F800000
 _BY_VALUE = 24  # halvings of the scores' range. Those after them halve the floats between, which ends after 32 more
 
@@ -91,13 +92,14 @@ def keep_best(scores: ndarray, positions: ndarray, count: int, n: int) -> int:
 def collect_above(scores: Any, maxima: Any, keys: int, bound: float, best: Any, positions: Any, most: int) -> int:
     """Copy the scanned scores that reach the bound, or the `most` best of them, and return how many that is.
 
-    `best` and `positions` need room for twice that, and half a span.
+    `best` and `positions` need room for twice that, and a STRETCH.
     """
     kept = 0
-    for first in range(0, keys, SPAN // 2):
-        if at_least(load(maxima, first // SPAN * LANES), splat(bound)):
+    for span in range(keys // SPAN):
+        is_hot = at_least(load(maxima, span * LANES), splat(bound)) != 0
+        for first in range(span * SPAN, (span + is_hot) * SPAN, STRETCH):
             bits = 0
-            for part in range(0, SPAN // 2, LANES):
+            for part in range(0, STRETCH, LANES):
                 bits |= at_least(load(scores, first + part), splat(bound)) << part
             while bits:
                 position = first + count_bits((bits & -bits) - 1)

@@ -45,14 +45,15 @@ from kvtui.backends.cpu.jit import inlined
 LANES, NARROW = 16, 8
 WIDE = 64 if "+avx512f" in jit.FEATURES else 16  # for GEMM: six such vectors fill three quarters of the registers
 CACHE_LINE = 64  # bytes
-SCRATCH = 512  # floats
+SCRATCH = 1024  # floats
 # How a row of K, V or weights is stored. The last two are the formats of `backends.kv_quant`.
 FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 = range(5)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.int8: INT8, torch.uint8: INT4}
 LOG2_E = math.log2(math.e)
-# Polynomials fitted to 2^x between -0.5 and 0.5, highest power first.
+# Polynomials, highest power first: of 2^x between -0.5 and 0.5, and of 2^(x - 1) between 1 and 2.
 _EXP2 = 0.001326472731, 0.009671512991, 0.05550733581, 0.2402224243, 0.6931470037, 1.0
-_ROUGH_EXP2 = 0.00956052, 0.05591712, 0.24024982, 0.69312196, 0.99999919
+_ROUGH_EXP2 = 0.33718828, -0.01673609, 0.68127106
+_LEAST_EXPONENT = -86  # of a rough result, so that no product of it is subnormal
 
 
 class Vector(types.Type):
@@ -291,25 +292,27 @@ def finite_or(context: Any, b: Any, given: Any, vector: Any, other: Any) -> Any:
 
 
 @instruction(Vector(LANES))
-def store_levels(context: Any, b: Any, given: Any, levels: Any, vector: Any) -> Any:
-    """Round to the nearest int8, and store those. Gives them."""
+def store_levels(context: Any, b: Any, given: Any, levels: Any, vector: Any, factor: Any) -> Any:
+    """Round the products to the nearest int8, and store those. Gives them."""
     carrier = constant(vector.type, ROUNDER)
-    moved, small = b.fadd(vector, carrier), ir.VectorType(I8, LANES)
+    moved, small = multiply_add(b, vector, factor, carrier), ir.VectorType(I8, LANES)
     b.store(b.trunc(b.bitcast(moved, ir.VectorType(I32, LANES)), small), b.bitcast(levels, small.as_pointer()), align=1)
     return b.fsub(moved, carrier)
 
 
-def _power_of_two(b: Any, x: Any, polynomial: tuple[float, ...]) -> Any:
-    ints, rounder = ir.VectorType(I32, x.type.count), constant(x.type, ROUNDER + 127)  # 127 is the exponent's bias
-    moved = b.fadd(x, rounder)
-    rest, series = b.fsub(x, b.fsub(moved, rounder)), constant(x.type, polynomial[0])
-    for coefficient in polynomial[1:]:
-        series = multiply_add(b, series, rest, constant(x.type, coefficient))
-    return b.fmul(series, b.bitcast(b.shl(b.bitcast(moved, ints), constant(ints, 23)), x.type))
+def _polynomial(b: Any, x: Any, coefficients: tuple[float, ...]) -> Any:
+    series = constant(x.type, coefficients[0])
+    for coefficient in coefficients[1:]:
+        series = multiply_add(b, series, x, constant(x.type, coefficient))
+    return series
 
 
 def _exp2(b: Any, x: Any) -> Any:
-    return b.select(b.fcmp_ordered("<", x, constant(x.type, -100.0)), constant(x.type, 0.0), _power_of_two(b, x, _EXP2))
+    ints, rounder = ir.VectorType(I32, x.type.count), constant(x.type, ROUNDER + 127)  # 127 is the exponent's bias
+    moved = b.fadd(x, rounder)
+    whole = b.bitcast(b.shl(b.bitcast(moved, ints), constant(ints, 23)), x.type)
+    power = b.fmul(_polynomial(b, b.fsub(x, b.fsub(moved, rounder)), _EXP2), whole)
+    return b.select(b.fcmp_ordered("<", x, constant(x.type, -100.0)), constant(x.type, 0.0), power)
 
 
 @instruction(LIKE_FIRST)
@@ -332,10 +335,26 @@ def exp(context: Any, b: Any, given: Any, x: Any) -> Any:
     return _exp2(b, b.fmul(x, constant(x.type, LOG2_E)))
 
 
+def _exponent_bits(b: Any, x: Any, offset: float) -> Any:
+    """x / ln 2 + offset in fixed point, laid out as a float's exponent and mantissa. nan counts as the least."""
+    moved = multiply_add(b, x, constant(x.type, LOG2_E * 2**23), constant(x.type, (127 + offset) * 2**23))
+    least = constant(x.type, (127.0 + _LEAST_EXPONENT) * 2**23)
+    return b.fptosi(_larger(b, moved, least), ir.VectorType(I32, x.type.count))
+
+
 @instruction(LIKE_FIRST)
-def rough_exp2(context: Any, b: Any, given: Any, x: Any) -> Any:
-    """To 4e-6, for |x| < 126, in fewer instructions."""
-    return _power_of_two(b, x, _ROUGH_EXP2)
+def rough_exp(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """To 0.2%, for x < 80. It gives next to nothing for nan."""
+    bits = _exponent_bits(b, x, 0)
+    mantissa = b.or_(b.and_(bits, constant(bits.type, 2**23 - 1)), constant(bits.type, 127 << 23))
+    whole = b.bitcast(b.and_(bits, constant(bits.type, 255 << 23)), x.type)
+    return b.fmul(_polynomial(b, b.bitcast(mantissa, x.type), _ROUGH_EXP2), whole)
+
+
+@instruction(LIKE_FIRST)
+def linear_exp(context: Any, b: Any, given: Any, x: Any) -> Any:
+    """The same to 4%: a straight line between powers of two, moved so that its mean error is 0."""
+    return b.bitcast(_exponent_bits(b, x, -0.0575), x.type)
 
 
 def _define_operator(function: Any, opcode: str) -> None:
