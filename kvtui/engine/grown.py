@@ -79,7 +79,7 @@ class GrownContext(BlockContext):
             sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._from_text), self._from_text
         else:
             sketcher, inherited, start = self._own_sketcher(used), [], 0
-        for stop in (*range(start - start % step + step, self.length, step), self.length):
+        for stop in sorted({*range(start - start % step + step, self.length, step), self.length} - {start}):
             job.check()
             name = self._name(stop, sketcher.hash, str(stop - start))
             if not (stored := store.get(name, used)):

@@ -229,6 +229,8 @@ def test_a_prompt_that_begins_as_a_text_uses_its_blocks_and_outlives_it(
         monkeypatch.setattr(
             sketches, "sketch_rows", lambda *given: counts.append(given[0].shape[1]) or sketch_rows(*given)
         )
+        asked = server.ask(text + noise(9, 1), retriever="native+tailq")  # its whole context is the text's
+        assert (asked.started.cached_tokens, asked.started.retriever, counts) == (len(text), "native+tailq", [])
         whole = server.ask(text + noise(300))
         searched = server.ask(whole.prompt, retriever="native+tailq")
         assert sum(counts) == 4 * 256  # of the one block that the text lacks, in two kinds and two layers
