@@ -96,5 +96,4 @@ def fused_moe(x: Tensor, chosen: Tensor, shares: Tensor, mixture: Mixture) -> Te
     starts = torch.searchsorted(by_expert, torch.arange(mixture.experts + 1, device=x.device))
     tokens = order // chosen.shape[1]
     opened = mixture.gating(*(_through_experts(x, each, inner, starts, tokens, order) for each in (gate, up)))
-    each = _through_experts(opened, down, width, starts, order, order)
-    return each.view(len(x), -1, width).mul_(shares[..., None]).sum(1)
+    return gemv.weighted_sum(_through_experts(opened, down, width, starts, order, order), shares)
