@@ -1,4 +1,4 @@
-"""The CPU time of a token through each way in: a pipe, `ask`, the Python API, HTTP and the app."""
+"""The CPU time of a token through a pipe, `ask`, the Python API, HTTP and the app; and the waits after a launch."""
 
 import json
 import os
@@ -8,13 +8,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import httpx
 from cyclopts import App
 
-from benchmarks.common import Model
+from benchmarks.common import ROOT, Model, Switch
 from benchmarks.speed.responsiveness import Terminal
 from kvtui.messages import DEFAULT_MODEL
 
@@ -101,3 +102,86 @@ def measure(dataset: str = "LICENSE", *, model: Model = DEFAULT_MODEL, context: 
         terminal.seconds_until("first token", b"\r")
         terminal.quit()
         report("The app, with the inspector")
+
+
+def _as_installed(tree: Path, folder: Path) -> dict[str, str]:
+    """The environment of a user of this tree, whose own files and bytecode lie in `folder`."""
+    own = {"KVTUI_HOME": "home", "KVTUI_CACHE": "cache", "XDG_RUNTIME_DIR": "", "PYTHONPYCACHEPREFIX": "bytecode"}
+    folder.mkdir(parents=True, exist_ok=True)
+    unset = ("PYTHONDONTWRITEBYTECODE", "KVTUI_KEEP", "KVTUI_MODEL")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    return environment | {name: str(folder / path) for name, path in own.items()} | {"PYTHONPATH": str(tree)}
+
+
+@main.command
+def ask(*others: Path, dataset: str = "niah", context: str = "8k", runs: int = 5, folder: Path | None = None) -> None:
+    """Time `ask` from its launch to its first token, on a saved cache: with no engine running, and again at once.
+
+    Parameters
+    ----------
+    others
+        More checkouts of kvtui, which take turns with this one.
+    folder
+        Keep the caches here, for the next run.
+    """
+    kvtui = [sys.executable, "-P", "-m", "kvtui"]
+
+    def seconds(environment: dict[str, str], question: str) -> float:
+        command, started = (
+            [*kvtui, "ask", question, "-d", dataset, "--context", context, "-g", "8"],
+            time.perf_counter(),
+        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=environment, **streams) as asking:  # type: ignore[call-overload]
+            asking.stdout.read(1)
+            waited, errors = time.perf_counter() - started, asking.communicate()[1]
+        if asking.returncode:
+            sys.exit(errors.decode())
+        return waited
+
+    def pair(environment: dict[str, str]) -> tuple[float, float]:
+        try:
+            return seconds(environment, "What is this text about?"), seconds(
+                environment, "Which statement comes first?"
+            )
+        finally:
+            subprocess.run([*kvtui, "stop"], env=environment, capture_output=True, check=False)  # older trees lack it
+
+    with tempfile.TemporaryDirectory() as scratch:
+        trees = {tree: _as_installed(tree, Path(folder or scratch, tree.name).absolute()) for tree in (ROOT, *others)}
+        rounds = [[pair(environment) for environment in trees.values()] for _ in range(1 + runs)]
+    for tree, pairs in zip(trees, zip(*rounds[1:], strict=True), strict=True):  # the first round prefills
+        for which, times in zip(("first", "second"), zip(*pairs, strict=True), strict=True):
+            print(f"{tree}, the {which} ask: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
+
+
+@main.command
+def first_run(
+    tree: Path = ROOT, *, context: str | None = None, bytecode: Switch = False, folder: Path | None = None
+) -> None:
+    """Time the app from Enter on its first screen to its prompt, with no model, kernel or cache on the disk.
+
+    Parameters
+    ----------
+    tree
+        A checkout of kvtui.
+    bytecode
+        Use the bytecode that the installer compiled. Without this there is none, even of Python's own library.
+    folder
+        Keep the cache here, as `ask` does.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = _as_installed(tree, Path(folder or scratch, tree.name).absolute())
+        environment |= {"HF_HUB_CACHE": f"{scratch}/hub", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
+        if bytecode:
+            environment |= {"PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "1"}
+        with patch.dict(os.environ, environment, clear=True):
+            flags = ["--context", context] if context else []
+            terminal = Terminal(environment["KVTUI_HOME"], command=[sys.executable, "-P", "-m", "kvtui", *flags])
+        waits = {"the first screen": terminal.seconds_until("Start")}
+        waits["Enter to the download"] = terminal.seconds_until("Downloading the model", b"\r")
+        waits["to the prefill"] = terminal.seconds_until("Prefilling")
+        waits["to the prompt"] = terminal.seconds_until("Try asking")
+        terminal.quit()
+    print(f"{tree}: {sum(list(waits.values())[1:]):.1f} s from Enter to the prompt")
+    print(", ".join(f"{what} {seconds:.1f} s" for what, seconds in waits.items()))

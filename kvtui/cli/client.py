@@ -108,7 +108,7 @@ class Client:
                 engine = subprocess.Popen(
                     [sys.executable, "-P", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _ENGINE, *arguments],
                     stdin=nothing, stdout=nothing, stderr=nothing, pass_fds=[listening.fileno()],
-                    cwd=os.sep, env=sockets.variables(), start_new_session=True,
+                    cwd=os.sep, env=sockets.variables(), process_group=0,  # so that Ctrl+C does not reach it
                 )  # fmt: skip
                 threading.Thread(target=engine.wait, name="kvtui-reaper", daemon=True).start()
                 self._has_started = True
@@ -157,9 +157,10 @@ class Client:
 
     def _announce(self, opened: Opened) -> None:
         if self._has_started:
+            idle = format_duration(self._question.keep_s).removesuffix(" 00 s").removesuffix(" 00 min")
             self._reporter.say(
-                f"The model stays loaded until it has been idle for {format_duration(self._question.keep_s)}. "
-                "`kvtui stop` ends that, and --keep 0 avoids it."
+                f"The engine stays for the next question, until it has been idle for {idle}. "
+                "`kvtui stop` ends it, and --keep 0 leaves none."
             )
         elif opened.engine != "kept":
             self._reporter.say(f"The running {opened.engine} has this model, and answers.")

@@ -140,12 +140,14 @@ class ChatSequence:
         chat = self if self.reader(settings) is self.cache else ChatSequence(self.text)
         chat.cache.runner.prepare(chat.entry(settings, watching, job))
 
-    def warm_up(self, settings: Settings, watching: bool, job: Job) -> None:
-        """Compile and capture now, so that the first answer does not wait for it."""
+    def warm_up(self, settings: Settings, watching: bool, job: Job, trial: bool = True) -> None:
+        """Compile and capture now, so that the first answer does not wait for it. A `trial` also runs some steps."""
         chat = self if self.reader(settings) is self.cache else ChatSequence(self.text)
         entry = chat.entry(settings, watching, job)
         job.progress("open", "Preparing the kernels (compiled once, on the first run)")
         chat.cache.runner.prepare(entry, every_size=True)
+        if not trial:
+            return
         with chat.sequence.trial():
             chat.sequence.tokens += [0] * 8
             for _ in ("a prompt", "one token"):

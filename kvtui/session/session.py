@@ -425,7 +425,9 @@ class Session:
         self._require_text(settings.retriever)
         if build or settings.upsert:
             self.build_missing(settings, job)
-        prepare = self.conversation.make_ready if self._is_warm else self.conversation.warm_up
+        # A caller's one question waits already, and on a CPU a trial's steps take as long as its own.
+        warm_up = partial(self.conversation.warm_up, trial=self.plan.backend.has_own_memory or not self._keeps_cache)
+        prepare = self.conversation.make_ready if self._is_warm else warm_up
         self._fitted(settings, job, partial(prepare, settings, self.watching, job))
         before, self.settings = self.settings, replace(settings, upsert=False)  # --upsert covers this text only
         self._warn_of_thinking(before, job)

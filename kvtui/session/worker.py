@@ -14,6 +14,7 @@ from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.messages import Close, Command, Configure, Done, Listener, Notice, Open, Progress, Resume, Settings, Watch
 from kvtui.messages.calls import EngineKind
+from kvtui.session.environment import model_from_anywhere
 from kvtui.session.failures import explain
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ def importing(will_open: Callable[[], Settings | None]) -> Iterator[None]:
     """Import torch and the engine with garbage collection off. Call `gc.unfreeze` when the engine ends."""
     gc.disable()  # imports make millions of objects and no garbage: collecting would add a second
     try:
-        from kvtui.model.loading.head_start import fault_in_ram
+        from kvtui.model.loading.head_start import compile_kernels, fault_in_ram
 
         if settings := will_open():
             fault_in_ram(settings)
+            compile_kernels(settings.device, settings.threads)
         yield
     finally:
         gc.freeze()  # a collection of torch's objects would hold the GIL long enough to delay key presses
@@ -89,6 +91,7 @@ class Engine:
         self._endpoint: Endpoint | None = None
         self._kind, self._calls = kind, deque["Call"]()
         self._listener: CallListener | None = None
+        self._opening: Settings | None = None  # an `ask` for this model waits for it, rather than load it twice
 
     def start(self, listener: Listener) -> None:
         """Start the thread that runs commands. With a host, each text that opens is also served."""
@@ -97,6 +100,7 @@ class Engine:
     def start_serving(self, listener: Listener) -> "Endpoint":
         """Start a thread that only serves the host's requests. Returns once the model is ready, or raises its error."""
         ready: Future[Endpoint] = Future()
+        self._opening = self._host.defaults if self._host else None
         self._start(listener, lambda: self._run_server(ready))
         return ready.result()
 
@@ -115,6 +119,8 @@ class Engine:
         from kvtui.session.sockets import HAS_SOCKETS
 
         def describe() -> tuple[str, str]:
+            if settings := self._opening:
+                return model_from_anywhere(settings.model), ""
             return self._session.shared_model if self._session else "", ""
 
         def on_call(call: "Call") -> None:
@@ -129,6 +135,8 @@ class Engine:
     def send(self, command: Command) -> None:
         with self._changed:
             self._waiting.append((command, self._stop))
+            if isinstance(command, Open):
+                self._opening = command.settings
             self._changed.notify()
 
     def stop(self) -> None:
@@ -156,6 +164,9 @@ class Engine:
                 import torch
 
                 from kvtui.backends.backend import choose_backend
+                from kvtui.model.loading.head_start import compile_kernels
+
+                compile_kernels(self._device, self._threads)  # a first run has nothing to open yet
                 from kvtui.session.session import Session
                 from kvtui.session.sockets import claim_device
                 from kvtui.session.survey import survey
@@ -165,6 +176,9 @@ class Engine:
             claim_device(choose_backend(self._device).unique_name)  # before its free memory is measured
             self._emit(survey(self._device, self._threads, self._device_memory))
         except Exception as error:  # a broken installation: say so to each command, rather than never answer
+            if self._listener:
+                self._listener.close()
+            self._calls.clear()
             while item := self._next_command():
                 self._emit(self._failure(item[0], error))
             return
@@ -295,6 +309,8 @@ class Engine:
             self._emit(self._failure(command, error))
         else:
             self._emit(Done(command))
+        if isinstance(command, Open) and command.settings is self._opening:
+            self._opening = None
         if self._host and isinstance(command, Open) and self._session.is_open:
             self._serve_open_text(self._host, self._session)
 

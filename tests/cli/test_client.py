@@ -12,9 +12,11 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -25,10 +27,14 @@ from kvtui import messages as m
 from kvtui.cli import client, run
 from kvtui.engine.request import Request
 from kvtui.errors import UsageError
-from kvtui.messages.calls import Ended, Opened, Proceed, Question
+from kvtui.job import Job
+from kvtui.messages.calls import Declined, Ended, Opened, Proceed, Question
 from kvtui.recording.reader import Recording
 from kvtui.retrieval.registry import RETRIEVERS
 from kvtui.session import sockets
+from kvtui.session.answering import answer_as_owner
+from kvtui.session.calls import Call
+from kvtui.session.session import Session
 from kvtui.session.worker import Engine, Host
 from kvtui.units import parse_duration
 from tests.tiny import prose
@@ -186,9 +192,9 @@ def test_a_kept_engine_answers_as_the_callers_own_process_does(kvtui, ask, flags
     assert json.loads(kvtui("ask", "Why?", *others)[1])["model"] == str(other / "model")
 
     endless = [*command[:-2], "-d", "notes.txt", "--schema", '{"type": "string", "minLength": 1500}', "-g", "1500"]
-    with subprocess.Popen(endless, **streams) as interrupted:
+    with subprocess.Popen(endless, **streams, process_group=0) as interrupted:
         assert interrupted.stdout.read(1)
-        interrupted.send_signal(signal.SIGINT)
+        os.killpg(interrupted.pid, signal.SIGINT)
         assert (interrupted.wait(PATIENCE_S), interrupted.stderr.read()) == (130, "")
     assert ask("--continue", question="And?")["answer"] == ask(question="And?")["answer"]  # that turn was undone
 
@@ -314,10 +320,24 @@ def test_durations_are_read_as_people_write_them():
             parse_duration(wrong)
 
 
+def test_a_kept_engine_rests_without_its_arena_and_keeps_to_its_device(settings_for, device, monkeypatch):
+    settings, session = settings_for(retriever="stream", device=str(device)), Session()
+    call = Mock(question=Question(settings, m.Ask("Why?")), stop=threading.Event())
+    assert answer_as_owner(call, session) == Ended()
+    streaming = weakref.ref(session.cache.pool.get(session.settings, Job()))
+    session.rest()
+    assert (streaming(), session.conversation.turns) == (None, [])
+    assert answer_as_owner(call, session) == Ended()
+    first, second = (each.args[0] for each in call.emit.call_args_list if isinstance(each.args[0], m.Answered))
+    assert first.answer == second.answer
+    monkeypatch.setattr("kvtui.session.answering.choose_backend", lambda name: "another")
+    assert answer_as_owner(call, session) == Declined()
+
+
 @contextmanager
 def running_app(settings):
     """Yields a function that runs a command, and gives its events."""
-    engine, events = Engine("cpu", kind="app"), queue.Queue()
+    engine, events = Engine(settings.device, kind="app"), queue.Queue()
 
     def do(command):
         engine.send(command)
@@ -339,8 +359,13 @@ def answer_in(events):
     return next(event.answer for event in events if isinstance(event, m.Answered))
 
 
-def test_the_app_lends_its_model_and_its_own_conversation_goes_on(kvtui, ask, flags, alone, settings_for, tiny):
-    settings = settings_for(temperature=1.0, seed=1)
+def test_the_app_lends_its_model_and_its_own_conversation_goes_on(kvtui, flags, alone, settings_for, tiny, device):
+    settings = settings_for(temperature=1.0, seed=1, device=str(device))
+    flags = [str(device) if word == "cpu" else word for word in flags]
+
+    def ask(*arguments):
+        return json.loads(kvtui("ask", "Why?", *flags, *arguments, "--json")[1])
+
     with alone():
         with running_app(settings) as do:
             expected = [answer_in(do(m.Ask(question))) for question in ("One?", "Two?")]
@@ -359,8 +384,6 @@ def test_the_app_lends_its_model_and_its_own_conversation_goes_on(kvtui, ask, fl
 
 @pytest.mark.parametrize("stage", ["prefill", "answer"])
 def test_the_apps_user_does_not_wait_for_a_caller_even_one_that_reads_nothing(kvtui, settings_for, monkeypatch, stage):
-    from kvtui.session.calls import Call
-
     settings, theirs, emit = settings_for(), settings_for(length=900, max_new_tokens=40), Call.emit
     reached, order = threading.Event(), []
     with running_app(settings) as do:
@@ -384,6 +407,16 @@ def test_the_apps_user_does_not_wait_for_a_caller_even_one_that_reads_nothing(kv
             while not isinstance(last := channel.receive(), Ended):
                 assert last is not None
     assert (order, last.error) == (["sent", "user", "caller"], "")
+
+
+def test_an_app_that_is_still_loading_the_model_is_waited_for(ask, settings_for, monkeypatch):
+    engine, load = Engine("cpu", kind="app"), Session.open
+    monkeypatch.setattr(Session, "open", lambda *given, **named: (until(lambda: engine._calls), load(*given, **named)))
+    engine.send(m.Open(settings_for(), build=True))
+    with closing(engine):
+        engine.start(lambda event: None)
+        until(sockets.socket_path(str(os.getpid())).exists)
+        assert ask("-d", "notes.txt")["engine"] == "app"
 
 
 def test_the_server_lends_its_model_and_serves_on(ask, alone, settings_for):
