@@ -140,7 +140,7 @@ class CallListener:
             if self._is_closed:
                 return
             self._calls[call] = channel
-        self._on_call(call)
+            self._on_call(call)
         call.run()
         with self._lock:
             del self._calls[call]
