@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from kvtui.backends.backend import HOST, Backend
 from kvtui.backends.memory import HugePages
+from kvtui.backends.ram import ram
 from kvtui.backends.weight_quant import Empty, Format, Packed, pack_rows
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
@@ -308,13 +309,13 @@ def _require_ram(config: ModelConfig, weights: Footprint) -> None:
     """Packed weights are a copy in RAM. If it cannot hold them, the system would end the process without a word."""
     room = min(HOST.total_bytes(), HOST.free_bytes() + psutil.swap_memory().free)
     if weights.total > room:
-        wider = f" A CPU holds its {', '.join(sorted(weights.widened))} tensors in 4 bits or more." * bool(
-            weights.widened
-        )
+        types = ", ".join(sorted(weights.widened))
+        wider = f" A CPU holds its {types} tensors in 4 bits or more." if types else ""
+        more_room = "Raise --device-memory" if HOST.total_bytes() < ram().total else "Close other programs"
         way_out = "choose a smaller model" if weights.is_quantised else "quantise with --weights int4"
         raise KvtuiError(
             f"The weights of {config.name} take {format_bytes(weights.total)} of RAM, and {format_bytes(room)} is free."
-            f"{wider} Close other programs, or {way_out}."
+            f"{wider} {more_room}, or {way_out}."
         )
 
 
