@@ -149,6 +149,8 @@ class ModelRunner:
                     raise ValueError(f"Logits are wanted for {entry.keep} tokens, and can be given for 1 to {most}.")
                 self.reserve(entry.sequence, len(entry.sequence.tokens), entry.retriever)
                 entry.sequence.expect_drafts(entry.keep - 1)
+                if entry.sequence.pending > entry.keep:
+                    entry.sequence.mark_prompt(len(entry.sequence.tokens) - entry.keep + 1)
             for entry in entries:
                 found.append([] if self._is_short(entry) else [self._read_prompt(entry)])
             passes = self._plan(entries)
@@ -171,7 +173,9 @@ class ModelRunner:
         end, chunk = len(sequence.tokens) - entry.keep + 1, retriever.prompt_chunk
         with job.running(), final_states(self.model.module, entry.hidden) as hidden:
             while end - sequence.computed > chunk:
+                sequence.locate(retriever)
                 self.forward(sequence, chunk, retriever.attend, entry.observe, job=job)
+            sequence.locate(retriever)
             watcher = entry.watch and Watcher(sequence, retriever, entry.watch)
             attend, bars = (watcher or retriever).attend, ErrorBars(1, watcher or entry.observe)
             logits = self.forward(sequence, end - sequence.computed, attend, bars, job=job)
@@ -201,6 +205,7 @@ class ModelRunner:
     def _run_pass(self, plan: _Pass, entries: list[BatchEntry], found: list[list[StepOutput]], lasting: bool) -> None:
         parts = [self._part(entries[piece.entry], piece, found[piece.entry]) for piece in plan.pieces]
         size = sum(part.tokens for part in parts)
+        parts[0].sequence.locate(plan.retriever)  # one that needs this gets one token a pass
         with entries[plan.pieces[0].entry].job.running():
             step = None if plan.observe else self._prepare(parts[0].sequence, plan.retriever, size, plan.watch)
             if step:
@@ -252,6 +257,7 @@ class ModelRunner:
         sequence.tokens += ids
         self.reserve(sequence, len(sequence.tokens), retriever)
         while count := min(sequence.pending, SCORED_AT_ONCE):
+            sequence.locate(retriever)
             yield self.forward(sequence, count, retriever.attend, observe, count if every_token else 1, job)
 
     def forward(

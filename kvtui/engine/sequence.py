@@ -12,6 +12,7 @@ from kvtui.backends.kv import KV
 from kvtui.engine.cache_pool import CachePool
 from kvtui.engine.layer_caches import State
 from kvtui.messages import Sampling
+from kvtui.retrieval.contract import Prompt, Retriever
 
 KEPT_STATES = 4  # beside the context's own. One is about 50 MB for a hybrid of 9B parameters
 
@@ -34,6 +35,7 @@ class Sequence:
         self._pool, self.slot = pool, pool.allocate(fingerprint)
         self.tokens: list[int] = []
         self.computed = self.answer_start = 0
+        self.prompts: list[Prompt] = []
         self.sampling = Sampling()
         self.last_picks: Tensor | None = None  # so that the inspector can tell which picks are new
         self.has_state = len(self.slot.full) < len(self.model.config.layer_kinds)
@@ -54,6 +56,14 @@ class Sequence:
     @property
     def nbytes(self) -> int:
         return sum(cache.kv.nbytes for cache in self.slot.full)
+
+    def mark_prompt(self, end: int) -> None:
+        """The tokens from the first pending one up to `end` are a prompt."""
+        self.prompts = [*(each for each in self.prompts if each.end <= self.computed), Prompt(self.computed, end)]
+
+    def locate(self, retriever: Retriever) -> None:
+        """Tell the retriever where the next pass begins."""
+        retriever.locate(next((p for p in reversed(self.prompts) if p.start <= self.computed), None), self.computed)
 
     def draw(self) -> float:
         """The next uniform number in [0, 1). Another seed starts its own series; with none, no series repeats."""
@@ -133,7 +143,7 @@ class Sequence:
             start, kept = kept, kept + each["keys"].shape[2]
             for cache, keys, values in zip(self.slot.full, each["keys"], each["values"], strict=True):
                 cache.kv.between(start, kept).copy_(KV(keys, values))
-        self.tokens, self.answer_start, self.last_picks = tokens, len(tokens), None
+        self.tokens, self.answer_start, self.last_picks, self.prompts = tokens, len(tokens), None, []
         self._restore(place.computed, state)
         self.reseed(place.seed, place.draws)
 
@@ -173,6 +183,7 @@ class Sequence:
     def _uncompute(self, count: int) -> None:
         """Roll back to `count` tokens. With recurrent state, the tokens after the last saved state become pending."""
         self._states = {at: state for at, state in self._states.items() if at <= count}
+        self.prompts = [each for each in self.prompts if each.start < len(self.tokens)]
         kept = max(self._states)
         self._restore(kept if self.has_state else count, self._states[kept])
         self.answer_start, self.last_picks = min(self.answer_start, len(self.tokens)), None
@@ -197,7 +208,7 @@ class Sequence:
     def hand_over(self) -> None:
         """The computed tokens have become part of the context, so the live tokens start after them."""
         del self.tokens[: self.computed]
-        self._states = {0: self.state()}
+        self._states, self.prompts = {0: self.state()}, []
         self.start += self.computed
         self.computed = 0
 
@@ -208,7 +219,7 @@ class Sequence:
         for layer in range(len(self.slot.full)):
             other.kv(layer, self.computed).copy_(self.kv(layer))
         other.tokens, other.answer_start, other.sampling = list(self.tokens), self.answer_start, self.sampling
-        other._states = dict(self._states)
+        other._states, other.prompts = dict(self._states), self.prompts
         other._restore(self.computed, self.state())
         other.reseed(*self.random_state)
         return other

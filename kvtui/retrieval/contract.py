@@ -22,6 +22,14 @@ class AttendContext(Protocol):
     def __call__(self, layer: int, query: Tensor, live: LiveLse | None = None, /) -> Partial: ...
 
 
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Where a prompt lies among a sequence's live tokens. The sequence's forks share the object."""
+
+    start: int
+    end: int
+
+
 class RetrieverInfo(NamedTuple):
     kernel: str
     keys_read: int  # by one head at one step
@@ -60,7 +68,7 @@ class BuildContext:
 
 
 class Retriever(ABC):
-    """Most retrievers need only `info` and `attend`. The other members are for those that stream through an arena."""
+    """Most retrievers need only `info` and `attend`. Most other members are for those that stream through an arena."""
 
     spec: Spec  # what really runs: `stream` may be serving a `full` that does not fit
     info: RetrieverInfo
@@ -68,6 +76,7 @@ class Retriever(ABC):
     prompt_chunk = 64  # the most tokens in one pass
     is_invariant = False  # batch invariance: a query's result is bit-identical whatever shares its decode pass
     short_prompt = 256  # a prompt of up to so many tokens is read by replaying the decode graphs
+    reads_prompts = False  # whether it attends to every key for a prompt's tokens, whatever it does for an answer's
     layout_version = 0  # changes whenever its tensors move, as a CUDA graph holds their addresses
 
     @abstractmethod
@@ -80,6 +89,9 @@ class Retriever(ABC):
     def attend_only(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         """`attend` for a caller that needs no picks. The output must be bit-identical."""
         return self.attend(layer, query, live)
+
+    def locate(self, prompt: Prompt | None, first: int) -> None:  # noqa: B027
+        """The next pass begins with this live token, which is in this prompt or in the answer to it."""
 
     def watch(self, n: int, opening: int, queries: int = 1) -> WatchedPass:
         """Start a pass for the inspector. A retriever that reads every key reports its n strongest as picks.

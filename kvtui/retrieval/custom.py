@@ -2,21 +2,23 @@
 
 import pkgutil
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from kvtui.backends import reference
-from kvtui.backends.partial import LiveLse, Partial, Picks, by_group
+from kvtui.backends.partial import LiveLse, Partial, Picks, by_group, join_queries, split_queries
 from kvtui.errors import KvtuiError
-from kvtui.retrieval.contract import BuildContext, Retriever, RetrieverInfo
+from kvtui.retrieval.contract import BuildContext, Prompt, Retriever, RetrieverInfo
 
 _GATHERED_AT_ONCE = 2**24  # floats
+_OBSERVED = 64  # how many of a prompt's last tokens `for_prompt` gets
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
+def _follows_prompts(select: object) -> bool:
+    return hasattr(select, "for_prompt")
+
+
 class Custom(Retriever):
     def __init__(self, build: BuildContext) -> None:
         self._name, selector = build.spec.name, build.spec.entry.selector
@@ -54,20 +60,36 @@ class Custom(Retriever):
             factory = pkgutil.resolve_name(selector) if isinstance(selector, str) else selector
         self._rows = residency.on_device(build.job)
         self._selects = [self._prepare(factory, layer, build) for layer in residency.layers]
+        self._dense, self.reads_prompts = self._selects.count("full"), any(map(_follows_prompts, self._selects))
+        self._place: tuple[Prompt | None, int] = None, 0
+        self._observed = weakref.WeakKeyDictionary[Prompt, dict[int, tuple[Tensor, Tensor]]]()
+        self._chosen = weakref.WeakKeyDictionary[Prompt, dict[int, Select]]()
+        if build.tails is not None and (self._dense or self.reads_prompts):
+            raise KvtuiError(f"{self._name} sometimes reads every key, which tailM would count twice. Remove +tailm.")
         # A graph would replay the kernels of one call, and never run the user's Python again.
         self.info = RetrieverInfo(f"{self._name}, in Python", self._n, residency.nbytes, capturable=False)
+        if self._dense:  # such a layer reports as many picks as the others, so their count must be known first
+            self._set_count(self._n)
+            if sparse := [layer for layer in residency.layers if self._selects[layer] != "full"]:
+                self._count = None
+                self.attend(sparse[0], residency.context.queries(sparse[0])[:, :1].to(residency.device))
 
-    def _prepare(self, factory: Any, layer: int, build: BuildContext) -> Select:
+    def _set_count(self, count: int) -> None:
+        length, layers = self._residency.context.length, len(self._selects)
+        mean = (self._dense * length + (layers - self._dense) * count) / layers
+        self._count, self.info = count, self.info._replace(keys_read=round(mean))
+
+    def _prepare(self, factory: Any, layer: int, build: BuildContext) -> Select | Literal["full"]:
         residency, number = self._residency, self._residency.shape.layers[layer]
         build.job.progress("open", f"Preparing {self._name}", layer, len(residency.layers), "layers")
         keys, values = self._rows[layer]
         given = Layer(number, _copy(keys), _copy(residency.calibration(layer)), self._n, residency.shape.scale, values)
         with self._user_errors(f"to prepare layer {number}"):
-            select: Select = factory(given)
-        if not callable(select):
+            select: Select | Literal["full"] = factory(given)
+        if not (callable(select) or (isinstance(select, str) and select == "full")):
             raise KvtuiError(
                 f"The retriever {self._name} returned {type(select).__name__} for a layer. "
-                "Return a function from queries to positions."
+                'Return a function from queries to positions, or "full".'
             )
         return select
 
@@ -83,25 +105,59 @@ class Custom(Retriever):
                 f"The retriever {self._name} failed {when}{where}: {type(error).__name__}: {error}"
             ) from error
 
+    def locate(self, prompt: Prompt | None, first: int) -> None:
+        self._place = prompt, first
+
     def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
+        select, (prompt, first), residency = self._selects[layer], self._place, self._residency
+        if isinstance(select, str):
+            strongest = residency.kernels.top_n(query, *self._rows[layer], self._count or 0, residency.shape.scale)
+            return self._exact(layer, query, strongest.picks)
+        if prompt is None or not _follows_prompts(select):
+            return self._sparse(layer, query, select)
+        inside = max(0, min(prompt.end - first, query.shape[1]))
+        if not inside:
+            return self._sparse(layer, query, self._chosen.get(prompt, {}).get(layer, select))
+        exact = self._exact(layer, query[:, :inside], None)
+        lse = exact.lse if live is None else torch.logaddexp(exact.lse, live()[:, :inside])
+        self._observe(layer, prompt, query[:, :inside], lse, is_last=first + inside == prompt.end)
+        # A prompt's picks are those of its answer, although it has read more.
+        found = self._sparse(layer, query, self._chosen.get(prompt, {}).get(layer, select))
+        own, after = split_queries(found, [inside, query.shape[1] - inside])
+        return join_queries([exact._replace(picks=own.picks), after])
+
+    def _observe(self, layer: int, prompt: Prompt, query: Tensor, lse: Tensor, is_last: bool) -> None:
+        """Collect a prompt's last queries, and at its end let the user's code choose for the answer."""
+        if layer in (chosen := self._chosen.setdefault(prompt, {})):  # a review reads the prompt again
+            return
+        observed, kv_heads = self._observed.setdefault(prompt, {}), self._residency.shape.kv_heads
+        parts = zip(observed.pop(layer, (query[:, :0], lse[:, :0])), (query.float(), lse), strict=True)
+        query, lse = (torch.cat(each, 1)[:, -_OBSERVED:] for each in parts)
+        if not is_last:
+            observed[layer] = query, lse
+            return
+        select: Any = self._selects[layer]
+        with self._user_errors(f"on the prompt in layer {self._residency.shape.layers[layer]}"):
+            chosen[layer] = select.for_prompt(by_group(query, kv_heads), by_group(lse, kv_heads))
+
+    def _exact(self, layer: int, query: Tensor, picks: Picks | None) -> Partial:
+        out, lse, *_ = self._residency.kernels.attend(query, *self._rows[layer], self._residency.shape.scale)
+        return Partial(out, lse, picks, read=lse)
+
+    def _sparse(self, layer: int, query: Tensor, select: Select) -> Partial:
         heads, _, dim = query.shape
         chunks = query.split(max(1, _GATHERED_AT_ONCE // (heads * self._n * dim)), dim=1)
-        out, lse, *picks = (
-            torch.cat(parts, dim=1) for parts in zip(*(self._attend(layer, each) for each in chunks), strict=True)
-        )
-        return Partial(out, lse, Picks(*picks))
+        found = join_queries([self._attend(layer, each, select) for each in chunks])
+        return found._replace(read=found.lse) if self._dense or self.reads_prompts else found  # all layers alike
 
-    def _attend(self, layer: int, query: Tensor) -> tuple[Tensor, ...]:
+    def _attend(self, layer: int, query: Tensor, select: Select) -> Partial:
         keys, values = self._rows[layer]
         rows = by_group(_copy(query), len(keys))
         with self._user_errors(f"in layer {self._residency.shape.layers[layer]}"):
-            chosen = self._selects[layer](rows)
+            chosen = select(rows)
         positions = self._checked(chosen, rows.shape[:2]).reshape(*query.shape[:2], -1)
-        scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(
-            -1
-        ) * self._residency.shape.scale
-        out, lse, *_ = reference.attend_picks(Picks(positions, scores), values)
-        return out, lse, positions, scores
+        scores = (reference.gather(keys, positions) @ query.float()[..., None]).squeeze(-1)
+        return reference.attend_picks(Picks(positions, scores * self._residency.shape.scale), values)
 
     def _checked(self, chosen: Any, shape: tuple[int, ...]) -> Tensor:
         """Validate the user's positions. A negative or repeated one would give a wrong answer without any error."""
@@ -123,5 +179,5 @@ class Custom(Retriever):
             raise KvtuiError(f"{gave} the position {int(outside[0]):,}. Return positions from 0 to {length - 1:,}.")
         if (repeated := positions[..., 1:][positions.diff() == 0]).numel():
             raise KvtuiError(f"{gave} one query the position {int(repeated[0]):,} twice. Return {count} distinct ones.")
-        self._count, self.info = count, self.info._replace(keys_read=count)
+        self._set_count(count)
         return positions

@@ -30,7 +30,7 @@ _CUSTOM = "kvtui.retrieval.custom:Custom"
 # Baselines from the literature, written as a user would write them. A user's retriever of the same name replaces one.
 _PUBLISHED = {
     "quest": Entry(_CUSTOM, "the pages that could score highest", selector="kvtui.retrieval.quest:quest"),
-    "snapkv": Entry(_CUSTOM, "the same keys for every query", selector="kvtui.retrieval.snapkv:snapkv"),
+    "snapkv": Entry(_CUSTOM, "the keys that the question read", selector="kvtui.retrieval.snapkv:SnapKV"),
 }
 
 RETRIEVERS = {

@@ -141,6 +141,12 @@ def test_with_fewer_than_n_it_answers_as_topk_does_with_that_many(settings_for):
     assert mine.answer("Why?") == top.answer("Why?")
 
 
+def test_tailm_is_refused_where_it_reads_every_key(inference, tmp_path):
+    kvtui.retriever("mine")(lambda layer: exact_top(layer) if layer.number else "full")
+    with pytest.raises(kvtui.KvtuiError, match="count twice"):
+        retriever_for("mine+tailm", random_context(tmp_path, 100), torch.device("cpu"))
+
+
 def test_tailm_corrects_it(device, inference, tmp_path):
     kvtui.retriever("mine")(exact_top)
     context = random_context(tmp_path, 1000, layers=1, samples=600)
