@@ -18,7 +18,6 @@ from kvtui.chat.mentions import to_add
 from kvtui.corpus.decoding import encoding_named
 from kvtui.corpus.names import cache_root, downloads_folder, join_sources, require_text
 from kvtui.errors import KvtuiError, UsageError
-from kvtui.eval.limits import EVAL_ANSWER_TOKENS, TASK_ANSWER_TOKENS
 from kvtui.job import Job
 from kvtui.messages import (
     TAILM_RETRIEVER,
@@ -30,7 +29,6 @@ from kvtui.messages import (
     Secret,
     Settings,
     Tokens,
-    require_prompt_length,
 )
 from kvtui.messages.citations import is_weak
 from kvtui.retrieval.registry import RETRIEVERS, parse_spec, register
@@ -294,76 +292,53 @@ def evaluate(
     tokens: int | None = None,
     prompts: Sequence[str] | None = None,
     continuation: str | None = None,
-    task: str | None = None,
+    task: _Name | None = None,
     questions: int | None = None,
+    reference_model: _Name | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Measure retrievers as `kvtui eval --json` does, and return its rows: a dict for each retriever.
+    """Measure retrievers as `kvtui eval --json` does, and return its rows.
 
-    The text and `options` are as in `open_cache`. `continuation` is what the file of `--text` would hold.
+    The text and `options` are as in `open_cache`, but `context`, `n_retrieved` and `tolerance` may be lists.
+    `continuation` is what the file of `--text` would hold.
     """
-    _check_evaluation(tokens, prompts, continuation, task, questions, options)
+    from kvtui.sweep.design import Evaluation, make_grid
+
+    if continuation is not None and not _is_strings([continuation]):
+        raise UsageError("continuation must be a string that is not empty.")
+    if prompts is not None and not _is_strings(prompts):
+        raise UsageError("prompts must be a list of questions, none of them empty.")
+    task, reference_model = (None if each is None else str(each) for each in (task, reference_model))
     require_text(dataset, "measure")
-    base = with_options(_defaults(max_new_tokens=TASK_ANSWER_TOKENS if task else EVAL_ANSWER_TOKENS), options)
-    if retriever is None:
-        retriever = ["full", base.retriever, "window"] if task else [base.retriever]
-    specs = retriever.split(",") if isinstance(retriever, str) else retriever
-    if not _is_strings(specs):
+    what = Evaluation(tokens, prompts, continuation, task, questions, reference_model)
+    what.check(list(options), dataset is not None or text is not None, str)
+    lists = [_as_list(name, options.pop(name, None)) for name in ("context", "n_retrieved", "tolerance")]
+    base = with_options(_defaults(dataset=what.default_dataset, max_new_tokens=what.answer_tokens), options)
+    specs = what.default_retrievers.format(base.retriever) if retriever is None else retriever
+    if not _is_strings(specs := specs.split(",") if isinstance(specs, str) else specs):
         raise UsageError('retriever must name at least one retriever, as in ["native", "window"].')
-    each = [with_options(base, {"retriever": spec.strip()}) for spec in specs]
-    if task == "squad" and dataset is None and text is None:
-        dataset = "squad"
+    grid = make_grid([with_options(base, {"retriever": spec.strip()}) for spec in specs], *lists)
 
-    from kvtui.eval import fidelity, tasks
-    from kvtui.session import status
     from kvtui.session.session import Session
+    from kvtui.sweep.evaluation import run_evaluation
 
-    job = Job(_Listener())
-    with _dataset_of(dataset, text, base) as name, _inference_mode(), closing(Session()) as session:
-        each = [replace(settings, dataset=name) for settings in each]
-        plan = session.make_plan(each[0], job)
-        asked = tasks.task_questions(plan.text, task, questions) if task else []  # refuses before the prefill
-        session.load(each[0], job, plan=plan)
-        for notice in status.caveats(session.plan, each[0]):
-            job.emit(notice)
-        for settings in each:
-            session.build_missing(settings, job)
-        if task:
-            scores = [tasks.run_task(session.cache, settings, task, asked, job) for settings in each]
-            return [msgspec.to_builtins(row) for row in tasks.with_differences(scores)]
-        rows = fidelity.evaluate(session.cache, each, job, tokens, list(prompts or ()) or None, continuation)
-        return [msgspec.to_builtins(row) for row in rows]
+    with _dataset_of(dataset, text, base) as source, _inference_mode(), closing(Session()) as session:
+        grid = [[replace(settings, dataset=source) for settings in each] for each in grid]
+        return [msgspec.to_builtins(row) for row in run_evaluation(session, grid, what, Job(_Listener()))]
 
 
 def _is_strings(given: object) -> bool:
     return isinstance(given, list | tuple) and bool(given) and all(isinstance(s, str) and s.strip() for s in given)
 
 
-def _check_evaluation(
-    tokens: int | None,
-    prompts: Sequence[str] | None,
-    continuation: str | None,
-    task: str | None,
-    questions: int | None,
-    options: dict[str, Any],
-) -> None:
-    if sampling := [name for name in options if name in Sampling.__struct_fields__ and name != "seed"]:
-        raise UsageError(f"evaluate is greedy, with no penalties. Leave out {' and '.join(sampling)}.")
-    if task not in (None, "needles", "squad"):
-        raise UsageError(f"task is {task!r}. Use needles or squad.")
-    if sum(given is not None for given in (prompts, continuation, task)) > 1 or (task and tokens is not None):
-        raise UsageError("Give one of prompts, continuation and task; tokens goes with the first two only.")
-    if questions is not None and not task:
-        raise UsageError("questions has no effect without task. Use tokens.")
-    for name, count in (("tokens", tokens), ("questions", questions)):
-        if count is not None and (type(count) is not int or count < 1):
-            raise UsageError(f"{name} is {count!r}. Give a whole number of at least 1.")
-    if continuation is not None and not _is_strings([continuation]):
-        raise UsageError("continuation must be a string that is not empty.")
-    if prompts is not None:
-        if not _is_strings(prompts):
-            raise UsageError("prompts must be a list of questions, none of them empty.")
-        require_prompt_length(max(prompts, key=len))
+def _as_list(name: str, given: Any) -> list[Any]:
+    """The values of an option that is swept: one, or a list, a range or a numpy array of them."""
+    if given is None:
+        return []
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not (values := list(given) if isinstance(given, list | tuple | range) else [given]):
+        raise UsageError(f"{name} is empty. Give a value, or leave it out.")
+    return [_checked(name, value) for value in values]
 
 
 CHANGEABLE = (

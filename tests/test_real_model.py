@@ -60,12 +60,12 @@ def test_kernels_on_captured_tensors(captured, device):
 
 def test_native_finds_the_needles_that_full_finds_and_window_does_not(driven):
     cache, settings = driven.session.cache, driven.session.settings
-    singles = [question for question in cache.text.questions if question.kind == "single"][:3]
+    singles = [row for row in tasks.task_rows(cache.text, "needles", None) if row.kind == "single"][:3]
     scores = {
-        spec: tasks.run_task(cache, replace(settings, retriever=spec), "needles", singles, driven.job).score
+        spec: [each.score for each in tasks.ask(cache, replace(settings, retriever=spec), singles, driven.job).graded]
         for spec in ("full", "native+tailq", "window")
     }
-    assert scores == {"full": 100, "native+tailq": 100, "window": 0}
+    assert scores == {"full": [1, 1, 1], "native+tailq": [1, 1, 1], "window": [0, 0, 0]}
 
 
 @pytest.mark.parametrize("retriever", ["native+tailq", "full"])

@@ -23,7 +23,7 @@ from benchmarks.peers import dequantised, llama_server
 from benchmarks.sessions import (
     logits_of,
 )
-from kvtui.eval.tasks import needle_score, run_task
+from kvtui.eval.tasks import ask, task_rows
 from kvtui.job import Job
 from kvtui.messages import DEFAULT_MODEL, Settings
 from kvtui.session.session import Session
@@ -82,11 +82,11 @@ def llama_answers(binaries: Path, file: str, prompts: list[list[int]]) -> list[s
 
 def same_needles(binaries: Path, session: Session, count: int) -> str:
     cache = session.cache
-    questions = [question for question in cache.text.questions if question.kind != "multi-value"][:count]
-    ours = [each.score == 1 for each in run_task(cache, session.settings, "niah", questions, Job()).answers]
-    prompts = [cache.text.ids.tolist() + cache.template.turn(question.text, True, False) for question in questions]
+    questions = [row for row in task_rows(cache.text, "needles", None) if row.kind != "multi-value"][:count]
+    ours = [each.score == 1 for each in ask(cache, session.settings, questions, Job()).graded]
+    prompts = [cache.text.ids.tolist() + cache.template.turn(row.question, True, False) for row in questions]
     answers = llama_answers(binaries, session.settings.model, prompts)
-    theirs = [needle_score(answer, question.answers) == 1 for answer, question in zip(answers, questions, strict=True)]
+    theirs = [row.score(answer) == 1 for answer, row in zip(answers, questions, strict=True)]
     missed = sum(other and not own for own, other in zip(ours, theirs, strict=True))
     return (
         f"of {len(questions)} in {cache.context.length:,} tokens, llama.cpp finds {sum(theirs)} and "

@@ -47,14 +47,17 @@ class Timing(Struct, frozen=True):
     round_s: float | None = None  # the mean time of a round, with its drafting and sampling
     tokens_per_round: float = 1.0  # for each client
     streamed_bytes: int = 0  # over all the timed runs
-    rows_read: float | None = None  # under +tailq, as in `RowCounts`
-    new_rows: float | None = None
+    rows_read: float | None = None  # as in `RowCounts`; None for a peer
+    new_rows: float | None = None  # under +tailq
     bus_bytes: int | None = None  # of rows and weights that cross PCIe for a token; None where none are counted
     expert_hit_rate: float | None = None  # the share of the experts' reads that found them in VRAM, if some are in RAM
     expert_hits: float | None = None  # the share that routing was set to; None where it is real
     traffic: Traffic | None = None
     paging: Paging | None = None
     breakdown: Breakdown | None = None  # of one token alone, if any round was so. On CUDA, only of `native` and `full`
+    n_retrieved: int | None = None
+    tolerance: float | None = None
+    repeat: dict[str, Any] | None = None
 
     @property
     def made_up(self) -> str:
@@ -148,6 +151,7 @@ def time_retriever(session: Session, settings: Settings, workload: Workload, job
     # With weights in RAM a step waits for PCIe, which is none of the parts, and the plan leaves no VRAM for the trials.
     is_profiled = plain and not offload.placement.is_offloaded
     breakdown = profile(cache, retriever, tokens, median(plain), job) if is_profiled else None
+    rows = rows._replace(rows_read=rows.rows_read or retriever.info.keys_read)
     return replace(timing, **rows._asdict(), breakdown=breakdown)
 
 

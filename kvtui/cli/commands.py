@@ -16,13 +16,12 @@ from kvtui.cli.caches import caches
 from kvtui.cli.console import Reporter, describe_text, is_interactive
 from kvtui.cli.logs import logs
 from kvtui.cli.models import models
-from kvtui.cli.options import History, Options, PathText, Switch, as_flag
+from kvtui.cli.options import History, Options, PathText, SweepOptions, Switch, as_flag
 from kvtui.cli.recordings import analyze, export, replay
 from kvtui.cli.serve import access_from, host_for_app, serve
 from kvtui.cli.text import check_text, fetch_again, refuse_stdin, show_text
-from kvtui.corpus.names import STDIN
+from kvtui.corpus.names import STDIN, as_path
 from kvtui.errors import UsageError
-from kvtui.eval.limits import EVAL_ANSWER_TOKENS, ROW_ANSWER_TOKENS, TASK_ANSWER_TOKENS
 from kvtui.kv.manifest import Origin
 from kvtui.messages import Settings
 from kvtui.retrieval.registry import SERVER
@@ -31,6 +30,7 @@ from kvtui.units import parse_duration
 
 commands = App(name="kvtui", help_format="plaintext", result_action="return_value")
 _BENCH_TOKENS, _KEEP = 64, "5m"
+_EVAL_FLAGS = {"dataset": "-d", "continuation": "--text"}  # where the Python API has other names
 _FREE_TEXT = ("--system", "--api-key", "--serve-key")  # their value may begin with a hyphen
 # What other programs call these commands.
 _OTHER_NAMES = {
@@ -237,15 +237,16 @@ def _build_or_check_indexes(options: Options, edge_only: str | None, edge_check:
 @commands.command(name="eval")
 def evaluate(
     *,
-    options: Options | None = None,
+    options: SweepOptions | None = None,
     tokens: int | None = None,
     prompts: PathText | None = None,
     text: PathText | None = None,
     task: PathText | None = None,
     questions: int | None = None,
     reference_model: PathText | None = None,
+    plot: Path | None = None,
 ) -> None:
-    """Measure how far each retriever's output is from full attention.
+    """Measure how far each retriever's output is from full attention. -n, --tolerance and --context may be lists.
 
     Parameters
     ----------
@@ -262,54 +263,47 @@ def evaluate(
         The most questions of a task. Default: 100.
     reference_model
         Score against this checkpoint's `full`, to see what quantising cost. Default: the same model.
+    plot
+        Draw KL or the task's score against rows read, in the terminal and into this new .png or .svg file.
     """
-    options = options or Options()
-    specs, _ = options.specs("full,{},window" if task else "{}")
-    if sampling := [as_flag(name) for name in options.sampling() if name != "seed"]:
-        raise UsageError(f"eval is greedy, with no penalties. Leave out {' and '.join(sampling)}.")
+    from kvtui.corpus.files import read_text
+    from kvtui.eval.rows import read_questions
+    from kvtui.sweep.design import Evaluation
+
+    options, file = options or SweepOptions(), text if prompts is None else prompts
+    # The flags are checked before their files are read, and those before a prefill that may take minutes.
+    what = Evaluation(tokens, None if prompts is None else [], text, task, questions, reference_model, file)
+    specs, _ = options.specs(what.default_retrievers)
+    what.check(list(options.sampling()), bool(options.dataset), lambda name: _EVAL_FLAGS.get(name) or as_flag(name))
     if options.tailm_check:
         raise UsageError("eval always reports attention error. Leave out --tailm-check.")
-    if sum(given is not None for given in (prompts, text, task)) > 1 or (task and tokens is not None):
-        raise UsageError("Give one of --prompts, --text and --task; --tokens goes with the first two only.")
-    if questions is not None and not task:
-        raise UsageError("--questions has no effect without --task. Use --tokens.")
-    if reference_model == "":
-        raise UsageError("--reference-model is empty. Give a name or a path, or leave it out.")
-    if reference_model and task:
-        raise UsageError("--reference-model is for the KL table. Leave out --task.")
-    _require_at_least(1, tokens=tokens, questions=questions)
-    has_rows = task is not None and _brings_contexts(task, options)
-    longest = ROW_ANSWER_TOKENS if has_rows else TASK_ANSWER_TOKENS if task else EVAL_ANSWER_TOKENS
-    each = [options.settings(spec, longest) for spec in specs]
-    check_text(each[0], options)
+    plot = _new_image(plot)
+    if prompts is not None:
+        what = dataclasses.replace(what, prompts=read_questions(prompts))
+    if text is not None:
+        what = dataclasses.replace(what, continuation=read_text(as_path(text)))
+    if options.dataset is None:
+        options = dataclasses.replace(options, dataset=[what.default_dataset])
+    grid = options.grid(specs, what.answer_tokens)
+    check_text(grid[0][0], options)
     if reference_model:
         require_sound_file(reference_model)
     from kvtui.cli import measuring
 
-    if task and has_rows:
-        measuring.run_rows(each, options.json, task, questions)
-    elif task:
-        if task == "squad" and not options.dataset:
-            each = [replace(settings, dataset="squad") for settings in each]
-        measuring.run_task(each, options.json, task, questions)
-    else:
-        measuring.run_eval(each, options.json, tokens, prompts, text, reference_model)
+    measuring.run_eval(grid, what, options.json, plot)
 
 
-def _brings_contexts(task: str, options: Options) -> bool:
-    if task in ("needles", "squad"):
-        return False
-    if task not in ("variables", "words") and not task.endswith(".jsonl"):
-        raise UsageError(f"There is no task {task!r}. Use needles, squad, variables, words or a FILE.jsonl.")
-    if options.dataset:
-        raise UsageError(f"Each row of {task} has its own context. Leave out -d.")
-    return True
+def _new_image(plot: Path | None) -> Path | None:
+    plot = plot and plot.expanduser()
+    if plot and (plot.suffix.lower() not in (".png", ".svg") or plot.exists() or not plot.parent.is_dir()):
+        raise UsageError(f"--plot is {plot}. Name a .png or .svg file that does not exist yet, in a folder that does.")
+    return plot
 
 
 @commands.command
 def bench(
     *,
-    options: Options | None = None,
+    options: SweepOptions | None = None,
     synthetic: Switch = False,
     repeats: int = 3,
     clients: int = 1,
@@ -319,7 +313,7 @@ def bench(
     llama_args: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
     plot: Path | None = None,
 ) -> None:
-    """Time each retriever, and the peers `transformers` and `llama.cpp`, in one run. --context may be a list.
+    """Time each retriever, and the peers `transformers` and `llama.cpp`. -n, --tolerance and --context may be lists.
 
     Parameters
     ----------
@@ -338,15 +332,13 @@ def bench(
     llama_args
         More flags for llama.cpp, such as "-ctk q4_0 -ctv q4_0".
     plot
-        Draw tokens a second against context length into this new .png or .svg file.
+        Draw tokens a second against context length, or else against rows read, into this new .png or .svg file.
     """
-    options = options or Options()
+    options = options or SweepOptions()
     specs, peers = options.specs("{},full" + ",llama.cpp" * bool(gguf), peers=("transformers", "llama.cpp"))
     if ("llama.cpp" in peers) != bool(gguf):
         raise UsageError("The peer llama.cpp and --gguf go together. Name it in -r, and give --gguf its model.")
-    plot = plot and plot.expanduser()
-    if plot and (plot.suffix.lower() not in (".png", ".svg") or plot.exists() or not plot.parent.is_dir()):
-        raise UsageError(f"--plot is {plot}. Name a .png or .svg file that does not exist yet, in a folder that does.")
+    plot = _new_image(plot)
     if synthetic and (options.dataset or options.system or options.tailm_dir):
         raise UsageError("A --synthetic cache has no text and no files. Leave out -d, --system and --tailm-dir.")
     if options.tailm_check:
@@ -361,16 +353,14 @@ def bench(
         raise UsageError(f"--llama-args cannot be split into words: {error}.") from error
     _require_at_least(1, repeats=repeats, clients=clients)
     _require_at_least(2, max_new_tokens=options.max_new_tokens)
-    lengths = [None] if options.context is None else options.context.split(",")
-    by_length = [
-        [replace(one.settings(spec, _BENCH_TOKENS), synthetic=synthetic) for spec in (None, *specs)]
-        for one in (dataclasses.replace(options, context=length) for length in lengths)
-    ]
-    check_text(by_length[0][0], options)
+    bases = options.grid([None], _BENCH_TOKENS)  # they open each length's cache
+    rows = options.grid(specs, _BENCH_TOKENS) if specs else [[] for _ in bases]
+    grid = [[replace(one, synthetic=synthetic) for one in base + each] for base, each in zip(bases, rows, strict=True)]
+    check_text(grid[0][0], options)
     from kvtui.cli import measuring
 
     workload = measuring.Workload(repeats, clients, accept, expert_hits)
-    measuring.run_bench(by_length, "transformers" in peers, gguf, plot, options.json, workload, llama_arguments)
+    measuring.run_bench(grid, "transformers" in peers, gguf, llama_arguments, workload, options.json, plot)
 
 
 @commands.command

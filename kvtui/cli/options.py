@@ -1,6 +1,7 @@
 """The flags that all commands share, and how they become `Settings`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -31,6 +32,8 @@ Switch = Annotated[bool, Parameter(negative="")]
 Patterns = Annotated[list[str] | None, Parameter(negative="", json_list=False)]
 History = Annotated[bool, Parameter(help="Save the conversation, so that it can be taken up again.")]
 if TYPE_CHECKING:
+    from kvtui.sweep.design import Grid
+
     PathText = str
 else:  # it stays a string, as typed, and shells complete it as a path
     PathText = str | Path
@@ -245,3 +248,35 @@ class Options:
         )
         require_utf8(settings)
         return settings
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class SweepOptions(Options):
+    """As `eval` and `bench` take them."""
+
+    context: str | None = None
+    """Read at most this many tokens: 8192, 128k, 1m. A list such as 8k,32k measures each."""
+    n_retrieved: Annotated[str | None, Parameter(alias="-n")] = None  # type: ignore[assignment]
+    """Keys kept per query head, or a list such as 64,256. Default: 128. If given, +tailq reads at least so many."""
+    tolerance: str | None = None  # type: ignore[assignment]
+    """+tailq reads a key exactly if its share of a head's attention is above this. A list measures each."""
+
+    def grid(self, specs: Sequence[Spec | None], max_new_tokens: int) -> "Grid":
+        from kvtui.sweep.design import make_grid, split_lengths
+
+        swept = dict.fromkeys(("context", "n_retrieved", "tolerance"))
+        shared = Options(**{each.name: getattr(self, each.name) for each in fields(self)} | swept)
+        return make_grid(
+            [shared.settings(spec, max_new_tokens) for spec in specs],
+            [] if self.context is None else list(map(parse_tokens, split_lengths(self.context))),
+            _numbers("-n", self.n_retrieved, int, "64,256"),
+            _numbers("--tolerance", self.tolerance, float, "0.001,0.0001"),
+        )
+
+
+def _numbers(flag: str, text: str | None, kind: type, example: str) -> list[Any]:
+    try:
+        return [] if text is None else list(map(kind, text.split(",")))
+    except ValueError:
+        raise UsageError(f"{flag} is {text!r}. Give one number, or a list like {example}.") from None

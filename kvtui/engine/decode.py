@@ -169,14 +169,28 @@ def decode(
         (entry, limit), is_first = next_step(), False
 
 
-def run_alone(runner: ModelRunner, steps: Steps[T]) -> T:
-    """Run a coroutine to its end outside the scheduler, as measurements and builds do."""
+def run_together(runner: ModelRunner, coroutines: list[Steps[T]]) -> list[T]:
+    """Run coroutines to their ends outside the scheduler, as measurements and builds do. They share each round."""
+    results = dict[int, T]()
+    replies: dict[int, Outcome | Exception | None] = dict.fromkeys(range(len(coroutines)))
     try:
-        asked = next(steps)
-        while True:
-            outcome = run_round(runner, [asked])[0] if isinstance(asked, Round) else None
-            asked = steps.throw(outcome) if isinstance(outcome, Exception) else steps.send(outcome)
-    except StopIteration as end:
-        return end.value
+        while replies:
+            rounds = {}
+            for index, reply in replies.items():
+                steps = coroutines[index]
+                try:
+                    asked = steps.throw(reply) if isinstance(reply, Exception) else steps.send(reply)
+                    while not isinstance(asked, Round):
+                        asked = next(steps)
+                    rounds[index] = asked
+                except StopIteration as end:
+                    results[index] = end.value
+            replies = dict(zip(rounds, run_round(runner, list(rounds.values())), strict=True)) if rounds else {}
+        return [results[index] for index in range(len(coroutines))]
     finally:
-        steps.close()
+        for steps in coroutines:
+            steps.close()
+
+
+def run_alone(runner: ModelRunner, steps: Steps[T]) -> T:
+    return run_together(runner, [steps])[0]

@@ -1,5 +1,7 @@
 """How far a retriever's attention is from exact, on the queries of real answers."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -29,45 +31,21 @@ def recall(residency: KVResidency, layer: int, query: Tensor, picked: Tensor) ->
 class AttentionProbe:
     """Measures recall and attention error. Each measurement costs an exact pass, so it takes every eighth token."""
 
-    _EVERY = slice(None, None, 8)
-
-    def __init__(self, residency: KVResidency) -> None:
-        self._residency, self._count = residency, 0
-        self._error = 0.0
-        self._recall: float | None = None
-        self._estimated: float | None = None
-        self._rows: float | None = None
+    def __init__(self, residency: KVResidency, first: int = 0) -> None:
+        self._residency, self._first = residency, first
+        # Over `count` heads and tokens. A measure that the retriever does not have is missing.
+        self.sums = defaultdict[str, float](float)
 
     def __call__(self, layer: int, query: Tensor, context: Partial, live: Partial) -> None:
-        query = query[:, self._EVERY]
-        found, live = (Partial(part.out[:, self._EVERY], part.lse[:, self._EVERY]) for part in (context, live))
-        exact = merge(self._residency.exact(layer, query), live)
-        out = merge(found, live).out
-        self._error += float(relative_error(out, exact.out).sum())
+        every, sums = slice(min(self._first, query.shape[1] - 1), None, 8), self.sums
+        query = query[:, every]
+        found, live = (Partial(part.out[:, every], part.lse[:, every]) for part in (context, live))
+        exact, out = merge(self._residency.exact(layer, query), live), merge(found, live).out
+        sums["count"] += found.lse.numel()
+        sums["error"] += float(relative_error(out, exact.out).sum())
         if context.error is not None:
-            expected = expected_error(out, context.error[:, self._EVERY], found.lse, live.lse)
-            self._estimated = (self._estimated or 0.0) + float(expected.sum())
+            sums["estimated"] += float(expected_error(out, context.error[:, every], found.lse, live.lse).sum())
         if context.rows is not None:
-            self._rows = (self._rows or 0.0) + float(context.rows[:, self._EVERY].sum())
-        self._count += found.lse.numel()
+            sums["rows"] += float(context.rows[:, every].sum())
         if context.picks is not None:
-            hits = float(recall(self._residency, layer, query, context.picks.positions[:, self._EVERY]).sum())
-            self._recall = (self._recall or 0.0) + hits
-
-    @property
-    def error(self) -> float:
-        return self._error / self._count
-
-    @property
-    def estimated_error(self) -> float | None:
-        """What the error bar says of the same heads and tokens."""
-        return None if self._estimated is None else self._estimated / self._count
-
-    @property
-    def rows_read(self) -> float | None:
-        """For a retriever whose heads read different counts."""
-        return None if self._rows is None else self._rows / self._count
-
-    @property
-    def recall(self) -> float | None:
-        return None if self._recall is None else self._recall / self._count
+            sums["recall"] += float(recall(self._residency, layer, query, context.picks.positions[:, every]).sum())

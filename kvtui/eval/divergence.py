@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from kvtui.backends.partial import LiveLse, Partial, merge
 from kvtui.kv.residency import KVResidency
-from kvtui.retrieval.contract import Retriever
+from kvtui.retrieval.contract import Retriever, RetrieverInfo
 
 _PERCENTILES = {"p999": 99.9, "p99": 99, "p95": 95, "p90": 90, "median": 50, "p10": 10, "p5": 5, "p1": 1, "p01": 0.1}
 
@@ -25,8 +26,8 @@ class DivergenceSummary(Struct, frozen=True):
 class Divergence:
     """Accumulates the divergence between two models' logits, and keeps four numbers for each token."""
 
-    def __init__(self) -> None:
-        self._tokens: list[list[float]] = []  # KL, same top, and the two log-probabilities of the right token
+    def __init__(self, tokens: Iterable[list[float]] = ()) -> None:
+        self.tokens = list(tokens)  # KL, same top, and the two log-probabilities of the right token
 
     def add(self, reference: Tensor, candidate: Tensor, targets: Tensor) -> None:
         """Add logits [tokens, vocabulary], with the tokens [tokens] that really came next."""
@@ -34,14 +35,14 @@ class Divergence:
         kl = torch.where(log_p.isneginf(), 0.0, log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
         same = reference.argmax(-1) == candidate.argmax(-1)
         right = (log.gather(-1, targets[:, None])[:, 0] for log in (log_p, log_q))
-        self._tokens += torch.stack([kl, same.double(), *right], dim=1).tolist()
+        self.tokens += torch.stack([kl, same.double(), *right], dim=1).tolist()
 
     @property
     def kl(self) -> list[float]:
-        return [token[0] for token in self._tokens]
+        return [token[0] for token in self.tokens]
 
     def summary(self) -> DivergenceSummary:
-        kl, same, log_p, log_q = np.array(self._tokens).T
+        kl, same, log_p, log_q = np.array(self.tokens).T
         stderr = kl.std(ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else 0.0
         percentiles = {name: np.percentile(kl, rank) for name, rank in _PERCENTILES.items()}
         table = {"mean": kl.mean(), "stderr": stderr, "max": kl.max(), **percentiles, "min": kl.min()}
@@ -57,7 +58,7 @@ class Reordered(Retriever):
     """Exact attention that sums in another order than `full`. Its KL from `full` is the noise floor."""
 
     def __init__(self, residency: KVResidency) -> None:
-        self._residency = residency
+        self._residency, self.info = residency, RetrieverInfo("reordered", residency.context.length, 0)
 
     def attend(self, layer: int, query: Tensor, live: LiveLse | None = None) -> Partial:
         attend, scale = self._residency.kernels.attend, self._residency.shape.scale

@@ -1,8 +1,9 @@
 """`kvtui eval`: score each retriever against `full` on the same cache, with teacher forcing."""
 
 import heapq
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -24,6 +25,7 @@ _WORST_SHOWN = 3
 _TOKENS_BEFORE, _TOKENS_AFTER = 12, 4
 _LONGEST_TOKEN = 64  # characters; bounds how much of a long file is tokenised
 Sample = tuple[list[int], list[int]]  # tokens that are only read, and the tokens after them that are scored
+Once = Callable[[object, Any, Callable[[], Any]], Any]  # a key, the result's type, and the work that gives it
 
 
 class WorstToken(Struct, frozen=True):
@@ -58,34 +60,58 @@ class Fidelity(Struct, frozen=True):
     dtype: str
     noise_floor: float  # the mean KL between two exact runs that differ only in the order of their sums
     reference_model: str
+    repeat: dict[str, Any] | None = None
 
 
-@dataclass
-class _Candidate:
+class _Tally(Struct, frozen=True):
+    """What one sample showed of one retriever."""
+
+    tokens: list[list[float]]  # as in `Divergence`
+    attention: dict[str, float]  # as in `AttentionProbe`
+    streamed_bytes: int
+    keys_read: int  # a user's retriever tells this only by running
+
+
+class _Candidate(NamedTuple):
     cache: LoadedContext
     settings: Settings
     retriever: Retriever
     sequence: Sequence
-    probe: AttentionProbe | None
-    divergence: Divergence = field(default_factory=Divergence)
+    is_probed: bool = True
+
+    def probe(self) -> AttentionProbe:
+        # The first token that is scored is the prompt's last, which some retrievers treat apart.
+        return AttentionProbe(self.cache.residency, first=int(self.retriever.reads_prompts))
+
+    def streamed_bytes(self) -> int:
+        return (self.retriever.traffic() or Traffic()).streamed_bytes
+
+
+def _afresh(key: object, kind: Any, work: Callable[[], Any]) -> Any:
+    return work()
 
 
 def _own_answers(
-    cache: LoadedContext, full: Retriever, questions: Iterable[str], wanted: int | None, settings: Settings, job: Job
+    full: _Candidate, questions: Iterable[str], wanted: int | None, job: Job, once: Once
 ) -> Iterator[Sample]:
-    sequence, count = cache.new_sequence(), 0
+    cache, settings, count = full.cache, full.settings, 0
     for question in questions:
         prompt = cache.template.turn(question, first=True, thinking=settings.thinking)
-        answer = cache.answer_alone(sequence, prompt, full, settings.max_new_tokens, job)
-        yield prompt, answer
+        ask = partial(cache.answer_alone, full.sequence, prompt, full.retriever, settings.max_new_tokens, job)
+        yield prompt, (answer := once(("answer", prompt), list[int], ask))
         count += len(answer)
         if wanted is not None and count >= wanted:
             return
 
 
+def enough_text(text: str, tokens: int | None) -> str:
+    """As much of a continuation as scoring so many tokens can need."""
+    return text if tokens is None else text[: (tokens + 2) * _LONGEST_TOKEN]
+
+
 def _continuation(cache: LoadedContext, text: str, wanted: int | None, job: Job) -> Sample:
     limit = min(wanted + 1 if wanted else 2**31, cache.room(0))
-    ids = cache.template.encode(text[: (limit + 1) * _LONGEST_TOKEN])[0]
+    ids = cache.template.encode(enough_text(text, limit - 1))[0]
     if len(ids) < 2:
         raise KvtuiError(f"The --text file has {len(ids)} tokens, and scoring takes two or more. Give a longer one.")
     if len(ids) > limit == cache.room(0):
@@ -98,64 +124,85 @@ def evaluate(
     each: list[Settings],
     job: Job,
     tokens: int | None = None,
-    prompts: list[str] | None = None,
+    prompts: Collection[str] | None = None,
     text: str | None = None,
     reference_cache: LoadedContext | None = None,
+    once: Once = _afresh,
 ) -> list[Fidelity]:
-    """Score the retriever of each settings against `full`, on `reference_cache` if another checkpoint is to judge."""
-    # Build and hold these first, because a streaming retriever empties the pool and takes the remaining memory.
-    _held = [cache.pool.get(settings, job) for settings in each if not parse_spec(settings.retriever).entry.exact]
-    candidates = [
-        _Candidate(
-            cache, settings, cache.pool.get(settings, job), cache.new_sequence(), AttentionProbe(cache.residency)
-        )
-        for settings in each
-    ]
+    """Score the retriever of each settings against `full`, on `reference_cache` if another checkpoint is to judge.
+
+    Each of `full`'s answers and its scoring go through `once`, which may have them from a run that was killed.
+    """
+    # The exact ones come last, because a streaming retriever empties the pool and takes the remaining memory.
+    by_turn = sorted(each, key=lambda settings: parse_spec(settings.retriever).entry.exact)
+    held = {settings: cache.pool.get(settings, job) for settings in by_turn}
+    candidates = [_Candidate(cache, settings, held[settings], cache.new_sequence()) for settings in each]
     cache, exact = reference_cache or cache, with_retriever(each[0], "full")
-    full = _Candidate(cache, exact, cache.pool.get(exact, job), cache.new_sequence(), None)
-    floor = _Candidate(cache, exact, Reordered(cache.residency), cache.new_sequence(), None)
+    full = _Candidate(cache, exact, cache.pool.get(exact, job), cache.new_sequence(), False)
+    floor = _Candidate(cache, exact, Reordered(cache.residency), cache.new_sequence(), False)
     if text is not None:
         samples: Iterable[Sample] = [(only := _continuation(cache, text, tokens, job))]
         tokens = len(only[1])
     else:
         tokens = tokens or (None if prompts else DEFAULT_TOKENS)
-        questions = prompts or built_in_questions(SCORING, cache)
-        samples = _own_answers(cache, full.retriever, questions, tokens, each[0], job)
-    scored: list[tuple[Sample, int]] = []
-    job.progress("score", "Scoring against full", 0, tokens, "tokens")
+        samples = _own_answers(full, prompts or built_in_questions(SCORING, cache), tokens, job, once)
+    scored, tallies = list[tuple[Sample, int]](), []
+
+    def report(done: int) -> None:
+        job.progress("score", "Scoring against full", min(len(scored) + done, tokens or 2**31), tokens, "tokens")
+
+    report(0)
     for sample in samples:
-        for done in _score(sample, full, [*candidates, floor], job):
-            job.progress("score", "Scoring against full", min(len(scored) + done, tokens or 2**31), tokens, "tokens")
+        score = partial(_score, sample, full, [*candidates, floor], job, report)
+        tallies.append(once(("scores", sample), list[_Tally], score))
         scored += ((sample, index) for index in range(len(sample[1])))
-    noise_floor = floor.divergence.summary().kl["mean"]
-    return [_report(candidate, scored, full, noise_floor) for candidate in candidates]
+    *by_candidate, noise = zip(*tallies, strict=True)
+    noise_floor = _divergence(noise).summary().kl["mean"]
+    return [_report(*pair, scored, full, noise_floor) for pair in zip(candidates, by_candidate, strict=True)]
 
 
-def _score(sample: Sample, full: _Candidate, candidates: list[_Candidate], job: Job) -> Iterator[int]:
-    """Score all candidates in lockstep, so that only one chunk of logits is held. Yields the count of tokens done."""
+def _score(
+    sample: Sample, full: _Candidate, candidates: list[_Candidate], job: Job, report: Callable[[int], None]
+) -> list[_Tally]:
+    """Score all candidates in lockstep, so that only one chunk of logits is held."""
     prompt, targets = sample
-    ids, done = prompt[-1:] + targets[:-1], 0
+    ids, before = prompt[-1:] + targets[:-1], [each.streamed_bytes() for each in candidates]
     for each in (full, *candidates):
         each.sequence.trim(0)
+        if len(prompt) > 1:
+            each.sequence.mark_prompt(len(prompt))
         each.cache.runner.read(each.sequence, prompt[:-1], each.retriever, job)
-    references, *passes = (
-        each.cache.runner.score(each.sequence, ids, each.retriever, job, each.probe) for each in (full, *candidates)
-    )
-    for reference in references:
+    divergences, probes = [Divergence() for _ in candidates], [each.probe() for each in candidates]
+    passes = [
+        each.cache.runner.score(each.sequence, ids, each.retriever, job, probe if each.is_probed else None)
+        for each, probe in zip(candidates, probes, strict=True)
+    ]
+    for reference in full.cache.runner.score(full.sequence, ids, full.retriever, job):
+        done = len(divergences[0].tokens)
         right = torch.tensor(targets[done : done + len(reference)], device=reference.device)
-        for candidate, chunks in zip(candidates, passes, strict=True):
-            candidate.divergence.add(reference, next(chunks), right)
-        done += len(reference)
-        yield done
+        for divergence, chunks in zip(divergences, passes, strict=True):
+            divergence.add(reference, next(chunks), right)
+        report(done + len(reference))
+    return [
+        _Tally(found.tokens, dict(probe.sums), each.streamed_bytes() - then, each.retriever.info.keys_read)
+        for each, found, probe, then in zip(candidates, divergences, probes, before, strict=True)
+    ]
 
 
-def _report(candidate: _Candidate, scored: list[tuple[Sample, int]], full: _Candidate, noise_floor: float) -> Fidelity:
-    assert candidate.probe is not None
-    cache = candidate.cache
-    summary, retriever, decode = candidate.divergence.summary(), candidate.retriever, cache.template.decode
+def _divergence(tallies: Iterable[_Tally]) -> Divergence:
+    return Divergence(token for tally in tallies for token in tally.tokens)
+
+
+def _report(
+    candidate: _Candidate, tallies: tuple[_Tally, ...], scored: list[tuple[Sample, int]], full: _Candidate, floor: float
+) -> Fidelity:
+    cache, divergence = candidate.cache, _divergence(tallies)
+    summary, retriever, decode = divergence.summary(), candidate.retriever, cache.template.decode
+    sums = {name: sum(tally.attention[name] for tally in tallies) for name in tallies[0].attention}
+    means = {name: total / sums["count"] for name, total in sums.items()}
     worst = []
     for kl, ((prompt, targets), index) in heapq.nlargest(
-        _WORST_SHOWN, zip(candidate.divergence.kl, scored, strict=True), key=lambda pair: pair[0]
+        _WORST_SHOWN, zip(divergence.kl, scored, strict=True), key=lambda pair: pair[0]
     ):
         before = decode((prompt + targets[:index])[-_TOKENS_BEFORE:])
         worst.append(
@@ -169,12 +216,12 @@ def _report(candidate: _Candidate, scored: list[tuple[Sample, int]], full: _Cand
         same_top=summary.same_top,
         ppl_ratio=summary.ppl_ratio,
         rms_delta_p=summary.rms_delta_p,
-        recall=candidate.probe.recall,
-        attention_error=candidate.probe.error,
-        estimated_error=candidate.probe.estimated_error,
-        rows_read=candidate.probe.rows_read or retriever.info.keys_read,
+        recall=means.get("recall"),
+        attention_error=means["error"],
+        estimated_error=means.get("estimated"),
+        rows_read=means.get("rows") or tallies[-1].keys_read,
         tolerance=candidate.settings.tolerance if retriever.spec.tail == TAILQ else None,
-        streamed_bytes=(retriever.traffic() or Traffic()).streamed_bytes,
+        streamed_bytes=sum(tally.streamed_bytes for tally in tallies),
         worst=worst,
         ran_as=str(retriever.spec),
         reference=str(full.retriever.spec),
@@ -184,6 +231,6 @@ def _report(candidate: _Candidate, scored: list[tuple[Sample, int]], full: _Cand
         random_weights=cache.model.config.folder is None,
         device=str(cache.model.device),
         dtype=cache.model.identity.dtype,
-        noise_floor=noise_floor,
+        noise_floor=floor,
         reference_model=full.cache.model.config.name,
     )

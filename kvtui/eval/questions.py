@@ -8,12 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtui.chat.template import ChatTemplate
-from kvtui.corpus.files import read_text
-from kvtui.corpus.names import as_path
 from kvtui.corpus.tokens import TokenisedText, newlines
 from kvtui.engine.loaded_context import LoadedContext
-from kvtui.errors import KvtuiError
-from kvtui.messages import require_prompt_length
 
 SUGGESTED = ["What is this text about?", "List its main parts in order.", "What does it say first, and what last?"]
 _QUOTED_WORDS = 7
@@ -82,11 +78,3 @@ def built_in_questions(kind: QuestionSet, cache: LoadedContext) -> Iterator[str]
         words = next((quote for quote in quotes if len(quote) == _QUOTED_WORDS), None)
         wording = kind.about_a_line[index % len(kind.about_a_line)]
         yield wording.format(" ".join(words)) if words else f"{draw.choice(kind.general)} Begin with point {index}."
-
-
-def read_questions(path: str) -> list[str]:
-    questions = [line.strip() for line in read_text(as_path(path)).split("\n") if line.strip()]
-    if not questions:
-        raise KvtuiError(f"{path} holds no questions. Write one on each line.")
-    require_prompt_length(max(questions, key=len))
-    return questions

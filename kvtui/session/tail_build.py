@@ -10,7 +10,8 @@ from kvtui.backends.reference import Tail
 from kvtui.engine.loaded_context import LoadedContext
 from kvtui.engine.watching import QueryRecorder
 from kvtui.errors import KvtuiError
-from kvtui.eval.questions import FITTING, GATING, built_in_questions, read_questions
+from kvtui.eval.questions import FITTING, GATING, built_in_questions
+from kvtui.eval.rows import read_questions
 from kvtui.job import Job
 from kvtui.kv.context import save_answer_queries
 from kvtui.messages import BuildTail, Settings, Stage, TailMap

@@ -74,8 +74,10 @@ def test_a_string_is_evaluated_on_prompts_or_a_continuation(usual):
 @pytest.mark.parametrize(("arguments", "message"), [
     ({"text": " "}, "not empty"), ({"text": b"a"}, "must be a string"), ({"text": "a\ud800"}, "index 1"),
     ({"text": "a", "dataset": "niah"}, "leave out dataset"), ({"temperature": 1.0}, "greedy"),
-    ({"retriever": []}, "at least one"), ({"prompts": "Why?"}, "list of questions"), ({"tokens": 0}, "at least 1"),
-    ({"task": "needles", "tokens": 8}, "Give one of"), ({"task": "x"}, "needles or squad"),
+    ({"retriever": []}, "at least one"), ({"prompts": "Why?"}, "list of questions"), ({"tokens": 0}, "1 or more"),
+    ({"task": "needles", "tokens": 8}, "Give one of"), ({"task": "x"}, "no task"),
+    ({"task": "words", "text": "a"}, "own context"), ({"n_retrieved": []}, "empty"),
+    ({"tolerance": [0.1, "a"]}, "type"),
     ({"questions": 2}, "without task"), ({"continuation": ""}, "not empty"),
 ])  # fmt: skip
 def test_wrong_arguments_are_refused(usual, arguments, message):

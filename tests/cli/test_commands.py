@@ -78,6 +78,8 @@ def test_plain_answers_carry_no_control_characters(kvtui):
     (["--context", "lots"], "128k"), (["--arena", "big"], "512MiB"), (["--temperature", "-1"], "temperature"),
     (["--device", "tpu"], "cpu, cuda"), (["--dtype", "int3"], "bfloat16"), (["--bogus"], "--bogus"),
     (["eval", "--task", "needles", "--text", "x"], "one of"), (["eval", "--tokens", "0"], "1 or more"),
+    (["eval", "-n", "8,x"], "like 64,256"), (["bench", "--tolerance", "0.1,2"], "tolerance is 2"),
+    (["eval", "--plot", "kl.gif"], ".png or .svg"), (["-n", "8,16"], "8,16"),
     (["bench", "-g", "1"], "2 or more"), (["bench", "--synthetic"], "no text"),
     (["-r", "edge+proj"], "Use hnsw+proj"), (["-r", "edge", "--proj"], "Use hnsw+proj"), (["--proj"], "no effect"),
     (["-r", "topk", "--no-retriever.exact"], "no effect"), (["-r", "edge", "--retriever.hnsw-ef", "9"], "no effect"),
@@ -142,7 +144,7 @@ def test_eval_gives_each_row_its_own_context(kvtui, tmp_path):
     assert status == 0, err
     full, window = lines(out)
     assert (full["versus_full"], window["versus_full"]["mean"], window["questions"]) == (None, 0, 2)
-    assert not list((tmp_path / "cache").glob("task-*"))
+    assert not list((tmp_path / "cache").iterdir())
     (alone := tmp_path / "alone.txt").write_text(prose(600))
     piped = lines(kvtui("-r", "full", "--json", stdin=b"Question: Who?", dataset=alone)[1])[0]
     assert full["answers"][1]["answer"] == piped["answer"].strip()
@@ -151,10 +153,10 @@ def test_eval_gives_each_row_its_own_context(kvtui, tmp_path):
     assert kvtui("eval", "--task", path)[0] == kvtui("eval", "--task", "nedles", dataset=None)[0] == 2
 
 
-@pytest.mark.parametrize(("task", "context"), [("variables", 1200), ("words", 4500)])
+@pytest.mark.parametrize(("task", "context"), [("variables", 2000), ("words", 4500)])
 def test_eval_generates_rows(kvtui, task, context):
     status, out, err = kvtui("eval", "--task", task, "--context", context, "--questions", 2, dataset=None)
-    assert (status, f"{task}: 2 rows" in out, "95% interval" in out) == (0, True, True), err
+    assert (status, f"{task}: 2 questions" in out, "95% interval" in out) == (0, True, True), err
 
 
 def test_eval_grades_squad_files(kvtui, tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from kvtui.eval.tasks import exact_match, f1, needle_score
+from kvtui.eval.scorers import exact_match, f1, needle_score
 
 
 def test_exact_match_ignores_case_articles_and_punctuation():
