@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from kvtui.corpus.decoding import encoding_named
-from kvtui.corpus.names import join_sources
+from kvtui.corpus.names import join_sources, require_text
 from kvtui.errors import UsageError
 from kvtui.messages import TAILM_RETRIEVER, Sampling, Secret, Settings
 from kvtui.retrieval.registry import GRAPH, LISTED, RETRIEVERS, SERVER, TAILM, TAILQ, Spec, parse_spec
@@ -260,11 +260,12 @@ class SweepOptions(Options):
     n_retrieved: Annotated[str | None, Parameter(alias="-n")] = None  # type: ignore[assignment]
     """Keys kept per query head, or a list such as 64,256. Default: 128. If given, +tailq reads at least so many."""
     tolerance: str | None = None  # type: ignore[assignment]
-    """+tailq reads a key exactly if its share of a head's attention is above this. A list measures each."""
+    """+tailq reads a key exactly if its share of a head's attention is above this, or a list. Default: 0.00025."""
 
     def grid(self, specs: Sequence[Spec | None], max_new_tokens: int) -> "Grid":
         from kvtui.sweep.design import make_grid, split_lengths
 
+        require_text(join_sources(self.dataset or []), "measure")
         swept = dict.fromkeys(("context", "n_retrieved", "tolerance"))
         shared = Options(**{each.name: getattr(self, each.name) for each in fields(self)} | swept)
         return make_grid(

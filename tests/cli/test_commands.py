@@ -80,6 +80,7 @@ def test_plain_answers_carry_no_control_characters(kvtui):
     (["eval", "--task", "needles", "--text", "x"], "one of"), (["eval", "--tokens", "0"], "1 or more"),
     (["eval", "-n", "8,x"], "like 64,256"), (["bench", "--tolerance", "0.1,2"], "tolerance is 2"),
     (["eval", "--plot", "kl.gif"], ".png or .svg"), (["-n", "8,16"], "8,16"),
+    (["eval", "-d", "none"], "nothing to measure"),
     (["bench", "-g", "1"], "2 or more"), (["bench", "--synthetic"], "no text"),
     (["-r", "edge+proj"], "Use hnsw+proj"), (["-r", "edge", "--proj"], "Use hnsw+proj"), (["--proj"], "no effect"),
     (["-r", "topk", "--no-retriever.exact"], "no effect"), (["-r", "edge", "--retriever.hnsw-ef", "9"], "no effect"),

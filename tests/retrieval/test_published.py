@@ -1,11 +1,15 @@
 """Quest and SnapKV against their definitions, which are written out here with loops in float64."""
 
+import io
+import sys
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from kvtui.backends.partial import by_group
+from kvtui.cli import run
 from kvtui.eval import review
 from kvtui.eval.fidelity import evaluate
 from kvtui.retrieval import quest, snapkv
@@ -104,3 +108,18 @@ def test_eval_and_the_review_of_an_answer_see_the_snapkv_that_answered(settings_
     assert seen == list(last.tokens)
     found = review.compare(conversation, settings, driven.job).kl
     assert found[0] < 1e-8 < min(found[1:])
+
+
+@pytest.mark.parametrize(("name", "picks"), [("quest", 36), ("snapkv", 40)])
+def test_a_run_is_recorded_and_analysed_even_with_fewer_than_n_picks(name, picks, settings_for, tmp_path, monkeypatch):
+    monkeypatch.setattr(quest, "DENSE_LAYERS", 1)
+    monkeypatch.setenv("KVTUI_CACHE", (settings := settings_for()).cache_dir)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?")))
+    path, flags = str(tmp_path / "run.kvrec"), f"--context 292 --device cpu --dtype float32 -r {name} -n 40 -g 4"
+    assert (
+        run(["-m", settings.model, "-d", settings.dataset, *flags.split(), "--record-indices", "--record", path]) == 0
+    )
+    assert run(["export", path, "-o", str(tmp_path / "run.npz")]) == 0
+    with np.load(tmp_path / "run.npz") as arrays:
+        assert ((arrays["all_positions"] >= 0).sum(-1) == picks).all()
+    assert run(["analyze", path]) == 0
