@@ -120,9 +120,11 @@ class Custom(Retriever):
             return self._sparse(layer, query, self._chosen.get(prompt, {}).get(layer, select))
         exact = self._exact(layer, query[:, :inside], None)
         lse = exact.lse if live is None else torch.logaddexp(exact.lse, live()[:, :inside])
-        self._observe(layer, prompt, query[:, :inside], lse, is_last=first + inside == prompt.end)
-        # A prompt's picks are those of its answer, although it has read more.
-        found = self._sparse(layer, query, self._chosen.get(prompt, {}).get(layer, select))
+        self._observe(layer, prompt, query[:, :inside], lse, is_last := first + inside == prompt.end)
+        if not is_last:
+            return exact
+        # The inspector shows a prompt's last token. Its picks are those of the answer, although it has read more.
+        found = self._sparse(layer, query, self._chosen[prompt][layer])
         own, after = split_queries(found, [inside, query.shape[1] - inside])
         return join_queries([exact._replace(picks=own.picks), after])
 

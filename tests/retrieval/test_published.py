@@ -78,7 +78,7 @@ def test_snapkv_keeps_what_the_prompt_read_in_stock_transformers(question, devic
     prompt, length = cache.template.turn(question, True, False), cache.context.length
 
     def observe(layer, query, context, live):
-        picked[layer] = context.picks.positions[:, -1].sort().values.cpu()
+        picked[layer] = context.picks and context.picks.positions[:, -1].sort().values.cpu()
 
     retriever = cache.pool.get(settings, driven.job)
     cache.answer_alone(cache.new_sequence(), prompt, retriever, 2, driven.job, observe)
