@@ -13,7 +13,7 @@ from kvtui.eval.tasks import TaskScore
 from kvtui.kv.faults import cannot_write
 from kvtui.units import counted, printable
 
-_HEIGHT, _MARKERS, _SHAPES = 20, "ox+*#@%&$=ABCDEFGH", "os^Dv<>Ph"
+_HEIGHT, _MARKERS, _SHAPES = 18, "ox+*#@%&$=ABCDEFGH", "os^Dv<>Ph"
 _SETTINGS = {"n_retrieved": "n={:,}", "tolerance": "tol={:g}"}
 
 
