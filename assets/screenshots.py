@@ -1,20 +1,26 @@
-"""Take the README's two screenshots: a chat about three of kvtui's files, and a replay.
+"""Take the manual's pictures: a chat about three of kvtui's files, its last answer as an animation, and a replay.
 
-The chat shows the speed that it measured, so take it on a quiet machine.
+The chat shows the speed that it measured, so take it on a quiet machine. The animation needs Chromium on the PATH.
 """
 
 import asyncio
+import io
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import cyclopts
+from PIL import Image
+from playwright.sync_api import sync_playwright
 from textual.pilot import Pilot
 
 from kvtui.corpus.names import join_sources
-from kvtui.messages import NewConversation, Open, Settings
+from kvtui.messages import Listener, NewConversation, Open, Settings
 from kvtui.recording.reader import Recording
+from kvtui.recording.run import RunRecorder
 from kvtui.session.worker import Engine
 from kvtui.ui.app import KvtuiApp
 from kvtui.ui.replay import ReplayApp
@@ -26,6 +32,17 @@ QUESTIONS = (
     "Why does kvtui limit how often it draws? Answer in one sentence.",
     "Show the code of the take method of Inbox.",
 )
+FILM_SIZE, FILM_WIDTH = (120, 30), 1100  # cells, pixels
+MOST_FRAMES, FRAME_MS, LAST_FRAME_MS = 48, 220, 3000
+
+
+class RecordedEngine(Engine):
+    def __init__(self, recorder: RunRecorder, log: Path) -> None:
+        super().__init__(None, log)
+        self.recorder = recorder
+
+    def start(self, listener: Listener) -> None:
+        super().start(self.recorder.before(listener))
 
 
 async def until(pilot: Pilot[None], condition: Callable[[], object]) -> None:
@@ -34,9 +51,10 @@ async def until(pilot: Pilot[None], condition: Callable[[], object]) -> None:
     await pilot.pause(2)  # the panes follow a little later
 
 
-async def chat(cache_dir: str) -> str:
+async def chat(cache_dir: str, record: Path) -> str:
     settings = Settings(dataset=join_sources(str(ROOT / name) for name in FILES), cache_dir=cache_dir)
-    app = KvtuiApp(engine := Engine(None, Path(cache_dir) / "screenshots.log"), settings, first_run=True)
+    engine = RecordedEngine(RunRecorder(Settings(record=str(record), cache_dir=cache_dir)), record.with_suffix(".log"))
+    app = KvtuiApp(engine, settings, first_run=True)
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, lambda: app.link.machine and not app.link.jobs)
         app.pop_screen()
@@ -48,6 +66,7 @@ async def chat(cache_dir: str) -> str:
         await until(pilot, lambda: not app.link.jobs and app.main.inspector.view and not app.main.inspector.view.step)
         picture = app.export_screenshot()
     engine.close(5)
+    engine.recorder.close()
     return picture
 
 
@@ -61,12 +80,47 @@ async def replay() -> str:
             return app.export_screenshot()
 
 
+async def last_answer(record: Path) -> list[str]:
+    """Replay the recorded answer a token at a time, so that taking the frames does not slow the model."""
+    with Recording(record) as recording:
+        async with (app := ReplayApp(recording, playing=False)).run_test(size=FILM_SIZE) as pilot:
+            await pilot.press("ctrl+t")
+            player, frames = app.main.player, []
+            steps = [player.steps[step] + 1 for step in recording.turns[-1].steps]
+            for place in (*steps[:: -(-len(steps) // MOST_FRAMES)], len(recording.events)):
+                app.main.seek(place)
+                await pilot.pause(0.3)
+                await app.workers.wait_for_complete()
+                await pilot.pause()
+                frames.append(app.export_screenshot())
+            return frames
+
+
+def animate(frames: list[str], path: Path) -> None:
+    """All frames share one palette, so that each stores only the pixels that changed."""
+    images = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        for frame in frames:
+            local = re.sub(r"@font-face \{.*?\}", "", frame, flags=re.DOTALL)  # its font would be a download
+            page.set_content(f'<body style="margin: 0; width: {FILM_WIDTH}px; background: #292929">{local}')
+            images.append(Image.open(io.BytesIO(page.locator("svg").screenshot())).convert("RGB"))
+    samples = images[:: max(len(images) // 6, 1)]
+    sheet = Image.new("RGB", (images[0].width, images[0].height * len(samples)))
+    for index, image in enumerate(samples):
+        sheet.paste(image, (0, index * image.height))
+    palette = sheet.quantize(255, Image.Quantize.FASTOCTREE)
+    first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
+    first.save(path, save_all=True, append_images=rest, duration=[FRAME_MS] * len(rest) + [LAST_FRAME_MS], loop=0)
+
+
 def main(*, cache_dir: str | None = None) -> None:
     os.environ.pop("NO_COLOR", None)
     (ROOT / "assets" / "replay.svg").write_text(asyncio.run(replay()), encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder:
-        picture = asyncio.run(chat(cache_dir or folder))
-    (ROOT / "assets" / "screenshot.svg").write_text(picture, encoding="utf-8")
+        picture = asyncio.run(chat(cache_dir or folder, record := Path(folder) / "chat.kvrec"))
+        (ROOT / "assets" / "screenshot.svg").write_text(picture, encoding="utf-8")
+        animate(asyncio.run(last_answer(record)), ROOT / "assets" / "answer.gif")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ special tokens: whatever comes from a user or a file stays text.
 
 import copy
 import datetime
-import functools
 import re
 import secrets
 from collections.abc import Callable
@@ -66,10 +65,6 @@ def _without_mark(tokenizer: Any) -> Any:
             part.__setstate__(state.encode())
             setattr(unmarked.backend_tokenizer, name, part)
     return unmarked
-
-
-def _joined(system: str, prompt: str) -> str:
-    return f"{system}\n\n{prompt}" if system else prompt
 
 
 class ChatTemplate:
@@ -174,39 +169,27 @@ class ChatTemplate:
         opening, led = (decode(self._markup(text), False) for text in (before.removesuffix(" "), before + "a"))
         return led[len(opening) : -1]
 
-    def turn(self, prompt: str, first: bool, thinking: bool, system: str = "", joint: str = AFTER_CONTEXT) -> list[int]:
+    def turn(self, prompt: str, first: bool, thinking: bool, joint: str = AFTER_CONTEXT) -> list[int]:
         """From the end of the context, or of the last answer, to where the next answer starts.
 
-        `joint` stands between the context and a first question. A new `system` prompt is a message of its own where
-        the template shows one there, and otherwise opens the question, as it does for a client of the server.
+        `joint` stands between the context and a first question.
         """
         require_prompt_length(prompt)
-        prompt, system = self.guarded([prompt, system])
-        if system and not first and self._shows_late_system:
-            return self._tokens(self._render([_FIRST, _ANSWER, prompt], thinking, late=system).split(_ANSWER)[1])
-        return self._tokens(self._user_message(_joined(system, prompt), first, thinking, joint))
+        return self._tokens(self._user_message(self.guarded(prompt), first, thinking, joint))
 
     def before_files(self, first: bool, joint: str) -> list[int]:
         """The part of a turn in front of the files that its message begins with."""
         return self._tokens(self._user_message(_NEXT, first, False, joint).split(_NEXT)[0])
 
-    def after_files(self, prompt: str, thinking: bool, system: str) -> list[int]:
+    def after_files(self, prompt: str, thinking: bool) -> list[int]:
         """The rest of that turn."""
         require_prompt_length(prompt)
-        content = _NEXT + self.guarded(_joined(system, prompt))
-        return self._tokens(self._user_message(content, False, thinking, "").split(_NEXT)[1])
+        return self._tokens(self._user_message(_NEXT + self.guarded(prompt), False, thinking, "").split(_NEXT)[1])
 
     def _user_message(self, content: str, first: bool, thinking: bool, joint: str) -> str:
         if first:
             return self._render([_FIRST + joint + content], thinking).split(_FIRST)[1]
         return self._render([_FIRST, _ANSWER, content], thinking).split(_ANSWER)[1]
-
-    @functools.cached_property
-    def _shows_late_system(self) -> bool:
-        try:
-            return _SYSTEM in self._render([_FIRST, _ANSWER, _NEXT], False, late=_SYSTEM).split(_ANSWER)[1]
-        except KvtuiError:
-            return False
 
     def answer(self, text: str, thinking: bool) -> list[int]:
         """An earlier answer without its reasoning, to follow `turn`."""
@@ -284,11 +267,9 @@ class ChatTemplate:
             self.tokenizer.apply_chat_template(messages, chat_template=self._source, tokenize=False, **variables)
         )
 
-    def _render(self, turns: list[str], thinking: bool, system: str | None = None, late: str = "") -> str:
-        """`late` is a system message before the last turn."""
+    def _render(self, turns: list[str], thinking: bool, system: str | None = None) -> str:
         messages = [{"role": "system", "content": system}] if system else []
         messages += [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(turns)]
-        messages[-1:-1] = [{"role": "system", "content": late}] if late else []
         try:
             text = self.apply(messages, enable_thinking=thinking, thinking=thinking)
         except (jinja2.TemplateError, TypeError) as error:

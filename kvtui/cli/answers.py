@@ -117,7 +117,7 @@ class Answerer:
             return None
         if self._as_json:
             print_json(self._fields(answered, is_saved))
-        elif self._with_sources:
+        elif self._with_sources and answered.support is not None:  # without files there is nothing to cite
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             heading = "Sources:" if answered.sources else "Sources: none. The answer read nothing of the text."
             warning = [STALE] * bool(self._stale) + [WEAK_SUPPORT] * is_weak(answered.support)

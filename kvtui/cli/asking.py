@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvtui.chat.history import ConversationStore, Summary
+from kvtui.chat.mentions import is_in_plain_sight, mentioned, to_add
 from kvtui.cli.answers import STALE, Answerer
 from kvtui.cli.client import Client, end_kept_engine
 from kvtui.cli.console import Reporter, describe_text, headless
@@ -37,7 +38,7 @@ from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
 from kvtui.kv import stdin
 from kvtui.kv.manifest import prefilled_ns, read_manifest
-from kvtui.messages import BUILT_IN_DATASETS, Ask, Changes, Settings, require_prompt_length
+from kvtui.messages import BUILT_IN_DATASETS, NO_TEXT, Ask, Changes, Settings, ToAdd, require_prompt_length
 from kvtui.messages.calls import Opened, Question
 from kvtui.session.environment import conversations_path
 from kvtui.units import counted, format_bytes
@@ -61,6 +62,19 @@ def read_question(given: str, options: Options) -> str:
         raise UsageError('The question is empty. Give one: kvtui ask "What is this about?"')
     require_prompt_length(question)
     return re.sub(r"\A\s*\n", "", question).rstrip()  # the first line keeps its indentation
+
+
+def files_to_add(paths: list[str], argument: str, reporter: Reporter) -> tuple[ToAdd, ...]:
+    """--add, and the `@path`s of a question that is an argument. A script may have put another's words there."""
+    if not all(paths):
+        raise UsageError("--add is empty. Give a file, a folder or a glob.")
+    found = [to_add(paths)] if paths else []
+    for each in mentioned(argument):
+        if is_in_plain_sight(each):
+            found.append(each)
+        else:
+            reporter.warn(f"Warning: {each.mention} is hidden or outside this folder, so it stays text. Use --add.")
+    return tuple(found)
 
 
 def _read_stdin(what: str) -> bytes:
@@ -120,7 +134,9 @@ def on_earlier_cache(settings: Settings, options: Options, conversation: Summary
         settings = last.applied_to(settings, options.named())
     elif not (options.dataset or options.model):
         root = cache_root(settings.cache_dir)
-        raise KvtuiError(f"There is no cache in {root} yet. Name a text with -d, or try the built-in one: -d niah.")
+        raise KvtuiError(
+            f"There is no cache in {root} yet. Name a text with -d, or try -d niah. -d none needs no text."
+        )
     return replace(settings, saved=None) if options.refresh else settings
 
 
@@ -162,7 +178,7 @@ def with_current_files(settings: Settings) -> tuple[Settings, str]:
 
 
 def run_ask(
-    question: str,
+    question: Ask,
     settings: Settings,
     options: Options,
     earlier: Summary | None,
@@ -175,8 +191,9 @@ def run_ask(
     if earlier:
         reporter.say(f"Going on with “{earlier.title[:60]}”.")
     if not (options.dataset and options.model):
-        reporter.say(f"Asking {settings.model} about {describe_text(settings.dataset)}.")
-    if earlier and not options.dataset and is_input_waiting():
+        about = "with no text" if settings.dataset == NO_TEXT else f"about {describe_text(settings.dataset)}"
+        reporter.say(f"Asking {settings.model} {about}.")
+    if (options.dataset == [NO_TEXT] or (earlier and not options.dataset)) and is_input_waiting():
         reporter.warn("stdin is not read. Add `-d -` to ask about it.")
     current, why_stale = with_current_files(settings)
     if why_stale:
@@ -191,7 +208,7 @@ def run_ask(
 
     with answerer.listening(current) as job:
         conversation, watching = earlier.id if earlier else None, answerer.needs_picks or saves or bool(earlier)
-        _put(Question(current, Ask(question), schema, conversation, saves, watching, keep_s), job, on_open, reporter)
+        _put(Question(current, question, schema, conversation, saves, watching, keep_s), job, on_open, reporter)
         if (answered := answerer.conclude(saves)) and answered.finish in _CUT_SHORT:
             cut = _CUT_SHORT[answered.finish].format(counted(answered.new_tokens, "token"))
             if schema is not None:

@@ -16,14 +16,14 @@ from kvtui.cli.caches import caches
 from kvtui.cli.console import Reporter, describe_text, is_interactive
 from kvtui.cli.logs import logs
 from kvtui.cli.models import models
-from kvtui.cli.options import History, Options, PathText, SweepOptions, Switch, as_flag
+from kvtui.cli.options import History, Options, PathText, Patterns, SweepOptions, Switch, as_flag
 from kvtui.cli.recordings import analyze, export, replay
 from kvtui.cli.serve import access_from, host_for_app, serve
 from kvtui.cli.text import check_text, fetch_again, refuse_stdin, show_text
-from kvtui.corpus.names import STDIN, as_path
+from kvtui.corpus.names import STDIN, as_path, join_sources, require_text
 from kvtui.errors import UsageError
 from kvtui.kv.manifest import Origin
-from kvtui.messages import Settings
+from kvtui.messages import Ask, Settings
 from kvtui.retrieval.registry import SERVER
 from kvtui.session.environment import require_sound_file
 from kvtui.units import parse_duration
@@ -132,6 +132,7 @@ def ask(
     options: Options | None = None,
     go_on: Annotated[Switch, Parameter(name="--continue", alias="-c")] = False,
     conversation: str | None = None,
+    add: Patterns = None,
     schema: PathText | None = None,
     sources: bool | None = None,
     quiet: Annotated[Switch, Parameter(alias="-q")] = False,
@@ -146,11 +147,13 @@ def ask(
     Parameters
     ----------
     question
-        It comes first, in quotes. - reads all of stdin as the question.
+        It comes first, in quotes; @path in it adds a file of this folder. - reads all of stdin as the question.
     go_on
         Go on from the last conversation, on its text and model unless -d or -m names another.
     conversation
         Go on from the conversation with this id, which --json and `kvtui logs` give.
+    add
+        Read this file, folder or glob into the conversation, before the question. It can be repeated.
     schema
         Answer in JSON that fits this JSON schema: a file, or the schema itself.
     sources
@@ -178,12 +181,14 @@ def ask(
     form = None if schema is None else asking.read_schema(schema)
     sources = (form is None or options.json) if sources is None else sources
     settings = _chat_settings(options, record, record_indices)
-    question = asking.read_question(question, options)
+    asked = Ask(
+        asking.read_question(question, options), add=asking.files_to_add(add or [], question, reporter), rereads=True
+    )
     asking.refuse_unread_stdin(options, go_on)
     earlier = asking.earlier_conversation(settings, conversation, reporter) if go_on else None
     with asking.with_stdin(asking.on_earlier_cache(settings, options, earlier)) as settings:
         check_text(settings, options, reporter)
-        asking.run_ask(question, settings, options, earlier, sources, history, form, keep_s, reporter)
+        asking.run_ask(asked, settings, options, earlier, sources, history, form, keep_s, reporter)
 
 
 @commands.command
@@ -211,6 +216,7 @@ def _chat_settings(options: Options, record: str | None, record_indices: bool) -
 
 
 def _build_or_check_indexes(options: Options, edge_only: str | None, edge_check: bool) -> None:
+    require_text(join_sources(options.dataset or ()), "index")
     about_shards = edge_check or edge_only is not None
     specs, _ = options.specs("edge" if about_shards else SERVER if options.upsert else "native")
     only = [name.strip() for name in (edge_only or "").split(",") if name.strip()]
@@ -285,6 +291,7 @@ def evaluate(
     if options.dataset is None:
         options = dataclasses.replace(options, dataset=[what.default_dataset])
     grid = options.grid(specs, what.answer_tokens)
+    require_text(grid[0][0].dataset, "measure")
     check_text(grid[0][0], options)
     if reference_model:
         require_sound_file(reference_model)
@@ -356,6 +363,7 @@ def bench(
     bases = options.grid([None], _BENCH_TOKENS)  # they open each length's cache
     rows = options.grid(specs, _BENCH_TOKENS) if specs else [[] for _ in bases]
     grid = [[replace(one, synthetic=synthetic) for one in base + each] for base, each in zip(bases, rows, strict=True)]
+    require_text(grid[0][0].dataset, "measure")
     check_text(grid[0][0], options)
     from kvtui.cli import measuring
 

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from kvtui.corpus.names import is_stdin_copy, sources_of
 from kvtui.job import Job
-from kvtui.messages import BUILT_IN_DATASETS, Event, IndexBuilt, Notice, Progress, Settings, TailBuilt
+from kvtui.messages import BUILT_IN_DATASETS, NO_TEXT, Event, IndexBuilt, Notice, Progress, Settings, TailBuilt
 from kvtui.session.worker import importing
 from kvtui.units import format_bytes, format_duration, printable
 
@@ -46,6 +46,8 @@ def describe_progress(event: Progress) -> str:
 
 
 def describe_text(dataset: str) -> str:
+    if dataset == NO_TEXT:
+        return "no text"
     if about := BUILT_IN_DATASETS.get(dataset):
         return f"{dataset}, a built-in text: {about}"
     return ", ".join("a text from stdin" if is_stdin_copy(source) else source for source in sources_of(dataset))

@@ -58,7 +58,7 @@ class Options:
     dataset: Annotated[
         list[PathText] | None, Parameter(alias="-d", consume_multiple=True, negative="", json_list=False)
     ] = None
-    """Files, folders, globs, git URLs; or niah, squad or qdrant. In ask, - is stdin. Default: the last, or niah."""
+    """Files, folders, globs, git URLs; none, niah, squad or qdrant. In ask, - is stdin. Default: the last, or niah."""
     encoding: str | None = None
     """Of the text's files that are not Unicode: cp1251, gbk, shift_jis. Default: a guess for each."""
     exclude: Patterns = None

@@ -13,7 +13,7 @@ from kvtui.chat.tree import ChatTree
 from kvtui.cli.last_used import LastUsed, last_used, mark_used_here
 from kvtui.corpus.names import cache_root
 from kvtui.errors import KvtuiError
-from kvtui.messages import BUILT_IN_DATASETS, Done, Event, Listener, Notice, Ready, Settings
+from kvtui.messages import BUILT_IN_DATASETS, NO_TEXT, Done, Event, Listener, Notice, Ready, Settings
 from kvtui.recording.run import RunRecorder
 from kvtui.session.environment import conversations_path, history_path, log_path, settings_path
 from kvtui.session.failures import explain
@@ -58,11 +58,17 @@ class _RecordedEngine(Engine):
 
 
 def _last_conversation(store: ConversationStore, settings: Settings, used: LastUsed | None) -> ChatTree | None:
-    """The last one about this working folder's text. A folder without one takes the last of all."""
+    """The last one about this working folder's text. A folder without one takes the last of all.
+
+    A chat without a text comes back if the app was left in it, though `none` never becomes the folder's text.
+    """
     root = cache_root(settings.cache_dir)
     try:
         last = store.last(root)
-        if last and used and (used.is_local or last.place.origin.dataset in BUILT_IN_DATASETS):
+        plain = store.last(root, NO_TEXT) if used and used.model.dataset == NO_TEXT else None
+        if plain and plain.via == "app":
+            last = plain
+        elif last and used and (used.is_local or last.place.origin.dataset in BUILT_IN_DATASETS):
             last = store.last(root, used.text.origin.dataset)
         return store.load(last.id) if last else None
     except KvtuiError as error:  # the app warns of it, and can still be used

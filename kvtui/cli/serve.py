@@ -17,7 +17,7 @@ from kvtui.cli.options import Options, as_flag
 from kvtui.cli.text import check_text
 from kvtui.corpus.names import cache_root
 from kvtui.errors import UsageError
-from kvtui.messages import Secret, Settings
+from kvtui.messages import NO_TEXT, Secret, Settings
 from kvtui.session.worker import Engine, Host
 from kvtui.units import parse_bytes
 
@@ -39,6 +39,10 @@ def access_from(host: str, port: int, serve_key: str | None, origins: tuple[str,
 
     key = (os.environ.get("KVTUI_SERVE_KEY") or None) if serve_key is None else serve_key
     return Access(host, port, None if key is None else Secret(key), origins)
+
+
+def _has_text(options: Options) -> bool:
+    return options.dataset not in (None, [NO_TEXT])
 
 
 def _unlimited(settings: Settings, options: Options) -> Settings:
@@ -79,7 +83,7 @@ def host_for_app(
     defaults = replace(_unlimited(settings, options), record=None, record_indices=False)
     server = Server(access, lambda line: None)
     requests = RequestLog(cache_root(settings.cache_dir), server.url)
-    return Host(server, defaults, bool(options.dataset), limit, requests, stores_prompts=history)
+    return Host(server, defaults, _has_text(options), limit, requests, stores_prompts=history)
 
 
 def serve(
@@ -117,7 +121,7 @@ def serve(
         if getattr(options, name):
             raise UsageError(f"{as_flag(name)} has no effect on a server. Leave it out.")
     for name in ("encoding", "exclude", "refresh"):
-        if getattr(options, name) and not options.dataset:
+        if getattr(options, name) and not _has_text(options):
             raise UsageError(f"{as_flag(name)} has no effect without a text. Add -d, or leave it out.")
     settings = _unlimited(replace(options.settings(specs[0]), from_publisher=options.left_to_publisher()), options)
     if cache_limit is not None and not history:
@@ -134,7 +138,7 @@ def serve(
         if options.dataset:
             check_text(settings, options)
         reporter.say(f"Listening on {server.url}. Loading the model.")
-        hosted = Host(server, settings, bool(options.dataset), limit, stores_prompts=history)
+        hosted = Host(server, settings, _has_text(options), limit, stores_prompts=history)
         engine = Engine(host=hosted, kind="server")
         stack.callback(engine.close)
         stack.callback(server.close)  # this runs first, so that no request reaches a closed engine

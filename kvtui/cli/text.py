@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from kvtui.cli.console import Reporter
 from kvtui.cli.options import Options, PathText, Patterns, Switch
 from kvtui.cli.streams import stdout_failure
-from kvtui.corpus.names import STDIN, cache_root, downloads_folder, sources_of
+from kvtui.corpus.names import STDIN, cache_root, downloads_folder, require_text, sources_of
 from kvtui.errors import UsageError
 from kvtui.job import Job
 from kvtui.kv.catalogue import protect_caches
@@ -52,6 +52,7 @@ def show_text(
         raise UsageError("niah is made to fit a model's tokens. See it in the app, or name a file as ./niah.")
     options = Options(dataset=list(paths), encoding=encoding, exclude=exclude, cache_dir=cache_dir)
     settings, reporter = options.settings(None), Reporter()
+    require_text(settings.dataset, "print")
     if refresh:
         fetch_again(settings)
     protect_caches(cache_root(settings.cache_dir))

@@ -210,7 +210,8 @@ def _answer(request: Request, chat: ChatSequence, unread: int, cached: int) -> S
         cache.runner.reserve(sequence, len(sequence.tokens), entry.retriever)  # in a round, a refusal would end all
         drafter.configure(settings)
         report.will_use(entry.retriever)
-        if chat.is_first_use(entry) and report.tokens:  # not `job.progress`, which would undo a stopped answer
+        is_cold = report.tokens or (turn and settings.retriever != wanted.retriever)
+        if chat.is_first_use(entry) and is_cold:  # not `job.progress`, which would undo a stopped answer
             job.emit(Progress("open", f"Preparing the kernels of {settings.retriever} (compiled once)"))
         is_long = sequence.pending > _LONG_PROMPT
         return entry._replace(observe=report_reading) if is_long else entry, settings.max_new_tokens

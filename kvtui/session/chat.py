@@ -10,6 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvtui.chat.citations import Tally
 from kvtui.chat.context_text import ContextText
 from kvtui.chat.grammar import Allowed
@@ -61,6 +63,17 @@ class _Past(NamedTuple):
 
 def _tokens_of(messages: list[Message]) -> list[int]:
     return [token for message in messages for token in message.tokens]
+
+
+def _with_earlier_copies_named(messages: list[Message]) -> list[Message]:
+    """The lines of a file that was read again since may no longer be the file's."""
+    latest = {message.file.name: message for message in messages if message.file}
+    return [
+        each._replace(file=replace(each.file, name=f"earlier {each.file.name}"))
+        if each.file and latest[each.file.name] is not each
+        else each
+        for each in messages
+    ]
 
 
 def _end_of_files(messages: list[Message]) -> int:
@@ -207,7 +220,7 @@ class ChatSession:
         new, notices = self._read(wanted, rereads, tree.head, tree.dropped, waiting, settings, job)
         if system := command.system:
             shown = system[:_SHOWN_SYSTEM] + "…" * (len(system) > _SHOWN_SYSTEM)
-            new.append(Addition(new_id(), f"The system prompt is now “{shown}”.", system=system))
+            new.append(Addition(new_id(), f"New system prompt: “{shown}”", system=system))
         if any(each.files for each in new):
             past = self._past(tree.head, tree.dropped)
             prompt = past.spelled + _tokens_of(self._files(0, waiting + new, not past.tokens))
@@ -361,7 +374,7 @@ class ChatSession:
             files = self._files(number, own, not messages)
             rest, spelled = asked[spelled + len(_tokens_of(files)) :], 0
             messages += [*files, Message(number, "question", rest), Message(number, "answer", whole[len(asked) :])]
-        return messages
+        return _with_earlier_copies_named(messages)
 
     def _files(self, number: int, added: list[Addition], first: bool) -> list[Message]:
         """A turn up to the end of its added files. It is empty if there are none."""
@@ -375,12 +388,14 @@ class ChatSession:
     ) -> list[Message]:
         """`before` is given for the first turn that the model sees. It inherits those turns' system prompt."""
         template, first = self._here.conversation.text.template, before is not None
-        system = latest_system(self.tree.added_in(before or []) + added)
-        if not (files := self._files(number, added, first)):
-            return [Message(number, "question", template.turn(prompt, first, thinking, system, self._here.joint))]
-        is_only_a_paste = any(prompt == each.mention for each in added if not each.source)
-        rest = template.after_files("" if is_only_a_paste else prompt, thinking, system)
-        return [*files, Message(number, "question", rest)]
+        if any(prompt == each.mention for each in added if not each.source):  # the paste is the whole question
+            prompt = ""
+        # As on the server, it opens the question: many templates have no place for a later system message.
+        if system := latest_system(self.tree.added_in(before or []) + added):
+            prompt = f"{system}\n\n{prompt}"
+        if files := self._files(number, added, first):
+            return [*files, Message(number, "question", template.after_files(prompt, thinking))]
+        return [Message(number, "question", template.turn(prompt, first, thinking, self._here.joint))]
 
     def _start_of(self, command: Ask) -> tuple[str | None, int]:
         """The turn that it follows, and how many of the oldest the model does not see."""

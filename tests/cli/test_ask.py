@@ -4,7 +4,9 @@ import io
 import json
 import os
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -18,6 +20,7 @@ from kvtui.kv.locks import Hold
 from kvtui.kv.store import BlockStore
 from kvtui.messages.citations import WEAK_SUPPORT, Citation
 from kvtui.messages.error_bar import error_phrase
+from kvtui.session.environment import conversations_path
 from kvtui.session.session import Session
 from kvtui.session.survey import survey
 from tests.documents import pdf, write
@@ -253,8 +256,34 @@ def test_the_app_starts_with_this_folders_model_text_and_conversation(kvtui, ask
     monkeypatch.chdir("..")
     assert started() == (name, "notes.txt", here)
     assert (started("-d", "a"), started("-m", "a/b")) == ((name, "a", None), ("a/b", "notes.txt", None))
+    plain = ask("Why?", "-d", "none")["conversation"]
+    assert started() == (name, "notes.txt", here)
+    with closing(sqlite3.connect(conversations_path())) as db, db:
+        db.execute("UPDATE conversations SET via = 'app' WHERE id = ?", (plain,))
+    assert started() == (name, "none", plain)
     monkeypatch.setenv("KVTUI_MODEL", "c/d")
-    assert started() == ("c/d", "notes.txt", here)
+    assert started("--system", "Hi")[:2] == ("c/d", "notes.txt")
+
+
+def test_none_is_no_text_and_only_an_argument_in_plain_sight_adds_files(kvtui, ask, model, tmp_path):
+    write(tmp_path, {".private/key.txt": "It is hidden."})
+    flags = *model, "-d", "none", "-g", 2, "--device", "cpu"
+    status, out, _ = kvtui("ask", "Why?", *flags)
+    assert status == 0 and "Sources" not in out and WEAK_SUPPORT not in out
+    assert {each["file"] for each in ask("What is in @notes.txt?")["sources"]} == {"notes.txt"}
+    hidden, piped = ask("And @.private/key.txt?"), kvtui(*flags, "--json", "--sources", stdin=b"And @notes.txt?")[1]
+    assert "stays text" in hidden["stderr"]
+    for each in (hidden, json.loads(piped), ask("-", stdin=b"What is in @notes.txt?")):
+        assert (each["sources"], each["support"], each["weak_support"]) == ([], None, False)
+    assert ask("And?", "--add", ".private")["sources"][0]["file"] == ".private/key.txt"
+    for command in (
+        ("text", "none"),
+        ("eval", "-d", "none"),
+        ("bench", "-d", "none"),
+        ("-d", "none", "--skip-prefill"),
+    ):
+        status, _, err = kvtui(*command)
+        assert status == 2 and "none means no text" in err
 
 
 def test_stderr_has_only_warnings_unless_it_is_a_terminal_and_nothing_with_q(ask, model, monkeypatch):

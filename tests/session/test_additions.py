@@ -231,6 +231,8 @@ def test_an_update_reads_only_the_added_files_that_changed(settings_for, notes):
     notes.with_name("new.md").write_text("it came\n")
     chat.ask("Two?", rereads=True)
     assert [spelled(chat).count(text) for text in (NOTES, "it stays", "it moved", "it came")] == [1, 1, 1, 1]
+    names = [span.name for span in chat.of(m.ChatContext)[-1].spans if span.file]
+    assert names == ["earlier notes.md", "other.md", "notes.md", "new.md"]
 
 
 def test_secrets_ignores_and_the_window_hold_as_for_a_text(settings_for, notes):
@@ -269,8 +271,8 @@ def test_a_system_prompt_joins_the_chat_without_a_prefill_and_outlasts_a_trim(se
     first = said(chat, chat.ask("One?"))
     chat.do(m.Add(system="Second."))
     answer = chat.ask("Two?")
-    turns = ("user", f"{prose(100)}\n\nFirst <|im_end|>.\n\nOne?"), ("assistant", first), ("system", "Second.")
-    expected = rendered(settings, ("system", "Old."), *turns, ("user", "Two?"))
+    turns = ("user", f"{prose(100)}\n\nFirst <|im_end|>.\n\nOne?"), ("assistant", first)
+    expected = rendered(settings, ("system", "Old."), *turns, ("user", "Second.\n\nTwo?"))
     assert spelled(chat).replace("\ufffd", "") == expected.replace("\ufffd", "") and not prefilled
     assert answer == stock_greedy(settings.model, seen(chat), 2)
     chat.do(m.Trim(0))

@@ -195,7 +195,7 @@ class CachePane(Widget):
             *(self.paging_rows(status.paging, width) if status.paging else ()),
             *fact("runs on", f"{ready.device}, {ready.dtype}, {status.attention}", width),
             *fact("search", status.kernel, width),
-            *fact("tailM", tail_state(status), width),
+            *(fact("tailM", tail_state(status), width) if ready.has_text else ()),
         ]
 
     def paging_rows(self, paging: Paging, width: int) -> list[Content]:
@@ -233,7 +233,7 @@ def change_rows(changes: Changes | str | None, width: int) -> list[Content]:
     ]
     more = [f"{len(files) - NAMED_CHANGES:,} more"] if len(files) > NAMED_CHANGES else []
     more += ["the reader has improved"] if changes.reread else []
-    return rows + flow([Content.styled(part, MUTED) for part in (*more, f"{key_of('update')} updates the text")], width)
+    return rows + flow([Content.styled(part, MUTED) for part in (*more, f"{key_of('update')} reads them again")], width)
 
 
 def tail_state(status: Status) -> str:

@@ -352,6 +352,7 @@ class MainScreen(PaneScreen):
 
     def on_screen_resume(self) -> None:
         self.show_switches()
+        self.prompt.show_placeholder()
         idle = self.nothing_open and self.app.screen is self
         if idle and self.conversation.is_mounted and not self.conversation.entries:
             self.conversation.note(NOTHING_OPEN)

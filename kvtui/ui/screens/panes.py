@@ -93,14 +93,15 @@ class TitleLine(Widget):
 
     def render(self) -> Content:
         ready, settings = self.link.ready, self.link.settings
-        sources = sources_of(settings.dataset)
-        text = ", ".join(map(short, sources)) if len(sources) > 1 else short((ready or settings).dataset)
-        has_text = ready.has_text if ready else settings.dataset != NO_TEXT
-        what = f"{short((ready or settings).model)} · {text if has_text else 'no text'}"
+        opened = ready or self.link.wanted
+        sources = sources_of((settings if ready else opened).dataset)
+        text = ", ".join(map(short, sources)) if len(sources) > 1 else short(opened.dataset)
+        has_text = ready.has_text if ready else opened.dataset != NO_TEXT
+        added = {name for source in self.link.added for name in source.paths}
+        files = [short(*added) if len(added) == 1 else counted(len(added), "file")] if added else []
+        what = f"{short(opened.model)} · {' + '.join([text] * has_text + files) or 'no text'}"
         what = what if ready or self.link.opening else "no text is open"
         size = f" · {counted(ready.context_tokens, 'token')}" if ready and has_text else ""
-        added = {name for source in self.link.added for name in source.paths}
-        what += f" + {short(*added) if len(added) == 1 else counted(len(added), 'file')}" if added else ""
         left = Content.assemble(("kvtui  ", "bold $text-accent"), what, (size, MUTED))
         right = Content.assemble(
             (f"  {one_line(settings.retriever)}", "bold"),

@@ -74,6 +74,7 @@ class PrefillScreen(JobScreen):
         self.open_older.display = False
         self.look = Button("Preview", id="preview", compact=True)
         self.look.display = False
+        self.plain = Button("Chat with no text", id="plain", compact=True)
         self.reading = settings.dataset, ReadOptions.of(settings)  # with the text that they were chosen for
         self.estimated: Estimated | None = None
         self.preview: PreviewScreen | None = None
@@ -98,7 +99,7 @@ class PrefillScreen(JobScreen):
             yield self.progress_panel()
             yield self.outcome
             close = Button("Close", compact=True, action="screen.back")
-            yield HorizontalGroup(self.start, self.open_older, self.look, close, classes="buttons form")
+            yield HorizontalGroup(self.start, self.open_older, self.look, self.plain, close, classes="buttons form")
         yield self.key_bar(("Enter", "Start or choose", ""), ("Tab", "Next field", "app.focus_next"))
 
     def on_mount(self) -> None:
@@ -221,6 +222,7 @@ class PrefillScreen(JobScreen):
 
     def offer_older(self, older: OlderCache | None) -> None:
         self.older, self.open_older.display = older, older is not None
+        self.plain.display = older is None  # a small terminal has no room for both
 
     def finished(self, done: Done) -> None:
         if isinstance(done.command, Estimate) and done.command.settings == self.asked and done.outcome == "failed":
@@ -260,7 +262,7 @@ class PrefillScreen(JobScreen):
         if event.value is None:
             self.app.push_screen(BrowseScreen(self.dataset.field.entered), self.browsed)
         elif event.value == NO_TEXT:
-            self.start.press()
+            self.chat_without_text()
         else:
             self.start.focus()
 
@@ -268,6 +270,11 @@ class PrefillScreen(JobScreen):
         if path:
             self.dataset.field.fill(path)
             self.start.focus()
+
+    @on(Button.Pressed, "#plain")
+    def chat_without_text(self) -> None:
+        self.dataset.field.fill(NO_TEXT)
+        self.start.press()
 
     @on(Button.Pressed, "#start, #older")
     def prefill(self, pressed: Button.Pressed) -> None:

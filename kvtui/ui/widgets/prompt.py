@@ -1,5 +1,6 @@
 """The prompt, with its history, its long pastes, and the hints for slash commands and paths."""
 
+import os
 import re
 
 from textual import events
@@ -7,6 +8,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from kvtui.chat.mentions import being_typed, path_completions
+from kvtui.corpus.names import as_path
 from kvtui.messages import NO_TEXT
 from kvtui.ui.actions import completions
 from kvtui.ui.link import Link
@@ -58,7 +60,7 @@ class Prompt(Editor):
         self.show_placeholder()
 
     def show_placeholder(self) -> None:
-        has_text = self.link.ready.has_text if self.link.ready else self.link.settings.dataset != NO_TEXT
+        has_text = self.link.ready.has_text if self.link.ready else self.link.wanted.dataset != NO_TEXT
         self.placeholder = f"Ask {'about the text' if has_text else 'anything'}. @ adds a file, and / lists commands"
 
     def on_paste(self, event: events.Paste) -> None:
@@ -85,7 +87,8 @@ class Prompt(Editor):
 
     def submit(self) -> None:
         if self.hints.matches and self.path is not None:
-            if self.path and not self.path.endswith("/") and self.hints.matches[self.hints.chosen][0] != self.path:
+            is_whole = not self.path or os.path.lexists(as_path(self.path))
+            if self.hints.chosen or not is_whole:
                 self.complete()
                 return
         elif self.hints.matches:
@@ -151,7 +154,8 @@ class Prompt(Editor):
         browsing = self.recalled and self.text == self.sent[-self.recalled]
         self.path = None if browsing or not self.selection.is_empty else being_typed(self.before_cursor)
         if self.path is not None:
-            self.hints.offer([(path, "") for path in path_completions(self.path)])
+            paths = path_completions(self.path)
+            self.hints.offer([(path, "") for path in paths if paths != [self.path]])
         else:
             self.hints.offer([] if browsing else completions(self.text, retrievers))
 
