@@ -14,6 +14,7 @@ from kvtui.messages.step_arrays import WEIGHT_OF_CODE
 CITED = 5  # sources of an answer
 PASSAGE, STRETCH = 32, 24  # tokens of the text and of the answer, over which support is taken
 SPAN_REACH = 48  # a source's span is its line, cut to this many tokens on each side of its peak
+_WORTH_CITING = 0.1  # an added file's line, as a share of the attention on files and earlier turns together
 _LONG_LINE = 512  # picks that are further apart than this in one line count as several sources
 
 
@@ -85,16 +86,19 @@ class Tally:
         self._recent_steps.append((picked[in_text], squares[in_text]))
         self._steps += 1
         if self._steps % STRETCH == 0:
-            self._support = self.support() or 0.0
+            self._support = self._strongest_stretch()
 
     def support(self) -> float | None:
-        """The largest share that one passage has of a stretch of the answer. None without steps, or files.
+        """The largest share that one passage has of a stretch of the answer. None without steps or sources.
 
         Unlike a source's share, it does not depend on the length of lines, and does not fall as an answer goes on to
         other places.
         """
-        if not (self._recent_steps and self._text.has_files):
+        if not (self._recent_steps and self._cites):
             return None
+        return self._strongest_stretch()
+
+    def _strongest_stretch(self) -> float:
         positions, squares = map(np.concatenate, zip(*self._recent_steps, strict=True))
         if not len(positions):
             return self._support
@@ -103,13 +107,21 @@ class Tally:
         strongest = (before[distinct.searchsorted(distinct + PASSAGE)] - before[:-1]).max()
         return max(self._support, round(float(strongest / before[-1]), 4))
 
+    @property
+    def _cites(self) -> bool:
+        """In a chat without a text, an answer need not be about the added files. It then has no sources."""
+        if self._text.has_text:
+            return True
+        strongest = self.sources(1, turns=True)  # of the files, and of the earlier turns
+        return any(not each.in_turn and (each is strongest[0] or each.share >= _WORTH_CITING) for each in strongest)
+
     def add_step(self, step: Step) -> None:
         """Add a step's picks. An unwatched step has none."""
         if step.weights:
             self.add(np.frombuffer(step.positions, "<i4"), WEIGHT_OF_CODE[np.frombuffer(step.weights, np.uint8)])
 
     def sources(self, limit: int = 8, turns: bool = False) -> list[Source]:
-        picked = np.flatnonzero(self._sums > 0)
+        picked = np.flatnonzero((self._sums > 0) & (turns or self._cites))
         return _ranked(picked, self._sums[picked], self._squares[picked], self._text, limit, turns)
 
     def citations(self) -> list[Citation]:

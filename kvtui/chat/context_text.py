@@ -58,6 +58,7 @@ class ContextText:
     def __init__(self, files: Sequence[FileSpan], length: int) -> None:
         self.files, self.length = list(files), length  # after `with_chat`, each earlier message is listed as a file
         self._is_turn = np.zeros(len(files) + 1, bool)  # by index into `files`; the last entry is for index -1
+        self.has_text = bool(files)  # beside the turns and the files that were added in them
         self._with_chat: tuple[ChatText, ContextText] | None = None
         self._file_starts = np.array([file.start for file in files], np.int64)
         self._passages: list[tuple[int, str]] = []  # first position, text
@@ -90,6 +91,7 @@ class ContextText:
         spans = [span for event, stop in parts for span in event.spans if span.start < stop]
         files = [span.file or FileSpan(span.name, span.start) for span in spans]
         whole = ContextText([*self.files, *files], chat.event.context_tokens)
+        whole.has_text = self.has_text
         whole._is_turn[len(self.files) : -1] = [span.file is None for span in spans]
         whole._passages, held = list(self._passages), np.flatnonzero(self._passage_number)
         whole._passage_number[held] = self._passage_number[held]
@@ -103,10 +105,6 @@ class ContextText:
     @property
     def has_turns(self) -> bool:
         return bool(self._is_turn.any())
-
-    @property
-    def has_files(self) -> bool:
-        return not self._is_turn[:-1].all()
 
     def in_turn(self, positions: np.ndarray | int) -> NDArray[np.bool_]:
         """Whether each position is in an earlier turn of the chat, rather than in a file."""

@@ -168,6 +168,8 @@ def _prefill(contexts: ContextPool, prefix: Prefix, job: Job, label: str = "") -
             contexts.between_layers()
 
     start = prefix.length
+    if label == _READING_FILES and start < len(prefix.tokens):  # the first chunk may take seconds
+        job.progress("open", label, 0, len(prefix.tokens) - start, "tokens")
     for _ in prefill(contexts.runner, prefix, job, contexts.longest_held(prefix), between_layers):
         if label:
             done, total = prefix.length - start, len(prefix.tokens) - start

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kvtui.chat.citations import Tally, place_at, sources
-from kvtui.chat.context_text import ContextText
-from kvtui.messages import METRICS, FileSpan, Passage, Step
+from kvtui.chat.context_text import ChatText, ContextText
+from kvtui.messages import METRICS, ChatContext, ChatSpan, FileSpan, Passage, Step
 from kvtui.messages.step_arrays import unpack
 
 
@@ -99,3 +99,11 @@ def test_support_is_the_best_passage_of_the_best_stretch_whatever_the_lines(line
     assert support_after(24, 100, 132, 500, 900) == 0.25  # a passage is 32 tokens
     assert support_after(24, 100, 110, 131, 900) == 0.75
     assert support_after(100, 200, 400, 600, 800) == 0.75
+
+
+def test_without_a_text_only_an_answer_that_reads_the_added_files_has_sources():
+    spans = [ChatSpan(0, 1, "answer"), ChatSpan(1, 2, "question", FileSpan("added.md", 1))]
+    text = ContextText([], 0).with_chat(ChatText(ChatContext(2, 0, spans, [passage("ab", [1, 1])]), None))
+    for weights, cited, support in (([0.9, 0.1], [], None), ([0.5, 0.5], ["added.md:1"], 1)):
+        (tally := Tally(text)).add(np.array([0, 1]), np.array(weights))
+        assert ([each.place for each in tally.citations()], tally.support()) == (cited, support)
