@@ -88,6 +88,7 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
     return {
         "prompt": turn.answered.prompt,
         "answer": turn.answered.answer.strip(),
+        "note": turn.note,
         "finish": turn.answered.finish,
         "model": turn.place.origin.model,
         "dataset": turn.place.origin.dataset,
@@ -97,6 +98,8 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
 
 def _print_turn(turn: Turn) -> None:
     answered = turn.answered
+    if turn.note:
+        print(f"({_one_line(turn.note)})")
     print(*(f"> {line}" for line in printable(answered.prompt).split("\n")), sep="\n")
     print("", printable(answered.answer.strip()), "", sep="\n")
     if answered.sources:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from kvtui.messages import (
-    Add,
     AnswerStarted,
     Ask,
     Branch,
@@ -43,7 +42,7 @@ def copy_without(conversation: str, source: BinaryIO, target: BinaryIO) -> Copie
         elif isinstance(event, Done) and isinstance(event.command, NewConversation) and event.outcome == "ok":
             in_view = ""
         # A first question that was refused is in no conversation, but may have been asked again in this one.
-        refused = not in_view and isinstance(event, Done) and isinstance(event.command, Add | Ask | Trim)
+        refused = not in_view and isinstance(event, Done) and isinstance(event.command, Ask | Trim)
         kept = event is None or isinstance(event, _ABOUT_THE_CACHE) or not (in_view == conversation or refused)
         if isinstance(event, LiveKeys):
             keys.take(event, frame[-header.indices :])

@@ -13,6 +13,7 @@ from kvtui.chat.context_text import REACH
 from kvtui.corpus.private import private_opener
 from kvtui.messages import (
     NO_WEIGHT,
+    Add,
     Closed,
     Done,
     Estimate,
@@ -62,8 +63,8 @@ class Recorder:
                     self._step_frames.append(self._size - len(frame))
             case Passage():
                 self._prepare_blocks(event)
-            case Progress() | Estimated() | NotPrefilled() | Closed() | Done(command=Estimate()):
-                pass  # progress reports and events about other caches are not recorded
+            case Progress() | Estimated() | NotPrefilled() | Closed() | Done(command=Estimate() | Add()):
+                pass  # progress reports and events about other caches are not recorded; `Branch` says what was added
             case _:
                 if isinstance(event, Ready):
                     self._unwritten = np.zeros(-(-event.context_tokens // BLOCK_TOKENS), bool)

@@ -127,6 +127,16 @@ def test_what_ends_a_question_need_not_end_an_answer(name, end):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", [*OWN, *NAMES])
+def test_a_turn_without_a_text_or_with_files_is_that_of_apply_chat_template(name, kind, new_year):
+    chat, files = ChatTemplate(tokenizer := tokenizer_for(source(name), kind), set()), "=== a ===\nIt\n\n"
+    opening, lead = chat.opening(None), chat.lead(None)
+    assert opening + chat.turn(NEXT, True, False, lead) == stock_ids(tokenizer, [NEXT])
+    ids = opening + chat.before_files(True, lead) + chat.encode(files)[0] + chat.after_files(NEXT, False)
+    assert tokenizer.decode(ids) == tokenizer.decode(stock_ids(tokenizer, [files + NEXT]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", [*OWN, *NAMES])
 def test_first_and_later_turns_are_the_tokens_of_apply_chat_template(name, kind, new_year):
     tokenizer, text = tokenizer_for(source(name), kind), TEXT if name == "spaced" else TEXT[:16]
     chat = ChatTemplate(tokenizer, set())

@@ -258,7 +258,7 @@ def test_the_app_starts_with_this_folders_model_text_and_conversation(kvtui, ask
     assert (started("-d", "a"), started("-m", "a/b")) == ((name, "a", None), ("a/b", "notes.txt", None))
     plain = ask("Why?", "-d", "none")["conversation"]
     assert started() == (name, "notes.txt", here)
-    with closing(sqlite3.connect(conversations_path())) as db, db:
+    with closing(sqlite3.connect(conversations_path() / "conversations.sqlite")) as db, db:
         db.execute("UPDATE conversations SET via = 'app' WHERE id = ?", (plain,))
     assert started() == (name, "none", plain)
     monkeypatch.setenv("KVTUI_MODEL", "c/d")

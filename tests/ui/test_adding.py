@@ -51,7 +51,7 @@ def test_a_long_paste_is_sent_as_a_file_and_its_at_signs_name_nothing():
     @drive(engine)
     async def _(app, pilot):
         await pilot.press(*"See")
-        app.main.prompt.post_message(events.Paste(text))
+        app.post_message(events.Paste(text))
         await until(pilot, "See @paste-1")
         await pilot.press("enter")
         await until(pilot, lambda: engine.commands(m.Ask))
