@@ -87,7 +87,7 @@ async def last_answer(record: Path) -> list[str]:
             await pilot.press("ctrl+t")
             player, frames = app.main.player, []
             steps = [player.steps[step] + 1 for step in recording.turns[-1].steps]
-            for place in (*steps[:: -(-len(steps) // MOST_FRAMES)], len(recording.events)):
+            for place in (*steps[:: -(-len(steps) // MOST_FRAMES)], len(player.events)):
                 app.main.seek(place)
                 await pilot.pause(0.3)
                 await app.workers.wait_for_complete()
