@@ -120,11 +120,10 @@ class Fitting:
         self._model: Model | None = None
 
     def load(self, loaded: Model | None, job: Job) -> Model:
-        """Load the model, or take the one that is loaded. No context may be open."""
+        """Load the model, or take the one that is loaded. No context may be open, and free memory must be released."""
         plan = self._plan
 
         def place(weights: Footprint) -> Placement:
-            self._backend.release()
             self._measure(weights, -weights.gaps, 0)
             self._require_room()
             memory = self.memory
@@ -143,7 +142,6 @@ class Fitting:
         except CannotPin as error:
             way_out = "Choose a smaller model or a file with fewer bits, or use --device cpu."
             raise KvtuiError(f"{error} {plan.config.name} does not fit the GPU, so it needs that. {way_out}") from error
-        self._backend.release()
         self._failures = 0  # from here on, what the weights take is measured
         self._measure(
             model.weights, model.weights.vram(model.offload.allocated), model.weights.pinned(model.offload.placement)
