@@ -33,7 +33,7 @@ QUESTIONS = (
     "Show the code of the take method of Inbox.",
 )
 FILM_SIZE, FILM_WIDTH = (120, 30), 1100  # cells, pixels
-MOST_FRAMES, FRAME_MS, LAST_FRAME_MS = 48, 220, 3000
+MOST_FRAMES, FRAME_MS, LAST_FRAME_MS = 24, 350, 3000
 
 
 class RecordedEngine(Engine):
@@ -109,7 +109,7 @@ def animate(frames: list[str], path: Path) -> None:
     sheet = Image.new("RGB", (images[0].width, images[0].height * len(samples)))
     for index, image in enumerate(samples):
         sheet.paste(image, (0, index * image.height))
-    palette = sheet.quantize(255, Image.Quantize.FASTOCTREE)
+    palette = sheet.quantize(255, Image.Quantize.MEDIANCUT)
     first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
     first.save(path, save_all=True, append_images=rest, duration=[FRAME_MS] * len(rest) + [LAST_FRAME_MS], loop=0)
 

@@ -222,3 +222,12 @@ def test_typing_on_the_prefill_screen_goes_to_the_text_field():
         await until(pilot, "705 MB")
         await pilot.press(*"my notes")
         assert app.screen.dataset.field.value == "my notes"
+
+
+def test_a_long_error_is_shown_whole_on_a_small_terminal():
+    @drive(FakeEngine(), (80, 24))
+    async def _(app, pilot):
+        app.offer_prefill(app.link.wanted, "The weights do not fit. " * 14 + "Choose fewer bits.")
+        await until(pilot, lambda: getattr(app.screen, "estimated", None))
+        await pilot.pause()
+        assert all(part in screen_text(app) for part in ("Model", "✗ The weights", "bits.", "Chat with no text"))

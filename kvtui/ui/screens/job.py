@@ -102,8 +102,10 @@ class JobScreen(FrugalScreen):
         self.answer: bool | None = None  # what the screen is dismissed with
         self.stages = Stages()
         self.outcome = Outcome()
-        self.tell = self.outcome.tell
         self.on_resize()
+
+    def tell(self, text: str, kind: str = "notice") -> None:
+        self.outcome.tell(text, kind)
 
     def on_resize(self) -> None:
         self.set_class(self.app.size.height >= 32, "-tall")

@@ -117,6 +117,11 @@ class PrefillScreen(JobScreen):
             self.set_focus(field)  # which selects its text, so that the key replaces it
             field.post_message(events.Key(event.key, event.character))
 
+    def tell(self, text: str, kind: str = "notice") -> None:
+        """A short terminal has room for the whole of an error only in the estimate's place."""
+        super().tell(text, kind)
+        self.set_class(bool(text) and kind == "error", "-failed")
+
     def list_models(self) -> None:
         machine = self.link.machine
         if machine is None:
