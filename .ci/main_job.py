@@ -57,7 +57,7 @@ def main(kvtui: str, *options: str) -> None:
     kvtui = str(Path(kvtui).absolute())
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        os.environ.update(KVTUI_CACHE=f"{folder}/cache", KVTUI_HOME=f"{folder}/home")
+        os.environ.update(KVTUI_CACHE=f"{folder}/cache", KVTUI_HOME=f"{folder}/home", XDG_RUNTIME_DIR=folder)
         os.environ.pop("PYTHONPATH", None)
         ask(kvtui, list(options))
         export(kvtui)
