@@ -116,7 +116,7 @@ class Offload:
 
         torch cuts weights out of the freed buffers of loading, which for a 27B model would strand 2 GB between them.
         """
-        self._backend.release()
+        self._backend.empty_cache()
         for number in [number for number in self._layers if number not in self._dense]:
             self._dense[number] = self._joined(matrices_of(self._layers[number]))
         for tensors in other_weights(model, self._layers.values(), self._backend.device):
