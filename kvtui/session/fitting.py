@@ -23,10 +23,15 @@ from kvtui.units import counted, format_bytes
 
 Result = TypeVar("Result")
 _RETRIES, _SHRINKING = 4, 0.025  # each try gives up twice the share of VRAM that the last one did
+_CHAT_TOKENS = 32768
 
 
 def needs_of(plan: Plan, weights: Footprint, settings: Settings, is_serving: bool = False) -> Needs:
-    length = (settings.context or plan.config.native_window) if is_serving and not plan.text.files else plan.length
+    length, window = plan.length, plan.config.native_window
+    if is_serving and not plan.text.files:
+        length = settings.context or window
+    elif not plan.has_text and plan.backend.has_own_memory:  # or cached experts would leave the chat no room to grow
+        length = settings.context or min(_CHAT_TOKENS, window)
     return Needs.of(plan.config, weights, plan.backend, plan.dtype, length, settings, is_serving)
 
 

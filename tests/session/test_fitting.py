@@ -21,7 +21,7 @@ from kvtui.model.loading.weights import footprint
 from kvtui.model.offload import Placement
 from kvtui.session import survey
 from kvtui.session.estimate import estimate
-from kvtui.session.fitting import Fitting
+from kvtui.session.fitting import Fitting, needs_of
 from kvtui.session.plan import plan_tokens
 from tests.conftest import needs_cuda
 from tests.tiny import Driven
@@ -72,6 +72,13 @@ def test_the_estimate_says_how_slow_streamed_layers_will_be(machine):
     assert 11.5 * GIB < found.device.used <= found.device.available == 12 * GIB
     said = re.search(r"layers \(([\d.]+) GB\).* at 25.0 GB/s.* at most ([\d.]+) tokens/s", found.warnings[0])
     assert 5 < float(said[1]) < 8 and float(said[2]) == pytest.approx(25 / float(said[1]), abs=0.1)
+
+
+def test_a_chat_without_a_text_gets_the_room_of_a_text_of_32k(machine):
+    (text, settings), (opening, _) = machine(MOE, 8, 64, length=32768), machine(MOE, 8, 64, length=8)
+    chat = dataclasses.replace(opening, origin=replace(opening.origin, dataset="none"))
+    weights = footprint(text.config, text.dtype, None, Job())
+    assert needs_of(chat, weights, settings).context == needs_of(text, weights, settings).context
 
 
 def test_rows_that_ram_cannot_hold_are_offered_in_8_bits(machine):
