@@ -187,7 +187,7 @@ class Chat:
         if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
             raise UsageError('add takes one or more paths, as in chat.add("notes.md", "src").')
         with self._using(changes_turns=True) as session:
-            session.add(Add(to_add(map(os.fspath, paths))), Job(_Listener()))
+            session.add(Add(to_add(os.fspath(path) for path in paths)), Job(_Listener()))
 
     def reset(self) -> None:
         """Start a new conversation on the same text."""

@@ -266,8 +266,8 @@ class SweepOptions(Options):
         from kvtui.sweep.design import make_grid, split_lengths
 
         require_text(join_sources(self.dataset or []), "measure")
-        swept = dict.fromkeys(("context", "n_retrieved", "tolerance"))
-        shared = Options(**{each.name: getattr(self, each.name) for each in fields(self)} | swept)
+        swept = "context", "n_retrieved", "tolerance"
+        shared = Options(**{each.name: getattr(self, each.name) for each in fields(self) if each.name not in swept})
         return make_grid(
             [shared.settings(spec, max_new_tokens) for spec in specs],
             [] if self.context is None else list(map(parse_tokens, split_lengths(self.context))),
