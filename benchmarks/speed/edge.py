@@ -1,6 +1,6 @@
 """Measure the recall and time of Qdrant Edge's search, exact and with its graph at each ef.
 
-It searches four layers of a real cache with the queries of a real answer, and then one head of random keys.
+It searches four layers of a real cache with the queries of a real answer, and then one head of a synthetic cache.
 """
 
 import os
@@ -93,7 +93,7 @@ def main(context: Length, *, random: Annotated[list[str] | None, Several] = None
     Parameters
     ----------
     random
-        The lengths at which to search random keys: 8k 32k 128k.
+        The lengths at which to search a synthetic cache: 8k 32k 128k.
     """
     session = open_session(model=model, context=context, retriever="full", device="cpu")
     whole, recorder = session.cache.context, answer_queries(session, 1, ANSWER_TOKENS)
@@ -105,4 +105,4 @@ def main(context: Length, *, random: Annotated[list[str] | None, Several] = None
         shape = Shape((0,), whole.shape.heads // whole.shape.kv_heads, 1, whole.shape.dim, whole.shape.scale)
         for length in map(parse_tokens, random or ()):
             keys = SyntheticContext(shape, whole.dtype, length, HOST, Path(folder))
-            measure("Random keys", keys, keys.queries(0)[None, :, :ANSWER_TOKENS].float())
+            measure("Synthetic keys", keys, keys.queries(0)[None, :, :ANSWER_TOKENS].float())

@@ -1,7 +1,7 @@
 """Measure the recall and time of a Qdrant server's search, exact and with its graph.
 
 It uploads four layers of a real cache and searches them with the queries of a real answer, and then does the same with
-one head of random keys. It deletes its collections afterwards. The key comes from QDRANT_API_KEY.
+one head of a synthetic cache. It deletes its collections afterwards. The key comes from QDRANT_API_KEY.
 """
 
 import os
@@ -87,7 +87,7 @@ def main(
     pid
         The server's process, if it runs on this machine. Its CPU time is then reported too.
     random
-        The lengths at which to search random keys: 8k 32k.
+        The lengths at which to search a synthetic cache: 8k 32k.
     dataset
         The text.
     """
@@ -103,4 +103,4 @@ def main(
         shape = Shape((0,), whole.shape.heads // whole.shape.kv_heads, 1, whole.shape.dim, whole.shape.scale)
         for length in map(parse_tokens, random or ()):
             keys = SyntheticContext(shape, whole.dtype, length, HOST, Path(folder))
-            measure("Random keys", keys, keys.queries(0)[None, :, :ANSWER_TOKENS].float(), settings, pid)
+            measure("Synthetic keys", keys, keys.queries(0)[None, :, :ANSWER_TOKENS].float(), settings, pid)

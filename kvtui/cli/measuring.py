@@ -89,7 +89,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def _table(title: str, header: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
@@ -214,37 +214,24 @@ def show_task(results: list[TaskScore]) -> None:
 
 def show_timings(results: list[Timing]) -> None:
     first, named = results[0], list(zip(plot.names(results), results, strict=True))
-    rows = (
-        [
-            name,
-            f"{each.tokens_per_s:.2f}",
-            f"{min(each.runs):.2f} to {max(each.runs):.2f}",
-            NOT_MEASURED if each.round_s is None else f"{each.round_s * 1e3:.1f} ms",
-            f"{each.tokens_per_round:.2f}" + " (set)" * (each.accept is not None)
-            if each.draft != "off"
-            else "no drafts",
-            NOT_MEASURED if each.first_token_s is None else f"{each.first_token_s:.2f} s",
-            format_bytes(each.peak_device_bytes or None),
-            format_bytes(each.peak_ram_bytes),
-            format_bytes(each.streamed_bytes),
-            each.kernel,
-        ]
-        for name, each in named
-    )
-    header = [
-        "retriever",
-        "tokens/s",
-        "range",
-        "round",
-        "tokens a round",
-        "first token",
-        "device",
-        "RAM",
-        "streamed",
-        "kernel",
-    ]
+    columns: dict[str, Callable[[Timing], str | None]] = {
+        "tokens/s": lambda each: f"{each.tokens_per_s:.2f}",
+        "range": lambda each: f"{min(each.runs):.2f} to {max(each.runs):.2f}",
+        "round": lambda each: None if each.round_s is None else f"{each.round_s * 1e3:.1f} ms",
+        "tokens a round": lambda each: (
+            None if each.draft == "off" else f"{each.tokens_per_round:.2f}" + " (set)" * (each.accept is not None)
+        ),
+        "first token": lambda each: None if each.first_token_s is None else f"{each.first_token_s:.2f} s",
+        "device": lambda each: format_bytes(each.peak_device_bytes) if each.peak_device_bytes else None,
+        "RAM": lambda each: format_bytes(each.peak_ram_bytes),
+        "streamed": lambda each: format_bytes(each.streamed_bytes) if each.streamed_bytes else None,
+    }
+    columns = {label: cell for label, cell in columns.items() if any(map(cell, results))}  # so that it fits 80 columns
+    rows = ([name, *(cell(each) or NOT_MEASURED for cell in columns.values())] for name, each in named)
     title = f"{first.model} in {first.dtype}, {first.context_tokens:,} tokens{first.made_up}; {first.hardware}"
-    _table(title + f"; {first.clients} clients in all" * (first.clients > 1), header, rows)
+    _table(title + f"; {first.clients} clients in all" * (first.clients > 1), ["retriever", *columns], rows)
+    kernels = dict.fromkeys(f"{each.retriever}: {each.kernel}" for each in results)
+    _console().print(printable("\n".join(kernels)), end="\n\n")
     if searched := [(name, each) for name, each in named if each.tolerance or each.bus_bytes]:
         header = ["retriever", "rows a head", "new rows a KV head", "bytes over PCIe", "expert hits"]
         counts = (

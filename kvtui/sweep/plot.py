@@ -74,7 +74,9 @@ def chart_of(rows: Sequence[Any]) -> Chart:
     title = f"{first.model} in {first.dtype}" + ", random weights" * first.random_weights
     if isinstance(first, Fidelity):
         return Chart(title, "rows read", "mean KL from full ± s.e.", [*map(_kl_panel, groups)], "noise floor", True)
-    return Chart(title, "rows read", f"points on {Path(first.task).name} ± s.e.", [*map(_score_panel, groups)], "full")
+    return Chart(
+        title, "rows read", f"points on {Path(first.task).name} ± s.e.", [*map(_score_panel, groups)], "full's points"
+    )
 
 
 def _kl_panel(rows: list[Fidelity]) -> Panel:
