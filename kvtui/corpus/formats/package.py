@@ -10,6 +10,7 @@ from lxml import etree
 
 from kvtui.corpus.reading import CHART, CONTROL, MOST_PARSED, OBJECT, Item, Omitted, Unreadable, too_large
 
+OPTIONS = {"resolve_entities": False, "huge_tree": True, "remove_comments": True, "remove_pis": True}
 _UNREAD = {"chartEx": CHART, "control": CONTROL, "ctrlProp": CONTROL}
 _UNREAD |= dict.fromkeys(("oleObject", "package", "subDocument"), OBJECT)
 
@@ -41,8 +42,7 @@ class Package:
 
 
 def parsed(data: bytes) -> Any:
-    parser = etree.XMLParser(resolve_entities=False, huge_tree=True, remove_comments=True, remove_pis=True)
-    return etree.fromstring(data, parser)
+    return etree.fromstring(data, etree.XMLParser(**OPTIONS))
 
 
 def local(element: Any) -> str:

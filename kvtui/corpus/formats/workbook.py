@@ -4,6 +4,7 @@ from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from functools import cache
 from itertools import product, repeat
+from string import digits
 from typing import Any, BinaryIO
 
 from lxml import etree
@@ -12,7 +13,7 @@ from kvtui.corpus.formats.blocks import laid_out, paragraph
 from kvtui.corpus.formats.drawings import graphic_text, words_in
 from kvtui.corpus.formats.marks import STRUCK, marked, marks_for
 from kvtui.corpus.formats.numbers import shown, shown_text
-from kvtui.corpus.formats.package import Package, attributes, is_on, local, parsed, setting
+from kvtui.corpus.formats.package import OPTIONS, Package, attributes, is_on, local, parsed, setting
 from kvtui.corpus.formats.tables import Cell, table_lines
 from kvtui.corpus.reading import Item, Remark, Sheet
 
@@ -52,7 +53,7 @@ def read(file: BinaryIO, legacy: str | None) -> Iterator[Item]:
 
 def _streamed(package: Package, name: str, *tags: str) -> Iterator[Any]:
     """A whole sheet's tree would take ten times its size."""
-    for _, element in etree.iterparse(package.archive.open(name), tag=tags, resolve_entities=False, huge_tree=True):
+    for _, element in etree.iterparse(package.archive.open(name), tag=tags, **OPTIONS):
         yield element
         element.clear()
 
@@ -77,12 +78,13 @@ def _rich_text(item: Any) -> str:
 @cache
 def _column(letters: str) -> int:
     """From 1."""
-    return sum((ord(letter) - ord("@")) * 26**place for place, letter in enumerate(reversed(letters.upper())))
+    places = enumerate(reversed(letters.upper().replace("$", "")))
+    return min(sum((ord(letter) - ord("@")) * 26**place for place, letter in places), _LAST_COLUMN)
 
 
 def _place(reference: str) -> tuple[int, int]:
-    letters = reference.rstrip("0123456789")
-    return int(reference[len(letters) :] or 0), min(_column(letters.replace("$", "")), _LAST_COLUMN)
+    letters = reference.rstrip(digits)
+    return int(reference[len(letters) :] or 0), _column(letters)
 
 
 def _rows(elements: Iterator[Any], strings: list[str], styles: Styles, from_1904: bool) -> Iterator[Item]:
@@ -100,11 +102,11 @@ def _rows(elements: Iterator[Any], strings: list[str], styles: Styles, from_1904
                 raise ValueError(f"it has a row {number:,}, and a sheet ends at {_LAST_ROW:,}")
             hidden_rows.update([number] * is_on(element.get("hidden")))
             for cell in element.iterchildren("{*}c"):
-                column = _place(cell.get("r", ""))[1] or column + 1
+                column = _column(cell.get("r", "").rstrip(digits)) or column + 1
                 if len(cell):
                     code, is_struck = styles.get(cell.get("s", "0"), (0, False))
                     text = _cell_text(cell, strings, code, from_1904)
-                    texts.setdefault(number, {})[column] = marked(text or "", *[STRUCK] * is_struck)
+                    texts.setdefault(number, {})[column] = marked(text, STRUCK) if text and is_struck else text or ""
                     uncomputed |= text is None and cell.get("t") != "str" and cell.find("{*}f") is not None
     yield from [_HIDDEN] * bool(hidden_rows or hidden_columns) + [_UNCOMPUTED] * uncomputed
     yield from _lines(texts, sorted(texts.keys() - hidden_rows), hidden_columns, merges)
@@ -112,7 +114,8 @@ def _rows(elements: Iterator[Any], strings: list[str], styles: Styles, from_1904
 
 def _cell_text(cell: Any, strings: list[str], code: str | int, from_1904: bool) -> str | None:
     """None for a cell with no value."""
-    kind, stored = cell.get("t", "n"), next((each.text for each in cell.iterchildren("{*}v")), None)
+    kind, last = cell.get("t", "n"), cell[-1]  # which is nearly always the value, and far quicker than a search
+    stored = last.text if last.tag.endswith("}v") else cell.findtext("{*}v") or None
     if kind == "inlineStr":
         return shown_text("".join(map(_rich_text, cell.iterchildren("{*}is"))), code)
     if not stored or kind in ("e", "d"):

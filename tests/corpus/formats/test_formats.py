@@ -127,7 +127,7 @@ def test_a_document_over_its_limit_is_refused_unread(tmp_path):
 
 def test_importing_loads_no_reader_and_no_model_library():
     code = "import sys, kvtui.corpus.changes\n"
-    code += "assert not {'torch', 'pypdfium2', 'lxml', 'xlfmt', 'anydoc', 'nbformat', 'chardet'} & {*sys.modules}"
+    code += "assert not {'torch', 'pypdfium2', 'lxml', 'anydoc', 'nbformat', 'chardet'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

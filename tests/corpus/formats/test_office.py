@@ -1,6 +1,6 @@
 import pytest
 
-from kvtui.corpus.formats.numbers import shown
+from kvtui.corpus.formats.numbers import shown, shown_text
 from kvtui.corpus.tokens import tokenise
 from tests.documents import by_character, docx, load, odt, paragraph, pptx, read_as, run, with_links, write, xlsx
 
@@ -209,10 +209,34 @@ def test_a_workbook_is_cited_by_sheet_and_row_with_its_values_as_shown(tmp_path)
         ("-1234567.891234", 'General" kg"', "-1234567.891234 kg"),
         ("12.5", "[$-409]0.00", "12.50"),
         ("#N/A", "0%", "#N/A"),
+        ("-1234.5", '"$"#,##0.00;[Red]"$"#,##0.00', "-$1,234.50"),
+        ("-1234.5", '#,##0;"▲ "#,##0', "▲ 1,235"),
+        ("-5", "[$$-409]0.00;@", "-$5.00"),
+        ("0", '_("$"* #,##0_);_("$"* \\(#,##0\\);_("$"* "-"??_);_(@_)', " $- "),
+        ("0.145", "0%", "15%"),
+        ("0.145", '0.0"%"', "0.1%"),
+        ("0.5", "%0", "0.5"),
+        ("1250000", '0.0,,"M"', "1.3M"),
+        ("12345678", "000\\-00\\-0000", "012-34-5678"),
+        ("1234.5", "#\\ ##0.00", "1 234.50"),
+        ("0.5", "0.0##", "0.5"),
+        ("-0.00099999", 11, "-1.00E-03"),
+        ("-125", "0 kr.", "-125"),
+        ("1250", '0.0"k",', "1250"),
+        ("-1.5", "# ?/?", "-1.5"),
+        ("45000", '[$-411]ggge"年"m"月"d"日"', "2023-03-15"),
+        ("59", 14, "1900-02-28"),
+        ("-0.25", "h:mm", "-6:00:00"),
+        ("3000000", 14, "3000000"),
     ],
 )
 def test_a_value_is_shown_in_its_format_and_a_date_in_isos(stored, code, text):
     assert shown(stored, code, False) == text
+
+
+@pytest.mark.parametrize(("code", "text"), [(0, "a"), ("0.00", "a"), ('"No. "@', "No. a"), ("0;-0;0;@\\!", "a!")])
+def test_text_takes_only_the_section_for_text(code, text):
+    assert shown_text("a", code) == text
 
 
 def test_a_sheet_of_many_cells_is_read_whole(tmp_path):
