@@ -1,38 +1,32 @@
 """Answer each line of stdin on stdout, in a conversation of its own."""
 
-import os
+import codecs
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
 
 from kvtui.cli.answers import Answerer
 from kvtui.cli.console import Reporter, headless
 from kvtui.cli.streams import stdout_failure
-from kvtui.corpus.decoding import HEAD, encoding_of
-from kvtui.corpus.reading import MOST_PARSED, Unreadable
+from kvtui.corpus.decoding import decode_text
+from kvtui.corpus.reading import MOST_PARSED
 from kvtui.errors import Interrupted, KvtuiError
 from kvtui.messages import MAX_PROMPT, Done, NewConversation, Settings, require_prompt_length
 from kvtui.units import format_bytes
 
 
 def _prompts() -> Iterator[str]:
-    """Read prompts line by line, so that a program can wait for each answer. What comes first sets the encoding."""
-    stdin = cast(Any, sys.stdin)
-    if stdin.buffer.seekable() and not stdin.isatty():
-        stdin.buffer.seek(-len(head := stdin.buffer.read(HEAD)), os.SEEK_CUR)
-    else:
-        head = stdin.buffer.peek()
-    try:
-        stdin.reconfigure(encoding=encoding_of(head) or "utf-8", errors="replace", newline=None)
-    except Unreadable:
-        raise KvtuiError("The input is not text. Give one question on each line, as UTF-8 or UTF-16.") from None
-    while line := stdin.readline(MOST_PARSED + 1):
+    """Read prompts line by line, so that a program can wait for each answer. UTF-16 input has to be read whole."""
+    while line := sys.stdin.buffer.readline(MOST_PARSED + 1):
+        if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line:
+            line += sys.stdin.buffer.read(MOST_PARSED + 1 - len(line))
         if len(line) > MOST_PARSED:
             raise KvtuiError(
-                f"The input passes the limit of {format_bytes(MOST_PARSED)} for one line. "
+                f"The input passes the limit of {format_bytes(MOST_PARSED)} for one line, or for all of it in UTF-16. "
                 "Give one question on each line, and name the text with -d."
             )
-        yield from filter(None, [line.strip()])
+        if (text := decode_text(line)) is None:
+            raise KvtuiError("The input is not text. Give one question on each line, as UTF-8 or UTF-16.")
+        yield from filter(None, map(str.strip, text.split("\n")))
 
 
 def _checked_prompts(reporter: Reporter) -> Iterable[str]:

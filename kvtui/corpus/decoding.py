@@ -34,17 +34,21 @@ def labelled_encoding(label: str) -> str | None:
 
 
 def encoding_of(data: bytes, legacy: str | None = None) -> str | None:
-    """`legacy` is for what is not Unicode. None if chardet has no confidence. Raises `Unreadable` for a binary."""
+    """`legacy` is for what is not Unicode. None for damaged UTF-8. Raises `Unreadable` for a binary."""
     from chardet import EncodingEra, detect
 
     found = detect(data, encoding_era=EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=max(len(data), 1))
     name = found["encoding"] and codecs.lookup(found["encoding"]).name
     if name in ("cp1252", None) and data.isascii() and b"\0" not in data:  # to chardet, a log in colours is binary
         return "utf-8"
-    if not name:
-        why = "binary, or text with NULs" if found["mime_type"] == "application/octet-stream" else "binary"
+    if not name or "\0" in data.decode(name, "replace"):  # chardet takes many a small binary for UTF-16
+        why = "binary, or text with NULs" if name or found["mime_type"] == "application/octet-stream" else "binary"
         raise Unreadable(why, "is binary, or text with NUL or other control characters. Save it as plain UTF-8.")
-    return name if name.startswith("utf") else legacy or (name if round(found["confidence"], 2) else None)
+    if name.startswith("utf"):
+        return name
+    # One accent gives chardet no confidence either, but damaged UTF-8 has sound characters too.
+    last_resort = "cp1252" if data.decode(errors="ignore").isascii() else None
+    return legacy or (name if round(found["confidence"], 2) else last_resort)
 
 
 def decoded(data: bytes, legacy: str | None = None, label: str | None = None) -> tuple[str, list[Remark]]:
@@ -73,7 +77,8 @@ def text_blocks(file: BinaryIO, legacy: str | None = None) -> Iterator[str | Rem
     with io.TextIOWrapper(file, encoding, errors="replace") as reader:
         block = reader.read() if len(head) < HEAD else _block(reader)
         while block if len(head) == HEAD else block.strip():
-            yield from [*_remarks(block, encoding, legacy), *without_base64(block)]
+            yield from [Remark("NUL characters are left out of {}.")] * ("\0" in block)
+            yield from [*_remarks(block, encoding, legacy), *without_base64(block.replace("\0", ""))]
             block = _block(reader)
 
 

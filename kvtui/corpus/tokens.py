@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,22 +82,15 @@ def tokenise(corpus: Corpus, encode: Encode, budget: int, lead: str = "") -> Tok
             break
     if not count:
         raise corpus.no_text(corpus.name)
-    reached = [(corpus.documents[index], start) for index, start in starts.items()]
-    files = [FileSpan(document.name, start, reader=READER, paged=document.paged) for document, start in reached]
-    spelling = "".join(texts), np.concatenate(ends, dtype=np.int32)
-    text = TokenisedText(np.concatenate(ids), np.concatenate(lines), files, left_out, list(questions), *spelling)
-    return with_digests(text)
-
-
-def with_digests(text: TokenisedText) -> TokenisedText:
-    """Each file's span says what was read of it, so that a later change can be found."""
+    characters, all_lines, all_ends = "".join(texts), np.concatenate(lines), np.concatenate(ends, dtype=np.int32)
     files = []
-    for file, stop in zip(text.files, [*(file.start for file in text.files[1:]), len(text.ids)], strict=True):
-        after_heading = stop - np.count_nonzero(text.lines[file.start : stop])
-        own = text.characters[text.ends[after_heading - 1] if after_heading else 0 : text.ends[stop - 1]]
-        cut = bool(text.left_out) and stop == len(text.ids)
-        files.append(FileSpan(file.name, file.start, len(own), text_digest(own), cut, file.reader, file.paged))
-    return replace(text, files=files)
+    for (index, start), stop in zip(starts.items(), [*list(starts.values())[1:], count], strict=True):
+        # Each file's span says what was read of it, so that a later change can be found.
+        after_heading = stop - np.count_nonzero(all_lines[start:stop])
+        own = characters[all_ends[after_heading - 1] if after_heading else 0 : all_ends[stop - 1]]
+        document, cut = corpus.documents[index], bool(left_out) and stop == count
+        files.append(FileSpan(document.name, start, len(own), text_digest(own), cut, READER, document.paged))
+    return TokenisedText(np.concatenate(ids), all_lines, files, left_out, list(questions), characters, all_ends)
 
 
 def newlines(text: str) -> NDArray[np.intp]:

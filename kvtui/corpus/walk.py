@@ -49,7 +49,7 @@ class _Folder(NamedTuple):
         return _HIDDEN if self.hides(entry.name) and self.ignores.mode(entry.path) is None else ""
 
     def _is_ignored_by_rule(self, entry: os.DirEntry[str]) -> bool:
-        return not self.ignores.listed or ignores_in(self.path, ask_git=False).ignores(entry, True)
+        return not self.ignores.listed or ignores_in(self.path, by_rules=True).ignores(entry, True)
 
 
 class Walker:

@@ -54,9 +54,29 @@ def test_prompts_are_the_same_however_they_were_saved(monkeypatch, encoding):
     assert pipe._checked_prompts(Reporter()) == ["Qu’est-ce?", "上 😊", "last"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("piece", [1, 4, 12, 5000])
+def test_piped_prompts_do_not_depend_on_the_pieces_in_which_they_arrive(monkeypatch, encoding, piece):
+    class Pipe(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            return data.readinto(buffer[:piece])
+
+    prompts = ["Why?", "Is café open?", "Où?"]
+    data = io.BytesIO("\n".join(prompts).encode(encoding))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Pipe())))
+    assert list(pipe._checked_prompts(Reporter())) == prompts
+
+
 @pytest.mark.parametrize(
     ("unit", "count", "said"),
-    [(b"\x89\0", 9, "not text"), (b"x", 1_000_001, "1,000,000 characters"), (b"\0", 65_000_000, "64.0 MB")],
+    [
+        (b"\x7fELF\2\1\0\0", 9, "not text"),
+        (b"x", 1_000_001, "1,000,000 characters"),
+        (b"\0", 65_000_000, "64.0 MB"),
+    ],
 )
 def test_a_bad_file_of_prompts_is_refused_before_anything_is_prefilled(monkeypatch, capsys, unit, count, said):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(unit * count)))

@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import random
+import struct
 
 import pytest
 from hypothesis import example, given
@@ -14,6 +15,7 @@ from tests.documents import load, read_as, text_of, write
 
 CLEAN = "The café is “open” – 5 €\nsecond line\n"
 WESTERN = ["The café opens at nine.", "It costs £5 a week.", "Die Tür ist für Gäste geöffnet.", "Meet me at the café"]
+WESTERN += ["Où?\n", "£5\n", "a,b\n1,é\n"]
 OTHERS = [
     ("gbk", "仓库周三开门。"),
     ("gbk", "int main() { return 0; } // 这是程序的主函数\n" + "call();\n" * 50),
@@ -124,6 +126,31 @@ def test_base64_is_left_out_and_lines_keep_their_numbers(tmp_path, monkeypatch, 
     text = f"![](data:image/png;base64,{base64.b64encode(data).decode()})\n\n{base64.encodebytes(data).decode()}end\n"
     lines = read_as(tmp_path, "a.md", text + "\n".join(kept))
     assert lines == ["![](data:image/png;base64,…)", "", "…", *[""] * 50, "end", *kept]
+
+
+@pytest.mark.parametrize("text", ["é", "Zoë\n", "5 €", "中", "😊\n", "1,2,3\n4,5,6\n", "7", "0,0,0\n" * 50], ids=len)
+def test_a_short_utf8_file_is_read_as_it_is_with_no_note(tmp_path, text):
+    write(tmp_path, {"a.csv": text})
+    corpus = load(tmp_path)
+    assert ([text_of(each) for each in corpus.documents], corpus.all_notes()) == ([text], [])
+
+
+@pytest.mark.parametrize("line", ["a plain line\n", "déjà vu\n"])
+def test_the_nuls_that_a_crash_leaves_never_reach_the_text(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(decoding, "HEAD", 4000)
+    write(tmp_path, {"early": f"{line * 50}\0\0\0{line}", "late": f"{line * 500}\0\0\0{line}"})
+    corpus = load(tmp_path)
+    assert [text_of(each) for each in corpus.documents] == ["", line * 501]
+    assert corpus.skipped == {"early": "binary, or text with NULs"}
+    assert corpus.all_notes() == ["NUL characters are left out of late."]
+
+
+def test_a_small_binary_does_not_pass_for_utf16(tmp_path):
+    catalogue = (
+        struct.pack("<16I", *range(0, 640, 40)) + b"Open the file\0Close the file\0\0" * 4
+    )  # offsets and strings
+    with pytest.raises(KvtuiError, match="is binary"):
+        read_as(tmp_path, "de.mo", catalogue)
 
 
 def test_a_log_in_colours_is_text_and_ascii_is_not_named(tmp_path):

@@ -34,7 +34,8 @@ def test_a_huge_binary_is_refused_unread(tmp_path):
 @needs_git
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(30))
-def test_the_files_are_those_that_git_lists(tmp_path, seed):
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_the_files_are_those_that_git_lists(tmp_path, seed, is_repository):
     patterns = (
         "*.log !keep.log /a.txt build/ !build/ build /build/* build/** **/deep src/**/a.txt * !*/ !*.txt !src !deep/ "
         "*/ !build/a.txt [ab].* ?.log src/* !a.txt #a.txt deep/*.log ! / \\ **/ src/**/ ** [[:digit:]]*.txt "
@@ -47,10 +48,13 @@ def test_the_files_are_those_that_git_lists(tmp_path, seed):
     write(root, {f"{f}.gitignore": "\r\n".join(rng.sample(patterns.split(), 4)) for f in ("", "src/", "build/")})
     write(tmp_path, {"everywhere": rng.choice(patterns.split())})
     git(root, "init")
-    git(root, "config", "core.excludesFile", str(tmp_path / "everywhere"))
-    git(root, "config", "core.ignoreCase", str(seed % 5 == 0))
-    git(root, "add", "--force", *rng.sample(files, 3))
+    git(root, "config", "core.ignoreCase", str(is_repository and seed % 5 == 0))
+    if is_repository:
+        git(root, "config", "core.excludesFile", str(tmp_path / "everywhere"))
+        git(root, "add", "--force", *rng.sample(files, 3))
     listed = git(root, "ls-files", "--cached", "--others", "--exclude-standard").split()
+    if not is_repository:
+        (root / ".git").rename(tmp_path / "gone")
     assert set(read(root)[0]) == {name for name in listed if not name.endswith(".gitignore")}  # untracked and hidden
 
 
@@ -78,6 +82,33 @@ def test_a_folder_of_a_repository_follows_its_rules_unless_it_is_itself_ignored(
     assert read(tmp_path / "env/lib")[0] == ["a.py"]
     assert read(tmp_path / "*/a.log")[0] == ["logs/a.log"]
     assert not load(tmp_path / "src/gen/deep").notes
+
+
+def test_outside_a_repository_a_list_of_what_to_keep_reaches_into_folders(tmp_path):
+    write(tmp_path, {".gitignore": "*\n!*/\n!*.py", "a.py": "a", "b.c": "b", "src/c.py": "c", "src/d.c": "d"})
+    assert read(tmp_path)[0] == ["a.py", "src/c.py"]
+
+
+@needs_git
+def test_the_global_ignore_file_counts_where_git_lists_nothing(tmp_path):
+    write(root := tmp_path / "repo", {".gitignore": "out/", "out/a.own": "a", "out/b": "b", "only/c.own": "c"})
+    write(tmp_path, {"everywhere": "*.own\nmine/", "repo/mine/d.md": "d", "repo/e.md": "e"})
+    git(root, "init")
+    git(root, "config", "core.excludesFile", str(tmp_path / "everywhere"))
+    assert [read(root / name)[0] for name in ("out", "only", "**/*.md")] == [["b"], [], ["e.md"]]
+
+
+@needs_git
+def test_the_index_may_name_what_is_not_on_disk(tmp_path):
+    write(tmp_path, {"deleted": "a", "far/sparse": "b", "near/kept": "c"})
+    git(tmp_path, "init")
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "-m", "first")
+    git(tmp_path, "sparse-checkout", "set", "near")
+    git(tmp_path, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},unfetched")
+    (tmp_path / "deleted").unlink()
+    write(tmp_path, {"unfetched/note": "d"})
+    assert read(tmp_path) == (["near/kept", "unfetched/note"], {".git/": "version control"})
 
 
 @needs_git

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 _MARKS = "\u0300\u0301\u0302\u0302\u0303\u0303\u0304\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328"
@@ -30,7 +30,7 @@ def as_seen(glyphs: list[Glyph]) -> list[Glyph]:
 
 def _printed_once(glyphs: list[Glyph]) -> Iterator[Glyph]:
     """Bold and shadows are faked by printing again, a hair away. A ligature's letters share one place."""
-    seen: dict[tuple[str, int], list[float]] = {}
+    seen: dict[tuple[str, int], list[tuple[float, float]]] = {}
     for (left, right, base, height), group in groupby(glyphs, lambda glyph: glyph[2:]):
         first, *rest = group
         text, row, near = first.text, round(base), min(0.1 * height, 0.4 * (right - left))
@@ -40,9 +40,11 @@ def _printed_once(glyphs: list[Glyph]) -> Iterator[Glyph]:
             if _reads_leftwards(text) and text not in _LIGATURES:
                 text = text[::-1]
             first = first._replace(text=text)
-        if not any(abs(left - x) < near for y in (row - 1, row, row + 1) for x in seen.get((text, y), ())):
+        # In turned text, a glyph's height is its width, and a doubled letter is that far from its twin.
+        earlier = (place for nearby in (row - 1, row, row + 1) for place in seen.get((text, nearby), ()))
+        if not any(abs(left - x) < near and abs(base - y) < height / 2 for x, y in earlier):
             yield from (first, *rest)
-        seen.setdefault((text, row), []).append(left)
+        seen.setdefault((text, row), []).append((left, base))
 
 
 def _reads_leftwards(text: str) -> bool:
@@ -60,6 +62,9 @@ def _accented(glyphs: list[Glyph]) -> list[Glyph]:
                 text = unicodedata.normalize("NFC", text.replace("ı", "i") + _ACCENTS[accent.text])
                 glyphs[place] = Glyph(accent.before if place == index + 1 else before, text, left, right, base, height)
                 del glyphs[index]
+                for one, other in pairwise(glyphs[max(index - 1, 0) : index + 1]):  # PDFium put spaces around it
+                    if other.before == " " and abs(other.left - one.right) < 0.05 * height:
+                        glyphs[index] = other._replace(before="")
                 break
     return glyphs
 

@@ -104,7 +104,7 @@ def _text(element: Any, outer: Style) -> str:
     if tag in ("ul", "ol"):
         step = 1 if element.get("reversed") is None else -1
         start = _number(element, "start", 1 if step > 0 else len(element.findall("li")))
-        kind = (_list_style(own) or element.get("type", "1")) if tag == "ol" else BULLETS[outer["lists"] % 4]
+        kind = (_list_style(own) or element.get("type") or "1") if tag == "ol" else BULLETS[outer["lists"] % 4]
         style |= {"lists": outer["lists"] + 1, "list": [start - step, step, kind]}
     elif tag == "table":
         style["rows"] = []
@@ -114,14 +114,11 @@ def _text(element: Any, outer: Style) -> str:
     for child in element:  # not a comprehension, whose frame would halve the depth that can be read
         pieces += _text(child, style), _words(child.tail, style)
     text, display = _completed(element, "".join(pieces), own, style), style["display"]
-    if display.startswith(("inline", "table-cell")):
+    if display.startswith(("inline", "table-cell", "contents", "inherit", "initial", "unset")):
         return SPACE + text + SPACE if "-" in display or outer["display"].endswith(("flex", "grid")) else text
     before = GAP if _spaces(style["margin-top"]) or _spaces(outer["margin-bottom"]) else LINE
-    return (
-        before
-        + blocks.indented(text, _spaces(style["padding-left"]))
-        + (GAP if _spaces(style["margin-bottom"]) else LINE)
-    )
+    after = GAP if _spaces(style["margin-bottom"]) else LINE
+    return before + blocks.indented(text, _spaces(style["padding-left"])) + after
 
 
 def _words(text: str | None, style: Style) -> str:
@@ -137,17 +134,15 @@ def _completed(element: Any, text: str, own: Style, style: Style) -> str:
         below = islice(element.getparent().itersiblings("tr"), down and max(down - 1, 0))
         style["rows"][-1].append(Cell(text, min(max(_number(element, "colspan", 1), 1), 1000), 1 + len([*below])))
         return ""
-    if element.tag == "li":
+    if element.tag == "li" and not style["display"].startswith("inline"):
         counter = style.get("list", [0, 0, "*"])
         counter[0] = _number(element, "value", counter[0] + counter[1])
-        kind = counter[2] if counter[2] in BULLETS else _list_style(own) or element.get("type", counter[2])
+        kind = counter[2] if counter[2] in BULLETS else _list_style(own) or element.get("type") or counter[2]
         label = kind if kind in BULLETS + SPACE else f"{blocks.numeral(counter[0], kind)}."
         return item(_words(label, style | {"marks": ()}), text)
-    return (
-        text + LINE + blocks.table(style["rows"])
-        if element.tag == "table"
-        else _AROUND.get(element.tag, "{}").format(text)
-    )
+    if element.tag == "table":
+        return text + LINE + blocks.table(style["rows"])
+    return _AROUND.get(element.tag, "{}").format(text)
 
 
 @cache

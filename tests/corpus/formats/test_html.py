@@ -109,3 +109,15 @@ def test_an_epubs_style_sheet_counts(tmp_path):
     with zipfile.ZipFile(tmp_path / "plain") as book:
         parts = {name: book.read(name) for name in book.namelist()}
     assert read_as(tmp_path, "a.epub", zipped(parts | {"a.css": ".up { vertical-align: super }"})) == ["10^5"]
+
+
+@pytest.mark.parametrize(
+    ("markup", "lines"),
+    [
+        ('<ol type=""><li>a<li type="">b</ol>', [" 1. a", " 2. b"]),
+        ('<li style="display:inline">a </li><li style="display:inline">b</li>', ["a b"]),
+        ('4<span style="display:contents">5</span>0', ["450"]),
+    ],
+)
+def test_an_empty_type_and_an_inline_display_are_taken_as_a_browser_takes_them(tmp_path, markup, lines):
+    assert read_as(tmp_path, "a.html", markup) == lines

@@ -152,3 +152,10 @@ def test_attachments_are_listed(tmp_path):
     names = b"/Catalog /Names << /EmbeddedFiles << /Names [(a) << /Type /Filespec /F (fees.xlsx) >>] >> >>"
     write(tmp_path, {"a.pdf": pdf("See the attachment.").replace(b"/Catalog", names)})
     assert load(tmp_path).skipped == {"a.pdf:fees.xlsx": "an attachment"}
+
+
+def test_a_doubled_letter_in_small_turned_text_is_no_overprint(tmp_path):
+    margin = "BT /F 5 Tf 0 1 -1 0 30 100 Tm (Bell will fill) Tj ET"
+    assert (
+        read(tmp_path, drawn("The page has far more upright text than turned text.") + margin)[-1] == "Bell will fill"
+    )
