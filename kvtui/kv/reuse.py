@@ -48,10 +48,12 @@ def pinned_files(folder: Path, identity: Identity, owner: str) -> Iterator[tuple
     if not (manifest and manifest.identity == identity and manifest.tokens >= BLOCK and manifest.has_files_in(folder)):
         return
     chain = Chain(identity, map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), owner)
-    text, start = Text(folder, manifest), 0
+    text, start, names = Text(folder, manifest), 0, segment_names(identity, chain.tokens.tobytes())
+    if names[-1:] != [manifest.fingerprint]:  # these are not the tokens that were prefilled
+        return
     for segment in manifest.segments:
         yield segment_path(folder, segment.name), chain.place(start, start := start + segment.tokens), text
-    for count, name in enumerate(segment_names(identity, chain.tokens.tobytes()), 1):
+    for count, name in enumerate(names, 1):
         if state := _state_after(folder, name):
             yield state, chain.state_place(min(count * SEGMENT_TOKENS, manifest.tokens)), text
 

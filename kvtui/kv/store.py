@@ -23,7 +23,7 @@ from kvtui.corpus.private import claim
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.atomic import remove_leftovers
-from kvtui.kv.blocks import BLOCK, Block, Blocks, Chain, Place, Stored, common_length
+from kvtui.kv.blocks import BLOCK, Block, Blocks, Chain, Place, Stored, common_length, whole_blocks
 from kvtui.kv.checksums import Named
 from kvtui.kv.context import SavedContext
 from kvtui.kv.faults import Damaged, cannot_write
@@ -35,6 +35,8 @@ from kvtui.units import counted, format_bytes
 
 _UNWRITTEN_BYTES = 2**30  # at most so many wait in RAM for the disk
 _HEADER_BYTES = 4096
+_TICK_S = 2  # the coarsest step of a file system's times
+_SPARE_PARTS = 200  # eviction sorts all entries, so it frees one such part of the limit more than it must
 MAX_BYTES = 2 * 10**9  # in RAM, and for all conversations
 _AWAITED_CHATS, _AWAITED_S = 16, 3600  # at most so many chats are expected back, each for so long
 RETRIEVED = Place("retrieved")  # of K and V that came through a retriever. No chain leads to that parent
@@ -55,6 +57,7 @@ class Entry:
     text: Text | None = None  # which pins it
     size: int = 0
     used: float = 0.0  # when the last request that needed it began
+    is_lost: bool = False  # nothing says where it stands
 
     @property
     def rank(self) -> tuple[bool, int, Path]:
@@ -96,6 +99,7 @@ class BlockStore:
         self._entries: dict[str, Entry] = {}  # those that can be evicted, by name
         self._texts: dict[tuple[Path, int, Identity], list[Entry]] = {}  # those that are pinned
         self._children: dict[str, set[Entry]] = {}  # both, by parent
+        self._listed: dict[Path, tuple[float | None, set[str]]] = {}  # each folder's time and names, when last listed
         self._in_use, self._in_ram = weakref.WeakValueDictionary[str, Stored](), dict[str, Stored]()
         self._open_texts = weakref.WeakValueDictionary[Path, SavedContext]()
         self._last_text: SavedContext | None = None  # stays open, as the next prompt may begin alike
@@ -105,7 +109,7 @@ class BlockStore:
         self._claim()
         for folder in self.folder.glob("??/"):
             remove_leftovers(folder)
-        self._add_files("??/*.safetensors", known)
+        self._read_index(known)
         self.limit = limit(self.nbytes)
         self._make_room(0, float("inf"))
 
@@ -120,23 +124,40 @@ class BlockStore:
         """Its blocks' names begin with its id, by which the history deletes them. Others' only count for the limit."""
         self.wait()
         self._clear(f"{conversation}.")
-        self._add_files("*.safetensors", {})
+        self._read_index({})
 
-    def _add_files(self, pattern: str, known: Mapping[str, Place]) -> None:
-        lost = []
-        for path in self.folder.glob(pattern) if self._mode != "ram" else ():
-            name, place = path.stem, RETRIEVED if path.stem.endswith((".kv", ".state")) else None
-            with suppress(OSError):  # another program has evicted it
-                found = path.stat()
-                try:
-                    if name.startswith(self._owner) and not (place := known.get(name) or place_in_header(path)):
-                        lost.append(name)
-                except KvtuiError as error:  # a newer kvtui wrote it, or another user
-                    self._warn_once(str(error).replace(str(path), f"A file in {self.folder}"))
-                self._add(Entry(path, place or Place(), None, found.st_size, found.st_mtime))
-        if lost:
+    def _read_index(self, known: Mapping[str, Place]) -> None:
+        self.refresh(known)
+        if lost := [name for name, each in self._entries.items() if each.is_lost]:
             self.delete(lost)
             self._warn(f"{counted(len(lost), 'file')} in {self.folder} cannot be indexed, and will be computed again.")
+
+    def refresh(self, known: Mapping[str, Place] = {}) -> None:
+        """Follow what other programs have stored and evicted here. Only the folders that have changed are listed."""
+        if self._mode == "ram":
+            return
+        for folder in [self.folder] if self._owner else list(self.folder.glob("??/")):
+            with suppress(OSError):  # nothing is stored there
+                changed, (seen, before) = folder.stat().st_mtime, self._listed.get(folder, (None, set[str]()))
+                if changed != seen:
+                    is_settled = time.time() > changed + _TICK_S  # or another change could get the same time
+                    names = {path.stem for path in folder.glob("*.safetensors")}
+                    self._listed[folder] = changed if is_settled else None, names
+                    self.delete([name for name in before - names if name not in self._in_use])
+                    for name in [name for name in names if name not in self._entries]:
+                        self._add_file(folder / f"{name}.safetensors", known.get(name))
+
+    def _add_file(self, path: Path, place: Place | None) -> None:
+        if not path.name.startswith(self._owner):
+            place = RETRIEVED if path.stem.endswith((".kv", ".state")) else Place()
+        try:
+            place = place or place_in_header(path)
+        except KvtuiError as error:  # a newer kvtui wrote it, or another user
+            place = Place()
+            self._warn_once(str(error).replace(str(path), f"A file in {self.folder}"))
+        with suppress(OSError):  # another program has evicted it
+            found = path.stat()
+            self._add(Entry(path, place or Place(), None, found.st_size, found.st_mtime, is_lost=not place))
 
     def add_texts(self, folders: Iterable[Path], identity: Identity) -> None:
         """From now on a look-up also finds the blocks of these caches, if they are finished and of this model."""
@@ -166,15 +187,18 @@ class BlockStore:
     def chain(self, identity: Identity, tokens: np.ndarray, base: Manifest | None = None) -> Chain:
         return Chain(identity, tokens, self._owner, base)
 
-    def longest_prefix(self, chain: Chain, needs_state: bool) -> Match:
-        """With `needs_state`, the longest that has the recurrent or window state at its end. No file is read."""
+    def longest_prefix(self, chain: Chain, needs_state: bool, by_token: bool = False) -> Match:
+        """With `needs_state`, the longest that has the recurrent or window state at its end. No file is read.
+
+        Unless `by_token`, a text gives only whole blocks, or all of itself. A client is told how many tokens were
+        cached, and could otherwise read a text by guessing one token after another.
+        """
         runs, end, state = list[tuple[int, Entry]](), chain.first, None
         for start in range(chain.first, len(chain.tokens), BLOCK):
             if start > end:
                 break
-            entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS)
-            if entry and entry.text and start + count < BLOCK:  # the chat template is not worth opening a text for
-                entry, count = self._nearest(chain, start, start + SEGMENT_TOKENS, in_texts=False)
+            found = self._nearest_pinned(chain, start, by_token), self._nearest(chain, start, start + SEGMENT_TOKENS)
+            entry, count = max(found, key=lambda each: each[1])
             if entry and start + count > end:
                 runs.append((start, entry))
                 end = start + count
@@ -193,9 +217,19 @@ class BlockStore:
                 rest.append((entry, stop - start))
         return Match(end, text, from_text, tuple(rest), state)
 
-    def _nearest(self, chain: Chain, start: int, stop: int, in_texts: bool = True) -> tuple[Entry | None, int]:
-        """The entry that begins at `start` with the most of the tokens up to `stop`, and how many those are."""
-        if not (entries := [each for each in self._children.get(chain.name(start), ()) if in_texts or not each.text]):
+    def _nearest_pinned(self, chain: Chain, start: int, by_token: bool) -> tuple[Entry | None, int]:
+        """The text's segment that begins at `start` and gives the most tokens, and how many those are."""
+        found = []
+        for entry in (each for each in self._children.get(chain.name(start), ()) if each.text):
+            count = common_length(theirs := np.frombuffer(entry.place.tokens, "<i4"), chain.tokens[start:])
+            if start + count >= BLOCK:  # the chat template is not worth opening a text for
+                found.append((entry, count if by_token or count == len(theirs) else whole_blocks(count)))
+        found.sort(key=lambda each: (-each[1], each[0].rank))
+        return found[0] if found else (None, 0)
+
+    def _nearest(self, chain: Chain, start: int, stop: int) -> tuple[Entry | None, int]:
+        """The same among the entries that can be evicted, for the tokens up to `stop`."""
+        if not (entries := [each for each in self._children.get(chain.name(start), ()) if not each.text]):
             return None, 0
         wanted, tokens = chain.tokens[start:stop].tobytes(), [each.place.tokens for each in entries]
         before = max((each for each in tokens if each < wanted), default=b"")  # the best is a neighbour in order
@@ -274,7 +308,7 @@ class BlockStore:
     def put_block(self, chain: Chain, start: int, tensors: Tensors, used: float) -> Block:
         """Exact rows. They are there already if only the state after them was missing, or another request was first."""
         count = tensors["keys"].shape[2]
-        entry, shared = self._nearest(chain, start, start + count, in_texts=False)
+        entry, shared = self._nearest(chain, start, start + count)
         if entry and shared == count and (stored := self.get(entry.path.stem, used)):
             return Block(entry.path.stem, count, stored)
         place = chain.place(start, start + count)
@@ -282,6 +316,7 @@ class BlockStore:
 
     def put_turn(self, turn: str, kind: TurnPart, tensors: Tensors) -> None:
         if self._mode == "write" and 0 < sum(each.nbytes for each in tensors.values()) <= self.limit // 2:
+            self.refresh()
             self.put(f"{turn}.{kind}", tensors, time.time(), RETRIEVED)
 
     def get_turn(self, turn: str, kind: TurnPart) -> Tensors | None:
@@ -325,16 +360,33 @@ class BlockStore:
             hold.release()
 
     def _make_room(self, size: int, used: float) -> bool:
-        """Evict the least recently used, and a prompt's end before its start, which is no use without it."""
-        over, doomed, now = self.nbytes + size - self.limit, [], time.time()
-        if over <= 0:
-            return True
-        awaited = set[str]().union(*(names for _, names, deadline in self._awaited if now < deadline))
-        order = ((name in awaited, each.used, -each.place.position, name) for name, each in self._entries.items())
-        for *_, name in sorted(each for each in order if each[1] < used):
-            doomed.append(name)
-            if (over := over - self._entries[name].size) <= 0:
+        """Evict the least recently used, and a prompt's end before its start, which is no use without it.
+
+        The order is made again if it fell short because another program had used some of the entries.
+        """
+        while (over := self.nbytes + size - self.limit) > 0:
+            now, doomed, freed, is_stale = time.time(), list[str](), 0, False
+            awaited = set[str]().union(*(names for _, names, deadline in self._awaited if now < deadline))
+            order = ((name in awaited, each.used, -each.place.position, name) for name, each in self._entries.items())
+            for is_awaited, *_, name in sorted(each for each in order if each[1] < used):
+                if freed >= over + (0 if is_awaited else self.limit // _SPARE_PARTS):
+                    break
+                if not self._was_used_elsewhere(entry := self._entries[name]):
+                    doomed.append(name)
+                    freed += entry.size
+                else:
+                    is_stale = True
+            if freed >= over:
                 self.delete(doomed)
+            elif not is_stale:
+                return False
+        return True
+
+    def _was_used_elsewhere(self, entry: Entry) -> bool:
+        """Since this index last knew. If so, the entry takes its file's time."""
+        with suppress(OSError):  # it is gone, or still to be written
+            if (used := entry.path.stat().st_mtime) > entry.used + _TICK_S and entry.path.stem not in self._in_use:
+                entry.used = used
                 return True
         return False
 

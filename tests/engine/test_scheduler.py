@@ -5,6 +5,7 @@ import gc
 import itertools
 import queue
 import random
+import shutil
 import stat
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from kvtui.errors import UsageError
 from kvtui.kv import sketches
 from kvtui.kv.catalogue import SERVED_PROMPTS, delete_cache
 from kvtui.kv.store import place_in_header
+from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Answered, Notice
 from kvtui.session.worker import Engine, Host
 from tests.tiny import Driven, stock
@@ -223,9 +225,7 @@ def test_a_prompt_that_begins_as_a_text_uses_its_blocks_and_outlives_it(
 ):
     settings = settings_for(architecture, length=1300, max_new_tokens=NEW, device=str(device))
     with serving(settings) as server:  # which is running when the text is prefilled
-        Driven(settings).session.close()
-        (folder,) = (path.parent for path in Path(settings.cache_dir).glob("prose*/*/*/manifest.json"))
-        text, counts, sketch_rows = load_file(folder / "text.safetensors")["ids"].tolist(), [], sketches.sketch_rows
+        (folder, text), counts, sketch_rows = prefilled(settings), [], sketches.sketch_rows
         monkeypatch.setattr(
             sketches, "sketch_rows", lambda *given: counts.append(given[0].shape[1]) or sketch_rows(*given)
         )
@@ -237,7 +237,7 @@ def test_a_prompt_that_begins_as_a_text_uses_its_blocks_and_outlives_it(
         little, part = server.ask(text[:200] + noise(30)), server.ask(text[:700] + noise(30))
     assert searched.steps[0].logprob == pytest.approx(whole.steps[0].logprob, abs=0.05)
     cached = [each.started.cached_tokens for each in (whole, part, little)]
-    assert cached == [len(text), 700 if architecture == "llama" else 0, 0]
+    assert cached == [len(text), 512 if architecture == "llama" else 0, 0]
     gc.collect()
     delete_cache(folder)
     with serving(settings) as server:
@@ -261,6 +261,56 @@ def test_a_text_that_is_damaged_or_of_other_weights_does_not_serve_a_prompt(sett
         assert [f"{path} is damaged" in warning for warning in server.warnings()] == [True]
     assert reply.started.cached_tokens == 0
     assert_exact(settings.model, reply)
+
+
+def prefilled(settings):
+    """The folder and the tokens of the settings' text, which nothing has open."""
+    Driven(settings).session.close()
+    (folder,) = (path.parent for path in Path(settings.cache_dir).glob("prose*/*/*/manifest.json"))
+    return folder, load_file(folder / "text.safetensors")["ids"].tolist()
+
+
+def test_cached_tokens_do_not_tell_a_client_a_text_s_next_token(settings_for):
+    settings = settings_for(length=1300, max_new_tokens=1)
+    _, text = prefilled(settings)
+    with serving(settings) as server:
+        wrong = server.ask([*text[:300], text[300] + 1, 9, 9])
+        right = server.ask([*text[:301], 9, 9])
+    assert [each.started.cached_tokens for each in (wrong, right)] == [256, 300]  # the 300 are its own first prompt's
+
+
+@pytest.mark.parametrize("fault", ["damaged", "removed"])
+def test_a_prompt_makes_its_own_sketches_if_a_text_s_cannot_be_read(fault, settings_for):
+    settings = settings_for(length=1300, max_new_tokens=1)
+    folder, text = prefilled(settings)
+    with serving(settings) as server:
+        exact = server.ask(text + noise(9))
+        if fault == "removed":
+            shutil.rmtree(folder)
+        else:
+            (folder / "sketches" / f"{folder.name}.safetensors").write_bytes(b"oops")
+        searched = server.ask(exact.prompt, retriever="native+tailq")
+        assert isinstance(searched.end, Answered), searched.end
+        assert ["is damaged" in warning for warning in server.warnings()] == [True] * (fault == "damaged")
+    assert searched.steps[0].logprob == pytest.approx(exact.steps[0].logprob, abs=0.05)
+    assert folder.exists() == (fault == "damaged")
+
+
+def test_a_text_whose_tokens_are_another_s_does_not_serve_a_prompt(settings_for):
+    settings, other = settings_for(length=600, max_new_tokens=1), noise(600)
+    folder, _ = prefilled(settings)
+    save_tensors(folder / "text.safetensors", {"ids": torch.tensor(other, dtype=torch.int32)})
+    with serving(settings) as server:
+        assert server.ask(other).started.cached_tokens == 0
+
+
+def test_two_servers_share_their_prompts_and_the_limit(settings_for):
+    settings, limit = settings_for(max_new_tokens=1), 5 * 330_000
+    with serving(settings, limit=limit) as idle:
+        with serving(settings, limit=limit) as other:
+            other.ask(noise(769, 1))
+        assert [idle.ask(noise(769, seed)).started.cached_tokens for seed in (1, 2)] == [768, 0]
+    assert limit / 2 < stored_bytes(settings) <= limit
 
 
 def test_long_chunks_are_few_files_and_a_prompt_goes_on_from_inside_one(settings_for, monkeypatch, device):

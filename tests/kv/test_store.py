@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvtui.job import Job
-from kvtui.kv.blocks import common_length
+from kvtui.kv.blocks import Place, common_length
 from kvtui.kv.manifest import Identity
 from kvtui.kv.store import BlockStore
 from kvtui.kv.tensors import save_tensors
@@ -65,6 +65,27 @@ def test_a_look_up_finds_only_exact_blocks_of_its_own_conversation(tmp_path):
     assert (found(again, [5, 6]), found(opened(tmp_path, "b"), [5, 6])) == ([5, 11], [])
     assert again.get("turn.kv", 2.0) is None
     torch.testing.assert_close(again.get_turn("turn", "kv"), ROWS)
+
+
+def test_conversations_in_two_programs_keep_to_one_limit(tmp_path):
+    stores, rows = [opened(tmp_path, name) for name in "ab"], {"keys": torch.ones(25_000)}
+    for turn in range(8):
+        (store := stores[turn % 2]).limit = 350_000
+        store.put_turn(f"turn{turn}", "kv", rows)
+        store.wait()
+    assert sorted(path.name[:5] for path in tmp_path.glob("*.safetensors")) == ["turn5", "turn6", "turn7"]
+
+
+def test_a_server_does_not_evict_what_another_has_just_used(tmp_path):
+    first = serving(tmp_path)
+    for name, used in (("aa", 1.0), ("bb", 5.0)):
+        first.put(name, ROWS, used, Place())
+    first.wait()
+    assert serving(tmp_path).get("aa", 10.0)
+    first.limit = first.nbytes
+    first.put("cc", ROWS, 20.0, Place())
+    first.close()
+    assert sorted(path.stem for path in tmp_path.glob("*/*.safetensors")) == ["aa", "cc"]
 
 
 def test_without_history_blocks_stay_in_ram(tmp_path):
