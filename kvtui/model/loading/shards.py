@@ -16,7 +16,7 @@ from kvtui.backends.weight_quant import BLOCK, E4M3, FORMATS, Format, Parts
 from kvtui.errors import KvtuiError
 from kvtui.model.loading.hub import weight_files
 from kvtui.model.loading.part import Part
-from kvtui.model.loading.stored import Shapes, Stored, as_matrix, fields, joined
+from kvtui.model.loading.stored import RowsInFile, Shapes, Stored, as_matrix, fields, joined
 from kvtui.model.loading.zeros import Extent
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -75,11 +75,10 @@ class _Entry:
     stop: int
 
     def rows(self, start: int, stop: int, columns: int | None = None) -> Tensor:
-        dtype, columns = _TYPES[self.type], columns or as_matrix(self.shape)[1]
-        size = columns * dtype.itemsize
-        return torch.frombuffer(self.part.read(self.start + start * size, (stop - start) * size), dtype=dtype).view(
-            -1, columns
-        )
+        return self.reader(columns)(start, stop)[0]
+
+    def reader(self, columns: int | None = None) -> RowsInFile:
+        return RowsInFile(self.part, self.start, _TYPES[self.type], columns or as_matrix(self.shape)[1])
 
     def whole(self) -> Tensor:
         return self.rows(0, as_matrix(self.shape)[0]).view(self.shape)
@@ -188,8 +187,7 @@ class Shards:
             return self._integers(module, *shape)
         if key in self._entries and self._entries[key].type in ("F8_E4M3", "I8"):
             return self._scaled(key, shape)
-        entry = self._entry(key, shape, *_FLOATS, "I64")
-        return Stored(as_matrix(shape), lambda start, stop: (entry.rows(start, stop), None, None))
+        return Stored(as_matrix(shape), self._entry(key, shape, *_FLOATS, "I64").reader())
 
     def _scaled(self, key: str, shape: tuple[int, ...]) -> Stored:
         """Describe FP8 or int8 weights, which have a scale for the tensor, for each row or for each block."""

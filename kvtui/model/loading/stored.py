@@ -12,12 +12,32 @@ from torch import Tensor
 from kvtui.backends.weight_layout import dequantised
 from kvtui.backends.weight_quant import BLOCK, FORMATS, Format, Parts, round_to
 from kvtui.model.experts import is_experts, stacks
+from kvtui.model.loading.part import Part
 
 ROLES = ("gate_proj", "up_proj", "down_proj")  # the matrices of an expert
 WIDER = FORMATS["Q8_0"]  # the format for types that have no kernel of their own
 _SKIPPED_ROWS = 16  # reading this many unwanted rows is quicker than seeking past them
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class RowsInFile:
+    """A `Stored.read` of floats that lie in a file just as they will in memory."""
+
+    part: Part
+    offset: int
+    dtype: torch.dtype
+    columns: int
+
+    def __call__(self, start: int, stop: int) -> Parts:
+        size = self.columns * self.dtype.itemsize
+        data = self.part.read(self.offset + start * size, (stop - start) * size)
+        return torch.frombuffer(data, dtype=self.dtype).view(-1, self.columns), None, None
+
+    def read_into(self, start: int, rows: Tensor) -> None:
+        target = rows.view(torch.uint8).view(-1).numpy().data
+        self.part.read_into(self.offset + start * self.columns * self.dtype.itemsize, target)
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,13 @@ class Stored:
             return parts[0]
         values = dequantised(self.form, parts)
         return values[:, self.order().argsort()] if self.order else values
+
+    def copy_into(self, start: int, rows: Tensor) -> None:
+        """Fill contiguous rows of floats. Where nothing needs converting, the file is read straight into them."""
+        if isinstance(self.read, RowsInFile) and rows.is_cpu and rows.dtype == self.read.dtype:
+            self.read.read_into(start, rows)
+        else:
+            rows.copy_(self.floats(start, start + len(rows)))
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Stored":
         return Stored(self.shape, lambda start, stop: (change(self.floats(start, stop).float()), None, None))

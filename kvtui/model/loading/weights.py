@@ -470,7 +470,7 @@ class _Loader:
         step = max(1, _WEIGHTS_AT_ONCE * (4 if self._backend.has_own_memory else 1) // columns)
         for start in range(0, rows, step):
             self._job.check()
-            found[start : start + step] = stored.floats(start, min(rows, start + step))
+            stored.copy_into(start, found[start : start + step])
         return found
 
     def _load_small(self, stored: Stored, like: Tensor | None = None) -> Tensor:
