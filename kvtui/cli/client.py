@@ -1,6 +1,6 @@
 """`ask` as the client of an engine in another process, and `kvtui stop`. Nothing here imports torch."""
 
-import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,7 +16,7 @@ from kvtui.corpus.git import clone
 from kvtui.corpus.names import cache_root, downloads_folder, from_anywhere, is_git_url, sources_of
 from kvtui.errors import KvtuiError, UsageError
 from kvtui.job import Job
-from kvtui.messages import Answered, Event, Progress, Settings
+from kvtui.messages import Answered, Event, Progress, Settings, Status
 from kvtui.messages.calls import Declined, Ended, Hello, Opened, Proceed, Question, Stop
 from kvtui.retrieval.registry import is_users_own, parse_spec
 from kvtui.session import sockets
@@ -27,6 +27,7 @@ from kvtui.units import format_duration
 # The package comes from where this process has it. With -P, no module is taken from the working folder.
 _ENGINE = "import sys; sys.path.insert(0, sys.argv[4]); import kvtui; del sys.path[0]; "
 _ENGINE += "from kvtui.session.kept import main; main()"
+_OWN_DESCRIPTOR = re.compile(r"^/dev/(stdin$|fd/)", re.MULTILINE)  # such a path is another file in each process
 _TRIES, _STARTING_S, _UNDOING_S = 3, 10.0, 1.0
 
 
@@ -34,27 +35,30 @@ class _Unheard(Exception):
     """The engine went before it began on the question, so another can be asked."""
 
 
-def _from_anywhere(settings: Settings) -> Settings:
-    return replace(
-        settings,
-        model=model_from_anywhere(settings.model),
-        dataset=from_anywhere(settings.dataset),
-        cache_dir=str(cache_root(settings.cache_dir)),
-        tailm_dir=settings.tailm_dir and str(Path(settings.tailm_dir).expanduser().resolve()),
-    )
+def _from_anywhere(settings: Settings) -> dict[str, str | None]:
+    """The settings that are paths, made independent of the working folder."""
+    return {
+        "model": model_from_anywhere(settings.model),
+        "dataset": from_anywhere(settings.dataset),
+        "cache_dir": str(cache_root(settings.cache_dir)),
+        "tailm_dir": settings.tailm_dir and str(Path(settings.tailm_dir).expanduser().resolve()),
+    }
 
 
 class Client:
     def __init__(self, question: Question, job: Job, on_open: Callable[[Opened], None], reporter: Reporter) -> None:
         """`job` gets the events. Stopping it ends the answer, and keeps what there is of it."""
-        self._question = replace(question, settings=_from_anywhere(question.settings))
+        paths = _from_anywhere(question.settings)
+        self._as_typed = {name: getattr(question.settings, name) for name in paths}
+        self._question = replace(question, settings=replace(question.settings, **paths))
         self._job, self._on_open, self._reporter = job, on_open, reporter
         self._has_started = False
 
     def ask(self) -> bool:
         """False if no other process answers, so that this one must."""
         settings = self._question.settings
-        is_private = settings.trust_remote_code or not self._question.saves
+        paths = "\n".join([settings.dataset, *(each.paths for each in self._question.ask.add)])
+        is_private = settings.trust_remote_code or not self._question.saves or _OWN_DESCRIPTOR.search(paths)
         if not sockets.HAS_SOCKETS or is_private or is_users_own(parse_spec(settings.retriever).name):
             return False
         try:
@@ -67,7 +71,7 @@ class Client:
         self._clone_here(settings)
         hosts = sorted(kept.parent.glob(kept.name.replace(KEPT, "[0-9]*")))
         for channel, hello in sockets.greeted(hosts):
-            if (hello.environment, hello.build, hello.model) == (*self._keys, settings.model):
+            if (hello.environment, hello.build) == self._keys and settings.model in hello.model_names:
                 with suppress(_Unheard):
                     if self._call(channel, hello):
                         return True
@@ -108,7 +112,8 @@ class Client:
                 engine = subprocess.Popen(
                     [sys.executable, "-P", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _ENGINE, *arguments],
                     stdin=nothing, stdout=nothing, stderr=nothing, pass_fds=[listening.fileno()],
-                    cwd=os.sep, env=sockets.variables(), process_group=0,  # so that Ctrl+C does not reach it
+                    cwd=path.parent,  # where no model's name can be mistaken for a path
+                    env=sockets.variables(), process_group=0,  # so that Ctrl+C does not reach it
                 )  # fmt: skip
                 threading.Thread(target=engine.wait, name="kvtui-reaper", daemon=True).start()
                 self._has_started = True
@@ -148,6 +153,8 @@ class Client:
                 self._announce(message)
                 self._on_open(message)
                 channel.send(Proceed())
+            elif isinstance(message, Status):  # a recording keeps these settings
+                self._job.emit(replace(message, settings=replace(message.settings, **self._as_typed)))
             else:
                 self._job.emit(message)
             if self._job.stopped:

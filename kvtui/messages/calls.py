@@ -18,7 +18,7 @@ class Hello(Struct, frozen=True, tag=True):
     kind: EngineKind
     environment: str
     build: str
-    model: str = ""  # the one that it would lend
+    model_names: list[str] = []  # of the one that it would lend: as it was given, and in full
     device: str = ""  # empty until it is known
     is_busy: bool = False
 

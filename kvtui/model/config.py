@@ -60,6 +60,7 @@ class ModelConfig:
     gguf: GgufModel | None = None
     sampling: dict[str, float] = field(default_factory=dict, compare=False)  # the publisher's, by `Sampling`'s names
     suppressed: tuple[int, ...] = ()  # tokens that the publisher bars, such as the image markers of Gemma 4 12B
+    generation_file: bytes | None = field(default=None, compare=False, repr=False)  # the revision does not cover it
 
     @property
     def text_config(self) -> Any:
@@ -90,7 +91,11 @@ class ModelConfig:
         """False once its files have changed."""
         if self.gguf:
             return self.gguf.is_current()
-        return not self.folder or hub.revision(self.name, self.folder, self.trust_remote_code) == self.revision
+        return not self.folder or (
+            hub.local_folder(self.name, self.trust_remote_code) == self.folder
+            and hub.revision(self.name, self.folder, self.trust_remote_code) == self.revision
+            and _generation_file(self.folder) == self.generation_file
+        )
 
     def missing_bytes(self, job: Job) -> int:
         """Still to be downloaded."""
@@ -165,9 +170,9 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
         hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         kinds = _layer_kinds(name, hf_config, trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        has_generation = (folder / "generation_config.json").exists()
-        ends = getattr(GenerationConfig.from_pretrained(folder) if has_generation else hf_config, "eos_token_id", None)
-        generation = json.loads((folder / "generation_config.json").read_bytes()) if has_generation else {}
+        stored = _generation_file(folder)
+        ends = getattr(hf_config if stored is None else GenerationConfig.from_pretrained(folder), "eos_token_id", None)
+        generation = json.loads(stored) if stored else {}
     except (ValueError, OSError, ImportError) as error:
         if "trust_remote_code" in str(error):
             raise _needs_its_code(name) from error
@@ -179,7 +184,12 @@ def read_config(name: str, job: Job, trust_remote_code: bool = False) -> ModelCo
     name = str(folder) if hub.is_folder(name) else name
     sampling = published_sampling(generation) if generation.get("do_sample") else {}
     barred = _token_ids(generation.get("suppress_tokens"), hf_config)
-    return ModelConfig(name, folder, revision, hf_config, template, kinds, trust_remote_code, None, sampling, barred)
+    described = name, folder, revision, hf_config, template, kinds
+    return ModelConfig(*described, trust_remote_code, None, sampling, barred, stored)
+
+
+def _generation_file(folder: Path) -> bytes | None:
+    return path.read_bytes() if (path := folder / "generation_config.json").exists() else None
 
 
 def _from_gguf(gguf: GgufModel) -> ModelConfig:

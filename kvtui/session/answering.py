@@ -104,7 +104,7 @@ def answer_as_guest(
     def work() -> None:
         fixed = {"threads": own.threads, "device_memory": own.device_memory}  # they hold for a whole process
         is_at_odds = any(getattr(asked, name) not in (None, value) for name, value in fixed.items())
-        if is_at_odds or host.shared_model != asked.model or choose_backend(asked.device) is not host.backend:
+        if is_at_odds or asked.model not in host.shared_names or choose_backend(asked.device) is not host.backend:
             raise _OtherModel
         question = replace(call.question, settings=replace(asked, model=own.model, **fixed))
         with (job := Job(emit, call.stop)).running():

@@ -4,6 +4,7 @@ import os
 import queue
 import socket
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from kvtui.errors import Interrupted
 from kvtui.messages import Passage, Tokens
 from kvtui.messages.calls import Declined, Ended, EngineKind, Hello, Leave, Opened, Proceed, Question, Stop
+from kvtui.session.failures import explain
 from kvtui.session.sockets import Channel, bind, build_key, environment_key, locked, socket_path
 
 _PROCEED_S = 1.0  # a caller that Ctrl+Z has stopped must not stop the engine too
@@ -57,8 +59,11 @@ class Call:
         writer.join()
 
     def _write(self) -> None:
-        while not isinstance(message := self._outbox.get(), Ended | Declined):
-            self._channel.send(message)
+        try:
+            while not isinstance(message := self._outbox.get(), Ended | Declined):
+                self._channel.send(message)
+        except Exception as error:  # or the caller would wait for ever
+            message = Ended(explain(error), traceback=traceback.format_exc())
         self.is_over = True
         self._channel.send(message)
 
@@ -70,11 +75,11 @@ class CallListener:
         self,
         listening: socket.socket,
         hello: Hello,
-        describe: Callable[[], tuple[str, str]],
+        describe: Callable[[], tuple[list[str], str]],
         on_call: Callable[[Call], None],
         on_leave: Callable[[], None] | None = None,
     ) -> None:
-        """`describe` gives the model and the device. Without `on_leave`, no caller can end this engine."""
+        """`describe` gives the model's names and the device. Without `on_leave`, no caller can end this engine."""
         self._listening, self._path = listening, Path(listening.getsockname())
         self._hello, self._describe, self._on_call, self._on_leave = hello, describe, on_call, on_leave
         self._calls: dict[Call, Channel] = {}
@@ -84,7 +89,7 @@ class CallListener:
 
     @classmethod
     def of_process(
-        cls, kind: EngineKind, describe: Callable[[], tuple[str, str]], on_call: Callable[[Call], None]
+        cls, kind: EngineKind, describe: Callable[[], tuple[list[str], str]], on_call: Callable[[Call], None]
     ) -> "CallListener":
         with locked((path := socket_path(str(os.getpid()))).parent):
             return cls(bind(path), Hello(os.getpid(), kind, environment_key(), build_key()), describe, on_call)
@@ -125,8 +130,8 @@ class CallListener:
 
     def _talk(self, channel: Channel) -> None:
         with closing(channel):
-            model, device = self._describe()
-            channel.send(replace(self._hello, model=model, device=device, is_busy=self.is_busy))
+            names, device = self._describe()
+            channel.send(replace(self._hello, model_names=names, device=device, is_busy=self.is_busy))
             match channel.receive():
                 case Question() as question:
                     self._answer(Call(channel, question), channel)

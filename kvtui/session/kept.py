@@ -40,7 +40,7 @@ class KeptEngine:
         self._stamp: set[tuple[Path, int, int]] = set()
         self._device, self._until = "", time.monotonic() + _FIRST_CALL_S
         hello = Hello(os.getpid(), "kept", environment, build)
-        self._listener = CallListener(listening, hello, lambda: ("", self._device), self._calls.put, self._leave)
+        self._listener = CallListener(listening, hello, lambda: ([], self._device), self._calls.put, self._leave)
 
     def run(self) -> NoReturn:
         while True:

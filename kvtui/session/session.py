@@ -136,10 +136,11 @@ class Session:
         return self._runner.model.backend if self._runner else None
 
     @property
-    def shared_model(self) -> str:
-        """The model that another process may use. Code that was trusted for this run is not shared."""
-        is_shared = self._runner and not self._runner.model.config.trust_remote_code
-        return model_from_anywhere(self.settings.model) if is_shared else ""
+    def shared_names(self) -> list[str]:
+        """Of the model that another process may use. Code that was trusted for this run is not shared."""
+        if (runner := self._runner) is None or runner.model.config.trust_remote_code:
+            return []
+        return [model_from_anywhere(self.settings.model), runner.model.config.name]  # a cache has the second
 
     def describe(self, engine: EngineKind) -> Opened:
         plan = self.plan

@@ -35,6 +35,7 @@ _VARIABLES = (
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_"),
 )
 _OF_PATHS = ("HOME", "CACHE", "_DIR", "PATH", "_MODELS", "_FILE")
+_LISTS_OF_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_DIR")
 
 
 class UnsafeFolder(KvtuiError):
@@ -50,8 +51,9 @@ def variables() -> dict[str, str]:
     found = dict(os.environ)
     for name, value in found.items():
         if value and name.startswith((*_VARIABLES, "KVTUI_HOME")) and name.endswith(_OF_PATHS):
-            paths = (os.path.abspath(os.path.expanduser(path)) for path in value.split(os.pathsep))  # noqa: PTH100, PTH111
-            found[name] = os.pathsep.join(paths)
+            # `PATH=$PATH:more` leaves an empty entry, which would make each working folder another environment.
+            paths = filter(None, value.split(os.pathsep)) if name in _LISTS_OF_PATHS else [value]
+            found[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(path)) for path in paths)  # noqa: PTH100, PTH111
     return found
 
 
@@ -59,7 +61,7 @@ def environment_key() -> str:
     """Equal for two processes that would give the same answer. Take it before importing torch, which sets variables."""
     chosen = sorted(item for item in variables().items() if item[0].upper().startswith(_VARIABLES))
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    return _digest(sys.prefix, PACKAGE, chosen, cpus, sorted(os.getgroups()))
+    return _digest(sys.prefix, PACKAGE, chosen, cpus, sorted(os.getgroups()), sys.getfilesystemencoding())
 
 
 def build_key() -> str:
@@ -127,6 +129,7 @@ class Channel:
 
     def send(self, message: msgspec.Struct) -> None:
         with suppress(OSError):  # `receive` tells that the other side is gone
+            self._socket.settimeout(None)  # half a message would leave both sides waiting
             self._socket.sendall(json.dumps(msgspec.to_builtins(message)).encode() + b"\n")
 
     def receive(self, timeout: float | None = None) -> Any:
@@ -161,14 +164,14 @@ def connect(path: Path) -> Channel | None:
     return Channel(connection)
 
 
-def greeted(paths: list[Path], patience_s: float = GREETING_S) -> Iterator[tuple[Channel, Hello]]:
+def greeted(paths: list[Path], patience_s: float | None = None) -> Iterator[tuple[Channel, Hello]]:
     """The engines that answer at these paths. Each channel is closed when the next is asked for."""
     for path in paths:
         with locked(path.parent):
             channel = connect(path)
         if channel:
             with closing(channel):
-                if isinstance(hello := channel.receive(patience_s), Hello):
+                if isinstance(hello := channel.receive(patience_s or GREETING_S), Hello):
                     yield channel, hello
 
 

@@ -118,10 +118,11 @@ class Engine:
         from kvtui.session.calls import CallListener
         from kvtui.session.sockets import HAS_SOCKETS
 
-        def describe() -> tuple[str, str]:
-            if settings := self._opening:
-                return model_from_anywhere(settings.model), ""
-            return self._session.shared_model if self._session else "", ""
+        def describe() -> tuple[list[str], str]:
+            names, opening = self._session.shared_names if self._session else [], self._opening
+            if opening and (name := model_from_anywhere(opening.model)) not in names:
+                return [name], ""
+            return names, ""
 
         def on_call(call: "Call") -> None:
             with self._changed:

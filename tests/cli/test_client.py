@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -38,6 +38,7 @@ from kvtui.session.session import Session
 from kvtui.session.worker import Engine, Host
 from kvtui.units import parse_duration
 from tests.tiny import prose
+from tests.tiny_gguf import tiny_model, write_model
 
 pytestmark = pytest.mark.skipif(not sockets.HAS_SOCKETS, reason="needs Unix sockets")
 PATIENCE_S = 300  # only so that a failure does not hang; the first run compiles kernels
@@ -90,6 +91,8 @@ def kvtui(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KVTUI_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("KVTUI_KEEP")
+    monkeypatch.setattr(sockets, "GREETING_S", PATIENCE_S)  # on a busy machine, a live engine may be slow to greet
+    monkeypatch.setattr(client, "_STARTING_S", PATIENCE_S)
     (tmp_path / "notes.txt").write_text(prose(300))
 
     def call(*arguments, stdin=b""):
@@ -147,6 +150,8 @@ def calling(settings, prompt="wait", path=None):
 
 def test_a_kept_engine_answers_as_the_callers_own_process_does(kvtui, ask, flags, alone, tiny, tmp_path, monkeypatch):
     """One test, as starting an engine takes seconds."""
+    with alone():  # any kernels are compiled here, where no time limit runs
+        ask("-d", "niah", "--context", 200, "--cache-dir", "elsewhere")
     command = [sys.executable, "-m", "kvtui", "ask", "Why?", *flags]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     timed = [command[0], "-X", "importtime", *command[1:], "-d", "notes.txt", "--json", "--verbose"]
@@ -178,9 +183,13 @@ def test_a_kept_engine_answers_as_the_callers_own_process_does(kvtui, ask, flags
     with alone():
         unbroken = ask("--conversation", first["conversation"], question="And?")
     assert steady(ask("--conversation", second["conversation"], question="And?")) == steady(unbroken)
-    ask("--record", "run.kvrec")
-    with Recording(tmp_path / "run.kvrec") as recording:
-        assert len(recording) == 8
+    recorded = []
+    for way in (nullcontext, alone):
+        with way():
+            path = ask("-d", "notes.txt", "--record", f"run{len(recorded)}.kvrec")["recording"]
+        with Recording(tmp_path / path) as recording:
+            recorded.append((len(recording), replace(recording.settings, record=None)))
+    assert recorded[0] == recorded[1] and recorded[0][0] == 8
 
     (other := tmp_path / "other[1]").mkdir()  # another working folder, changed files, and another model
     monkeypatch.chdir(other)
@@ -188,11 +197,18 @@ def test_a_kept_engine_answers_as_the_callers_own_process_does(kvtui, ask, flags
     for price in ("10", "25"):
         (other / "notes.txt").write_text(f"It costs {price}.")
         assert both_ways("-d", "*.txt", "--cache-dir", "here")["sources"][0]["text"] == f"It costs {price}."
+    assert both_ways("-d", "none")["sources"] == []
+    assert both_ways("-d", "none", "--add", "notes.txt")["sources"][0]["text"] == "It costs 25."
+    assert not any(json.loads(line)["in_use"] for line in kvtui("caches", "--json")[1].splitlines())
+    from_root = write_model(tmp_path / "tiny.gguf", tiny_model("llama")).relative_to("/")
+    assert "There is no file" in kvtui("ask", "Why?", "-m", from_root, *flags[2:], "-d", "notes.txt")[2]
     others = "-m", "model", *flags[2:], "-d", "notes.txt", "--json"
     assert json.loads(kvtui("ask", "Why?", *others)[1])["model"] == str(other / "model")
 
     endless = [*command[:-2], "-d", "notes.txt", "--schema", '{"type": "string", "minLength": 1500}', "-g", "1500"]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
     with subprocess.Popen(endless, **streams, process_group=0) as interrupted:
+        signal.signal(signal.SIGINT, before)
         assert interrupted.stdout.read(1)
         os.killpg(interrupted.pid, signal.SIGINT)
         assert (interrupted.wait(PATIENCE_S), interrupted.stderr.read()) == (130, "")
@@ -233,10 +249,9 @@ def test_an_engine_stays_until_it_is_stopped_or_idle_for_long(kvtui, pid_of):
 
 def test_a_killed_or_upgraded_engine_is_replaced(kvtui, flags, pid_of, monkeypatch):
     killed = pid_of()
-    killer = threading.Thread(target=lambda: (until(lambda: hello().is_busy), time.sleep(0.2), os.kill(killed, 9)))
-    killer.start()
-    status, _, err = kvtui("ask", "wait", *flags, "-d", "notes.txt")
-    killer.join()
+    with monkeypatch.context() as patch:
+        patch.setattr(client.Client, "_announce", lambda *_: os.kill(killed, signal.SIGKILL))
+        status, _, err = kvtui("ask", "wait", *flags, "-d", "notes.txt")
     assert (status, "was stopped or killed" in err, sockets.socket_path("kept").exists()) == (1, True, True)
     old = pid_of()
     monkeypatch.setattr(sockets, "build_key", lambda: "newer")
@@ -251,6 +266,55 @@ def test_editing_any_source_makes_another_build(tmp_path, monkeypatch):
     before = sockets.build_key()
     os.utime(source, (1, 1))
     assert before != sockets.build_key() == sockets.build_key()
+
+
+def test_an_engine_gets_the_paths_that_its_caller_meant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"KVTUI_HOME": "/runs/10:30/home", "HF_HOME": "hub:old", "LD_LIBRARY_PATH": ":/opt/cuda/lib64"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    assert [sockets.variables()[name] for name in given] == [
+        given["KVTUI_HOME"],
+        f"{tmp_path}/hub:old",
+        "/opt/cuda/lib64",
+    ]
+    monkeypatch.delenv("HF_HOME")
+    here = sockets.environment_key()
+    monkeypatch.chdir(tmp_path.parent)
+    assert sockets.environment_key() == here
+
+
+def test_a_file_on_the_callers_own_stdin_is_read_by_the_caller(tmp_path):
+    for dataset, added in (("/dev/stdin", ()), ("none", (m.ToAdd("/dev/stdin", str(tmp_path)),))):
+        question = Question(m.Settings(dataset=dataset), m.Ask("Why?", add=added), keep_s=1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(client.Client, "_ask_kept", lambda *_: pytest.fail("an engine's stdin is not the caller's"))
+            assert not client.Client(question, Job(), Mock(), Mock()).ask()
+
+
+def test_a_reply_that_cannot_be_sent_ends_the_call_with_an_error():
+    ours, theirs = map(sockets.Channel, socket.socketpair())
+    with closing(ours), closing(theirs):
+        call = Call(theirs, Question(m.Settings(), m.Ask("Why?")))
+        (running := threading.Thread(target=call.run, daemon=True)).start()
+        call.emit(m.Notice(object()))
+        call.emit(Ended())
+        last = ours.receive(20)
+        ours.hang_up()
+        running.join()
+    assert last.error.startswith("Unexpected TypeError")
+
+
+def test_a_long_question_waits_for_a_slow_reader():
+    ours, theirs = map(sockets.Channel, socket.socketpair())
+    with closing(ours), closing(theirs), ThreadPoolExecutor() as pool:
+        theirs.send(Proceed())
+        assert ours.receive(0.01) == Proceed()
+        heard = pool.submit(lambda: (time.sleep(0.2), theirs.receive(20))[1])
+        ours.send(question := Question(m.Settings(), m.Ask("é" * 900_000)))
+        ours.hang_up(socket.SHUT_WR)
+        assert heard.result() == question
 
 
 def test_what_cannot_be_shared_runs_in_the_caller_and_only_an_idle_engine_gives_way(ask, pid_of, monkeypatch):
@@ -380,6 +444,14 @@ def test_the_app_lends_its_model_and_its_own_conversation_goes_on(kvtui, flags, 
         assert kvtui("stop")[0] == 0
         events = do(m.Ask("Two?"))
         assert answer_in(events) == expected[1] and not any(isinstance(each, m.Ready | m.Closed) for each in events)
+
+
+def test_the_app_lends_a_model_by_the_full_name_that_its_caches_have(kvtui, flags, settings_for, tmp_path):
+    (tmp_path / "model").mkdir()
+    write_model(tmp_path / "model" / "tiny.gguf", tiny_model("llama"))
+    with running_app(settings_for(model=str(tmp_path / "model"), length=100)):
+        status, out, err = kvtui("ask", "Why?", *flags[2:], "--keep", 0, "--json")
+    assert (status, json.loads(out)["engine"]) == (0, "app"), err
 
 
 @pytest.mark.parametrize("stage", ["prefill", "answer"])

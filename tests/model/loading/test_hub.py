@@ -114,6 +114,18 @@ def test_with_the_model_and_cache_on_disk_the_hub_is_never_asked(server, setting
     assert (again.answer("Hello"), again.session.prefilled, server.asked) == (first, 0, [])
 
 
+def test_a_running_engine_notices_a_newer_download_and_edited_sampling(server, tiny, tmp_path):
+    config = read_config("own/open", Job())
+    assert config.is_current()
+    shutil.copytree(config.folder, config.folder.with_name("cd" * 20))
+    (config.folder.parents[1] / "refs" / "main").write_text("cd" * 20)
+    assert not config.is_current() and read_config("own/open", Job()).is_current()
+    config = read_config(str(folder := shutil.copytree(tiny["llama"], tmp_path / "mine")), Job())
+    assert config.is_current()
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
+    assert not config.is_current()
+
+
 @pytest.mark.parametrize(
     ("name", "said"),
     [

@@ -56,7 +56,7 @@ class GgufModel:
             found = on_disk(self.name)
         except KvtuiError:
             return False
-        return found is not None and found.revision == self.revision
+        return found is not None and (found.revision, found.parameters) == (self.revision, self.parameters)
 
 
 def _from_file(path: Path) -> GgufModel:
