@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtui.backends.cpu import attention, searching
+from kvtui.backends.cpu import attention, error_bar, searching
 from kvtui.backends.cpu.threads import Phase, Program
 from kvtui.backends.partial import Partial, Picks
 from kvtui.backends.pass_table import PASS_TOKENS
 from kvtui.engine.decode_pass import Part, PassOutput, write_previous
-from kvtui.engine.error_bar import error_bars
 from kvtui.engine.watching import Attended, WatchOptions, by_token, digest
 from kvtui.model.fused.cpu import PlainModel
 from kvtui.model.loading.loader import Model
@@ -30,7 +29,7 @@ class _Pass(NamedTuple):
     rows: Tensor  # [layers, all heads of Q, K and V, tokens, dim]
     context: Partial  # [layers, heads, tokens, ...], without `out`
     live: Tensor  # the lse
-    merged: Tensor  # [layers, tokens, heads, dim]
+    bars: Tensor | None  # as `error_bars` gives them
 
 
 class CompiledStep:
@@ -85,9 +84,12 @@ class CompiledStep:
             phases += attention.phases(fresh, self._places[at], self._model.dtype, layer.scale, own, work)
             phases += searching.phases(found, fresh[0], *self._searches[at], own.lse)
             phases += [attention.merging(own, found, merged[at]), *layer.after(x, merged[at])]
+        bars = room("bars", tokens, 2, *size[:2]) if rule else None
+        if bars is not None:
+            phases.append(error_bar.phase(merged, error, counts, lse, live, bars))
         program = Program(self._instrument(phases + self._plain.head(x, self._logits[:tokens])))
         context = Partial(context_out, lse, picks, *((read, error, counts) if rule else ()))
-        return _Pass(program, rows, context, live, merged)
+        return _Pass(program, rows, context, live, bars)
 
     def run(self, parts: list[Part], watch: WatchOptions | None, lasting: bool) -> PassOutput:
         """Unless they are `lasting`, the next pass overwrites the logits."""
@@ -103,10 +105,9 @@ class CompiledStep:
         angles = self._angles.numpy()[: len(ids)]
         self._x.numpy()[: len(ids)], angles[:, 0], angles[:, 1] = x.numpy(), cos.numpy(), sin.numpy()
         done.program()
-        logits, context, bars = self._logits[: len(ids), : self._plain.vocabulary], done.context, None
+        logits = self._logits[: len(ids), : self._plain.vocabulary]
         hidden = self._plain.norm(self._x[: len(ids)]) if any(part.hidden for part in parts) else None
-        if context.error is not None and context.rows is not None:
-            bars = error_bars(done.merged.transpose(1, 2), context.error, context.rows, context.lse, done.live)
+        bars = None if done.bars is None else done.bars.clone()
         output = PassOutput(logits.clone() if lasting else logits, hidden, bars)
         return output if watch is None else _watched(output, parts, watch, done, positions)
 

@@ -18,11 +18,11 @@ import numba
 import torch
 
 from kvtui.backends import cpu
-from kvtui.backends.cpu import attention, digesting, flash_prefill, gemm, gemv, jit, searching, threads
+from kvtui.backends.cpu import attention, digesting, error_bar, flash_prefill, gemm, gemv, jit, searching, threads
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 # What the default retriever needs, in the order of use. `gemm` is last, because the first process begins with it.
-_MODULES = (gemv, flash_prefill, attention, searching, digesting, gemm)
+_MODULES = (gemv, flash_prefill, attention, searching, error_bar, digesting, gemm)
 
 
 def tasks() -> list[Any]:

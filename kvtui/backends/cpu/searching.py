@@ -52,7 +52,7 @@ from kvtui.backends.sketch import (
 
 _PART_SPANS, _MOST_PARTS = 4, 16  # a task of a pass has at least so many spans, and a KV head at most so many tasks
 _MOST_TOKENS = 16  # that share one reading of the codes
-_SCORES_BYTES = 2**18  # for each thread at once, unless one KV head takes more
+_SCORES_BYTES = 2**20  # for each thread at once, unless one KV head takes more. With less, threads wait more often
 _MOST_BYTES = 2**29  # of scores at once, unless one token's take more
 _SPARE = FIRST_KEYS + LAST_KEYS + STRETCH + 44  # the ends, what collecting overruns by, and last vectors: whole lines
 # More of a row's notes: how many candidates it has beside the ends, the least estimate that the rule reads, and how

@@ -331,6 +331,8 @@ def multiply_rows(
         for total in (total for each in sums for total in each):
             b.store(constant(floats, 0), total)
         at_once = QUAD if X86 == "avx512" or count <= 2 else 2  # rows, so that the sums stay in registers
+        if count == 1 and X86 == "avx512":  # memory is the limit, and it serves one stream best
+            at_once = 1
         for rows in (range(first, first + at_once) for first in range(0, QUAD, at_once)):
             with loop(b, dim, BLOCK) as left:
                 for _ in range(at_once * size // 2):
