@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from kvtui.backends.partial import empty_partial
-from kvtui.corpus.names import cache_root
 from kvtui.engine.batch import BatchEntry
 from kvtui.engine.boundary import Boundary, chat_tokens, choose_boundary, last_boundary, tokens_in_context
 from kvtui.engine.chat_sequence import ChatSequence
@@ -25,7 +24,6 @@ from kvtui.errors import Interrupted, KvtuiError
 from kvtui.job import Job
 from kvtui.kv.blocks import common_length
 from kvtui.kv.context import SavedContext
-from kvtui.kv.manifest import cache_folders
 from kvtui.messages import Progress, Settings
 from kvtui.messages.computation import Computation
 from kvtui.retrieval.pool import with_retriever
@@ -146,9 +144,6 @@ def _look_up(request: Request, contexts: ContextPool, prefix: Prefix, stack: Exi
     while any(map(will_store_more, contexts.prefixes[: contexts.prefixes.index(prefix)])):
         yield Pause.WAITING
     request.lap("queue")
-    if not prefix.base:
-        cache_dir, model = cache_root(request.settings.cache_dir), prefix.model
-        prefix.store.add_texts(cache_folders(cache_dir, model.config.hf_config.model_type), model.identity)
     prefix.look_up(request.job)
     request.lap("look_up")
 

@@ -29,9 +29,8 @@ class GrownContext(BlockContext):
     saved = False  # nothing that is built from it goes into its folder
 
     def __init__(self, prefix: Prefix, length: int) -> None:
-        self._model, self._store, self._chain, self._text = prefix.model, prefix.store, prefix.chain, prefix.text
+        self._model, self._store, self._chain, self._text = prefix.model, prefix.store, prefix.chain, prefix.base
         self.blocks, self._from_text = prefix.blocks.head(length), whole_blocks(min(prefix.from_text, length))
-        self._has_base = prefix.base is not None
         self.shape, self.dtype = self._model.shape, self._model.dtype
         self.folder = prefix.base.folder if prefix.base else prefix.store.folder
         self.tokens, self.length, self.fingerprint = prefix.tokens[:length], length, prefix.name_at(length)
@@ -73,10 +72,7 @@ class GrownContext(BlockContext):
         if self._sketcher:
             store.touch([self._maps_name, *self._entries], used)
             return
-        text = None  # reading a text's sketches reads all of it, which must not be much more than is used
-        if self._text and self._text.length <= 2 * max(self._from_text, BLOCK):
-            sketches = ContextSketches(self._text, self._model.device)
-            text = sketches.stored(job) if self._has_base else sketches.borrowed(job)
+        text = ContextSketches(self._text, self._model.device).stored(job) if self._text else None
         if text and text[0].suits(self.length):
             sketcher, inherited, start = text[0], sketch_between(text[1], 0, self._from_text), self._from_text
         else:

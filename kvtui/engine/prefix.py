@@ -80,11 +80,11 @@ class Prefix:
         spans = self.blocks.spans(layer, start, stop)
         return concatenate((KV(*(rows.to(self.model.device) for rows in span)) for span in spans), into)
 
-    def look_up(self, job: Job, beyond: int = 0, by_token: bool = False) -> None:
+    def look_up(self, job: Job, beyond: int = 0) -> None:
         """Begin after the longest stored prefix, if that is longer than the base and than `beyond`."""
         store, base, needs_state = self.store, self.base, has_state(self.model.config)
         store.refresh()
-        while (match := store.longest_prefix(self.chain, needs_state, by_token)).tokens > max(self.length, beyond):
+        while (match := store.longest_prefix(self.chain, needs_state)).tokens > max(self.length, beyond):
             if found := store.open(match, self.used, job):
                 text, blocks, self.state = found
                 self.blocks = Blocks([*(base.blocks.head(self.chain.first).all if base else ()), *blocks.all])
@@ -155,7 +155,7 @@ class Prefix:
         return torch.empty(size, dtype=self.model.dtype)
 
     def _new_queries(self, block: Block, last: Block | None) -> Tensor:
-        """[layers, heads, samples, dim]. Those of rows that came from a text stay zero."""
+        """[layers, heads, samples, dim]."""
         shape = self.model.shape
         queries = torch.zeros(len(block), shape.heads, _sampled(block.tokens), shape.dim, dtype=self.model.dtype)
         if last:

@@ -57,7 +57,7 @@ class TextPrefix(Prefix):
         self._chunk_queries: list[Tensor] = []  # for each layer
         self._map_queries: list[Tensor] = []  # for each chunk and layer, until the maps are fitted
         self._sketcher = Sketcher.saved_in(own.folder, model.device)
-        self.look_up(job, beyond=own.tokens, by_token=True)
+        self.look_up(job, beyond=own.tokens)
         if self.text:
             self.hit = hit_in(Text(self.text.folder, self.text.manifest), self.length, len(tokens))
             self._queries = [] if self.hit.calibration else [self._carried_queries(self.text)]

@@ -42,12 +42,12 @@ class Text(NamedTuple):
     manifest: Manifest
 
 
-def pinned_files(folder: Path, identity: Identity, owner: str) -> Iterator[tuple[Path, Place, Text]]:
+def pinned_files(folder: Path, identity: Identity) -> Iterator[tuple[Path, Place, Text]]:
     """The segments and states in this folder, if it has a finished cache of this model."""
     manifest = read_manifest(folder)
     if not (manifest and manifest.identity == identity and manifest.tokens >= BLOCK and manifest.has_files_in(folder)):
         return
-    chain = Chain(identity, map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), owner)
+    chain = Chain(identity, map_tensors(folder / TEXT_FILE, check=["ids"])["ids"].numpy(), "")
     text, start, names = Text(folder, manifest), 0, segment_names(identity, chain.tokens.tobytes())
     if names[-1:] != [manifest.fingerprint]:  # these are not the tokens that were prefilled
         return

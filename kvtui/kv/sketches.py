@@ -174,19 +174,6 @@ class ContextSketches:
                 context.sketches[self._device] = self._complete(context, job)
         return context.sketches[self._device]
 
-    def borrowed(self, job: Job) -> AllSketches | None:
-        """A text's, for a prompt that only begins like it. None unless all are saved: nothing is written there."""
-        context = self._context
-        assert isinstance(context, SavedContext)
-        try:
-            if self._device not in context.sketches:
-                sketcher, segments = Sketcher.saved_in(context.folder, self._device), context.manifest.segments
-                if sketcher and all(sketcher.has(each.name) for each in segments):
-                    context.sketches[self._device] = sketcher, sketcher.read(segments, job)
-        except KvtuiError as error:
-            job.notice(f"The sketches in {context.folder} are not reused: {error}", warning=True)
-        return context.sketches.get(self._device)
-
     def layer(self, layer: int, kind: Kind, job: Job) -> Sketch:
         context, device = self._context, self._device
         if found := self.stored(job):

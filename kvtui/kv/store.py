@@ -23,12 +23,12 @@ from kvtui.corpus.private import claim
 from kvtui.errors import KvtuiError
 from kvtui.job import Job
 from kvtui.kv.atomic import remove_leftovers
-from kvtui.kv.blocks import BLOCK, Block, Blocks, Chain, Place, Stored, common_length, whole_blocks
+from kvtui.kv.blocks import BLOCK, Block, Blocks, Chain, Place, Stored, common_length
 from kvtui.kv.checksums import Named
 from kvtui.kv.context import SavedContext
 from kvtui.kv.faults import Damaged, cannot_write
 from kvtui.kv.locks import Hold
-from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Identity, Manifest, prefilled_ns
+from kvtui.kv.manifest import FORMAT_VERSION, SEGMENT_TOKENS, Identity, Manifest
 from kvtui.kv.reuse import Text, pinned_files
 from kvtui.kv.tensors import map_tensors, read_header, save_tensors
 from kvtui.units import counted, format_bytes
@@ -97,12 +97,11 @@ class BlockStore:
     def _clear(self, owner: str) -> None:
         self._owner, self.nbytes = owner, 0  # its names begin with the owner
         self._entries: dict[str, Entry] = {}  # those that can be evicted, by name
-        self._texts: dict[tuple[Path, int, Identity], list[Entry]] = {}  # those that are pinned
+        self._texts: dict[Path, list[Entry]] = {}  # those that are pinned, by their folder
         self._children: dict[str, set[Entry]] = {}  # both, by parent
         self._listed: dict[Path, tuple[float | None, set[str]]] = {}  # each folder's time and names, when last listed
         self._in_use, self._in_ram = weakref.WeakValueDictionary[str, Stored](), dict[str, Stored]()
         self._open_texts = weakref.WeakValueDictionary[Path, SavedContext]()
-        self._last_text: SavedContext | None = None  # stays open, as the next prompt may begin alike
 
     def serve(self, limit: Callable[[int], int], known: Mapping[str, Place]) -> None:
         """Take the folder for a server's prompts. `limit` is given the bytes that are stored already."""
@@ -160,16 +159,14 @@ class BlockStore:
             self._add(Entry(path, place or Place(), None, found.st_size, found.st_mtime, is_lost=not place))
 
     def add_texts(self, folders: Iterable[Path], identity: Identity) -> None:
-        """From now on a look-up also finds the blocks of these caches, if they are finished and of this model."""
-        wanted = {(folder, prefilled_ns(folder), identity) for folder in folders}
-        for key in self._texts.keys() - wanted:
-            self._open_texts.pop(key[0], None)
-            for entry in self._texts.pop(key):
-                self._remove(entry)
-        for key in wanted - self._texts.keys():
-            self._texts[key] = []
+        """From now on a look-up also finds the blocks of these caches, if they are finished and of this model.
+
+        A server never adds any: a client is told how many tokens were cached, and could so confirm guesses at a text.
+        """
+        for folder in folders:
+            self._texts[folder] = []
             with suppress(KvtuiError):  # its damage is reported to whoever opens it
-                self._texts[key] += (self._add(Entry(*each)) for each in pinned_files(key[0], identity, self._owner))
+                self._texts[folder] += (self._add(Entry(*each)) for each in pinned_files(folder, identity))
 
     def _add(self, entry: Entry) -> Entry:
         self._children.setdefault(entry.place.parent, set()).add(entry)
@@ -187,17 +184,13 @@ class BlockStore:
     def chain(self, identity: Identity, tokens: np.ndarray, base: Manifest | None = None) -> Chain:
         return Chain(identity, tokens, self._owner, base)
 
-    def longest_prefix(self, chain: Chain, needs_state: bool, by_token: bool = False) -> Match:
-        """With `needs_state`, the longest that has the recurrent or window state at its end. No file is read.
-
-        Unless `by_token`, a text gives only whole blocks, or all of itself. A client is told how many tokens were
-        cached, and could otherwise read a text by guessing one token after another.
-        """
+    def longest_prefix(self, chain: Chain, needs_state: bool) -> Match:
+        """With `needs_state`, the longest that has the recurrent or window state at its end. No file is read."""
         runs, end, state = list[tuple[int, Entry]](), chain.first, None
         for start in range(chain.first, len(chain.tokens), BLOCK):
             if start > end:
                 break
-            found = self._nearest_pinned(chain, start, by_token), self._nearest(chain, start, start + SEGMENT_TOKENS)
+            found = self._nearest_pinned(chain, start), self._nearest(chain, start, start + SEGMENT_TOKENS)
             entry, count = max(found, key=lambda each: each[1])
             if entry and start + count > end:
                 runs.append((start, entry))
@@ -217,13 +210,13 @@ class BlockStore:
                 rest.append((entry, stop - start))
         return Match(end, text, from_text, tuple(rest), state)
 
-    def _nearest_pinned(self, chain: Chain, start: int, by_token: bool) -> tuple[Entry | None, int]:
+    def _nearest_pinned(self, chain: Chain, start: int) -> tuple[Entry | None, int]:
         """The text's segment that begins at `start` and gives the most tokens, and how many those are."""
         found = []
         for entry in (each for each in self._children.get(chain.name(start), ()) if each.text):
-            count = common_length(theirs := np.frombuffer(entry.place.tokens, "<i4"), chain.tokens[start:])
+            count = common_length(np.frombuffer(entry.place.tokens, "<i4"), chain.tokens[start:])
             if start + count >= BLOCK:  # the chat template is not worth opening a text for
-                found.append((entry, count if by_token or count == len(theirs) else whole_blocks(count)))
+                found.append((entry, count))
         found.sort(key=lambda each: (-each[1], each[0].rank))
         return found[0] if found else (None, 0)
 
@@ -256,10 +249,9 @@ class BlockStore:
                 state = map_tensors(match.state.path) if match.state and match.state.text else {}
             except KvtuiError as error:
                 self._warn(f"The cache in {folder} begins with the same tokens, but is not reused: {error}")
-                for entry in [each for entries in self._texts.values() for each in entries if each.text is match.text]:
+                for entry in self._texts.pop(folder):
                     self._remove(entry)
                 return None
-        self._last_text = text
         for entry, count in match.rest:
             if not (stored := self.get(entry.path.stem, used)):
                 return None

@@ -48,7 +48,7 @@ def _best_hit(plan: Plan) -> PrefixHit:
     if (own := own_hit(plan.folder, plan.segments, plan.length)).tokens == plan.length:
         return own
     store = other_texts(plan, Job())
-    match = store.longest_prefix(store.chain(plan.identity, plan.text.ids), has_state(plan.config), by_token=True)
+    match = store.longest_prefix(store.chain(plan.identity, plan.text.ids), has_state(plan.config))
     return hit_in(match.text, match.tokens, plan.length) if match.text and match.tokens > own.tokens else own
 
 

@@ -5,14 +5,12 @@ import gc
 import itertools
 import queue
 import random
-import shutil
 import stat
 from pathlib import Path
 
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load_file
 
 from kvtui.engine import generate, prefill
 from kvtui.engine.grown import GrownContext
@@ -20,9 +18,8 @@ from kvtui.engine.request import Failed, Generated, Request, Started
 from kvtui.engine.runner import ModelRunner
 from kvtui.errors import UsageError
 from kvtui.kv import sketches
-from kvtui.kv.catalogue import SERVED_PROMPTS, delete_cache
+from kvtui.kv.catalogue import SERVED_PROMPTS
 from kvtui.kv.store import place_in_header
-from kvtui.kv.tensors import save_tensors
 from kvtui.messages import Answered, Notice
 from kvtui.session.worker import Engine, Host
 from tests.tiny import Driven, stock
@@ -219,89 +216,11 @@ def test_requests_follow_a_text_and_cite_its_lines(architecture, settings_for):
         assert_exact(settings.model, reply)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
-def test_a_prompt_that_begins_as_a_text_uses_its_blocks_and_outlives_it(
-    architecture, settings_for, device, monkeypatch
-):
-    settings = settings_for(architecture, length=1300, max_new_tokens=NEW, device=str(device))
-    with serving(settings) as server:  # which is running when the text is prefilled
-        (folder, text), counts, sketch_rows = prefilled(settings), [], sketches.sketch_rows
-        monkeypatch.setattr(
-            sketches, "sketch_rows", lambda *given: counts.append(given[0].shape[1]) or sketch_rows(*given)
-        )
-        asked = server.ask(text + noise(9, 1), retriever="native+tailq")  # its whole context is the text's
-        assert (asked.started.cached_tokens, asked.started.retriever, counts) == (len(text), "native+tailq", [])
-        whole = server.ask(text + noise(300))
-        searched = server.ask(whole.prompt, retriever="native+tailq")
-        assert sum(counts) == 4 * 256  # of the one block that the text lacks, in two kinds and two layers
-        little, part = server.ask(text[:200] + noise(30)), server.ask(text[:700] + noise(30))
-    assert searched.steps[0].logprob == pytest.approx(whole.steps[0].logprob, abs=0.05)
-    cached = [each.started.cached_tokens for each in (whole, part, little)]
-    assert cached == [len(text), 512 if architecture == "llama" else 0, 0]
-    gc.collect()
-    delete_cache(folder)
+def test_a_client_cannot_tell_which_texts_are_cached(settings_for):
+    settings = settings_for(length=600, max_new_tokens=1)
+    text = Driven(settings).session.cache.text.ids.tolist()
     with serving(settings) as server:
-        again = server.ask(whole.prompt, retriever="native+tailq")
-    assert again.started.cached_tokens <= 700
-    assert again.steps[0].logprob == pytest.approx(whole.steps[0].logprob, abs=0.05)
-    for reply in (whole, part):
-        assert_exact(settings.model, reply)
-
-
-def test_a_text_that_is_damaged_or_of_other_weights_does_not_serve_a_prompt(settings_for):
-    settings = settings_for(max_new_tokens=1)
-    Driven(replace(settings, weights="int8"))
-    cache = Driven(settings).session.cache
-    (path,) = cache.context.folder.glob("kv-*")
-    whole = path.read_bytes()
-    path.unlink()
-    path.write_bytes(whole[:-4] + b"oops")
-    with serving(settings) as server:
-        reply = server.ask(cache.text.ids.tolist() + noise(9))
-        assert [f"{path} is damaged" in warning for warning in server.warnings()] == [True]
-    assert reply.started.cached_tokens == 0
-    assert_exact(settings.model, reply)
-
-
-def prefilled(settings):
-    """The folder and the tokens of the settings' text, which nothing has open."""
-    Driven(settings).session.close()
-    (folder,) = (path.parent for path in Path(settings.cache_dir).glob("prose*/*/*/manifest.json"))
-    return folder, load_file(folder / "text.safetensors")["ids"].tolist()
-
-
-def test_cached_tokens_do_not_tell_a_client_a_text_s_next_token(settings_for):
-    settings = settings_for(length=1300, max_new_tokens=1)
-    _, text = prefilled(settings)
-    with serving(settings) as server:
-        wrong = server.ask([*text[:300], text[300] + 1, 9, 9])
-        right = server.ask([*text[:301], 9, 9])
-    assert [each.started.cached_tokens for each in (wrong, right)] == [256, 300]  # the 300 are its own first prompt's
-
-
-@pytest.mark.parametrize("fault", ["damaged", "removed"])
-def test_a_prompt_makes_its_own_sketches_if_a_text_s_cannot_be_read(fault, settings_for):
-    settings = settings_for(length=1300, max_new_tokens=1)
-    folder, text = prefilled(settings)
-    with serving(settings) as server:
-        exact = server.ask(text + noise(9))
-        if fault == "removed":
-            shutil.rmtree(folder)
-        else:
-            (folder / "sketches" / f"{folder.name}.safetensors").write_bytes(b"oops")
-        searched = server.ask(exact.prompt, retriever="native+tailq")
-        assert isinstance(searched.end, Answered), searched.end
-        assert ["is damaged" in warning for warning in server.warnings()] == [True] * (fault == "damaged")
-    assert searched.steps[0].logprob == pytest.approx(exact.steps[0].logprob, abs=0.05)
-    assert folder.exists() == (fault == "damaged")
-
-
-def test_a_text_whose_tokens_are_another_s_does_not_serve_a_prompt(settings_for):
-    settings, other = settings_for(length=600, max_new_tokens=1), noise(600)
-    folder, _ = prefilled(settings)
-    save_tensors(folder / "text.safetensors", {"ids": torch.tensor(other, dtype=torch.int32)})
-    with serving(settings) as server:
-        assert server.ask(other).started.cached_tokens == 0
+        assert server.ask(text + noise(9)).started.cached_tokens == 0
 
 
 def test_two_servers_share_their_prompts_and_the_limit(settings_for):

@@ -1,6 +1,7 @@
 import errno
 import gc
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -188,6 +189,15 @@ def test_deleting_the_older_cache_leaves_the_newer_whole(links, settings_for, mo
     book.prefill(text + "More.\n")
     assert book.computed == 0
     book.assert_as_stock()
+
+
+def test_a_cache_whose_saved_tokens_are_another_text_s_is_not_reused(settings_for):
+    first, second = Book(settings_for()), Book(settings_for())
+    own, other = first.prefill(prose(600)), second.prefill(prose(600).upper())
+    shutil.copy(other.folder / "text.safetensors", own.folder / "text.safetensors")
+    second.session.close()
+    shutil.rmtree(other.folder)
+    assert second.prefill(prose(600).upper() + "More.").length == second.computed
 
 
 def test_a_damaged_beginning_is_named_and_not_reused_nor_is_another_number_type(settings_for):

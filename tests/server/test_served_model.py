@@ -190,17 +190,6 @@ def test_with_a_text_any_system_prompt_or_tool_finds_it_cached(folder, tokenizer
         assert (source["file"], source["text"] in text.splitlines()[source["line"] - 1]) == ("notes.txt", True)
 
 
-def test_without_a_text_a_message_that_opens_with_a_prefilled_one_finds_it_cached(folder, tokenizer, tmp_path):
-    (tmp_path / "notes.txt").write_text(text := prose(600))
-    with serving(folder, tmp_path / "cache", dataset=str(tmp_path / "notes.txt")):
-        pass
-    with serving(folder, tmp_path / "cache") as ask:
-        reply = ask(messages := [said("user", f"{text}Why?")], max_tokens=4)
-    expected = stock_greedy(folder, ids_of(tokenizer, messages), 4)
-    assert reply.choices[0].message.content == tokenizer.decode(expected, skip_special_tokens=True)
-    assert reply.usage.prompt_tokens_details.cached_tokens > len(text)
-
-
 def test_the_error_bar_and_the_rounds_come_with_a_whole_answer_and_a_streamed_one(ask):
     messages, searched = [said("user", prose(1500))], {"kvtui": {"retriever": "native+tailq"}}
     whole, exact = (ask(messages, max_tokens=6, extra_body=body) for body in (searched, {}))
