@@ -29,9 +29,9 @@ def digest(parts: Iterable[bytes]) -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """kvtui's has a digest of its source, because a checkout changes while its number does not."""
+    """kvtui's is a digest of its source, because a checkout changes while its number does not."""
     source = digest(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return {"kvtui": f"{version('kvtui')}+{source}", **{name: version(name) for name in ("torch", "transformers")}}
+    return {"kvtui": source, **{name: version(name) for name in ("torch", "transformers")}}
 
 
 def from_any_folder(name: str) -> str:
