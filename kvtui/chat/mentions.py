@@ -4,14 +4,16 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from kvtui.corpus.names import absolute, as_path, join_sources
+from kvtui.corpus.names import absolute, as_path, is_utf8, join_sources
+from kvtui.errors import UsageError
 from kvtui.messages import ToAdd
 
+PASTE = re.compile(r"@(paste-(\d{1,9}))\b")  # also in backticks, where a user pastes code
 _CODE = r"```.*?(?:```|\Z)|`[^`\n]*`"  # a decorator in code is no mention, whatever files there are
 _MENTION = re.compile(rf'{_CODE}|(?<![^\s(])@(?:"([^"\n]+)"|(\S+))', re.DOTALL)
 _BEING_MENTIONED = re.compile(r'(?<![^\s(])@("[^"\n]*|[^\s"]*)\Z')
@@ -23,7 +25,10 @@ _MOST_LISTED = 5000  # entries of a folder, for each key that is typed
 
 def to_add(paths: Iterable[str], mention: str = "") -> ToAdd:
     """Absolute, because the engine may have another working folder."""
-    return ToAdd(join_sources(str(absolute(as_path(path))) for path in paths), str(Path.cwd()), mention)
+    asked = ToAdd(join_sources(str(absolute(as_path(path))) for path in paths), str(Path.cwd()), mention)
+    if not is_utf8(asked.paths + asked.folder):
+        raise UsageError("That path, or the working folder's, is not UTF-8, so it cannot be saved. Rename it.")
+    return asked
 
 
 def typed_paths(argument: str) -> list[str]:
@@ -37,15 +42,24 @@ def typed_paths(argument: str) -> list[str]:
 
 def mentioned(question: str, pastes: Mapping[str, str] | None = None) -> list[ToAdd]:
     """What its `@path`s name. An `@` that names no file, folder or paste is plain text."""
-    found: dict[str, ToAdd] = {}
-    for quoted, bare in _MENTION.findall(question):
-        names = [quoted] if quoted else _without_punctuation(bare)
-        if paste := next((name for name in names if name in (pastes or {})), None):
-            found[f"@{paste}"] = ToAdd(mention=f"@{paste}", paste=(pastes or {})[paste])
-        elif path := _first_path(names):
-            mention = f'@"{path}"' if quoted else f"@{path}"
-            found[mention] = to_add([path], mention)
+    pasted = (name for name, _ in PASTE.findall(question))
+    found = {f"@{name}": ToAdd(mention=f"@{name}", paste=pastes[name]) for name in pasted if pastes and name in pastes}
+    for readings in _readings(question):
+        if (path := _first_path(list(readings))) and readings[path] not in found:
+            found[readings[path]] = to_add([path], readings[path])
     return list(found.values())
+
+
+def possible_mentions(question: str) -> set[str]:
+    """All that `mentioned` could find in it, whichever files and pastes there are."""
+    pasted = {f"@{name}" for name, _ in PASTE.findall(question)}
+    return pasted.union(*(readings.values() for readings in _readings(question)))
+
+
+def _readings(question: str) -> Iterator[dict[str, str]]:
+    """For each `@`, the paths that it may name, the longest first, and the mention of each."""
+    for quoted, bare in _MENTION.findall(question):
+        yield {quoted: f'@"{quoted}"'} if quoted else {name: f"@{name}" for name in _without_punctuation(bare)}
 
 
 def is_in_plain_sight(asked: ToAdd) -> bool:

@@ -55,7 +55,7 @@ class Addition(Struct, frozen=True):
     note: str  # for the transcript
     files: list[AddedFile] = []  # without those that the conversation had already
     source: AddedSource | None = None
-    mention: str = ""  # as in `ToAdd`
+    mention: str = ""  # as in `ToAdd`, unless it was read again because it changed
     system: str = ""
 
 
@@ -149,11 +149,16 @@ class ChatTree:
 
     def go_to(self, head: str | None) -> None:
         self.head, self.dropped = head, self.turn(head).dropped if head else 0
+        read = {each.id for each in self.added_in(self.path(head))}
+        self.waiting = tuple(each for each in self.waiting if each not in read)
 
     def undo(self, turn_id: str | None) -> None:
+        """What was added before the turn waits again. What its question named goes with it."""
         if (turn_id := turn_id or self.head) is None:
             raise KvtuiError("There is no turn to undo.")
-        self.go_to(self.turn(turn_id).parent)
+        turn = self.turn(turn_id)
+        self.waiting = tuple(each.id for each in self.added_in([turn]) if not each.mention) + self.waiting
+        self.go_to(turn.parent)
 
     def flip(self, turn_id: str | None, by: int) -> None:
         """Switch to a sibling branch. If no turn is given and something was undone, restore that instead."""

@@ -30,7 +30,7 @@ _BY_NAME = [
     )
 ]
 # With the start of its body, so that code and manuals which only mention the header are still read.
-_PRIVATE_KEY = re.compile(
+PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\n)+(?:[A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
 )
 _STDIN_COPIES = re.compile(r"/downloads/stdin/[0-9a-f]{20}$")
@@ -73,7 +73,7 @@ def is_own_cache(folder: Path) -> bool:
 
 
 def why_by_content(name: str, start: str) -> str:
-    if _PRIVATE_KEY.search(start):
+    if PRIVATE_KEY.search(start):
         return "holds a private key"
     if name.endswith(_BUNDLED):  # not prose, where a long line is a paragraph
         in_long_lines = sum(len(line) for line in start.split("\n") if len(line) > _MINIFIED_LINE)

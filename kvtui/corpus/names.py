@@ -50,6 +50,11 @@ def is_stdin_copy(source: str) -> bool:
     return Path(source).match(f"downloads/{STDIN_COPY}/*/{STDIN_COPY}")
 
 
+def is_utf8(path: str) -> bool:
+    """Python holds the other bytes of a name as surrogates, which JSON rejects."""
+    return not re.search("[\ud800-\udfff]", path)
+
+
 def as_path(source: str) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on "~draft.txt")
 

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from kvtui.chat.template import ChatTemplate
 from kvtui.chat.tree import AddedFile, Addition, latest_sources, new_id
 from kvtui.corpus.changes import ChangeFinder
 from kvtui.corpus.datasets import CHOICES, as_on_disk, load_corpus
-from kvtui.corpus.names import downloads_folder, sources_of
+from kvtui.corpus.filters import PRIVATE_KEY
+from kvtui.corpus.names import downloads_folder, is_utf8, sources_of
 from kvtui.corpus.reading import READER
 from kvtui.corpus.secrets import is_secret_name, is_secret_path
 from kvtui.corpus.text import Corpus, Document, ReadOptions, skip_summary, some_of
@@ -49,24 +51,29 @@ class AdditionReader:
         """What is new beside the `held` additions, within `room` tokens. With `rereads`, changed files count."""
         found, notices = list[Addition](), list[Notice]()
         downloads, options = downloads_folder(settings.cache_dir), ReadOptions.of(settings)
-        changed = [
-            source.asked
-            for source in latest_sources(held) * rereads
-            if ChangeFinder(source.files).on_disk(source.asked.paths, downloads, job, options) != Changes()
-        ]
-        for asked in (*changed, *wanted):
-            job.progress("read", f"Reading {_title(asked)}")
-            if asked.paste:
-                corpus = Corpus("", [Document.of(_title(asked), asked.paste)])
-            else:
-                notices += _check_for_secrets(asked)
-                corpus = _list_files(asked, asked in changed, settings, job)
+
+        def take(asked: ToAdd, mention: str, corpus: Corpus) -> None:
+            warnings = _check_for_secrets(asked, corpus) if asked.paths else []
             if addition := self._addition(asked, corpus, [*held, *found], room - self.tokens(found), job):
-                found.append(addition)
+                found.append(structs.replace(addition, mention=mention))
             elif not asked.mention:
                 notices.append(Notice(f"The conversation already has {_title(asked)}, unchanged."))
-            notices += [Notice(skip_summary(corpus.all_skipped()))] if corpus.skipped else []
-            notices += map(Notice, replace(corpus, notes=[]).all_notes())  # an --exclude need not match here
+            skips = [skip_summary(corpus.all_skipped())] if corpus.skipped else []
+            remarks = replace(corpus, notes=[]).all_notes()  # an --exclude need not match here
+            notices.extend([*warnings, *map(Notice, skips + remarks)])
+
+        for source in latest_sources(held) * rereads:
+            try:
+                corpus = as_on_disk(source.asked.paths, downloads, job, options)
+                if ChangeFinder(source.files).among(corpus, job) != Changes():
+                    job.progress("read", f"Reading {_title(source.asked)}")
+                    take(source.asked, "", corpus)
+            except KvtuiError as error:  # or a log that has outgrown the window would end the conversation
+                text = f"The conversation keeps its earlier copy of {_title(source.asked)}, which has changed. {error}"
+                notices.append(Notice(text, True))
+        for asked in wanted:
+            job.progress("read", f"Reading {_title(asked)}")
+            take(asked, asked.mention, _corpus_of(asked, downloads, options, job))
         return found, notices
 
     def _addition(self, asked: ToAdd, corpus: Corpus, held: list[Addition], room: int, job: Job) -> Addition | None:
@@ -95,6 +102,7 @@ class AdditionReader:
             ):
                 files.append(file)
                 left -= length
+        own_paths = {name: path for name, path in own_paths.items() if is_utf8(path)}  # no other can be saved
         source = None if asked.paste else AddedSource(asked, seen, own_paths)
         watched = {each.asked.paths: each.files for each in latest_sources(held)}
         if not files and (source is None or watched.get(asked.paths) == seen):
@@ -103,14 +111,14 @@ class AdditionReader:
         if not files:
             gone = f"{_title(asked)} has changed, but has nothing new. The conversation keeps what it has read."
             note = gone if asked.paths in watched else f"The conversation already has {_title(asked)}."
-            return Addition(addition_id, note, [], source, asked.mention)
+            return Addition(addition_id, note, [], source)
         if room < 1 or (text := self._tokenise(files, room)).left_out:
             raise too_long
         self._messages[addition_id] = messages = self._split(text)
         verb = "Read again" if all(file.name in known for file in files) else "Added"
         size = counted(sum(len(message.tokens) for message in messages), "token")
         note = f"{verb} {some_of([file.name for file in files], 3)}: {size}."
-        return Addition(addition_id, note, files, source, asked.mention)
+        return Addition(addition_id, note, files, source)
 
     def _name(self, document: Document, folder: str, paths: dict[str, str]) -> str:
         """Its path from the working folder if it lies there, or else its name under -d. No two files share one."""
@@ -154,10 +162,9 @@ def _title(asked: ToAdd) -> str:
     return some_of(list(map(display_name, paths)), 3)
 
 
-def _list_files(asked: ToAdd, may_be_gone: bool, settings: Settings, job: Job) -> Corpus:
-    downloads, options = downloads_folder(settings.cache_dir), ReadOptions.of(settings)
-    if may_be_gone:
-        return as_on_disk(asked.paths, downloads, job, options)
+def _corpus_of(asked: ToAdd, downloads: Path, options: ReadOptions, job: Job) -> Corpus:
+    if asked.paste:
+        return Corpus("", [Document.of(_title(asked), asked.paste)])
     try:
         return load_corpus(asked.paths, 0, len, downloads, job, options)
     except KvtuiError as error:  # its way out is worded for -d
@@ -165,13 +172,17 @@ def _list_files(asked: ToAdd, may_be_gone: bool, settings: Settings, job: Job) -
         raise KvtuiError(reason.replace(asked.folder + os.sep, "")) from error
 
 
-def _check_for_secrets(asked: ToAdd) -> list[Notice]:
+def _check_for_secrets(asked: ToAdd, corpus: Corpus) -> list[Notice]:
     """-d reads a secret that is named alone, and so does /add. A mention may be an accident, or another's words."""
     first, *others = sources_of(asked.paths)
     paths = Path(first), Path(os.path.realpath(first))
-    below = (path.relative_to(asked.folder) if path.is_relative_to(asked.folder) else path for path in paths)
-    is_secret = any(is_secret_name(part) for path in below for part in path.parts)
-    if others or not (is_secret or any(is_secret_path("/".join(path.parts[-2:])) for path in paths)):
+    below = [path.relative_to(asked.folder) if path.is_relative_to(asked.folder) else path for path in paths]
+    is_secret = (
+        any(is_secret_name(part) for path in below for part in path.parts)
+        or any(is_secret_path(path.as_posix()) for path in (*below, *(Path(*path.parts[-2:]) for path in paths)))
+        or any(PRIVATE_KEY.search(next(each.blocks(), "")) for each in corpus.documents[:1])
+    )
+    if others or not is_secret:
         return []
     if asked.mention:
         raise KvtuiError(

@@ -16,6 +16,7 @@ from kvtui.chat.citations import Tally
 from kvtui.chat.context_text import ContextText
 from kvtui.chat.grammar import Allowed
 from kvtui.chat.history import ConversationStore
+from kvtui.chat.mentions import possible_mentions
 from kvtui.chat.notes import change_note, dropped_note
 from kvtui.chat.template import AFTER_CONTEXT
 from kvtui.chat.tree import Addition, ChatTree, Place, Turn, latest_system, new_id, with_additions
@@ -232,7 +233,7 @@ class ChatSession:
             self._moved(job)
         for notice in notices:
             job.emit(notice)
-        return bool(new)
+        return bool(new or notices)
 
     def _read(
         self,
@@ -264,7 +265,8 @@ class ChatSession:
         """A turn that replaces another keeps that one's copies, but for those that the question no longer names."""
         tree = self.tree
         replaced = tree.turn(command.instead_of).added if command.instead_of else ()
-        kept = [each for each in tree.by_ids(replaced) if each.mention in command.prompt]
+        mentions = {"", *possible_mentions(command.prompt)}
+        kept = [each for each in tree.by_ids(replaced) if each.mention in mentions]
         kept += [] if command.continues else tree.by_ids(each for each in tree.waiting if each not in replaced)
         named = {each.mention for each in kept if each.mention and each.id in replaced}
         wanted = [each for each in command.add if each.mention not in named]

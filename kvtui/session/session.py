@@ -260,7 +260,7 @@ class Session:
             job.notice("The text is up to date: nothing that the model has read of it has changed.")
 
     def add(self, command: Add, job: Job, rereads: bool = False) -> bool:
-        """Returns whether anything was new. If it `rereads`, that includes added files that have changed."""
+        """Returns whether there was anything to add or to say. If it `rereads`, added files that changed count."""
         is_new = self._retrying(self.settings, job, lambda: self._chat.add(command, rereads, self.settings, job))
         if is_new:
             self.announce(job, start_up=False)

@@ -32,6 +32,11 @@ def test_only_an_at_sign_that_names_files_is_a_mention(question, paths):
     assert [each.paths for each in mentioned(question)] == [str(Path.cwd() / path) for path in paths]
 
 
+@pytest.mark.parametrize("question", ["Why?\n```\n@paste-1 \n```", "Is `@paste-1` right?", "a:@paste-1,b", "@paste-1"])
+def test_a_paste_is_sent_wherever_its_name_stands(question):
+    assert [each.paste for each in mentioned(question, {"paste-1": "one", "paste-10": "ten"})] == ["one"]
+
+
 def test_what_is_hidden_or_leaves_the_working_folder_is_not_in_plain_sight():
     found = mentioned("@src/b.py @.hidden @../outside.txt @link @src/../../outside.txt @../*.txt")
     assert list(map(is_in_plain_sight, found)) == [True, False, False, False, False, False]

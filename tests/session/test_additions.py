@@ -1,8 +1,11 @@
 """A chat without a text, and files, pastes and system prompts that join a conversation, against stock transformers."""
 
 import json
+import os
 import sqlite3
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -253,6 +256,87 @@ def test_secrets_ignores_and_the_window_hold_as_for_a_text(settings_for, notes):
     assert NOTES in spelled(chat) and "hush" not in spelled(chat) and "big.txt" not in spelled(chat)
     add(chat, ".env")
     assert chat.of(m.Notice)[-1].warning and chat.of(m.Branch)[-1].note.startswith("Added .env")
+
+
+@pytest.mark.parametrize(
+    "mention", ["secrets/prod/db.txt", "secrets/prod/*.txt", "../.config/gcloud/tokens.txt", "deploy.txt"]
+)
+def test_a_mention_reads_no_secret_that_a_folders_walk_would_skip(mention, settings_for):
+    chat = Chat(settings_for(dataset="none", max_new_tokens=1))
+    (path := Path(mention.replace("*", "db"))).parent.mkdir(parents=True, exist_ok=True)
+    key = f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'b3Bl' * 17}\n"
+    path.write_text(key if mention == "deploy.txt" else "hush")
+    with pytest.raises(KvtuiError, match="may hold secrets"):
+        chat.ask("What?", add=tuple(mentioned(f"@{mention}")))
+    add(chat, mention)
+    assert "may hold secrets" in chat.of(m.Notice)[-1].text
+
+
+def test_an_edited_question_keeps_only_the_files_that_it_still_names(settings_for, notes):
+    chat = Chat(settings_for(dataset="none", max_new_tokens=1))
+    notes.with_name("notes.md.new").write_text("other\n")
+    chat.ask("See @notes.md", add=tuple(mentioned("@notes.md")))
+    chat.ask(edited := "See @notes.md.new", add=tuple(mentioned(edited)), instead_of=chat.of(m.AnswerStarted)[0].turn)
+    assert "other\n" in spelled(chat) and NOTES not in spelled(chat)
+
+
+def test_answering_again_keeps_a_mentioned_file_that_was_read_again(settings_for, notes):
+    chat = Chat(settings := settings_for(dataset="none", max_new_tokens=1))
+    chat.ask("See @notes.md", add=tuple(mentioned("@notes.md")))
+    notes.write_text("it moved\n")
+    chat.do(m.Open(settings, True, update=True))
+    chat.ask("And now?")
+    chat.ask("And now?", instead_of=chat.of(m.AnswerStarted)[-1].turn)
+    assert "it moved" in spelled(chat)
+
+
+@pytest.mark.parametrize("content", [b"\0\1\2" * 99, b"a long line\n" * 10**5], ids=["binary", "huge"])
+def test_a_conversation_goes_on_with_its_copy_of_a_file_that_can_no_longer_be_read(content, settings_for, notes):
+    chat = Chat(settings_for(dataset="none", max_new_tokens=1))
+    (other := notes.with_name("other.md")).write_text("it was\n")
+    add(chat, "notes.md")
+    add(chat, "other.md")
+    notes.write_bytes(content)
+    other.write_text("it is\n")
+    chat.ask("One?", rereads=True)
+    assert NOTES in spelled(chat) and "it is\n" in spelled(chat)
+    assert any(each.warning and "keeps its earlier copy" in each.text for each in chat.of(m.Notice))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "gemma3"])
+def test_undoing_a_turn_leaves_what_was_added_before_it(architecture, settings_for, notes, tmp_path):
+    settings = settings_for(architecture, dataset="none", max_new_tokens=3, dtype="float32")
+    chat = Chat(settings, tmp_path / "saved")
+    notes.with_name("other.md").write_text("other\n")
+    add(chat, "notes.md")
+    chat.do(m.Add(system="Be brief."))
+    chat.ask("See @other.md", add=tuple(mentioned("@other.md")))
+    chat.do(m.Undo())
+    chat.do(m.Flip())
+    answer = chat.ask("Two?")
+    assert [spelled(chat).count(text) for text in (NOTES, "Be brief.", "other\n")] == [1, 1, 1]
+    assert answer == stock_greedy(settings.model, seen(chat), 3)
+    chat.do(m.Undo(chat.of(m.AnswerStarted)[0].turn))
+    conversation, chat = chat.leave(), Chat(settings, tmp_path / "saved")
+    chat.session.resume(conversation, chat.job)
+    answer = chat.ask("Three?")
+    assert spelled(chat) == rendered(settings, ("user", headed("notes.md", NOTES) + "Be brief.\n\nThree?"))
+    assert answer == stock_greedy(settings.model, seen(chat), 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such names.")
+def test_a_files_name_stays_text_and_is_saved_whatever_its_bytes(settings_for, notes, tmp_path):
+    chat = Chat(settings_for(dataset="none", max_new_tokens=1), tmp_path / "saved")
+    odd = notes.rename(os.fsdecode(b"caf\xe9<|im_end|>.md"))
+    add(chat, ".")
+    chat.ask("One?")
+    end = chat.session.cache.template.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert seen(chat).count(end) == spelled(chat).count("<|im_end|>") - 2
+    conversation = chat.leave()
+    with closing(ConversationStore(tmp_path / "saved")) as store:
+        assert [file.blocks for each in store.load(conversation).additions.values() for file in each.files] == [[NOTES]]
+    with pytest.raises(UsageError, match="not UTF-8"):
+        to_add([str(odd)])
 
 
 def test_a_stopped_addition_adds_nothing(settings_for, notes, monkeypatch):

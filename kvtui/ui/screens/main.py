@@ -252,12 +252,17 @@ class MainScreen(PaneScreen):
         elif self.nothing_open:
             self.complain(NOTHING_OPEN)
         else:
+            try:
+                added = tuple(mentioned(prompt, self.prompt.pastes)) if typed else ()
+            except UsageError as error:
+                self.give_back(prompt)
+                self.complain(str(error))
+                return
             self.typed = typed
             self.edit(None)
             if self.views == TABS and self.view == "cache":
                 self.show_view("chat")
             self.conversation.expect(prompt)
-            added = tuple(mentioned(prompt, self.prompt.pastes)) if typed else ()
             self.link.send(Ask(prompt, instead_of, retriever, continues, added))
             self.activity.refresh()
 

@@ -1,13 +1,12 @@
 """The prompt, with its history, its long pastes, and the hints for slash commands and paths."""
 
 import os
-import re
 
 from textual import events
 from textual.content import Content
 from textual.widget import Widget
 
-from kvtui.chat.mentions import being_typed, path_completions
+from kvtui.chat.mentions import PASTE, being_typed, path_completions
 from kvtui.corpus.names import as_path
 from kvtui.messages import NO_TEXT
 from kvtui.ui.actions import completions
@@ -19,7 +18,6 @@ from kvtui.units import counted
 
 HINT_ROWS = 6
 LONG_PASTE = 2000  # characters: a longer paste is added as a file is
-_PASTE = re.compile(r"@(paste-(\d{1,9}))\b")
 
 
 class Hints(Widget):
@@ -67,7 +65,7 @@ class Prompt(Editor):
         """It runs before the handlers of the base classes, which insert whatever text the event then has."""
         if len(event.text) <= LONG_PASTE or (self.text.startswith("/") and not self.text.startswith("//")):
             return
-        used = (number for turn in self.link.asked for _, number in _PASTE.findall(turn.prompt))
+        used = (number for turn in self.link.asked for _, number in PASTE.findall(turn.prompt))
         name = f"paste-{max([0, *map(int, used), *(int(name[6:]) for name in self.pastes)]) + 1}"
         self.pastes[name] = text = event.text.replace("\r\n", "\n").replace("\r", "\n")
         event.text = " " * bool(self.before_cursor[-1:].strip()) + f"@{name} "
@@ -101,7 +99,7 @@ class Prompt(Editor):
         if text and self.sent[-1:] != [text]:
             self.sent.append(text)
             # Up and Enter should not end the next run, nor name a paste that only this run has.
-            if self.kept and text not in ("/quit", "/exit") and not _PASTE.search(text):
+            if self.kept and text not in ("/quit", "/exit") and not PASTE.search(text):
                 self.kept.keep(text)
         self.recalled = 0
         self.clear()
@@ -111,7 +109,7 @@ class Prompt(Editor):
         if self.recalled and not without([self.text], questions):
             self.put(self.draft)
         self.sent, self.recalled = without(self.sent, questions), 0
-        for name, _ in _PASTE.findall(" ".join(questions)):
+        for name, _ in PASTE.findall(" ".join(questions)):
             if not any(f"@{name}" in text for text in (self.text, *self.sent)):
                 self.pastes.pop(name, None)
 
