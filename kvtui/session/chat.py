@@ -392,7 +392,7 @@ class ChatSession:
         template, first = self._here.conversation.text.template, before is not None
         if any(prompt == each.mention for each in added if not each.source):  # the paste is the whole question
             prompt = ""
-        # As on the server, it opens the question: many templates have no place for a later system message.
+        # It opens the question, as a served one does after a text. The default model mostly ignores a later message.
         if system := latest_system(self.tree.added_in(before or []) + added):
             prompt = f"{system}\n\n{prompt}"
         if files := self._files(number, added, first):
