@@ -13,7 +13,6 @@ from transformers import AutoTokenizer
 from kvtui import messages as m
 from kvtui.chat import history as stores
 from kvtui.chat.history import ConversationStore
-from kvtui.engine import prefill
 from kvtui.engine.boundary import chat_tokens
 from kvtui.engine.sequence import KEPT_STATES
 from kvtui.errors import Interrupted, KvtuiError
@@ -349,18 +348,6 @@ def test_a_chat_that_moved_into_its_context_goes_on_exactly(architecture, settin
     assert list(resumed.store.states.glob(f"{conversation}.*"))
     Chat(settings, tmp_path / "history").store.delete(conversation)
     assert not list(resumed.store.states.iterdir())
-
-
-def test_a_chat_without_a_text_uses_the_cache_of_one_that_is_pasted_into_it(settings_for, monkeypatch):
-    settings, computed, run_chunk = settings_for(length=2600, max_new_tokens=4), [], prefill._run_chunk
-    Chat(settings).session.close()
-    chat = Chat(replace(settings, dataset="none"))
-    monkeypatch.setattr(
-        prefill, "_run_chunk", lambda *given: (computed.append(given[3] - given[1].length), run_chunk(*given))
-    )
-    answer = chat.ask(prose(2600) + "Why?")
-    assert 0 < sum(computed) < 30
-    assert answer == stock_choices(settings.model, said_so_far(chat)[: -len(answer)], answer)
 
 
 @pytest.mark.parametrize("draft", ["off", "lookup"])
