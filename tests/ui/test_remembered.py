@@ -49,6 +49,18 @@ def test_what_was_changed_in_the_app_is_there_at_the_next_start_but_no_flag_refu
         assert (app.main.prompt.text, app.theme, engine.watching) == ("What is [b]here[/b]?", "nord", False)
 
 
+def test_what_is_added_to_a_conversation_stays_out_of_the_saved_prompts(tmp_path):
+    history = History(tmp_path / "history.json")
+
+    @drive(FakeEngine(), history=history)
+    async def _(app, pilot):
+        for text in ("/n 64", "/system Call me Ishmael.", f"/add {__file__}"):
+            await send(pilot, text)
+
+    history.file.close()
+    assert History(history.file.path).prompts == ["/n 64"]
+
+
 def test_sampling_joins_a_file_that_was_saved_before_those_settings_existed(path):
     old = {"retriever": "topk", "temperature": 0.5, "top_p": 0.9, "seed": 3}
     new = {"top_k": 40, "min_p": 0.05, "presence_penalty": 0.5, "frequency_penalty": -1.0, "repeat_penalty": 1.1}

@@ -18,6 +18,7 @@ from kvtui.units import counted
 
 HINT_ROWS = 6
 LONG_PASTE = 2000  # characters: a longer paste is added as a file is
+_NOT_KEPT = "/quit", "/exit", "/system", "/add"  # the last two would outlive their conversation's deletion
 
 
 class Hints(Widget):
@@ -99,7 +100,7 @@ class Prompt(Editor):
         if text and self.sent[-1:] != [text]:
             self.sent.append(text)
             # Up and Enter should not end the next run, nor name a paste that only this run has.
-            if self.kept and text not in ("/quit", "/exit") and not PASTE.search(text):
+            if self.kept and text.split()[0].lower() not in _NOT_KEPT and not PASTE.search(text):
                 self.kept.keep(text)
         self.recalled = 0
         self.clear()
