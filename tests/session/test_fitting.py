@@ -22,7 +22,7 @@ from kvtui.model.offload import Placement
 from kvtui.session import survey
 from kvtui.session.estimate import estimate
 from kvtui.session.fitting import Fitting, needs_of
-from kvtui.session.plan import plan_tokens
+from kvtui.session.plan import plan_tokens, program_bytes
 from tests.conftest import needs_cuda
 from tests.tiny import Driven
 from tests.tiny_gguf import Type, tiny_model, write_model
@@ -60,6 +60,7 @@ def machine(monkeypatch, tmp_path):
     def plan_on(model, vram, ram, length=32768):
         monkeypatch.setattr(CpuBackend, "total_bytes", lambda _: ram * GIB)
         monkeypatch.setattr(CpuBackend, "free_bytes", lambda _: ram * GIB)
+        monkeypatch.setattr(CpuBackend, "held_bytes", lambda _: program_bytes())  # and not what earlier tests left
         settings = Settings(model=model, device="cpu", cache_dir=str(tmp_path))
         plan = plan_tokens(np.zeros(length), "text", settings, config_of(model))
         return dataclasses.replace(plan, backend=MockGpu(vram * GIB)), settings
