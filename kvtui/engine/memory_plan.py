@@ -191,12 +191,8 @@ def _place_for_steps(weights: Footprint, context: ContextBytes, vram: int, ram: 
         return tight
     if roomy.streamed_layers:
         sampled = context.place(vram - weights.vram(tight)).value_layers_in_ram * _SAMPLED_BYTES
-        return roomy if _streamed_bytes(weights, roomy) < _streamed_bytes(weights, tight) + sampled else tight
+        return roomy if weights.streamed(roomy) < weights.streamed(tight) + sampled else tight
     return roomy if tight.is_offloaded and 2 * roomy.cached_experts > tight.cached_experts else tight
-
-
-def _streamed_bytes(weights: Footprint, placement: Placement) -> int:
-    return weights.pinned(placement._replace(expert_layers=0))
 
 
 def _chunks(largest: int, smallest: int) -> Iterator[int]:

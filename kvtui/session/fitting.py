@@ -37,15 +37,15 @@ def needs_of(plan: Plan, weights: Footprint, settings: Settings, is_serving: boo
 
 def describe(plan: Plan, weights: Footprint, placement: Placement) -> str:
     """Where the weights lie, and what that does to the speed. Empty if all are in VRAM."""
-    parts, crossing = [], weights.pinned(placement._replace(expert_layers=0))
+    parts, crossing = [], weights.streamed(placement)
     if placement.expert_layers:
-        size = weights.pinned(placement._replace(streamed_layers=0))
+        size = weights.pinned_experts(placement)
         cached = f"VRAM keeps the {placement.cached_experts} of each layer's {weights.experts} that were used last"
         parts.append(f"{format_bytes(size)} of experts stay in RAM, and {cached}")
         chosen = (experts_per_token(plan.config.text_config) or 1) / weights.experts
         crossing += int(size * chosen * (1 - placement.cached_experts / weights.experts))
     if placement.streamed_layers:
-        size = weights.pinned(placement._replace(expert_layers=0))
+        size = weights.streamed(placement)
         parts.append(f"the last {counted(placement.streamed_layers, 'layer')} ({format_bytes(size)}) stay in RAM")
     if not parts:
         return ""

@@ -61,10 +61,16 @@ class Footprint:
     def _last(self, count: int) -> list[LayerBytes]:
         return self.layers[len(self.layers) - count :]
 
+    def pinned_experts(self, placement: Placement) -> int:
+        return sum(each.experts for each in self._last(placement.expert_layers))
+
+    def streamed(self, placement: Placement) -> int:
+        """The dense weights that cross PCIe in every pass."""
+        return sum(each.dense for each in self._last(placement.streamed_layers))
+
     def pinned(self, placement: Placement) -> int:
         """What this placement moves to RAM."""
-        experts = sum(each.experts for each in self._last(placement.expert_layers))
-        return experts + sum(each.dense for each in self._last(placement.streamed_layers))
+        return self.pinned_experts(placement) + self.streamed(placement)
 
     def vram(self, placement: Placement) -> int:
         held = self.total - self.only_on_cpu - self.in_ram - self.pinned(placement)
